@@ -1,0 +1,1 @@
+"""The prefix index: block hashes, the hit rule, and who holds which block, kept in Redis."""

@@ -1,0 +1,24 @@
+#!lua flags=allow-oom
+-- Admits a worker. ARGV: its new id, its record, lease in ms, its former id or ''.
+-- Returns nil, or the record of a live member with another model or tokenizer.
+local id, record = ARGV[1], ARGV[2]
+if not epochs_agree() then
+  redis.call('UNLINK', ENTRIES, MEMBERS)
+  redis.call('HSET', ENTRIES, 'epoch', id)
+  redis.call('HSET', MEMBERS, 'epoch', id)
+end
+retire(ARGV[4])
+
+local joiner = cjson.decode(record)
+for _, member in ipairs((review_members())) do
+  local other = cjson.decode(member[2])
+  if other.address == joiner.address and other.name == joiner.name then
+    retire(member[1]) -- The same worker before a restart.
+  elseif other.model_digest ~= joiner.model_digest or other.tokenizer_digest ~= joiner.tokenizer_digest then
+    return member[2]
+  end
+end
+
+redis.call('HSET', MEMBERS, 'record:' .. id, record, 'sequence:' .. id, 0)
+renew_lease(id, ARGV[3])
+return nil

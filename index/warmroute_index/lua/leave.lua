@@ -1,0 +1,4 @@
+#!lua flags=allow-oom
+-- Retires the worker id in ARGV[1]. The last member to leave takes the index with it.
+retire(ARGV[1])
+if #review_members() == 0 then redis.call('UNLINK', ENTRIES, MEMBERS) end

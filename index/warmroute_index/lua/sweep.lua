@@ -1,0 +1,33 @@
+#!lua flags=allow-oom
+-- Takes retired ids off one stretch of the entries. ARGV: sweeper, claim in ms, cursor, stretch, then the ids.
+-- Returns the next cursor, '0' at the end, or nil if this sweep must stop.
+local sweeper, now = ARGV[1], now_ms()
+local owner, claim_end = string.match(redis.call('HGET', MEMBERS, 'sweeper') or '', '^(%x+) (%d+)$')
+if owner and owner ~= sweeper and tonumber(claim_end) > now then return nil end
+
+local retired = {}
+for i = 5, #ARGV do
+  -- Another sweep has finished first, or Redis went back to a time when the id was alive.
+  if redis.call('HEXISTS', MEMBERS, 'retired:' .. ARGV[i]) == 0 then return nil end
+  retired[ARGV[i]] = true
+end
+
+local cursor, entries = unpack(redis.call('HSCAN', ENTRIES, ARGV[3], 'COUNT', ARGV[4]))
+for i = 1, #entries, 2 do
+  local key, holders, kept = entries[i], entries[i + 1], {}
+  if key ~= 'epoch' then
+    for at = 1, #holders, ID_BYTES do
+      local id = string.sub(holders, at, at + ID_BYTES - 1)
+      if not retired[id] then kept[#kept + 1] = id end
+    end
+    if #kept * ID_BYTES < #holders then set_holders(key, table.concat(kept)) end
+  end
+end
+
+if cursor == '0' then
+  for id in pairs(retired) do redis.call('HDEL', MEMBERS, 'retired:' .. id) end
+  redis.call('HDEL', MEMBERS, 'sweeper')
+else
+  redis.call('HSET', MEMBERS, 'sweeper', string.format('%s %.0f', sweeper, now + ARGV[2]))
+end
+return cursor

@@ -1,0 +1,49 @@
+"""What a worker says about itself when it joins a cluster."""
+
+import secrets
+from dataclasses import dataclass
+from typing import NewType, Self
+
+import msgspec
+
+from warmroute_index.layout import Layout
+
+WorkerId = NewType("WorkerId", bytes)
+"""Stands for one unbroken history of index writes. A worker draws a new one whenever it must start over."""
+
+WORKER_ID_BYTES = 6
+"""The most that Lua's numbers, which are doubles, can sort exactly."""
+
+
+def new_worker_id() -> WorkerId:
+    return WorkerId(secrets.token_bytes(WORKER_ID_BYTES))
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    """A label for people. It need not be unique."""
+    address: str
+    cluster: str
+    model: str
+    model_digest: str
+    tokenizer_digest: str
+    layout: Layout
+    context_tokens: int
+    cache_tokens: int
+    prefix_caching: bool
+    engine: str
+    device: str
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The longest prompt plus output that the worker can run."""
+        return min(self.context_tokens, self.cache_tokens)
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    @classmethod
+    def from_json(cls, record: bytes) -> Self:
+        """Raises ValueError if `record` is no member record."""
+        return msgspec.json.decode(record, type=cls)

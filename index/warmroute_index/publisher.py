@@ -1,0 +1,173 @@
+"""Keeps the index equal to one worker's cache, and holds the worker's lease.
+
+Rules:
+
+- Batches go one at a time, numbered from 1 under the worker's id. A retry is identical, and Redis ignores a
+  repeat. Heartbeats carry the last number, so an idle worker notices a loss too.
+- Whatever the index has lost, the cure is the same: draw a new id and send everything again.
+- A full Redis may refuse stores. Refused on its first try, a batch was never applied and is taken back, so
+  that removals can pass. Refused on a later try it may have been applied, which counts as a loss.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+from warmroute_index.errors import HistoryLostError, IndexFullError, IndexStoreError, IndexUnreachableError
+from warmroute_index.ledger import Batch, CacheEvent, Ledger
+from warmroute_index.members import Member, WorkerId, new_worker_id
+from warmroute_index.store import IndexStore
+
+logger = logging.getLogger(__name__)
+
+_BATCH_BLOCKS = 1024
+_SETTLE_SECONDS = 1.0
+_SWEEP_HEARTBEATS = 5
+_STABLE_HEARTBEATS = 30
+_FREE_REPUBLISHES = 3
+
+
+class Publisher:
+    def __init__(
+        self,
+        store: IndexStore,
+        member: Member,
+        on_new_id: Callable[[], None] = lambda: None,
+        *,
+        heartbeat_seconds: float = 1.0,
+    ) -> None:
+        self.worker_id: WorkerId | None = None
+        self._store = store
+        self._member = member
+        self._on_new_id = on_new_id
+        self._heartbeat_seconds = heartbeat_seconds
+        self._ledger = Ledger()
+        self._sequence = 0
+        self._joined_at = 0.0
+        self._recent_republishes = 0
+        self._changed = asyncio.Event()
+        self._caught_up = asyncio.Event()
+        self._lagging = False
+        self._trouble: type[IndexStoreError] | None = None
+        self._tasks: list[asyncio.Task[NoReturn]] = []
+
+    async def start(self) -> None:
+        """Join the cluster. Raises IndexStoreError if that fails; later faults are ridden out."""
+        await self._join()
+        self._tasks = [
+            asyncio.create_task(self._publish_forever()),
+            asyncio.create_task(self._sweep_forever()),
+        ]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self.worker_id is not None:
+            with suppress(IndexStoreError):  # The lease then runs out by itself.
+                await self._store.leave(self.worker_id)
+
+    def record(self, events: Iterable[CacheEvent]) -> None:
+        """Note changes to the cache. This never waits for Redis."""
+        for event in events:
+            self._ledger.record(event)
+        if self._ledger.has_unsent:
+            self._caught_up.clear()
+            self._changed.set()
+
+    async def settled(self) -> None:
+        """Wait until the index has all that was recorded, unless Redis is slow, full or down."""
+        if self._lagging:
+            return
+        try:
+            async with asyncio.timeout(_SETTLE_SECONDS):
+                await self._caught_up.wait()
+        except TimeoutError:
+            self._lagging = True
+
+    async def _publish_forever(self) -> NoReturn:
+        while True:
+            try:
+                await self._publish_until_idle()
+            except HistoryLostError as error:
+                await self._start_over(error)
+            except IndexStoreError as error:
+                await self._pause(error)
+
+    async def _publish_until_idle(self) -> None:
+        while batch := self._ledger.next_batch(_BATCH_BLOCKS):
+            await self._send(batch)
+        self._lagging = False
+        self._caught_up.set()
+        self._changed.clear()
+        try:
+            async with asyncio.timeout(self._heartbeat_seconds):
+                await self._changed.wait()
+        except TimeoutError:
+            await self._heartbeat()
+            if self._trouble:
+                logger.warning("the index is up to date again")
+                self._trouble = None
+
+    async def _send(self, batch: Batch) -> None:
+        assert self.worker_id is not None
+        first_try = True
+        while True:
+            try:
+                await self._store.write(self.worker_id, self._sequence + 1, batch)
+            except IndexUnreachableError as error:
+                first_try = False
+                await self._pause(error)
+            except IndexFullError as error:
+                if not first_try:
+                    raise HistoryLostError("a store may or may not have been applied") from error
+                self._ledger.take_back(batch)
+                await self._heartbeat()
+                raise
+            else:
+                self._sequence += 1
+                return
+
+    async def _heartbeat(self) -> None:
+        assert self.worker_id is not None
+        await self._store.heartbeat(self.worker_id, self._sequence)
+
+    async def _start_over(self, cause: HistoryLostError) -> None:
+        logger.info("republishing the cache: %s", cause)
+        self._lagging = True
+        stable_seconds = _STABLE_HEARTBEATS * self._heartbeat_seconds
+        if time.monotonic() - self._joined_at > stable_seconds:
+            self._recent_republishes = 0
+        self._recent_republishes += 1
+        if (excess := self._recent_republishes - _FREE_REPUBLISHES) > 0:
+            logger.warning(
+                "Redis keeps losing the index; give it more memory and maxmemory-policy noeviction"
+            )
+            await asyncio.sleep(min(excess * self._heartbeat_seconds, stable_seconds))
+        while True:
+            try:
+                return await self._join()
+            except IndexStoreError as error:
+                await self._pause(error)
+
+    async def _join(self) -> None:
+        worker_id = new_worker_id()
+        await self._store.join(worker_id, self._member, self.worker_id)
+        self.worker_id, self._sequence, self._joined_at = worker_id, 0, time.monotonic()
+        self._ledger.forget_sent()
+        self._on_new_id()
+
+    async def _pause(self, error: IndexStoreError) -> None:
+        if self._trouble is not type(error):
+            logger.warning("the index is falling behind this worker's cache: %s", error)
+        self._trouble, self._lagging = type(error), True
+        await asyncio.sleep(self._heartbeat_seconds / 4)
+
+    async def _sweep_forever(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SWEEP_HEARTBEATS * self._heartbeat_seconds)
+            with suppress(IndexStoreError):  # Publishing reports the same fault.
+                await self._store.sweep()

@@ -1,0 +1,153 @@
+"""One cluster's index in Redis. Every call is one Lua script; `lua/prelude.lua` describes the keys."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import redis.asyncio as redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError, RedisError
+
+from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreachableError, JoinRefusedError
+from warmroute_index.hashing import index_keys
+from warmroute_index.ledger import Batch
+from warmroute_index.members import WORKER_ID_BYTES, Member, WorkerId
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+"""Part of every key. Raise it when the hashes or the Redis layout change: workers refill the new keys."""
+
+_SCRIPTS = ("heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
+_CALL_SECONDS = 3.0
+_MAX_CONNECTIONS = 32
+_SWEEP_STEP_ENTRIES = 500
+_SWEEP_CLAIM_MS = 5_000
+
+
+@dataclass(frozen=True)
+class Roster:
+    members: dict[WorkerId, Member]
+    retired: tuple[WorkerId, ...]
+    """Ids that entries may still name."""
+
+
+class IndexStore:
+    """Any call may raise IndexUnreachableError."""
+
+    def __init__(self, url: str, cluster: str, *, lease_seconds: float = 10.0) -> None:
+        try:
+            self.location = _without_secrets(url)
+            # The client must not retry by itself: a publisher has to know which try Redis refused.
+            pool = redis.BlockingConnectionPool.from_url(
+                url,
+                max_connections=_MAX_CONNECTIONS,
+                timeout=_CALL_SECONDS,
+                socket_timeout=_CALL_SECONDS,
+                socket_connect_timeout=_CALL_SECONDS,
+                retry=Retry(NoBackoff(), 0),
+            )
+        except ValueError as error:
+            raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {error}") from None
+        self._redis = redis.Redis.from_pool(pool)
+        # The braces are a hash tag, which keeps both keys in one slot.
+        prefix = f"warmroute:{FORMAT_VERSION}:{{{quote(cluster, safe='/')}}}"
+        self.keys = (f"{prefix}:entries", f"{prefix}:members")
+        self._scripts = {name: self._redis.register_script(_script_source(name)) for name in _SCRIPTS}
+        self._lease_ms = round(lease_seconds * 1000)
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def lookup(self, chains: Sequence[bytes]) -> list[dict[WorkerId, int]]:
+        """For each chain of index keys, how many of its leading keys each worker holds.
+
+        The answer may name retired ids, and says nothing reliable about those.
+        """
+        return [
+            {
+                WorkerId(holders[at : at + WORKER_ID_BYTES]): depth
+                for depth, holders in zip(changes[::2], changes[1::2], strict=True)
+                for at in range(0, len(holders), WORKER_ID_BYTES)
+            }
+            for changes in await self._run("lookup", *chains)
+        ]
+
+    async def roster(self) -> Roster:
+        """Retire the members whose lease has run out, and list the rest."""
+        live, retired = await self._run("roster")
+        members = {}
+        for worker_id, record in live:
+            try:
+                members[worker_id] = Member.from_json(record)
+            except ValueError as error:
+                logger.debug("skipping the unreadable record of worker %s: %s", worker_id.hex(), error)
+        return Roster(members, tuple(retired))
+
+    async def sweep(self) -> None:
+        """Take retired ids off the entries in bounded steps, unless another process is doing so."""
+        retired = (await self.roster()).retired
+        sweeper, cursor = secrets.token_hex(8), b"0"
+        while retired:
+            cursor = await self._run("sweep", sweeper, _SWEEP_CLAIM_MS, cursor, _SWEEP_STEP_ENTRIES, *retired)
+            if cursor in (None, b"0"):
+                return
+
+    async def join(self, worker_id: WorkerId, member: Member, former_id: WorkerId | None = None) -> None:
+        """Admit a worker that holds nothing yet. Raises JoinRefusedError."""
+        record = await self._run("join", worker_id, member.to_json(), self._lease_ms, former_id or b"")
+        if record is not None:
+            raise JoinRefusedError(_describe_mismatch(member, Member.from_json(record)))
+
+    async def leave(self, worker_id: WorkerId) -> None:
+        await self._run("leave", worker_id)
+
+    async def write(self, worker_id: WorkerId, sequence: int, batch: Batch) -> None:
+        """Apply a worker's batch number `sequence`, counting from 1. A repeat changes nothing.
+
+        Raises HistoryLostError and IndexFullError.
+        """
+        script = "store" if batch.is_store else "remove"
+        if not await self._run(script, worker_id, sequence, self._lease_ms, index_keys(batch.digests)):
+            raise HistoryLostError(f"the index lacks what came before batch {sequence}")
+
+    async def heartbeat(self, worker_id: WorkerId, sequence: int) -> None:
+        """Renew the lease of a worker whose last batch was `sequence`. Raises HistoryLostError."""
+        if not await self._run("heartbeat", worker_id, sequence, self._lease_ms):
+            raise HistoryLostError(f"the index does not end at batch {sequence}")
+
+    async def _run(self, script: str, *arguments: bytes | str | int) -> Any:
+        try:
+            return await self._scripts[script](self.keys, arguments)
+        except OutOfMemoryError as error:
+            raise IndexFullError(f"Redis at {self.location} is out of memory") from error
+        except (RedisError, OSError) as error:
+            raise IndexUnreachableError(f"cannot use Redis at {self.location}: {error}") from error
+
+
+def _script_source(name: str) -> str:
+    """Put the prelude behind a script's first line, which Redis reads its flags from."""
+    folder = files(__package__) / "lua"
+    flags, body = (folder / f"{name}.lua").read_text().split("\n", 1)
+    return "\n".join([flags, (folder / "prelude.lua").read_text(), body])
+
+
+def _without_secrets(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _describe_mismatch(joiner: Member, live: Member) -> str:
+    if joiner.model_digest != live.model_digest:
+        what, ours, theirs = "model", joiner.model_digest, live.model_digest
+    else:
+        what, ours, theirs = "tokenizer", joiner.tokenizer_digest, live.tokenizer_digest
+    return (
+        f"this worker's {what} is {ours} ({joiner.model!r}), but {live.name!r} in cluster {live.cluster!r} "
+        f"has {theirs} ({live.model!r}); give each model its own --cluster"
+    )
