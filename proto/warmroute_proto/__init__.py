@@ -1,0 +1,1 @@
+"""What routers, workers and clients must agree on: the protocols, their values and their errors."""

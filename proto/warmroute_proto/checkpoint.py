@@ -1,0 +1,119 @@
+"""A model's files, as routers and workers both read them. This loads neither torch nor transformers."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from tokenizers import Tokenizer
+
+from warmroute_proto.errors import StartError, one_line
+
+_DESCRIPTION_FILES = ["config.json", "generation_config.json", "tokenizer.json"]
+_WEIGHT_FILES = "model*.safetensors"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_WEIGHT_SAMPLES = 1024
+_WEIGHT_SAMPLE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Every method raises StartError if the files do not allow it."""
+
+    folder: Path
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+
+    @classmethod
+    def open(cls, model: str, *, weights: bool = False) -> Self:
+        """Find `model`, a folder or a hub name. Weights are downloaded only if asked for."""
+        folder = Path(model).expanduser()
+        if not folder.is_dir():
+            folder = _download(model, weights)
+        if not (folder / "config.json").is_file():
+            raise StartError(f"model {model!r} has no config.json")
+        if weights and not any(folder.glob(_WEIGHT_FILES)):
+            raise StartError(f"model {model!r} has no weights in safetensors format ({_WEIGHT_FILES})")
+        generation = folder / "generation_config.json"
+        return cls(
+            folder, _read_json(folder / "config.json"), _read_json(generation) if generation.exists() else {}
+        )
+
+    @property
+    def vocab_size(self) -> int:
+        return self._size("vocab_size")
+
+    @property
+    def context_tokens(self) -> int:
+        return self._size("max_position_embeddings", "n_positions")
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        eos = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        return (eos,) if isinstance(eos, int) else tuple(eos or ())
+
+    def load_tokenizer(self) -> Tokenizer:
+        path = self.folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise StartError(f"cannot read {path}: {one_line(error)}") from None
+        # A file may carry the settings of its training run, which would cut prompts without a word.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def weights_digest(self) -> str:
+        """Tells checkpoints apart, fine-tunes included, by evenly spread samples of their weight files."""
+        digest = hashlib.sha256(self.config_digest().encode())
+        for path in sorted(self.folder.glob(_WEIGHT_FILES)):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _WEIGHT_SAMPLES, 1)):
+                    file.seek(offset)
+                    digest.update(file.read(_WEIGHT_SAMPLE_BYTES))
+        return digest.hexdigest()[:16]
+
+    def config_digest(self) -> str:
+        settings = {key: value for key, value in self.config.items() if key != "transformers_version"}
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+    def _size(self, *names: str) -> int:
+        for name in names:
+            if isinstance(value := self.config.get(name), int) and value > 0:
+                return value
+        kind = self.config.get("model_type")
+        raise StartError(f"{self.folder / 'config.json'} (model type {kind!r}) does not give {names[0]}")
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()[:16]
+
+
+def _download(model: str, weights: bool) -> Path:
+    if model.startswith(("/", ".", "~")):
+        raise StartError(f"model folder {model!r} does not exist")
+    patterns = [*_DESCRIPTION_FILES, _WEIGHT_FILES, _WEIGHT_INDEX] if weights else _DESCRIPTION_FILES
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+    except GatedRepoError:
+        raise StartError(f"model {model!r} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except (HFValidationError, RepositoryNotFoundError):
+        raise StartError(f"model {model!r} is neither a folder nor a hub model that you can read") from None
+    except Exception as error:  # Network faults come in the types of the hub's HTTP client.
+        raise StartError(
+            f"model {model!r} is no folder, and downloading it failed: {one_line(error)}"
+        ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"cannot read {path}: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object")
+    return content

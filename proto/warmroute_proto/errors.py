@@ -1,0 +1,49 @@
+"""Errors, typed by whose fault they are. Every message is one line that names the cause."""
+
+from typing import ClassVar
+
+
+class StartError(Exception):
+    """A process cannot start with the settings it was given."""
+
+
+class ServingError(Exception):
+    """A request failed. `code` is the name of its gRPC status."""
+
+    code: ClassVar[str] = "INTERNAL"
+
+
+class InvalidRequestError(ServingError):
+    """The caller's fault. The message starts with the field, such as `prompts[1].text`."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class UnknownModelError(ServingError):
+    code = "NOT_FOUND"
+
+
+class UnavailableError(ServingError):
+    """No worker could take or finish the request. Trying again may help."""
+
+    code = "UNAVAILABLE"
+
+
+class SlowReaderError(ServingError):
+    """The caller left too much of its stream unread."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class EngineError(ServingError):
+    """A worker failed while running the request."""
+
+
+def error_from_code(code: str, message: str) -> ServingError:
+    kinds = {kind.code: kind for kind in ServingError.__subclasses__()}
+    return kinds.get(code, EngineError)(message)
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error as text for one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__

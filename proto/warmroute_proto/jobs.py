@@ -1,0 +1,111 @@
+"""The values of the worker protocol. A *job* is one prompt, with all its samples, on one worker."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from warmroute_proto.errors import ServingError
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Fully resolved: workers apply no defaults, and the router has put EOS among the stop tokens."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    index: int
+    delivered: bytes = b""
+    """Packed ids that another worker has already produced. They count towards `max_tokens`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    job_id: int
+    prompt: bytes
+    """Packed ids."""
+    sampling: Sampling
+    samples: tuple[Sample, ...] = (Sample(0),)
+    cache_key: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    job_id: int
+
+
+Command = Submit | Cancel
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    """A worker's one statement of how many prompt tokens it did not compute."""
+
+    cached_tokens: int | None
+    """None if the worker cannot know."""
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """New output of one sample. A token is sent only once its text is final, so any cut can be resumed."""
+
+    sample: int
+    token_ids: tuple[int, ...]
+    text: str
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """News of one job. The job is over after an error, or once each sample has a finish reason."""
+
+    job_id: int
+    count: Count | None = None
+    deltas: tuple[Delta, ...] = ()
+    error: ServingError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    sequences: int = 0
+    prefill_tokens: int = 0
+    """Prompt tokens that have yet to be computed."""
+    context_tokens: int = 0
+    """The prompt lengths of all sequences, which decoding reads at every step."""
+
+    def __add__(self, other: Self) -> "Load":
+        return Load(
+            self.sequences + other.sequences,
+            self.prefill_tokens + other.prefill_tokens,
+            self.context_tokens + other.context_tokens,
+        )
+
+    def __sub__(self, other: Self) -> "Load":
+        return self + type(self)(-other.sequences, -other.prefill_tokens, -other.context_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Gauges:
+    used_tokens: int = 0
+    pinned_tokens: int = 0
+    prefill_tokens_per_second: float = 0.0
+    """0 until the worker has timed a prefill."""
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A worker's state, as one router needs it."""
+
+    worker_id: bytes
+    """The id under which the index lists the worker's blocks now."""
+    others: Load
+    """The load from every other router. The receiver knows its own share sooner than the worker does."""
+    gauges: Gauges

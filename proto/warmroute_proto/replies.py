@@ -1,0 +1,146 @@
+"""The router's answers as frozen values. Each mirrors a message of router.proto, which documents the fields."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf.message import Message
+
+_Value = TypeVar("_Value")
+_Message = TypeVar("_Message", bound=Message)
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    index: int
+    prompt_index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class PromptUsage:
+    prompt_tokens: int
+    cached_tokens: int | None
+    predicted_cached_tokens: int
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    cached_tokens: int | None
+    prompts: list[PromptUsage]
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    choices: list[Choice]
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationChunk:
+    """One message of a stream. Only the last has `usage`."""
+
+    choices: list[Choice]
+    usage: Usage | None
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    total_seconds: float
+    queue_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    eviction_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerMatch:
+    worker: str
+    matched_tokens: int
+    predicted_cached_tokens: int
+    price: Price | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class PromptExplanation:
+    prompt_tokens: int
+    worker: str
+    workers: list[WorkerMatch]
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    policy: str
+    prompts: list[PromptExplanation]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    name: str
+    model: str
+    address: str
+    engine: str
+    device: str
+    in_flight: int
+    queued_prefill_tokens: int
+    block_size: int
+    context_tokens: int
+    prefix_caching: bool
+    kv_cache_tokens: int
+    kv_used_tokens: int
+    kv_pinned_tokens: int
+    prefill_tokens_per_second: float
+    preemptions: int
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    prompts: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    predicted_cached_tokens: int = 0
+    mispredictions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    cluster: str
+    models: list[str]
+    policy: str
+    index_reachable: bool
+    workers: list[WorkerStatus]
+    totals: Totals
+
+
+def to_message(value: object, kind: type[_Message]) -> _Message:
+    return kind(**msgspec.to_builtins(value))
+
+
+def from_message(message: Message, kind: type[_Value]) -> _Value:
+    """An unset optional field becomes None. Protobuf alone would read an unknown count as 0."""
+    return msgspec.convert(_to_builtins(message), kind)
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.encode(value)
+
+
+def _to_builtins(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.is_repeated:
+            value = [_to_builtins(item) for item in value] if field.message_type else list(value)
+        elif field.has_presence and not message.HasField(field.name):
+            value = None
+        elif field.message_type:
+            value = _to_builtins(value)
+        fields[field.name] = value
+    return fields

@@ -1,0 +1,104 @@
+"""Sockets and gRPC settings shared by every end. gRPC ignores a misspelt option, so each name appears once."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from collections import deque
+from typing import Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from warmroute_proto.errors import StartError
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+"""The largest message that a router or worker accepts."""
+
+_BATCH_BYTES = 2**20
+_PING_MS = 10_000
+
+_Item = TypeVar("_Item", bound=Message)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, purpose: str) -> socket.socket:
+    """Open a listening socket. Raises StartError."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((socket.getaddrinfo(host, port, family)[0][4][0], port), family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise StartError(f"cannot listen for {purpose} on {join_address(host, port)}: {cause}") from None
+
+
+def grpc_server(host: str, port: int, purpose: str) -> tuple[grpc.aio.Server, int]:
+    """A server that is bound but not started, and its port. Raises StartError."""
+    listen(host, port, purpose).close()  # gRPC's own error does not say why a bind failed.
+    server = grpc.aio.server(
+        options=[
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            # Without this, two servers share a port in silence.
+            ("grpc.so_reuseport", 0),
+            # A long prefill is silent, and a client that pings through it must not be cut off.
+            ("grpc.http2.max_ping_strikes", 0),
+            *_keepalive_options(),
+        ]
+    )
+    try:
+        return server, server.add_insecure_port(join_address(host, port))
+    except RuntimeError:
+        raise StartError(f"cannot listen for {purpose} on {join_address(host, port)}") from None
+
+
+def channel_options(address: str, *, internal: bool = False) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.max_reconnect_backoff_ms", 1_000),
+        # A new channel connects at once, whatever an earlier one to that address has been through.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", int(not internal and not _is_loopback(address))),
+        *_keepalive_options(),
+    ]
+
+
+def _keepalive_options() -> list[tuple[str, int]]:
+    return [("grpc.keepalive_time_ms", _PING_MS), ("grpc.http2.max_pings_without_data", 0)]
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Outbox(Generic[_Item]):
+    """Items that wait for a stream. Those that pile up share a message, since each message costs CPU."""
+
+    def __init__(self) -> None:
+        self._items: deque[_Item] = deque()
+        self._awake = asyncio.Event()
+
+    def put(self, item: _Item) -> None:
+        self._items.append(item)
+        self.wake()
+
+    def wake(self) -> None:
+        """Make `take` return even if there are no items."""
+        self._awake.set()
+
+    async def take(self) -> list[_Item]:
+        """Wait for items, and return as many as fit a message well below the limit."""
+        await self._awake.wait()
+        batch, size = [], 0
+        while self._items and size < _BATCH_BYTES:
+            batch.append(self._items.popleft())
+            size += batch[-1].ByteSize()
+        if not self._items:
+            self._awake.clear()
+        return batch
