@@ -1,0 +1,1 @@
+"""Block bookkeeping and scheduling. Nothing here sees a tensor or does I/O."""

@@ -1,0 +1,34 @@
+"""A worker's settings."""
+
+from dataclasses import dataclass, field
+
+from warmroute_workers.simulated import TimeModel
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    """A folder or a hub name."""
+    simulated: bool = False
+    device: str = "auto"
+    dtype: str = "auto"
+    block_tokens: int = 16
+    cache_tokens: int | None = None
+    """None takes what the device's memory allows."""
+    prefix_caching: bool = True
+    memory_share: float = 1.0
+    """The part of the device that is this worker's."""
+    threads: int | None = None
+    """None leaves the choice to torch."""
+    time_model: TimeModel = field(default_factory=TimeModel)
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    engine: EngineConfig
+    redis_url: str = field(repr=False)
+    cluster: str
+    name: str | None = None
+    """None takes the host name and the port."""
+    host: str = "127.0.0.1"
+    port: int = 0

@@ -1,0 +1,239 @@
+"""An engine without its threads and sockets: jobs go in, and each step is schedule, run, postprocess."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from warmroute_index.hashing import packed_encoding
+from warmroute_index.ledger import CacheEvent
+from warmroute_proto.errors import EngineError, InvalidRequestError, ServingError, one_line
+from warmroute_proto.jobs import Count, Delta, Gauges, Load, Sampling, Submit, Update
+from warmroute_proto.token_ids import count_ids, unpack_ids
+from warmroute_workers.cache.scheduler import Scheduler
+from warmroute_workers.cache.sequence import Chunk, Sequence, count_tokens
+from warmroute_workers.text import Detokenizer, TextStream
+
+logger = logging.getLogger(__name__)
+
+_TIMED_PREFILL_TOKENS = 64
+_TIMING_DECAY = 0.8
+
+
+class Runner(Protocol):
+    """What computes tokens. It reads and writes the KV blocks that the sequences' tables name."""
+
+    vocab_size: int
+    context_tokens: int
+
+    def run(self, chunks: list[Chunk]) -> list[list[int]]:
+        """Return each chunk's new tokens: none unless it reaches the end of its sequence."""
+
+
+class Outgoing(NamedTuple):
+    owner: int
+    update: Update
+    ends_job: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What has happened since the last one, and the state now."""
+
+    outgoing: list[Outgoing]
+    events: list[CacheEvent]
+    loads: dict[int, Load]
+    """By owner."""
+    gauges: Gauges
+
+
+@dataclass(eq=False)
+class _Job:
+    owner: int
+    job_id: int
+    prompt_tokens: int
+    unfinished: dict[Sequence, TextStream] = field(default_factory=dict)
+    prefill_tokens: int = 0
+    """What is left to compute of the prompt."""
+    counted: bool = False
+
+
+class EngineCore:
+    """An *owner* is whoever submitted a job; job ids are unique within an owner."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        detokenizer: Detokenizer,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.scheduler = scheduler
+        self.cache = scheduler.cache
+        self.runner = runner
+        self.cache_tokens = self.cache.as_tokens(self.cache.pool.total_blocks)
+        self._max_sequence_tokens = min(runner.context_tokens, self.cache_tokens)
+        self._detokenizer = detokenizer
+        self._clock = clock
+        self._jobs: dict[tuple[int, int], _Job] = {}
+        self._job_of: dict[Sequence, _Job] = {}
+        self._outgoing: list[Outgoing] = []
+        self._timed_tokens = self._timed_seconds = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return self.scheduler.is_idle
+
+    def warm_up(self) -> None:
+        """Run a throwaway prompt. It shows a broken model at start, and gives routers a first speed."""
+        tokens = min(_TIMED_PREFILL_TOKENS, self._max_sequence_tokens, self.scheduler.limits.tokens)
+        sequence = Sequence([0] * tokens, tokens, packed_encoding(), Sampling(max_tokens=1))
+        self.cache.admit(sequence, 0)
+        self.cache.grow(sequence, tokens)
+        chunks = [Chunk(sequence, 0, tokens)]
+        self.runner.run(chunks)  # The first run pays for one-off set-up.
+        self._run(chunks)
+        self.cache.release(sequence)
+
+    def submit(self, owner: int, submit: Submit) -> None:
+        prompt = unpack_ids(submit.prompt)
+        if problem := self._find_problem(owner, submit, prompt):
+            self._outgoing.append(
+                Outgoing(owner, Update(submit.job_id, error=InvalidRequestError(problem)), True)
+            )
+            return
+        job = self._jobs[owner, submit.job_id] = _Job(owner, submit.job_id, len(prompt))
+        encoding = packed_encoding(cache_key=submit.cache_key)
+        prompt_digests: list[bytes] = []
+        for sample in submit.samples:
+            token_ids = [*prompt, *unpack_ids(sample.delivered)]
+            sequence = Sequence(
+                token_ids, len(prompt), encoding, submit.sampling, sample.index, list(prompt_digests)
+            )
+            if not job.unfinished:
+                job.prefill_tokens = len(token_ids) - self.cache.hit_tokens(sequence)
+                layout = self.cache.layout
+                prompt_digests = sequence.digests[
+                    : (len(prompt) - layout.lookahead_tokens) // layout.hash_unit_tokens
+                ]
+            job.unfinished[sequence] = TextStream(self._detokenizer, submit.sampling.stop)
+            self._job_of[sequence] = job
+            self.scheduler.add(sequence)
+
+    def cancel(self, owner: int, job_id: int) -> None:
+        """Stop a job and free its blocks. A job that is already over is ignored."""
+        if job := self._jobs.get((owner, job_id)):
+            for sequence in list(job.unfinished):
+                self._retire(job, sequence)
+
+    def cancel_all(self, owner: int) -> None:
+        for job_owner, job_id in list(self._jobs):
+            if job_owner == owner:
+                self.cancel(owner, job_id)
+
+    def step(self) -> None:
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return
+        try:
+            new_tokens = self._run(chunks)
+        except Exception as error:  # Such as running out of memory. Other jobs must still be served.
+            logger.exception("a step failed")
+            self._fail(chunks, EngineError(f"the engine failed: {one_line(error)}"))
+        else:
+            self._postprocess(chunks, new_tokens)
+
+    def take_progress(self) -> Progress:
+        outgoing, self._outgoing = self._outgoing, []
+        totals: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0, 0])
+        for job in self._jobs.values():
+            total = totals[job.owner]
+            total[0] += len(job.unfinished)
+            total[1] += job.prefill_tokens
+            total[2] += len(job.unfinished) * job.prompt_tokens
+        gauges = Gauges(
+            used_tokens=self.cache.as_tokens(self.cache.pool.used_blocks),
+            pinned_tokens=self.cache.as_tokens(self.cache.pool.pinned_blocks),
+            prefill_tokens_per_second=self._timed_tokens / self._timed_seconds
+            if self._timed_seconds
+            else 0.0,
+            preemptions=self.scheduler.preemptions,
+        )
+        loads = {owner: Load(*total) for owner, total in totals.items()}
+        return Progress(outgoing, self.cache.take_events(), loads, gauges)
+
+    def _find_problem(self, owner: int, submit: Submit, prompt: tuple[int, ...]) -> str | None:
+        """Routers check their callers' input. This guards the other sequences of a step against a router."""
+        if (owner, submit.job_id) in self._jobs:
+            return f"job {submit.job_id} is already running"
+        if not prompt or not submit.samples:
+            return "a job needs a prompt and a sample"
+        if max(prompt) >= self.runner.vocab_size:
+            return f"token id {max(prompt)} is outside the vocabulary of {self.runner.vocab_size}"
+        longest = len(prompt) + max(count_ids(sample.delivered) for sample in submit.samples)
+        if longest >= self._max_sequence_tokens:
+            return f"{longest} tokens leave no room for output in {self._max_sequence_tokens}"
+        return None
+
+    def _run(self, chunks: list[Chunk]) -> list[list[int]]:
+        started = self._clock()
+        new_tokens = self.runner.run(chunks)
+        tokens = count_tokens(chunks)
+        if tokens - len(chunks) >= _TIMED_PREFILL_TOKENS or not self._timed_seconds:
+            self._timed_tokens = self._timed_tokens * _TIMING_DECAY + tokens
+            self._timed_seconds = self._timed_seconds * _TIMING_DECAY + self._clock() - started
+        return new_tokens
+
+    def _postprocess(self, chunks: list[Chunk], new_tokens: list[list[int]]) -> None:
+        counts: dict[_Job, Count] = {}
+        deltas: defaultdict[_Job, list[Delta]] = defaultdict(list)
+        for chunk, tokens in zip(chunks, new_tokens, strict=True):
+            sequence, job = chunk.sequence, self._job_of[chunk.sequence]
+            if not job.counted:
+                # The first sample speaks for the prompt. Its siblings hit blocks that it has just paid for.
+                job.counted, counts[job] = True, Count(sequence.cached_tokens)
+            if job.prefill_tokens:
+                job.prefill_tokens = len(sequence.token_ids) - chunk.end
+            delta = self._append(job, sequence, tokens)
+            self.cache.advance(sequence, chunk.end)
+            if delta.token_ids:
+                deltas[job].append(delta)
+            if delta.finish_reason:
+                self._retire(job, sequence)
+        for job in counts | deltas:
+            update = Update(job.job_id, counts.get(job), tuple(deltas[job]))
+            self._outgoing.append(Outgoing(job.owner, update, ends_job=not job.unfinished))
+
+    def _append(self, job: _Job, sequence: Sequence, tokens: list[int]) -> Delta:
+        stream, sampling = job.unfinished[sequence], sequence.sampling
+        released: list[int] = []
+        text, finish_reason = "", None
+        for token in tokens:
+            sequence.token_ids.append(token)
+            if token in sampling.stop_token_ids:
+                rest = stream.close()
+                return Delta(sequence.sample, (*released, *rest.token_ids, token), text + rest.text, "stop")
+            pieces = [stream.push(token)]
+            is_full = len(sequence.token_ids) == self._max_sequence_tokens
+            if stream.stopped or is_full or sequence.output_tokens >= sampling.max_tokens:
+                pieces.append(stream.close())
+                finish_reason = "stop" if stream.stopped else "length"
+            for piece in pieces:
+                released += piece.token_ids
+                text += piece.text
+            if finish_reason:
+                break
+        return Delta(sequence.sample, tuple(released), text, finish_reason)
+
+    def _retire(self, job: _Job, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        del job.unfinished[sequence], self._job_of[sequence]
+        if not job.unfinished:
+            del self._jobs[job.owner, job.job_id]
+
+    def _fail(self, chunks: list[Chunk], error: ServingError) -> None:
+        for job in dict.fromkeys(self._job_of[chunk.sequence] for chunk in chunks):
+            self.cancel(job.owner, job.job_id)
+            self._outgoing.append(Outgoing(job.owner, Update(job.job_id, error=error), ends_job=True))

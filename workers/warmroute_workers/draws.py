@@ -1,0 +1,15 @@
+"""The source of a sample's randomness."""
+
+import hashlib
+import struct
+
+from warmroute_workers.cache.sequence import Sequence
+
+
+def draw_key(sequence: Sequence) -> int:
+    """64 signed bits for the sequence's next token, from its seed, its sample and the position alone.
+
+    No generator carries state, so output is the same in any batch, after preemption, and on another worker.
+    """
+    source = struct.pack("<qII", sequence.sampling.seed, sequence.sample, len(sequence.token_ids))
+    return int.from_bytes(hashlib.blake2b(source, digest_size=8).digest(), "little", signed=True)

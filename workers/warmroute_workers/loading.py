@@ -1,0 +1,61 @@
+"""Builds an engine from its settings."""
+
+from dataclasses import dataclass
+
+from warmroute_index.layout import Layout
+from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_proto.errors import StartError, one_line
+from warmroute_workers.cache.manager import CacheManager
+from warmroute_workers.cache.scheduler import Scheduler, StepLimits
+from warmroute_workers.config import EngineConfig
+from warmroute_workers.core import EngineCore, Runner
+from warmroute_workers.simulated import SimulatedRunner
+from warmroute_workers.text import Detokenizer
+
+_SIMULATED_CACHE_TOKENS = 430_000
+_SIMULATED_LIMITS = StepLimits(tokens=8192, sequences=1024)
+
+
+@dataclass(frozen=True)
+class LoadedEngine:
+    core: EngineCore
+    kind: str
+    device: str
+    model_digest: str
+    tokenizer_digest: str
+
+
+def load_engine(config: EngineConfig) -> LoadedEngine:
+    """Raises StartError."""
+    if config.cache_tokens is not None and config.cache_tokens < config.block_tokens:
+        raise StartError(
+            f"--kv-cache-tokens {config.cache_tokens} is less than one block of {config.block_tokens}"
+        )
+    checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
+    tokenizer = checkpoint.load_tokenizer()
+    runner: Runner
+    if config.simulated:
+        runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.time_model)
+        total_blocks = (config.cache_tokens or _SIMULATED_CACHE_TOKENS) // config.block_tokens
+        # The digest keeps made-up tokens out of a cluster of real workers.
+        limits, kind, device, digest = (
+            _SIMULATED_LIMITS,
+            "simulated",
+            "none",
+            f"simulated-{checkpoint.config_digest()}",
+        )
+    else:
+        from warmroute_workers.engine.runner import TorchRunner  # Only this kind of worker pays for torch.
+
+        runner = TorchRunner(checkpoint, config)
+        total_blocks = runner.total_blocks
+        limits, kind, device, digest = runner.limits, "torch", str(runner.device), checkpoint.weights_digest()
+
+    layout = Layout.full_attention(config.block_tokens)
+    cache = CacheManager(layout, total_blocks, prefix_caching=config.prefix_caching)
+    core = EngineCore(Scheduler(cache, limits), runner, Detokenizer(tokenizer))
+    try:
+        core.warm_up()
+    except Exception as error:
+        raise StartError(f"model {config.model!r} does not run on {device}: {one_line(error)}") from error
+    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer))

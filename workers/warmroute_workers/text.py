@@ -1,0 +1,101 @@
+"""Turns a sample's tokens into text, and ends it at a stop string.
+
+A token is released only once its text is final: it completes its characters, and no stop string can begin in
+it. So the released tokens are a clean place to resume, and a new stream needs none of them.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_MAX_CHARACTER_BYTES = 4
+
+
+class Detokenizer:
+    """Decodes ids as the continuation of a text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Some decoders strip the space in front of a first token. Behind another token it stays.
+        self._lead_ids = tokenizer.encode("a", add_special_tokens=False).ids
+        self._lead_characters = len(tokenizer.decode(self._lead_ids))
+
+    def __call__(self, token_ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode([*self._lead_ids, *token_ids])
+        return text[self._lead_characters :]
+
+
+class Piece(NamedTuple):
+    token_ids: tuple[int, ...]
+    text: str
+
+
+class TextStream:
+    def __init__(self, decode: Detokenizer, stop: Sequence[str] = ()) -> None:
+        self.stopped = False
+        self._decode = decode
+        self._stop = stop
+        self._unfinished: list[int] = []  # The tokens of a character that is still incomplete.
+        self._held: deque[Piece] = deque()  # Complete text in which a stop string may begin.
+
+    def push(self, token_id: int) -> Piece:
+        """Add a token, and return what has become final. Afterwards `stopped` tells whether to go on."""
+        self._unfinished.append(token_id)
+        fresh = self._decode(self._unfinished)
+        if self._find_stop(self._held_text() + fresh.rstrip(_REPLACEMENT)) is not None:
+            return self.close()
+        if fresh.endswith(_REPLACEMENT):
+            self._split_off_invalid_bytes(fresh)
+        else:
+            self._held.append(Piece(tuple(self._unfinished), fresh))
+            self._unfinished = []
+        return self._release()
+
+    def close(self) -> Piece:
+        """Return all that is left, cut before the first stop string."""
+        token_ids = (*(token for piece in self._held for token in piece.token_ids), *self._unfinished)
+        text = self._held_text() + self._decode(self._unfinished)
+        self._held.clear()
+        self._unfinished = []
+        stop_at = self._find_stop(text)
+        self.stopped = self.stopped or stop_at is not None
+        return Piece(token_ids, text[:stop_at])
+
+    def _held_text(self) -> str:
+        return "".join(piece.text for piece in self._held)
+
+    def _find_stop(self, text: str) -> int | None:
+        return min((at for stop in self._stop if (at := text.find(stop)) >= 0), default=None)
+
+    def _stop_prefix_start(self, text: str) -> int:
+        """The first place from which `text` could still grow into a stop string."""
+        earliest = len(text)
+        for stop in self._stop:
+            at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+            while at >= 0 and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1)
+            if at >= 0:
+                earliest = min(earliest, at)
+        return earliest
+
+    def _split_off_invalid_bytes(self, fresh: str) -> None:
+        """Keep a run of tokens that never ends on a whole character from being held, and decoded, for ever."""
+        if len(self._unfinished) > 2 * _MAX_CHARACTER_BYTES:
+            head, tail = self._unfinished[:-_MAX_CHARACTER_BYTES], self._unfinished[-_MAX_CHARACTER_BYTES:]
+            head_text, tail_text = self._decode(head), self._decode(tail)
+            if tail_text and head_text + tail_text == fresh:
+                self._held.append(Piece(tuple(head), head_text))
+                self._unfinished = tail
+
+    def _release(self) -> Piece:
+        safe_characters = self._stop_prefix_start(self._held_text())
+        token_ids: list[int] = []
+        text = ""
+        while self._held and len(text) + len(self._held[0].text) <= safe_characters:
+            piece = self._held.popleft()
+            token_ids += piece.token_ids
+            text += piece.text
+        return Piece(tuple(token_ids), text)

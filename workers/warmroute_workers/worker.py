@@ -1,0 +1,93 @@
+"""One worker, from loading its engine to leaving the cluster."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from warmroute_index.errors import IndexStoreError
+from warmroute_index.members import Member
+from warmroute_index.store import IndexStore
+from warmroute_proto.errors import StartError
+from warmroute_proto.transport import grpc_server, join_address
+from warmroute_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from warmroute_workers.config import EngineConfig, WorkerConfig
+from warmroute_workers.loading import LoadedEngine, load_engine
+from warmroute_workers.service import WorkerService
+
+_WILDCARD_HOSTS = ("0.0.0.0", "::", "")
+
+
+@dataclass(frozen=True)
+class RunningWorker:
+    member: Member
+    ended: asyncio.Future[None]
+    """Raises if the engine's thread crashes."""
+
+
+@asynccontextmanager
+async def run_worker(
+    config: WorkerConfig, load: Callable[[EngineConfig], LoadedEngine] = load_engine
+) -> AsyncIterator[RunningWorker]:
+    """Serve until the block is left. Raises StartError; the quick checks come before the slow load."""
+    if config.host in _WILDCARD_HOSTS:
+        raise StartError(
+            f"a worker's --host is the address that routers call, so it cannot be {config.host!r}"
+        )
+    async with AsyncExitStack() as stack:
+        try:
+            store = IndexStore(config.redis_url, config.cluster)
+            stack.push_async_callback(store.close)
+            await store.roster()
+            server, port = grpc_server(config.host, config.port, "routers")
+            stack.push_async_callback(server.stop, None)
+
+            engine = await _load_in_background(load, config.engine)
+            member = _describe(config, engine, port)
+            service = WorkerService(engine.core, member, store)
+            stack.push_async_callback(service.engine.stop)
+            add_WorkerServicer_to_server(service, server)
+            stack.push_async_callback(service.publisher.stop)
+            await service.publisher.start()
+        except IndexStoreError as error:
+            raise StartError(str(error)) from None
+        await server.start()
+        stack.push_async_callback(server.stop, None)  # Routers must hear first that the worker is going.
+        yield RunningWorker(member, service.engine.ended)
+
+
+async def _load_in_background(
+    load: Callable[[EngineConfig], LoadedEngine], config: EngineConfig
+) -> LoadedEngine:
+    """Use a daemon thread, so that Ctrl-C need not wait for a download or a load."""
+    result: Future[LoadedEngine] = Future()
+    result.set_running_or_notify_cancel()
+
+    def main() -> None:
+        try:
+            result.set_result(load(config))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=main, name="load", daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _describe(config: WorkerConfig, engine: LoadedEngine, port: int) -> Member:
+    return Member(
+        name=config.name or f"{socket.gethostname()}-{port}",
+        address=join_address(config.host, port),
+        cluster=config.cluster,
+        model=config.engine.model,
+        model_digest=engine.model_digest,
+        tokenizer_digest=engine.tokenizer_digest,
+        layout=engine.core.cache.layout,
+        context_tokens=engine.core.runner.context_tokens,
+        cache_tokens=engine.core.cache_tokens,
+        prefix_caching=config.engine.prefix_caching,
+        engine=engine.kind,
+        device=engine.device,
+    )
