@@ -41,9 +41,7 @@ def hit_tokens(layout: Layout, prompt_tokens: int, holds: Holds, *, unbroken_tok
 
 def chain_hit_tokens(layout: Layout, prompt_tokens: int, matched_tokens: int) -> int:
     """The hit of a cache that holds the first `matched_tokens` in every group, and nothing after them."""
-    return hit_tokens(
-        layout, prompt_tokens, lambda _, end: end <= matched_tokens, unbroken_tokens=matched_tokens
-    )
+    return hit_tokens(layout, prompt_tokens, lambda _, end: end <= matched_tokens, unbroken_tokens=matched_tokens)
 
 
 def resume_ends(layout: Layout, group: CacheGroup, position: int) -> range:

@@ -66,9 +66,7 @@ class Layout:
     def partial_hits(self) -> bool:
         """Whether a hit may end inside a block. A recurrent group asks for it; a coarse window forbids it."""
         coarse = {group.kind for group in self.groups if group.block_tokens > self.hash_unit_tokens}
-        return (
-            len(self.groups) > 1 and GroupKind.RECURRENT in coarse and GroupKind.SLIDING_WINDOW not in coarse
-        )
+        return len(self.groups) > 1 and GroupKind.RECURRENT in coarse and GroupKind.SLIDING_WINDOW not in coarse
 
     @cached_property
     def alignment_tokens(self) -> int:

@@ -40,6 +40,10 @@ class Member:
         """The longest prompt plus output that the worker can run."""
         return min(self.context_tokens, self.cache_tokens)
 
+    def describe(self) -> str:
+        where = "simulated, so its output means nothing" if self.engine == "simulated" else f"on {self.device}"
+        return f"{self.name} is ready: {where}, with {self.cache_tokens:,} tokens of KV cache"
+
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
 

@@ -143,9 +143,7 @@ class Publisher:
             self._recent_republishes = 0
         self._recent_republishes += 1
         if (excess := self._recent_republishes - _FREE_REPUBLISHES) > 0:
-            logger.warning(
-                "Redis keeps losing the index; give it more memory and maxmemory-policy noeviction"
-            )
+            logger.warning("Redis keeps losing the index; give it more memory and maxmemory-policy noeviction")
             await asyncio.sleep(min(excess * self._heartbeat_seconds, stable_seconds))
         while True:
             try:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 from tokenizers import Tokenizer
 
 from warmroute_proto.errors import StartError, one_line
@@ -38,9 +39,7 @@ class Checkpoint:
         if weights and not any(folder.glob(_WEIGHT_FILES)):
             raise StartError(f"model {model!r} has no weights in safetensors format ({_WEIGHT_FILES})")
         generation = folder / "generation_config.json"
-        return cls(
-            folder, _read_json(folder / "config.json"), _read_json(generation) if generation.exists() else {}
-        )
+        return cls(folder, _read_json(folder / "config.json"), _read_json(generation) if generation.exists() else {})
 
     @property
     def vocab_size(self) -> int:
@@ -93,20 +92,25 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()[:16]
 
 
+class _SlowDownloadBar(tqdm):
+    """Stays hidden when the files are here already."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **{**settings, "delay": 1.0, "leave": False})
+
+
 def _download(model: str, weights: bool) -> Path:
     if model.startswith(("/", ".", "~")):
         raise StartError(f"model folder {model!r} does not exist")
     patterns = [*_DESCRIPTION_FILES, _WEIGHT_FILES, _WEIGHT_INDEX] if weights else _DESCRIPTION_FILES
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, tqdm_class=_SlowDownloadBar))
     except GatedRepoError:
         raise StartError(f"model {model!r} is gated: accept its terms on the hub and set HF_TOKEN") from None
     except (HFValidationError, RepositoryNotFoundError):
         raise StartError(f"model {model!r} is neither a folder nor a hub model that you can read") from None
     except Exception as error:  # Network faults come in the types of the hub's HTTP client.
-        raise StartError(
-            f"model {model!r} is no folder, and downloading it failed: {one_line(error)}"
-        ) from None
+        raise StartError(f"model {model!r} is no folder, and downloading it failed: {one_line(error)}") from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -51,9 +51,7 @@ def encode_update(update: Update) -> pb.Update:
         job_id=update.job_id,
         count=pb.Count(cached_tokens=update.count.cached_tokens) if update.count else None,
         deltas=[
-            pb.Delta(
-                sample=d.sample, token_ids=pack_ids(d.token_ids), text=d.text, finish_reason=d.finish_reason
-            )
+            pb.Delta(sample=d.sample, token_ids=pack_ids(d.token_ids), text=d.text, finish_reason=d.finish_reason)
             for d in update.deltas
         ],
         error=pb.Error(code=update.error.code, message=str(update.error)) if update.error else None,
@@ -67,12 +65,8 @@ def decode_update(message: pb.Update) -> Update:
     return Update(
         job_id=message.job_id,
         count=count,
-        deltas=tuple(
-            Delta(d.sample, unpack_ids(d.token_ids), d.text, d.finish_reason or None) for d in message.deltas
-        ),
-        error=error_from_code(message.error.code, message.error.message)
-        if message.HasField("error")
-        else None,
+        deltas=tuple(Delta(d.sample, unpack_ids(d.token_ids), d.text, d.finish_reason or None) for d in message.deltas),
+        error=error_from_code(message.error.code, message.error.message) if message.HasField("error") else None,
     )
 
 
@@ -85,7 +79,5 @@ def decode_report(message: pb.Report) -> Report:
     return Report(
         worker_id=message.worker_id,
         others=Load(others.sequences, others.prefill_tokens, others.context_tokens),
-        gauges=Gauges(
-            gauges.used_tokens, gauges.pinned_tokens, gauges.prefill_tokens_per_second, gauges.preemptions
-        ),
+        gauges=Gauges(gauges.used_tokens, gauges.pinned_tokens, gauges.prefill_tokens_per_second, gauges.preemptions),
     )

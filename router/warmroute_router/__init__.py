@@ -1,0 +1,1 @@
+"""The router: checks a request, places each prompt, merges the streams and sums the usage."""

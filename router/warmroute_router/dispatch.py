@@ -1,0 +1,135 @@
+"""Runs a request's prompts on workers, and cleans up after them on every path.
+
+Nothing here awaits, so between two events each prompt is waiting for placement, on one worker, or over.
+"""
+
+import time
+
+from warmroute_proto.errors import ServingError, UnavailableError
+from warmroute_proto.jobs import Sample, Update
+from warmroute_proto.replies import Totals
+from warmroute_proto.token_ids import count_ids, pack_ids
+from warmroute_router.fleet import Fleet
+from warmroute_router.link import WorkerLink
+from warmroute_router.placement import Match, Offer, Placement, Ticket
+from warmroute_router.reply import Reply
+from warmroute_router.request import Prompt
+from warmroute_router.usage import PromptTally, add_to_totals, sum_usage
+
+MAX_ATTEMPTS = 3
+"""Bounded, so that a prompt which kills its worker cannot take every worker with it."""
+
+
+class Dispatcher:
+    def __init__(self, placement: Placement, fleet: Fleet) -> None:
+        self.placement = placement
+        self.fleet = fleet
+        self.totals = Totals()
+        self._waiting: dict[Ticket, _PromptRun] = {}
+
+    def enqueue(self, runs: list["_PromptRun"]) -> None:
+        self._waiting.update({run.ticket: run for run in runs})
+        self.placement.arrive(run.ticket for run in runs)
+        for assignment in self.placement.assign(time.monotonic()):
+            # A prompt without a worker ends its request, and so withdraws the request's other prompts.
+            if run := self._waiting.pop(assignment.ticket, None):
+                run.begin(assignment.offer)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self._waiting.pop(ticket, None)
+        self.placement.release(ticket)
+
+
+class RequestRun:
+    def __init__(self, dispatcher: Dispatcher, prompts: list[Prompt], matches: list[Match], reply: Reply) -> None:
+        self.dispatcher = dispatcher
+        self.reply = reply
+        self._runs = [
+            _PromptRun(self, index, Ticket(prompt, match))
+            for index, (prompt, match) in enumerate(zip(prompts, matches, strict=True))
+        ]
+        self._unfinished = len(self._runs)
+
+    def start(self) -> None:
+        self.dispatcher.enqueue(self._runs)
+
+    def cancel(self) -> None:
+        """Stop whatever still runs. This is safe at any time, and more than once."""
+        for run in self._runs:
+            run.stop(cancel=True)
+
+    def fail(self, error: ServingError) -> None:
+        self.cancel()
+        self.reply.end(error)
+
+    def finish_prompt(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self.reply.end(sum_usage(run.tally for run in self._runs))
+
+
+class _PromptRun:
+    def __init__(self, request: RequestRun, index: int, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.tally = PromptTally(ticket.prompt.tokens)
+        self._request = request
+        self._dispatcher = request.dispatcher
+        self._index = index
+        self._attempts = 0
+        self._job: tuple[WorkerLink, int] | None = None
+        # For each unfinished sample, what another worker would need to carry on.
+        self._delivered = {sample: bytearray() for sample in range(ticket.prompt.samples)}
+
+    def begin(self, offer: Offer | None) -> None:
+        if offer is None:
+            self._request.fail(UnavailableError(self._describe_lack_of_workers()))
+            return
+        self._attempts += 1
+        self.tally.begin_attempt(offer.worker.member.name, offer.predicted_tokens)
+        link = self._dispatcher.fleet.links[offer.worker]
+        samples = tuple(Sample(sample, bytes(delivered)) for sample, delivered in self._delivered.items())
+        self._job = link, link.submit(self.ticket.prompt, samples, self)
+
+    def stop(self, *, cancel: bool) -> None:
+        self._dispatcher.withdraw(self.ticket)
+        if self._job:
+            (link, job_id), self._job = self._job, None
+            link.forget(job_id, cancel=cancel)
+
+    def on_update(self, update: Update) -> None:
+        try:
+            self._apply(update)
+        except ServingError as error:
+            self._request.fail(error)
+            return
+        if not self._delivered:
+            self.stop(cancel=False)
+            self._request.finish_prompt()
+
+    def on_worker_lost(self) -> None:
+        self.stop(cancel=False)
+        if self._attempts == MAX_ATTEMPTS:
+            self._request.fail(UnavailableError(f"prompts[{self._index}]: {MAX_ATTEMPTS} workers were lost running it"))
+            return
+        delivered_tokens = max(count_ids(bytes(delivered)) for delivered in self._delivered.values())
+        self.ticket = Ticket(self.ticket.prompt, self.ticket.match, delivered_tokens)
+        self._dispatcher.enqueue([self])
+
+    def _apply(self, update: Update) -> None:
+        if update.error:
+            raise type(update.error)(f"prompts[{self._index}]: {update.error}")
+        if update.count and self.tally.report(update.count):
+            self._dispatcher.totals = add_to_totals(self._dispatcher.totals, self.tally.usage)
+        if update.deltas:
+            self._dispatcher.placement.prefilled(self.ticket)
+        for delta in update.deltas:
+            self.tally.completion_tokens += len(delta.token_ids)
+            self._delivered[delta.sample] += pack_ids(delta.token_ids)
+            if delta.finish_reason:
+                del self._delivered[delta.sample]
+            self._request.reply.add(self._index * self.ticket.prompt.samples + delta.sample, self._index, delta)
+
+    def _describe_lack_of_workers(self) -> str:
+        if self._attempts:
+            return f"prompts[{self._index}]: its worker was lost, and no other can take it"
+        return self._dispatcher.fleet.describe_lack_of_workers()

@@ -1,0 +1,53 @@
+"""Says in words why a worker's match of a prompt ends where it does."""
+
+from warmroute_proto.replies import PromptExplanation, WorkerMatch
+from warmroute_proto.token_ids import unpack_ids
+from warmroute_router.placement import Offer
+from warmroute_router.request import Prompt
+from warmroute_router.tokenizing import TextTokenizer
+
+_QUOTED_CHARACTERS = 60
+
+
+def explain_prompt(
+    prompt: Prompt, offers: list[Offer], chosen: Offer, tokenizer: TextTokenizer, *, index_answered: bool
+) -> PromptExplanation:
+    workers = [
+        WorkerMatch(
+            worker=offer.worker.member.name,
+            matched_tokens=offer.matched_tokens,
+            predicted_cached_tokens=offer.predicted_tokens,
+            price=offer.price,
+            reason=_obstacle(prompt, offer, index_answered) or _end_of_match(prompt, offer, offers, tokenizer),
+        )
+        for offer in offers
+    ]
+    return PromptExplanation(prompt.tokens, chosen.worker.member.name, workers)
+
+
+def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
+    member = offer.worker.member
+    if offer.price is None:
+        return f"the prompt and one token of output do not fit this worker's {member.max_sequence_tokens} tokens"
+    if not member.prefix_caching:
+        return "prefix caching is off on this worker"
+    if prompt.tokens < member.layout.hash_unit_tokens:
+        return f"the prompt is shorter than one block of {member.layout.hash_unit_tokens} tokens"
+    if not index_answered:
+        return "the index did not answer, so what this worker holds is unknown"
+    return None
+
+
+def _end_of_match(prompt: Prompt, offer: Offer, offers: list[Offer], tokenizer: TextTokenizer) -> str:
+    start, unit = offer.matched_tokens, offer.worker.member.layout.hash_unit_tokens
+    if start == prompt.tokens:
+        return "holds the whole prompt, but its last block must run again to give the next token"
+    if start + unit > prompt.tokens:
+        return f"holds every whole block; the last {prompt.tokens - start} of the prompt's tokens do not fill one"
+    text = tokenizer.decode(unpack_ids(prompt.token_ids)[start : start + unit])
+    block = f"lacks tokens {start} to {start + unit - 1} ({text[:_QUOTED_CHARACTERS]!r})"
+    best = max(offers, key=lambda other: other.matched_tokens)
+    if best.matched_tokens > start:
+        return f"{block}, which {best.worker.member.name} holds"
+    salted = " under this cache_salt" if prompt.cache_key else ""
+    return f"{block}, as does every worker: they are new{salted}, differ from what was sent before, or were evicted"

@@ -1,0 +1,109 @@
+"""The gRPC front end: router.proto, with reflection and health."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from warmroute_proto.errors import InvalidRequestError, ServingError
+from warmroute_proto.replies import to_message
+from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_proto.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
+from warmroute_router.intake import MAX_CHOICES
+from warmroute_router.request import Request, SamplingOptions
+from warmroute_router.router import Router
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Router"].full_name
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def add_grpc_front(server: grpc.aio.Server, router: Router) -> None:
+    add_RouterServicer_to_server(_RouterService(router), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), server)
+    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+
+
+class _RouterService(RouterServicer):
+    """When a caller cancels or its deadline passes, gRPC cancels the handler, which stops the workers."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
+        async with (
+            _errors_as_status(context),
+            self._router.generate(_decode(request), streamed=False) as reply,
+        ):
+            return to_message(await reply.whole(), pb.GenerateResponse)
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: _Context) -> None:
+        async with (
+            _errors_as_status(context),
+            self._router.generate(_decode(request), streamed=True) as reply,
+        ):
+            async for chunk in reply.chunks():
+                await context.write(to_message(chunk, pb.GenerateResponse))
+
+    async def Explain(self, request: pb.ExplainRequest, context: _Context) -> pb.ExplainResponse:
+        async with _errors_as_status(context):
+            return to_message(await self._router.explain(_decode(request)), pb.ExplainResponse)
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:
+        return to_message(self._router.status(), pb.GetStatusResponse)
+
+
+class _HealthService(health_pb2_grpc.HealthServicer):
+    """SERVING while a worker can serve, for the router's service and for the server as a whole."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: _Context) -> health_pb2.HealthCheckResponse:
+        response = self._health_of(request.service)
+        if response.status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the only service here is {SERVICE_NAME}")
+        return response
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: _Context) -> None:
+        while True:
+            response = self._health_of(request.service)
+            await context.write(response)
+            while response == self._health_of(request.service):
+                await self._router.fleet.changed()
+
+    def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:
+        if service not in ("", SERVICE_NAME):
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return health_pb2.HealthCheckResponse(status="SERVING" if self._router.is_ready else "NOT_SERVING")
+
+
+@asynccontextmanager
+async def _errors_as_status(context: _Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except ServingError as error:
+        await context.abort(grpc.StatusCode[error.code], str(error))
+
+
+def _decode(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
+    if len(request.prompts) > MAX_CHOICES:  # Millions of empty prompts fit a message, and would stall the loop.
+        raise InvalidRequestError(f"prompts: there are {len(request.prompts)}; the limit is {MAX_CHOICES}")
+    return Request(
+        prompts=[_decode_prompt(prompt) for prompt in request.prompts],
+        sampling=SamplingOptions(**{field.name: value for field, value in request.sampling.ListFields()}),
+        model=request.model,
+        cache_salt=request.cache_salt,
+    )
+
+
+def _decode_prompt(prompt: pb.Prompt) -> str | Sequence[int] | None:
+    match prompt.WhichOneof("content"):
+        case "text":
+            return prompt.text
+        case "token_ids":
+            return prompt.token_ids.ids
+    return None

@@ -1,0 +1,205 @@
+"""Chooses a worker for each prompt. A state machine without I/O: prompts, reports and the time go in.
+
+Rules:
+
+- A ticket `arrive`s, gets its worker from a later `assign`, and is `release`d exactly where its job ends, by
+  whatever path. Load is the sum over live tickets, so it returns to zero.
+- A worker's load is this router's exact count plus what the worker reports of other routers.
+- Blocks of prompts already sent to a worker count as held there, since the worker makes a prompt wait for them.
+- The prompts of one request are placed in an order of their own, so the caller's order changes nothing.
+"""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from warmroute_index.hashing import KEY_BYTES
+from warmroute_index.hit_rule import chain_hit_tokens
+from warmroute_index.layout import Layout
+from warmroute_index.members import Member
+from warmroute_proto.jobs import Load, Report
+from warmroute_proto.replies import Price
+from warmroute_router.pricing import price
+from warmroute_router.request import Prompt
+
+_UNTIMED_TOKENS_PER_SECOND = 1000.0
+
+
+@dataclass(frozen=True)
+class Match:
+    """What the index said about one prompt."""
+
+    chains: Mapping[Layout, bytes] = field(default_factory=dict)
+    """The prompt's index keys, end to end."""
+    units: Mapping[bytes, int] = field(default_factory=dict)
+    """By worker id, how many of those keys the worker holds."""
+
+
+@dataclass(eq=False)
+class WorkerState:
+    member: Member
+    report: Report
+    own_load: Load = field(default_factory=Load)
+    sent_keys: Counter[bytes] = field(default_factory=Counter)
+    last_cold_at: float = -math.inf
+
+    @property
+    def load(self) -> Load:
+        return self.own_load + self.report.others
+
+
+@dataclass(frozen=True, eq=False)
+class Ticket:
+    """One attempt to run a prompt."""
+
+    prompt: Prompt
+    match: Match
+    delivered_tokens: int = 0
+    """The most that any of its samples got from earlier attempts."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    worker: WorkerState
+    matched_tokens: int
+    predicted_tokens: int
+    price: Price | None
+    """None if the prompt does not fit the worker."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    ticket: Ticket
+    offer: Offer | None
+    """None if no worker can take the prompt."""
+
+
+class Policy(Protocol):
+    def __call__(self, offers: list[Offer], turn: int) -> Offer:
+        """Pick among priced offers. `turn` counts the prompts placed so far."""
+
+
+def _cheapest(offers: list[Offer], turn: int) -> Offer:
+    # Among equals, new prefixes take turns, so that every cache keeps its blocks equally long.
+    return min(offers, key=lambda offer: (offer.price and offer.price.total_seconds, offer.worker.last_cold_at))
+
+
+def _round_robin(offers: list[Offer], turn: int) -> Offer:
+    return offers[turn % len(offers)]
+
+
+POLICIES: Mapping[str, Policy] = {"warm": _cheapest, "round-robin": _round_robin}
+
+
+@dataclass
+class _Placed:
+    worker: WorkerState
+    load: Load
+    sent_keys: list[bytes]
+
+
+class Placement:
+    def __init__(self, policy: Policy) -> None:
+        self.workers: list[WorkerState] = []
+        self._policy = policy
+        self._turn = 0
+        self._waiting: dict[Ticket, None] = {}
+        self._placed: dict[Ticket, _Placed] = {}
+
+    def add_worker(self, member: Member, report: Report) -> WorkerState:
+        """Later reports are stored in the returned state."""
+        worker = WorkerState(member, report)
+        self.workers = sorted([*self.workers, worker], key=lambda w: (len(w.member.name), w.member.name))
+        return worker
+
+    def remove_worker(self, worker: WorkerState) -> None:
+        self.workers.remove(worker)
+
+    def arrive(self, tickets: Iterable[Ticket]) -> None:
+        """Queue the prompts of one request: the warmest first, before colder ones load its worker."""
+
+        def order(ticket: Ticket) -> tuple[int, int, bytes]:
+            held = max((ticket.match.units.get(worker.report.worker_id, 0) for worker in self.workers), default=0)
+            return -held, -ticket.prompt.tokens, ticket.prompt.token_ids
+
+        self._waiting.update(dict.fromkeys(sorted(tickets, key=order)))
+
+    def assign(self, now: float) -> list[Assignment]:
+        """Place the waiting prompts. Jobs must be submitted in the order returned."""
+        waiting, self._waiting = self._waiting, {}
+        return [Assignment(ticket, self._place(ticket, now)) for ticket in waiting]
+
+    def prefilled(self, ticket: Ticket) -> None:
+        placed = self._placed[ticket]
+        if placed.load.prefill_tokens:
+            done = Load(prefill_tokens=placed.load.prefill_tokens)
+            placed.load -= done
+            placed.worker.own_load -= done
+
+    def release(self, ticket: Ticket) -> None:
+        self._waiting.pop(ticket, None)
+        if placed := self._placed.pop(ticket, None):
+            placed.worker.own_load -= placed.load
+            sent_keys = placed.worker.sent_keys
+            for key in placed.sent_keys:
+                sent_keys[key] -= 1
+                if not sent_keys[key]:
+                    del sent_keys[key]
+
+    def offers(self, ticket: Ticket) -> list[Offer]:
+        # One speed for all: between equal workers, the noise in their timings must not decide.
+        speeds = [speed for worker in self.workers if (speed := worker.report.gauges.prefill_tokens_per_second)]
+        speed = statistics.fmean(speeds) if speeds else _UNTIMED_TOKENS_PER_SECOND
+        return [_offer(worker, ticket, speed) for worker in self.workers]
+
+    def choose(self, offers: list[Offer]) -> Offer | None:
+        """The offer that the policy would take now. This changes nothing."""
+        priced = [offer for offer in offers if offer.price]
+        return self._policy(priced, self._turn) if priced else None
+
+    def _place(self, ticket: Ticket, now: float) -> Offer | None:
+        offer = self.choose(self.offers(ticket))
+        if offer is None:
+            return None
+        self._turn += 1
+        worker, prompt = offer.worker, ticket.prompt
+        uncached_tokens = prompt.tokens - offer.predicted_tokens
+        load = Load(prompt.samples, uncached_tokens + ticket.delivered_tokens, prompt.samples * prompt.tokens)
+        # Also the keys that another prompt in flight has brought, since that one may be cancelled.
+        chain = _chain_for(worker, ticket)
+        first = ticket.match.units.get(worker.report.worker_id, 0) * KEY_BYTES
+        keys = [chain[at : at + KEY_BYTES] for at in range(first, len(chain), KEY_BYTES)]
+        worker.own_load += load
+        worker.sent_keys.update(keys)
+        if uncached_tokens > offer.predicted_tokens:
+            worker.last_cold_at = now
+        self._placed[ticket] = _Placed(worker, load, keys)
+        return offer
+
+
+def _offer(worker: WorkerState, ticket: Ticket, tokens_per_second: float) -> Offer:
+    member, prompt = worker.member, ticket.prompt
+    chain, units = _chain_for(worker, ticket), ticket.match.units.get(worker.report.worker_id, 0)
+    while chain[units * KEY_BYTES : (units + 1) * KEY_BYTES] in worker.sent_keys:
+        units += 1
+    matched_tokens = units * member.layout.hash_unit_tokens
+    predicted_tokens = chain_hit_tokens(member.layout, prompt.tokens, matched_tokens) if units else 0
+    if prompt.tokens + ticket.delivered_tokens >= member.max_sequence_tokens:
+        return Offer(worker, matched_tokens, predicted_tokens, None)
+    # A worker that keeps nothing has nothing to evict.
+    room_tokens = member.cache_tokens - (worker.report.gauges.used_tokens if member.prefix_caching else 0)
+    cost = price(
+        worker.load,
+        prompt.tokens - predicted_tokens,
+        prompt.sampling.max_tokens,
+        room_tokens,
+        tokens_per_second,
+    )
+    return Offer(worker, matched_tokens, predicted_tokens, cost)
+
+
+def _chain_for(worker: WorkerState, ticket: Ticket) -> bytes:
+    return ticket.match.chains.get(worker.member.layout, b"") if worker.member.prefix_caching else b""

@@ -1,0 +1,113 @@
+"""The one request path, which every front end calls. Start here to follow a request."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from warmroute_index.store import IndexStore
+from warmroute_proto.checkpoint import Checkpoint
+from warmroute_proto.errors import UnavailableError
+from warmroute_proto.replies import Explanation, Status, WorkerStatus
+from warmroute_router.config import RouterConfig
+from warmroute_router.dispatch import Dispatcher, RequestRun
+from warmroute_router.explain import explain_prompt
+from warmroute_router.fleet import Fleet
+from warmroute_router.intake import Intake
+from warmroute_router.matching import Chains, hash_prompt, look_up
+from warmroute_router.placement import POLICIES, Match, Placement, Ticket, WorkerState
+from warmroute_router.reply import Reply
+from warmroute_router.request import Prompt, Request
+
+# Work for the event loop of about a millisecond, in token ids. Anything larger goes to a thread.
+_INLINE_WORK = 16_384
+_WORK_PER_CHARACTER = 8
+_WORK_PER_PROMPT = 256
+
+
+class Router:
+    def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore) -> None:
+        self._config = config
+        self._store = store
+        self._intake = Intake(checkpoint, config.served_names)
+        self._placement = Placement(POLICIES[config.policy])
+        self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest)
+        self._dispatcher = Dispatcher(self._placement, self.fleet)
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._placement.workers)
+
+    @asynccontextmanager
+    async def generate(self, request: Request, *, streamed: bool) -> AsyncIterator[Reply]:
+        """Raises ServingError. Leaving the block, for whatever reason, stops the request on its workers."""
+        prompts, matches, _ = await self._prepare(request)
+        run = RequestRun(self._dispatcher, prompts, matches, Reply(streamed=streamed))
+        try:
+            run.start()
+            yield run.reply
+        finally:
+            run.cancel()
+
+    async def explain(self, request: Request) -> Explanation:
+        prompts, matches, index_answered = await self._prepare(request)
+        explanations = []
+        for prompt, match in zip(prompts, matches, strict=True):
+            offers = self._placement.offers(Ticket(prompt, match))
+            chosen = self._placement.choose(offers)
+            if chosen is None:
+                raise UnavailableError(self.fleet.describe_lack_of_workers())
+            tokenizer = self._intake.tokenizer
+            explanations.append(explain_prompt(prompt, offers, chosen, tokenizer, index_answered=index_answered))
+        return Explanation(self._config.policy, explanations)
+
+    def status(self) -> Status:
+        return Status(
+            cluster=self._config.cluster,
+            models=list(self._config.served_names),
+            policy=self._config.policy,
+            index_reachable=self.fleet.index_reachable,
+            workers=[_describe(worker) for worker in self._placement.workers],
+            totals=self._dispatcher.totals,
+        )
+
+    async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Match], bool]:
+        """Check, tokenize, hash and look up. The flag tells whether the index answered."""
+        members = [worker.member for worker in self._placement.workers]
+        layouts = {member.layout for member in members if member.prefix_caching}
+        cache_tokens = max((member.cache_tokens for member in members), default=None)
+
+        def compute() -> tuple[list[Prompt], list[Chains]]:
+            prompts = self._intake.prepare(request, cache_tokens)
+            return prompts, [hash_prompt(prompt, layouts) for prompt in prompts]
+
+        prompts, chains = compute() if _estimate_work(request) <= _INLINE_WORK else await asyncio.to_thread(compute)
+        matches = await look_up(self._store, chains) if self.fleet.index_reachable else None
+        return prompts, matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
+
+
+def _estimate_work(request: Request) -> int:
+    return sum(
+        _WORK_PER_PROMPT + len(prompt or ()) * (_WORK_PER_CHARACTER if isinstance(prompt, str) else 1)
+        for prompt in request.prompts
+    )
+
+
+def _describe(worker: WorkerState) -> WorkerStatus:
+    member, gauges, load = worker.member, worker.report.gauges, worker.load
+    return WorkerStatus(
+        name=member.name,
+        model=member.model,
+        address=member.address,
+        engine=member.engine,
+        device=member.device,
+        in_flight=load.sequences,
+        queued_prefill_tokens=load.prefill_tokens,
+        block_size=member.layout.scheduler_block_tokens,
+        context_tokens=member.context_tokens,
+        prefix_caching=member.prefix_caching,
+        kv_cache_tokens=member.cache_tokens,
+        kv_used_tokens=gauges.used_tokens,
+        kv_pinned_tokens=gauges.pinned_tokens,
+        prefill_tokens_per_second=gauges.prefill_tokens_per_second,
+        preemptions=gauges.preemptions,
+    )
