@@ -84,9 +84,7 @@ def report(label: str, tokens: int, rounds: list[tuple[float, float]], target: f
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
 @click.option("--device", default="cpu", show_default=True)
-@click.option(
-    "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), default="float32", show_default=True
-)
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), default="float32", show_default=True)
 @click.option("--threads", default=1, show_default=True)
 @click.option("--context", default=128, show_default=True, help="Prompt tokens of each decoding sequence.")
 @click.option("--rounds", default=9, show_default=True)
@@ -94,9 +92,7 @@ def main(model: str, device: str, dtype: str, threads: int, context: int, rounds
     cache_tokens = 2 * PREFILL_TOKENS + DECODE_SEQUENCES * (context + (rounds + 4) * DECODE_STEPS)
     config = EngineConfig(model, device=device, dtype=dtype, threads=threads, cache_tokens=cache_tokens)
     ours = Ours(load_engine(config).core)
-    plain = Plain(
-        transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
-    )
+    plain = Plain(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device))
     rng = random.Random(0)
 
     def cold_prompts(count: int, tokens: int) -> list[list[int]]:

@@ -32,3 +32,11 @@ class WorkerConfig:
     """None takes the host name and the port."""
     host: str = "127.0.0.1"
     port: int = 0
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    worker: WorkerConfig
+    """The pattern for every worker. The pool sets names, devices and shares."""
+    workers: int | None = None
+    """None takes one per GPU, or two on a CPU."""

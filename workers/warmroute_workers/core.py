@@ -100,24 +100,18 @@ class EngineCore:
     def submit(self, owner: int, submit: Submit) -> None:
         prompt = unpack_ids(submit.prompt)
         if problem := self._find_problem(owner, submit, prompt):
-            self._outgoing.append(
-                Outgoing(owner, Update(submit.job_id, error=InvalidRequestError(problem)), True)
-            )
+            self._outgoing.append(Outgoing(owner, Update(submit.job_id, error=InvalidRequestError(problem)), True))
             return
         job = self._jobs[owner, submit.job_id] = _Job(owner, submit.job_id, len(prompt))
         encoding = packed_encoding(cache_key=submit.cache_key)
         prompt_digests: list[bytes] = []
         for sample in submit.samples:
             token_ids = [*prompt, *unpack_ids(sample.delivered)]
-            sequence = Sequence(
-                token_ids, len(prompt), encoding, submit.sampling, sample.index, list(prompt_digests)
-            )
+            sequence = Sequence(token_ids, len(prompt), encoding, submit.sampling, sample.index, list(prompt_digests))
             if not job.unfinished:
                 job.prefill_tokens = len(token_ids) - self.cache.hit_tokens(sequence)
                 layout = self.cache.layout
-                prompt_digests = sequence.digests[
-                    : (len(prompt) - layout.lookahead_tokens) // layout.hash_unit_tokens
-                ]
+                prompt_digests = sequence.digests[: (len(prompt) - layout.lookahead_tokens) // layout.hash_unit_tokens]
             job.unfinished[sequence] = TextStream(self._detokenizer, submit.sampling.stop)
             self._job_of[sequence] = job
             self.scheduler.add(sequence)
@@ -156,9 +150,7 @@ class EngineCore:
         gauges = Gauges(
             used_tokens=self.cache.as_tokens(self.cache.pool.used_blocks),
             pinned_tokens=self.cache.as_tokens(self.cache.pool.pinned_blocks),
-            prefill_tokens_per_second=self._timed_tokens / self._timed_seconds
-            if self._timed_seconds
-            else 0.0,
+            prefill_tokens_per_second=self._timed_tokens / self._timed_seconds if self._timed_seconds else 0.0,
             preemptions=self.scheduler.preemptions,
         )
         loads = {owner: Load(*total) for owner, total in totals.items()}

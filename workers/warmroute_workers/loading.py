@@ -28,9 +28,7 @@ class LoadedEngine:
 def load_engine(config: EngineConfig) -> LoadedEngine:
     """Raises StartError."""
     if config.cache_tokens is not None and config.cache_tokens < config.block_tokens:
-        raise StartError(
-            f"--kv-cache-tokens {config.cache_tokens} is less than one block of {config.block_tokens}"
-        )
+        raise StartError(f"--kv-cache-tokens {config.cache_tokens} is less than one block of {config.block_tokens}")
     checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
     tokenizer = checkpoint.load_tokenizer()
     runner: Runner

@@ -2,15 +2,15 @@
 
 import asyncio
 import socket
-import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
+from warmroute_proto.background import in_background
+from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_proto.transport import grpc_server, join_address
 from warmroute_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -30,22 +30,25 @@ class RunningWorker:
 
 @asynccontextmanager
 async def run_worker(
-    config: WorkerConfig, load: Callable[[EngineConfig], LoadedEngine] = load_engine
+    config: WorkerConfig,
+    *,
+    load: Callable[[EngineConfig], LoadedEngine] = load_engine,
+    progress: Callable[[str], None] = lambda _: None,
 ) -> AsyncIterator[RunningWorker]:
     """Serve until the block is left. Raises StartError; the quick checks come before the slow load."""
     if config.host in _WILDCARD_HOSTS:
-        raise StartError(
-            f"a worker's --host is the address that routers call, so it cannot be {config.host!r}"
-        )
+        raise StartError(f"a worker's --host is the address that routers call, so it cannot be {config.host!r}")
     async with AsyncExitStack() as stack:
         try:
             store = IndexStore(config.redis_url, config.cluster)
             stack.push_async_callback(store.close)
             await store.roster()
-            server, port = grpc_server(config.host, config.port, "routers")
+            server, port = grpc_server(config.host, config.port, "routers (--port)")
             stack.push_async_callback(server.stop, None)
 
-            engine = await _load_in_background(load, config.engine)
+            await in_background(lambda: Checkpoint.open(config.engine.model))
+            progress(f"Loading {config.engine.model}")
+            engine = await in_background(lambda: load(config.engine))
             member = _describe(config, engine, port)
             service = WorkerService(engine.core, member, store)
             stack.push_async_callback(service.engine.stop)
@@ -57,23 +60,6 @@ async def run_worker(
         await server.start()
         stack.push_async_callback(server.stop, None)  # Routers must hear first that the worker is going.
         yield RunningWorker(member, service.engine.ended)
-
-
-async def _load_in_background(
-    load: Callable[[EngineConfig], LoadedEngine], config: EngineConfig
-) -> LoadedEngine:
-    """Use a daemon thread, so that Ctrl-C need not wait for a download or a load."""
-    result: Future[LoadedEngine] = Future()
-    result.set_running_or_notify_cancel()
-
-    def main() -> None:
-        try:
-            result.set_result(load(config))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=main, name="load", daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 def _describe(config: WorkerConfig, engine: LoadedEngine, port: int) -> Member:

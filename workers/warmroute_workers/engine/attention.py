@@ -64,9 +64,7 @@ class PagedStep:
         self._written_slots = self._to_device(np.concatenate(written))
         self._plans: dict[int | None, list[_Decode | _Prefill]] = {}
 
-    def attend(
-        self, layer: int, query: Tensor, key_value: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key_value: Tensor, scale: float, window: int | None) -> Tensor:
         """`query` and the result are [token, head, dimension]; `key_value` is [token, 2, head, dimension]."""
         self._cache.layers[layer].index_copy_(0, self._written_slots, key_value)
         if window not in self._plans:
@@ -150,9 +148,7 @@ def paged_attention(
     layer = module.layer_idx
     assert isinstance(layer, int)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return paged_step.attend(layer, query, torch.stack((key, value), dim=1), scaling, sliding_window)[
-        None
-    ], None
+    return paged_step.attend(layer, query, torch.stack((key, value), dim=1), scaling, sliding_window)[None], None
 
 
 def _decode(query: Tensor, context: Tensor, part: _Decode, scale: float) -> Tensor:
@@ -168,7 +164,5 @@ def _prefill(query: Tensor, context: Tensor, part: _Prefill, scale: float) -> Te
     tokens, kv_heads = len(query), context.shape[2]
     grouped = query.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     key, value = context.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, grouped.shape[1], -1, -1)
-    output = scaled_dot_product_attention(
-        grouped, key, value, part.mask, is_causal=part.mask is None, scale=scale
-    )
+    output = scaled_dot_product_attention(grouped, key, value, part.mask, is_causal=part.mask is None, scale=scale)
     return output.permute(2, 0, 1, 3).reshape(tokens, *query.shape[1:])

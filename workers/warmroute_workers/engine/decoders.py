@@ -23,9 +23,7 @@ class StockDecoder:
         self._body = body
 
     def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep) -> Tensor:
-        output = self._body(
-            input_ids=token_ids[None], position_ids=positions[None], use_cache=False, paged_step=step
-        )
+        output = self._body(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, paged_step=step)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -74,9 +72,7 @@ class _FusedLayer:
         # Qwen has a window for each layer and Mistral one for all. Llama ignores the setting.
         shared_window = config.sliding_window if config.model_type == "mistral" else None
         self._window = getattr(attention, "sliding_window", shared_window)
-        self._head_norms = (
-            (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
-        )
+        self._head_norms = (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
         self._attention_norm, self._mlp_norm = (
             _Norm(layer.input_layernorm),
             _Norm(layer.post_attention_layernorm),
@@ -92,16 +88,12 @@ class _FusedLayer:
         heads = self._query_key_value(self._attention_norm(hidden)).unflatten(1, (-1, self._head_dimensions))
         query_key = heads[:, : self._heads + self._kv_heads]
         if self._head_norms:
-            for part, norm in zip(
-                query_key.tensor_split([self._heads], dim=1), self._head_norms, strict=True
-            ):
+            for part, norm in zip(query_key.tensor_split([self._heads], dim=1), self._head_norms, strict=True):
                 part.copy_(norm(part))
         rolled = torch.roll(query_key, self._head_dimensions // 2, dims=-1)
         query_key.mul_(cos).addcmul_(rolled, sin)
         query, key_value = heads.tensor_split([self._heads], dim=1)
-        attended = step.attend(
-            self._number, query, key_value.unflatten(1, (2, -1)), self._scale, self._window
-        )
+        attended = step.attend(self._number, query, key_value.unflatten(1, (2, -1)), self._scale, self._window)
         hidden += self._attention_out(attended.flatten(1))
 
         gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, dim=1)

@@ -36,9 +36,7 @@ def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> tor
         return _DTYPES[name]
     if device.type == "cpu":
         return torch.float32  # Most CPUs only emulate the 16-bit types, several times more slowly.
-    saved = _DTYPES.get(
-        str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), torch.float32
-    )
+    saved = _DTYPES.get(str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), torch.float32)
     lacks_bfloat16 = torch.cuda.get_device_capability(device) < (8, 0)
     return torch.float16 if saved is torch.bfloat16 and lacks_bfloat16 else saved
 

@@ -30,9 +30,7 @@ class PackedLinear(nn.Module):
 
     @staticmethod
     def fits(weight: Tensor) -> bool:
-        if not torch.backends.mkldnn.is_available() or not hasattr(
-            torch.ops.mkldnn, "_reorder_linear_weight"
-        ):
+        if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
             return False
         if weight.dtype is torch.bfloat16:
             return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -64,17 +62,13 @@ class NarrowLinear(nn.Module):
             return False
         scale = cls._scale(weight)
         # In slices, to stay in the processor's cache and to leave early.
-        return all(
-            torch.equal((part := rows.float() * scale).half().float(), part) for rows in weight.split(256)
-        )
+        return all(torch.equal((part := rows.float() * scale).half().float(), part) for rows in weight.split(256))
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         scale = self._scale(weight)
         scaled_bias = None if bias is None else bias.float() * scale
-        self._packed = torch.ops.quantized.linear_prepack_fp16(
-            weight.float().contiguous() * scale, scaled_bias
-        )
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous() * scale, scaled_bias)
         self._unscale = torch.tensor(1 / scale)
         self._run = torch.ops.quantized.linear_dynamic_fp16.default
 
@@ -92,14 +86,12 @@ class NarrowLinear(nn.Module):
 def fast_linear(*layers: nn.Module) -> nn.Module:
     """One layer whose output is that of `layers`, side by side."""
     weights = [_weight_of(layer) for layer in layers]
-    biases = [bias.data for layer in layers if isinstance(bias := layer.bias, Tensor)]
+    biases = [layer.bias.data for layer in layers if isinstance(layer.bias, Tensor)]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases) if biases else None
     if weight.device.type == "cpu":
         # A CPU that has bfloat16 arithmetic is fastest with it.
-        kinds = (
-            (NarrowLinear, PackedLinear) if weight.dtype is torch.float32 else (PackedLinear, NarrowLinear)
-        )
+        kinds = (NarrowLinear, PackedLinear) if weight.dtype is torch.float32 else (PackedLinear, NarrowLinear)
         for kind in kinds:
             if kind.fits(weight):
                 return kind(weight, bias)

@@ -1,6 +1,7 @@
 """Loads a transformers model with paged attention in place of its own."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -34,20 +35,19 @@ def load_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             dtype=dtype,
             attn_implementation=_ATTENTION_NAME,
             use_safetensors=True,
             output_loading_info=True,
         )
+        model, loading = loaded
         model.requires_grad_(False).eval().to(device)
     except Exception as error:  # Damaged files and full memory come as many types.
         raise StartError(f"cannot load the model in {checkpoint.folder}: {one_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with random numbers.
-        raise StartError(
-            f"the model in {checkpoint.folder} lacks {len(missing)} weights, such as {missing[0]}"
-        )
+        raise StartError(f"the model in {checkpoint.folder} lacks {len(missing)} weights, such as {missing[0]}")
     config = model.config
     decoder = FusedDecoder if config.model_type in FusedDecoder.MODEL_TYPES else StockDecoder
     return Model(
@@ -63,13 +63,9 @@ def load_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype)
 def _check_supported(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     if (kind := config.get("model_type")) not in SUPPORTED_MODEL_TYPES:
-        raise StartError(
-            f"model type {kind!r} is not supported; these are: {', '.join(SUPPORTED_MODEL_TYPES)}"
-        )
+        raise StartError(f"model type {kind!r} is not supported; these are: {', '.join(SUPPORTED_MODEL_TYPES)}")
     if config.get("quantization_config"):
         raise StartError("quantized models are not supported: config.json has a quantization_config")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if "longrope" in (rope.get("rope_type"), rope.get("type")):
-        raise StartError(
-            "rope type 'longrope' is not supported: it changes a prefix's KV as the sequence grows"
-        )
+        raise StartError("rope type 'longrope' is not supported: it changes a prefix's KV as the sequence grows")

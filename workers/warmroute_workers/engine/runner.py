@@ -59,18 +59,13 @@ class TorchRunner:
         hidden = self._model.decoder(inputs[0], inputs[1], PagedStep(self._cache, chunks))
         row_ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         rows = [end - 1 for chunk, end in zip(chunks, row_ends, strict=True) if chunk.reaches_end]
-        logits: torch.Tensor = (
-            self._model.head(hidden[rows]) if rows else hidden.new_empty((0, self.vocab_size))
-        )
+        logits: torch.Tensor = self._model.head(hidden[rows]) if rows else hidden.new_empty((0, self.vocab_size))
         return logits
 
     def _count_blocks(self, config: EngineConfig) -> int:
         block_bytes = self._slot_bytes * self._model.layers * config.block_tokens
         if config.cache_tokens is None:
-            blocks = (
-                devices.default_cache_bytes(self.device, config.memory_share, self._step_bytes())
-                // block_bytes
-            )
+            blocks = devices.default_cache_bytes(self.device, config.memory_share, self._step_bytes()) // block_bytes
             if blocks < 1:
                 raise StartError(f"{self.device} has no memory left for a KV cache once the model is loaded")
             return blocks

@@ -19,9 +19,7 @@ _MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     """`logits` has one row for each sequence."""
     tokens = logits.max(dim=-1).indices
-    drawn = [
-        row for row, sequence in enumerate(sequences) if sequence.sampling.temperature >= _MIN_TEMPERATURE
-    ]
+    drawn = [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature >= _MIN_TEMPERATURE]
     for first in range(0, len(drawn), _ROWS_AT_ONCE):  # In slices, since a draw needs many copies of its row.
         rows = drawn[first : first + _ROWS_AT_ONCE]
         tokens[rows] = _draw(logits[rows].float(), [sequences[row] for row in rows])

@@ -1,0 +1,16 @@
+"""The `warmroute` command. Only this package reads flags and WARMROUTE_* variables."""
+
+import click
+
+from warmroute.cli.calls import explain, generate, status
+from warmroute.cli.demo import demo
+from warmroute.cli.servers import router, serve, worker
+
+
+@click.group(
+    commands=[demo, serve, router, worker, generate, status, explain],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
+)
+@click.version_option(package_name="warmroute")
+def main() -> None:
+    """Serve an LLM on several workers, and send each prompt to the one that holds its KV cache."""

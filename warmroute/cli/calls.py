@@ -1,0 +1,118 @@
+"""The commands that call a running router: generate, status and explain."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+import grpc
+
+from warmroute.cli import display, flags
+from warmroute.client import Client, RequestError
+from warmroute_proto.replies import to_json
+from warmroute_proto.transport import join_address
+
+_QUICK_CALL_SECONDS = 30.0
+
+_request_flags = flags.together(
+    click.argument("prompts", metavar="PROMPT...", nargs=-1, required=True),
+    click.option("--token-ids", is_flag=True, help='Read each PROMPT as token ids, such as "1,2,3".'),
+    click.option("--max-tokens", type=int, help="The most tokens to generate for each choice.  [default: 128]"),
+    click.option("--model", help="Refuse unless the router serves this model."),
+    click.option("--cache-salt", help="Share cached blocks only with requests that give the same salt."),
+)
+
+
+@click.command()
+@_request_flags
+@click.option("--temperature", type=float, help="0 is greedy.  [default: the model's, else 1]")
+@click.option("--top-p", type=float, help="Draw from the likeliest tokens that add up to this probability.")
+@click.option("--top-k", type=int, help="Draw from this many of the likeliest tokens.")
+@click.option("--seed", type=int, help="Make the draws repeatable.")
+@click.option("-n", "--n", "n", type=int, help="Samples for each prompt.  [default: 1]")
+@click.option("--stop", multiple=True, help="End before this string. May be repeated.")
+@click.option("--stop-token-id", "stop_token_ids", type=int, multiple=True, help="End at this token. May be repeated.")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the model's end-of-sequence token.")
+@click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), help="Give up after this many seconds.")
+@flags.address_flags
+@flags.json_flag
+def generate(
+    prompts: tuple[str, ...], token_ids: bool, host: str, grpc_port: int, as_json: bool, **options: Any
+) -> None:
+    """Continue each PROMPT, all in one request. A PROMPT of - is read from standard input.
+
+    The text goes to standard output and the usage to standard error.
+    """
+    contents = _read_prompts(prompts, token_ids)
+    with _connect(host, grpc_port) as client:
+        if as_json:
+            click.echo(to_json(client.generate(contents, **options)))
+        elif len(contents) == 1 and options["n"] in (None, 1):
+            display.show_stream(client.stream(contents, **options))
+        else:
+            display.show_generation(client.generate(contents, **options))
+
+
+@click.command()
+@_request_flags
+@flags.address_flags
+@flags.json_flag
+def explain(
+    prompts: tuple[str, ...], token_ids: bool, host: str, grpc_port: int, as_json: bool, **options: Any
+) -> None:
+    """Show where each PROMPT would go, and why.
+
+    Lists each worker's match, its price, and why the match ends where it does. Nothing is run.
+    """
+    contents = _read_prompts(prompts, token_ids)
+    with _connect(host, grpc_port) as client:
+        explanation = client.explain(contents, timeout=_QUICK_CALL_SECONDS, **options)
+    if as_json:
+        click.echo(to_json(explanation))
+    else:
+        display.show_explanation(explanation)
+
+
+@click.command()
+@flags.address_flags
+@flags.json_flag
+def status(host: str, grpc_port: int, as_json: bool) -> None:
+    """Show a router's workers, their load and their caches."""
+    with _connect(host, grpc_port) as client:
+        state = client.status(timeout=_QUICK_CALL_SECONDS)
+    if as_json:
+        click.echo(to_json(state))
+    else:
+        display.show_status(state)
+
+
+@contextmanager
+def _connect(host: str, port: int) -> Iterator[Client]:
+    address = join_address(host, port)
+    try:
+        with Client(address) as client:
+            yield client
+    except RequestError as error:
+        if error.code() is grpc.StatusCode.UNAVAILABLE and "failed to connect" in error.details():
+            raise click.ClickException(
+                f"no router answers at {address}; start one with `warmroute serve`, or set --host and --grpc-port"
+            ) from None
+        raise click.ClickException(str(error)) from None
+
+
+def _read_prompts(prompts: tuple[str, ...], token_ids: bool) -> list[str | list[int]]:
+    try:
+        texts = [sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt for prompt in prompts]
+    except UnicodeDecodeError as error:
+        raise click.ClickException(f"standard input is not UTF-8: {error.reason} at byte {error.start}") from None
+    return [_parse_ids(number, text) if token_ids else text for number, text in enumerate(texts)]
+
+
+def _parse_ids(number: int, text: str) -> list[int]:
+    words = re.findall(r"[^\s,]+", text.strip().removeprefix("[").removesuffix("]"))
+    for word in words:
+        if not re.fullmatch(r"-?[0-9]{1,20}", word):
+            raise click.ClickException(f"prompts[{number}]: {word[:40]!r} is not a token id")
+    return [int(word) for word in words]

@@ -1,0 +1,108 @@
+"""Replies as text for people."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+
+from warmroute_proto.replies import Explanation, Generation, GenerationChunk, Status, Usage
+
+
+def show_stream(chunks: Iterable[GenerationChunk]) -> None:
+    for chunk in chunks:
+        for choice in chunk.choices:
+            _write(choice.text)
+        if chunk.usage:
+            _write("\n")
+            _show_usage(chunk.usage)
+
+
+def show_generation(generation: Generation) -> None:
+    samples = len(generation.choices) // len(generation.usage.prompts)
+    for choice in generation.choices:
+        sample = f", sample {choice.index % samples}" if samples > 1 else ""
+        _write(f"--- prompt {choice.prompt_index}{sample}\n{choice.text}\n")
+    _show_usage(generation.usage)
+
+
+def show_status(status: Status) -> None:
+    index = "" if status.index_reachable else ", index NOT reachable"
+    click.echo(f"Cluster {_printable(status.cluster)}, policy {status.policy}{index}\n")
+    rows = [
+        (
+            worker.name,
+            "simulated" if worker.engine == "simulated" else f"{worker.engine} on {worker.device}",
+            worker.in_flight,
+            worker.queued_prefill_tokens,
+            worker.kv_used_tokens,
+            worker.kv_cache_tokens,
+            round(worker.prefill_tokens_per_second),
+        )
+        for worker in status.workers
+    ]
+    header = ("worker", "engine", "in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
+    click.echo(format_table(header, rows) if rows else "No worker has joined.")
+    totals = status.totals
+    share = f" ({totals.cached_tokens / totals.prompt_tokens:.0%})" if totals.prompt_tokens else ""
+    click.echo(
+        f"\nThrough this router: {totals.prompts:,} prompts, {totals.cached_tokens:,} of {totals.prompt_tokens:,} "
+        f"prompt tokens cached{share}, {totals.mispredictions:,} mispredicted"
+    )
+
+
+def show_explanation(explanation: Explanation) -> None:
+    header = ("worker", "matched", "predicted", "price", "= queue", "+ prefill", "+ decode", "+ eviction")
+    for number, prompt in enumerate(explanation.prompts):
+        rows: list[tuple[str | int, ...]] = []
+        for match in prompt.workers:
+            p = match.price
+            parts = (
+                (p.total_seconds, p.queue_seconds, p.prefill_seconds, p.decode_seconds, p.eviction_seconds) if p else ()
+            )
+            seconds = [f"{part:.3f} s" for part in parts] or ["-"] * 5
+            rows.append((match.worker, match.matched_tokens, match.predicted_cached_tokens, *seconds))
+        lines = [
+            *([""] if number else []),
+            f"Prompt {number} has {prompt.prompt_tokens:,} tokens. "
+            f"Policy {explanation.policy} would send it to {_printable(prompt.worker)}.\n",
+            format_table(header, rows) + "\n",
+            *(_printable(f"{match.worker}: {match.reason}") for match in prompt.workers),
+        ]
+        click.echo("\n".join(lines))
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> str:
+    """Numbers go to the right and words to the left. No cell is ever cut or wrapped."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else _printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligners = [str.rjust if cell[:1].isdigit() else str.ljust for cell in cells[1]]
+    return "\n".join(
+        "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
+        for row in cells
+    )
+
+
+def _show_usage(usage: Usage) -> None:
+    def cached(tokens: int | None) -> str:
+        return "unknown" if tokens is None else f"{tokens:,}"
+
+    lines = [
+        f"prompt {number}: {prompt.prompt_tokens:,} tokens on {_printable(prompt.worker)}, "
+        f"cached {cached(prompt.cached_tokens)} (predicted {prompt.predicted_cached_tokens:,})"
+        for number, prompt in enumerate(usage.prompts)
+    ]
+    lines.append(
+        f"total: {usage.prompt_tokens:,} prompt tokens, cached {cached(usage.cached_tokens)}, "
+        f"generated {usage.completion_tokens:,}"
+    )
+    click.echo("\n".join(lines), err=True)
+
+
+def _write(text: str) -> None:
+    """A pipe gets a model's text as it is. A terminal must not take it for commands."""
+    sys.stdout.write(_printable(text, keep="\n\t") if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def _printable(text: str, keep: str = "") -> str:
+    return "".join(repr(c)[1:-1] if (c < " " or "\x7f" <= c <= "\x9f") and c not in keep else c for c in text)

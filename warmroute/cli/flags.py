@@ -1,0 +1,94 @@
+"""The flags that commands share. Each can also be set by a variable: --grpc-port by WARMROUTE_GRPC_PORT."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from warmroute_router.placement import POLICIES
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+PORT = click.IntRange(0, 65535)
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def flag(name: str, *parameter: str, **settings: Any) -> Decorator:
+    variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(name, *parameter, envvar=variable, show_envvar=True, **settings)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def device_flag(*, numbered: bool) -> Decorator:
+    """A pool takes every GPU that it sees, so only a single worker may name one."""
+    pattern, choices = (r"auto|cpu|cuda(:\d+)?", "auto|cpu|cuda[:N]") if numbered else ("auto|cpu|cuda",) * 2
+
+    def check(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            hint = "" if numbered else "; choose GPUs with CUDA_VISIBLE_DEVICES"
+            raise click.BadParameter(f"{value!r} is not one of {choices}{hint}")
+        return value
+
+    return flag("--device", default="auto", metavar=choices, callback=check, help="auto takes a GPU if there is one.")
+
+
+def redis_flag(*, required: bool) -> Decorator:
+    purpose = "The Redis that holds the index." if required else "Use this Redis for the index, not a private one."
+    return flag("--redis", "redis_url", metavar="URL", required=required, help=purpose)
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+naming_flags = together(
+    flag(
+        "--served-model-name",
+        "served_names",
+        multiple=True,
+        help="A name for requests to use, in place of MODEL.",
+    ),
+    flag("--cluster", help="Routers and workers meet under this name.  [default: the first served name]"),
+)
+
+router_flags = together(
+    flag("--host", default="127.0.0.1", help="The address to listen on."),
+    flag("--grpc-port", type=PORT, default=50051, help="0 takes a free port."),
+    flag("--http-port", type=PORT, default=8000, help="0 takes a free port."),
+    flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
+)
+
+engine_flags = together(
+    flag(
+        "--simulated",
+        is_flag=True,
+        help="Run a time model in place of the weights. Its output means nothing.",
+    ),
+    flag(
+        "--dtype",
+        type=click.Choice(["auto", *_DTYPE_ALIASES.values(), *_DTYPE_ALIASES]),
+        default="auto",
+        callback=lambda _context, _parameter, value: _DTYPE_ALIASES.get(value, value),
+        help="auto is the checkpoint's on a GPU, and float32 on a CPU.",
+    ),
+    flag("--block-size", type=click.IntRange(min=1), default=16, help="Tokens in a KV block."),
+    flag(
+        "--kv-cache-tokens",
+        type=click.IntRange(min=1),
+        help="The size of each worker's KV cache.  [default: what the device's memory allows]",
+    ),
+    flag("--no-prefix-caching", is_flag=True, help="Compute every prompt in full."),
+)
+
+address_flags = together(
+    flag("--host", default="127.0.0.1", help="The router's host."),
+    flag("--grpc-port", type=PORT, default=50051, help="The router's gRPC port."),
+)

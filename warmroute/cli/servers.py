@@ -1,0 +1,148 @@
+"""The commands that run until stopped: serve, router and worker.
+
+Each imports its server only when it runs, which keeps the other commands quick to start.
+"""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from warmroute.cli import flags
+from warmroute.cli.lifetime import progress, run_until_signalled
+from warmroute_proto.errors import StartError
+from warmroute_router.config import RouterConfig
+from warmroute_workers.config import EngineConfig, WorkerConfig
+
+if TYPE_CHECKING:
+    from warmroute_router.server import RunningRouter
+
+
+@click.command()
+@click.argument("model")
+@flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
+@flags.router_flags
+@flags.device_flag(numbered=False)
+@flags.engine_flags
+@flags.naming_flags
+@flags.redis_flag(required=False)
+def serve(**given: Any) -> None:
+    """Run a router and its workers on this machine.
+
+    MODEL is a Hugging Face model name or a folder.
+    """
+    from warmroute.local.cluster import run_local_cluster
+
+    async def run() -> None:
+        config = _router_config(given)
+        async with run_local_cluster(config, _engine_config(given), given["workers"], progress) as cluster:
+            private_redis = None if given["redis_url"] else cluster.redis_url
+            _announce(config, cluster.router, private_redis, simulated=given["simulated"])
+            await cluster.pool.wait()
+            raise StartError("the process that runs the workers has ended")
+
+    run_until_signalled(run(), signal_is_success=True)
+
+
+@click.command()
+@click.argument("model")
+@flags.redis_flag(required=True)
+@flags.router_flags
+@flags.naming_flags
+def router(**given: Any) -> None:
+    """Run one router. Any number may share a Redis.
+
+    MODEL is a Hugging Face model name or a folder. A router needs no weights.
+    """
+    from warmroute_router.server import run_router
+
+    async def run() -> None:
+        config = _router_config(given)
+        async with run_router(config) as running:
+            progress(f"Workers in cluster {config.cluster!r} so far: {len(running.router.fleet.links)}")
+            _announce(config, running)
+            await asyncio.Future()
+
+    run_until_signalled(run(), signal_is_success=True)
+
+
+@click.command()
+@click.argument("model")
+@flags.redis_flag(required=True)
+@flags.flag("--name", help="The worker's label in usage and status.  [default: HOSTNAME-PORT]")
+@flags.flag("--host", default="127.0.0.1", help="The address to listen on, which routers must be able to call.")
+@flags.flag("--port", type=flags.PORT, default=0, help="0 takes a free port.")
+@flags.device_flag(numbered=True)
+@flags.engine_flags
+@flags.naming_flags
+def worker(**given: Any) -> None:
+    """Run one worker, without Ray.
+
+    MODEL is a Hugging Face model name or a folder.
+    """
+    from warmroute_workers.worker import run_worker
+
+    async def run() -> None:
+        config = WorkerConfig(
+            engine=_engine_config(given),
+            redis_url=given["redis_url"],
+            cluster=_cluster(given),
+            name=given["name"],
+            host=given["host"],
+            port=given["port"],
+        )
+        async with run_worker(config, progress=progress) as running:
+            progress(running.member.describe())
+            click.echo(f"Serving cluster {config.cluster!r} at {running.member.address}")
+            await asyncio.shield(running.ended)
+
+    run_until_signalled(run(), signal_is_success=True)
+
+
+def _announce(
+    config: RouterConfig, running: "RunningRouter", redis_url: str | None = None, *, simulated: bool = False
+) -> None:
+    host, _, port = running.grpc_address.rpartition(":")
+    target = "" if host in ("127.0.0.1", "0.0.0.0") else f" --host {host.strip('[]')}"
+    target += "" if port == "50051" else f" --grpc-port {port}"
+    lines = [
+        f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}. Ctrl-C stops it.",
+        f"  gRPC   {running.grpc_address}",
+        f"  HTTP   {running.http_url}/status",
+        *([f"  Redis  {redis_url}"] if redis_url else []),
+        f'  Try    warmroute generate{target} "The capital of France is"',
+    ]
+    click.echo("\n".join(lines))
+
+
+def _served_names(given: dict[str, Any]) -> tuple[str, ...]:
+    return given["served_names"] or (given["model"],)
+
+
+def _cluster(given: dict[str, Any]) -> str:
+    return given["cluster"] or _served_names(given)[0]
+
+
+def _router_config(given: dict[str, Any]) -> RouterConfig:
+    return RouterConfig(
+        model=given["model"],
+        served_names=_served_names(given),
+        redis_url=given["redis_url"] or "",
+        cluster=_cluster(given),
+        policy=given["policy"],
+        host=given["host"],
+        grpc_port=given["grpc_port"],
+        http_port=given["http_port"],
+    )
+
+
+def _engine_config(given: dict[str, Any]) -> EngineConfig:
+    return EngineConfig(
+        model=given["model"],
+        simulated=given["simulated"],
+        device=given["device"],
+        dtype=given["dtype"],
+        block_tokens=given["block_size"],
+        cache_tokens=given["kv_cache_tokens"],
+        prefix_caching=not given["no_prefix_caching"],
+    )

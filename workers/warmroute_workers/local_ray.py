@@ -1,0 +1,61 @@
+"""Starts a private Ray instance that talks to loopback only."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from warmroute_proto.errors import StartError
+
+_OBJECT_STORE_BYTES = 80 * 2**20
+"""About Ray's minimum. No tokens or tensors pass through it."""
+
+_MAX_TEMP_ROOT_BYTES = 16
+"""Ray puts Unix sockets some 85 bytes below this folder, and a socket's path may have 103."""
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """Call this before anything imports Ray, which reads some of these variables on import."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its network settings were made")
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux, this keeps Ray on loopback.
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would upload the working folder.
+        RAY_AUTH_MODE="token",  # Loopback is open to every user of the machine.
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    import ray
+
+    _disable_api_server()
+    temp_root = tempfile.gettempdir()
+    if len(os.fsencode(temp_root)) > _MAX_TEMP_ROOT_BYTES:
+        temp_root = "/tmp"
+    with tempfile.TemporaryDirectory(prefix="warmroute", dir=temp_root, ignore_cleanup_errors=True) as folder:
+        try:
+            ray.init(
+                address="local",
+                num_cpus=0,  # The actors ask for none, and Ray would keep an idle process for each.
+                resources={"TPU": 0},  # Looking for TPUs asks a cloud metadata address.
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=folder,
+            )
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _disable_api_server() -> None:
+    """Even without a dashboard, that process probes cloud metadata addresses, and no setting stops it."""
+    from ray._private.node import Node
+
+    if not callable(getattr(Node, "start_api_server", None)):
+        raise StartError("this Ray has no Node.start_api_server, so it cannot be kept off the network")
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
