@@ -1,5 +1,6 @@
 """One cluster's index in Redis. Every call is one Lua script; `lua/prelude.lua` describes the keys."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Sequence
@@ -43,14 +44,10 @@ class IndexStore:
     def __init__(self, url: str, cluster: str, *, lease_seconds: float = 10.0) -> None:
         try:
             self.location = _without_secrets(url)
-            # The client must not retry by itself: a publisher has to know which try Redis refused.
+            # The client must not retry by itself: a publisher has to know which try Redis refused. Nor may it
+            # time its writes, since on Python 3.11 the `asyncio.wait_for` that it uses can swallow a cancellation.
             pool = redis.BlockingConnectionPool.from_url(
-                url,
-                max_connections=_MAX_CONNECTIONS,
-                timeout=_CALL_SECONDS,
-                socket_timeout=_CALL_SECONDS,
-                socket_connect_timeout=_CALL_SECONDS,
-                retry=Retry(NoBackoff(), 0),
+                url, max_connections=_MAX_CONNECTIONS, socket_timeout=None, retry=Retry(NoBackoff(), 0)
             )
         except ValueError as error:
             raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {error}") from None
@@ -123,7 +120,10 @@ class IndexStore:
 
     async def _run(self, script: str, *arguments: bytes | str | int) -> Any:
         try:
-            return await self._scripts[script](self.keys, arguments)
+            async with asyncio.timeout(_CALL_SECONDS):
+                return await self._scripts[script](self.keys, arguments)
+        except TimeoutError:
+            raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {_CALL_SECONDS:g} s") from None
         except OutOfMemoryError as error:
             raise IndexFullError(f"Redis at {self.location} is out of memory") from error
         except (RedisError, OSError) as error:

@@ -96,7 +96,7 @@ class _SlowDownloadBar(tqdm):
     """Stays hidden when the files are here already."""
 
     def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **{**settings, "delay": 1.0, "leave": False})
+        super().__init__(*args, **{**settings, "delay": 1.0, "leave": False})  # type: ignore[no-untyped-call]
 
 
 def _download(model: str, weights: bool) -> Path:

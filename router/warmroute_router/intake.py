@@ -59,7 +59,7 @@ class Intake:
         if isinstance(content, str) and content:
             if self.tokenizer.fewest_tokens(content) >= self._context_tokens:
                 raise InvalidRequestError(
-                    f"{field}: {len(content)} characters cannot fit the model's context of {self._context_tokens} tokens"
+                    f"{field}: {len(content)} characters exceed the model's context of {self._context_tokens} tokens"
                 )
             content = self.tokenizer.encode(content)
         if isinstance(content, str) or not content:

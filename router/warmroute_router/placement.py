@@ -13,7 +13,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from warmroute_index.hashing import KEY_BYTES
@@ -22,7 +22,7 @@ from warmroute_index.layout import Layout
 from warmroute_index.members import Member
 from warmroute_proto.jobs import Load, Report
 from warmroute_proto.replies import Price
-from warmroute_router.pricing import price
+from warmroute_router.pricing import Work, price
 from warmroute_router.request import Prompt
 
 _UNTIMED_TOKENS_PER_SECOND = 1000.0
@@ -99,6 +99,7 @@ class _Placed:
     worker: WorkerState
     load: Load
     sent_keys: list[bytes]
+    shared_key: bytes
 
 
 class Placement:
@@ -108,6 +109,7 @@ class Placement:
         self._turn = 0
         self._waiting: dict[Ticket, None] = {}
         self._placed: dict[Ticket, _Placed] = {}
+        self._readers: Counter[bytes] = Counter()  # Prompts in flight, by the key at which their best match ends.
 
     def add_worker(self, member: Member, report: Report) -> WorkerState:
         """Later reports are stored in the returned state."""
@@ -143,17 +145,19 @@ class Placement:
         self._waiting.pop(ticket, None)
         if placed := self._placed.pop(ticket, None):
             placed.worker.own_load -= placed.load
-            sent_keys = placed.worker.sent_keys
-            for key in placed.sent_keys:
-                sent_keys[key] -= 1
-                if not sent_keys[key]:
-                    del sent_keys[key]
+            _count_out(placed.worker.sent_keys, placed.sent_keys)
+            _count_out(self._readers, [placed.shared_key])
 
     def offers(self, ticket: Ticket) -> list[Offer]:
         # One speed for all: between equal workers, the noise in their timings must not decide.
         speeds = [speed for worker in self.workers if (speed := worker.report.gauges.prefill_tokens_per_second)]
         speed = statistics.fmean(speeds) if speeds else _UNTIMED_TOKENS_PER_SECOND
-        return [_offer(worker, ticket, speed) for worker in self.workers]
+        matches = [_match_on(worker, ticket) for worker in self.workers]
+        longest = max(matches, key=lambda offer: offer.matched_tokens, default=None)
+        if longest is None:
+            return []
+        readers = self._readers[_last_matched_key(longest, ticket)] if longest.matched_tokens else 0
+        return [_priced(offer, ticket, longest.predicted_tokens, readers, speed) for offer in matches]
 
     def choose(self, offers: list[Offer]) -> Offer | None:
         """The offer that the policy would take now. This changes nothing."""
@@ -161,7 +165,8 @@ class Placement:
         return self._policy(priced, self._turn) if priced else None
 
     def _place(self, ticket: Ticket, now: float) -> Offer | None:
-        offer = self.choose(self.offers(ticket))
+        offers = self.offers(ticket)
+        offer = self.choose(offers)
         if offer is None:
             return None
         self._turn += 1
@@ -176,29 +181,43 @@ class Placement:
         worker.sent_keys.update(keys)
         if uncached_tokens > offer.predicted_tokens:
             worker.last_cold_at = now
-        self._placed[ticket] = _Placed(worker, load, keys)
+        shared_key = _last_matched_key(max(offers, key=lambda other: other.matched_tokens), ticket)
+        self._readers[shared_key] += 1
+        self._placed[ticket] = _Placed(worker, load, keys, shared_key)
         return offer
 
 
-def _offer(worker: WorkerState, ticket: Ticket, tokens_per_second: float) -> Offer:
-    member, prompt = worker.member, ticket.prompt
-    chain, units = _chain_for(worker, ticket), ticket.match.units.get(worker.report.worker_id, 0)
+def _match_on(worker: WorkerState, ticket: Ticket) -> Offer:
+    layout, chain = worker.member.layout, _chain_for(worker, ticket)
+    units = ticket.match.units.get(worker.report.worker_id, 0)
     while chain[units * KEY_BYTES : (units + 1) * KEY_BYTES] in worker.sent_keys:
         units += 1
-    matched_tokens = units * member.layout.hash_unit_tokens
-    predicted_tokens = chain_hit_tokens(member.layout, prompt.tokens, matched_tokens) if units else 0
-    if prompt.tokens + ticket.delivered_tokens >= member.max_sequence_tokens:
-        return Offer(worker, matched_tokens, predicted_tokens, None)
+    matched_tokens = units * layout.hash_unit_tokens
+    predicted_tokens = chain_hit_tokens(layout, ticket.prompt.tokens, matched_tokens) if units else 0
+    return Offer(worker, matched_tokens, predicted_tokens, price=None)
+
+
+def _priced(offer: Offer, ticket: Ticket, best_hit_tokens: int, readers: int, tokens_per_second: float) -> Offer:
+    worker, prompt = offer.worker, ticket.prompt
+    if prompt.tokens + ticket.delivered_tokens >= worker.member.max_sequence_tokens:
+        return offer
+    copied_tokens = max(0, best_hit_tokens - offer.predicted_tokens)
+    work = Work(prompt.tokens - offer.predicted_tokens, prompt.sampling.max_tokens, copied_tokens, readers)
     # A worker that keeps nothing has nothing to evict.
-    room_tokens = member.cache_tokens - (worker.report.gauges.used_tokens if member.prefix_caching else 0)
-    cost = price(
-        worker.load,
-        prompt.tokens - predicted_tokens,
-        prompt.sampling.max_tokens,
-        room_tokens,
-        tokens_per_second,
-    )
-    return Offer(worker, matched_tokens, predicted_tokens, cost)
+    kept_tokens = worker.report.gauges.used_tokens if worker.member.prefix_caching else 0
+    return replace(offer, price=price(work, worker.load, worker.member.cache_tokens - kept_tokens, tokens_per_second))
+
+
+def _last_matched_key(offer: Offer, ticket: Ticket) -> bytes:
+    end = offer.matched_tokens // offer.worker.member.layout.hash_unit_tokens * KEY_BYTES
+    return _chain_for(offer.worker, ticket)[:end][-KEY_BYTES:]
+
+
+def _count_out(counts: Counter[bytes], keys: list[bytes]) -> None:
+    for key in keys:
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]
 
 
 def _chain_for(worker: WorkerState, ticket: Ticket) -> bytes:

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import NoReturn
 
+import msgspec
+
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, StartError
 from warmroute_proto.jobs import Sampling
@@ -28,10 +30,11 @@ class SamplingRules:
         self._vocab_size = checkpoint.vocab_size
         self._eos_token_ids = checkpoint.eos_token_ids
         self._defaults = _DEFAULTS
-        given = {ours: checkpoint.generation_config.get(theirs) for ours, theirs in _GENERATION_CONFIG_NAMES.items()}
+        config = checkpoint.generation_config
+        given = {ours: config.get(theirs) for ours, theirs in _GENERATION_CONFIG_NAMES.items()}
         try:
-            self._defaults = self._with_numbers(SamplingOptions(**given))  # type: ignore[arg-type]
-        except (InvalidRequestError, TypeError) as error:
+            self._defaults = self._with_numbers(msgspec.convert(given, SamplingOptions))
+        except (InvalidRequestError, msgspec.ValidationError) as error:
             raise StartError(f"{checkpoint.folder / 'generation_config.json'} has a bad default: {error}") from None
 
     def resolve(self, options: SamplingOptions) -> tuple[Sampling, int]:

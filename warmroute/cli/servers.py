@@ -94,7 +94,7 @@ def worker(**given: Any) -> None:
         async with run_worker(config, progress=progress) as running:
             progress(running.member.describe())
             click.echo(f"Serving cluster {config.cluster!r} at {running.member.address}")
-            await asyncio.shield(running.ended)
+            await running.watch()
 
     run_until_signalled(run(), signal_is_success=True)
 

@@ -44,7 +44,7 @@ class WorkerActor:
         try:
             async with run_worker(config) as worker:
                 self._outcome.set_result(worker.member)
-                await next(asyncio.as_completed([worker.ended, asyncio.wrap_future(self._stop)]))
+                await next(asyncio.as_completed([worker.watch(), asyncio.wrap_future(self._stop)]))
         except StartError as error:
             if not ray.get_runtime_context().was_current_actor_reconstructed:
                 self._outcome.set_result(str(error))

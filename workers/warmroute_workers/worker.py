@@ -24,8 +24,11 @@ _WILDCARD_HOSTS = ("0.0.0.0", "::", "")
 @dataclass(frozen=True)
 class RunningWorker:
     member: Member
-    ended: asyncio.Future[None]
-    """Raises if the engine's thread crashes."""
+    service: WorkerService
+
+    async def watch(self) -> None:
+        """Waits for as long as all is well, and raises if the engine's thread crashes."""
+        await asyncio.shield(self.service.engine.ended)
 
 
 @asynccontextmanager
@@ -59,7 +62,7 @@ async def run_worker(
             raise StartError(str(error)) from None
         await server.start()
         stack.push_async_callback(server.stop, None)  # Routers must hear first that the worker is going.
-        yield RunningWorker(member, service.engine.ended)
+        yield RunningWorker(member, service)
 
 
 def _describe(config: WorkerConfig, engine: LoadedEngine, port: int) -> Member:
