@@ -1,0 +1,42 @@
+"""Shared fixtures. Redis is imported only where it is used, since `make test-gpu` runs without it."""
+
+import pytest
+
+from tests.support.models import write_description
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the engine's tests run")
+    parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as failed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
+
+
+@pytest.fixture(scope="session")
+def toy_model(tmp_path_factory):
+    """A config and a tokenizer without weights, for simulated workers."""
+    return write_description(tmp_path_factory.mktemp("toy-model"))
+
+
+@pytest.fixture
+def redis_server():
+    from tests.support.redis_process import RedisProcess
+
+    with RedisProcess() as server:
+        yield server
+
+
+@pytest.fixture
+async def cluster(redis_server, toy_model):
+    """An empty cluster in this process, on real Redis and gRPC. Tests add routers and workers."""
+    from tests.support.cluster import Cluster
+
+    cluster = Cluster(redis_server, toy_model)
+    yield cluster
+    await cluster.close()

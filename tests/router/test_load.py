@@ -1,0 +1,172 @@
+"""Where a live cluster puts its load, and that the load ends at zero on every path."""
+
+import asyncio
+from contextlib import suppress
+
+import grpc
+import pytest
+
+from tests.support.cluster import GREEDY, collect, prompt
+from tests.support.waiting import until
+from warmroute import RequestError
+from warmroute_index.store import IndexStore
+from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_proto.v1.router_pb2_grpc import RouterStub
+from warmroute_router import reply
+
+ENDLESS = {"max_tokens": 10**6, **GREEDY}
+
+
+def in_flight(router):
+    return [worker.in_flight for worker in router.workers.values()]
+
+
+def start(client, prompts, **options):
+    return asyncio.ensure_future(collect(client.stream(prompts, **options)))
+
+
+async def assert_stopped(cluster):
+    for worker in cluster.workers.values():
+        worker.gate.open()
+    await cluster.until_idle()
+    assert all(worker.gate.steps < 20_000 for worker in cluster.workers.values()), "a job ran on to the context's end"
+    await until(lambda: not any(w.kv_pinned_tokens for router in cluster.routers for w in router.workers.values()))
+
+
+async def test_long_generations_on_a_hot_prefix_use_all_four_workers(cluster):
+    client = await cluster.start(4)
+    await client.generate(prompt(0, 2049), max_tokens=1)
+    for worker in cluster.workers.values():
+        worker.gate.close()
+    calls = [start(client, [*prompt(0, 2048), tail], max_tokens=256, **GREEDY) for tail in range(64)]
+    await until(lambda: sum(in_flight(cluster.routers[0])) == 64)
+    assert min(in_flight(cluster.routers[0])) >= 4
+    for worker in cluster.workers.values():
+        worker.gate.open()
+    reported = [usage.prompts[0] for _, usage in await asyncio.gather(*calls)]
+    assert sorted(p.cached_tokens for p in reported) == [0] * 3 + [2048] * 61
+    assert all(p.cached_tokens == p.predicted_cached_tokens for p in reported)
+
+
+async def test_unrelated_prompts_spread_evenly_while_prefill_is_stalled(cluster):
+    client = await cluster.start(4)
+    for worker in cluster.workers.values():
+        worker.gate.close()
+    calls = [start(client, prompt(label, 500), **ENDLESS) for label in range(8)]
+    await until(lambda: sum(in_flight(cluster.routers[0])) == 8)
+    assert in_flight(cluster.routers[0]) == [2, 2, 2, 2]
+    for call in calls:
+        call.cancel()
+    await assert_stopped(cluster)
+
+
+async def test_a_router_avoids_the_load_that_another_has_placed(cluster):
+    first, second = await cluster.start(2), await cluster.add_router()
+    cluster.workers["worker-0"].gate.close()
+    stalled = start(first, prompt(0, 500), **ENDLESS)
+    await until(lambda: in_flight(second) == [1, 0])
+    assert (await second.client.generate(prompt(1, 500), max_tokens=1)).usage.prompts[0].worker == "worker-1"
+    stalled.cancel()
+    await assert_stopped(cluster)
+
+
+async def test_cancel_during_the_lookup(cluster, monkeypatch):
+    client = await cluster.start(1)
+    entered, left = asyncio.Event(), asyncio.Event()
+
+    async def hang(*_):
+        entered.set()
+        try:
+            await asyncio.Future()
+        finally:
+            left.set()
+
+    monkeypatch.setattr(IndexStore, "lookup", hang)
+    call = start(client, prompt(0, 100), **ENDLESS)
+    await entered.wait()
+    call.cancel()
+    await left.wait()
+    await client.generate([5], max_tokens=1)
+    assert cluster.workers["worker-0"].gate.steps == 1
+    await assert_stopped(cluster)
+
+
+async def test_cancel_while_waiting_for_room(cluster):
+    client = await cluster.start(1, cache_tokens=30_000)
+    running = client.stream(prompt(0, 20_000), **ENDLESS)
+    await anext(running)
+    waiting = start(client, prompt(1, 20_000), **ENDLESS)
+    worker = cluster.workers["worker-0"]
+    await until(lambda: len(worker.core._jobs) == 2)
+    waiting.cancel()
+    await until(lambda: len(worker.core._jobs) == 1)
+    await running.aclose()
+    await assert_stopped(cluster)
+    assert (await client.status()).totals.prompts == 1
+
+
+async def test_cancel_during_prefill(cluster):
+    client = await cluster.start(1)
+    worker = cluster.workers["worker-0"]
+    worker.gate.close()
+    call = start(client, prompt(0, 30_000), **ENDLESS)
+    await until(lambda: worker.gate.is_blocking)
+    call.cancel()
+    await worker.until_commands_wait()
+    await assert_stopped(cluster)
+    assert worker.gate.steps == 1
+
+
+async def test_cancel_while_streaming_stops_every_prompt_and_sample(cluster):
+    client = await cluster.start(2)
+    stream = client.stream([prompt(0, 100), prompt(1, 100)], n=2, **ENDLESS)
+    await anext(stream)
+    assert in_flight(cluster.routers[0]) == [2, 2]
+    await stream.aclose()
+    await assert_stopped(cluster)
+
+
+async def test_cancel_during_a_retry(cluster):
+    client = await cluster.start(2)
+    second = cluster.workers["worker-1"]
+    second.gate.close()
+    stream = client.stream(prompt(0, 100), **ENDLESS)
+    await anext(stream)
+    await cluster.workers.pop("worker-0").stop()
+    await until(lambda: second.gate.is_blocking)
+    await stream.aclose()
+    await assert_stopped(cluster)
+
+
+async def test_a_deadline_stops_the_workers(cluster):
+    client = await cluster.start(2)
+    with pytest.raises(RequestError) as caught:
+        await client.generate([prompt(0, 100), prompt(1, 100)], timeout=0.3, **ENDLESS)
+    assert caught.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    await assert_stopped(cluster)
+
+
+async def test_one_failed_prompt_stops_the_others_and_the_cluster_serves_on(cluster, monkeypatch):
+    client = await cluster.start(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster.workers["worker-1"].core.runner, "run", lambda _: 1 / 0)
+        with pytest.raises(RequestError, match=r"INTERNAL: prompts\[1\]: the engine failed"):
+            await client.generate([prompt(0, 200), prompt(1, 100)], **ENDLESS)
+    await assert_stopped(cluster)
+    assert len((await client.generate([prompt(2, 50), prompt(3, 50)], max_tokens=1)).choices) == 2
+
+
+async def test_a_reader_that_stalls_is_cut_off_and_delays_no_one(cluster, monkeypatch):
+    monkeypatch.setattr(reply, "MAX_UNREAD_TOKENS", 2000)
+    client = await cluster.start(1)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    async with grpc.aio.insecure_channel(cluster.routers[0].running.grpc_address, small_window) as channel:
+        request = pb.GenerateRequest(prompts=[{"text": "hi"}], sampling={"n": 16, **ENDLESS})
+        stalled = RouterStub(channel).GenerateStream(request)
+        await stalled.read()
+        assert (await client.generate("another", max_tokens=20, **GREEDY)).usage.completion_tokens == 20
+        await assert_stopped(cluster)
+        with suppress(grpc.aio.AioRpcError):
+            while await stalled.read():
+                pass
+        assert await stalled.code() is grpc.StatusCode.RESOURCE_EXHAUSTED

@@ -1,0 +1,84 @@
+"""Drives an EngineCore by hand."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tests.support.models import TOY_VOCAB_SIZE, toy_tokenizer
+from warmroute_index.layout import Layout
+from warmroute_proto.jobs import Sample, Sampling, Submit
+from warmroute_proto.token_ids import pack_ids
+from warmroute_workers.cache.manager import CacheManager
+from warmroute_workers.cache.scheduler import Scheduler, StepLimits
+from warmroute_workers.core import EngineCore
+from warmroute_workers.simulated import SimulatedRunner, TimeModel
+from warmroute_workers.text import Detokenizer
+
+DETOKENIZER = Detokenizer(toy_tokenizer())
+
+
+def make_core(runner=None, *, blocks=256, block_tokens=16, step_tokens=512, prefix_caching=True, context_tokens=4096):
+    runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, TimeModel(), elapse=lambda _: None)
+    cache = CacheManager(Layout.full_attention(block_tokens), blocks, prefix_caching=prefix_caching)
+    return EngineCore(Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16))), runner, DETOKENIZER)
+
+
+@dataclass
+class Result:
+    counts: list = field(default_factory=list)
+    samples: dict = field(default_factory=lambda: defaultdict(list))
+    text: str = ""
+    finish_reason: str | None = None
+    error: Exception | None = None
+    ended: bool = False
+
+    @property
+    def cached_tokens(self):
+        (count,) = self.counts
+        return count
+
+    @property
+    def token_ids(self):
+        return self.samples[0]
+
+
+class Driver:
+    def __init__(self, core):
+        self.core = core
+        self.results = []
+        self.events = []
+
+    def submit(self, prompt, max_tokens=1, *, n=1, samples=None, cache_key="", **sampling):
+        samples = samples or tuple(Sample(index) for index in range(n))
+        submit = Submit(len(self.results), pack_ids(prompt), Sampling(max_tokens, **sampling), samples, cache_key)
+        self.results.append(Result())
+        self.core.submit(0, submit)
+        return self.results[-1]
+
+    def step(self):
+        self.core.step()
+        progress = self.core.take_progress()
+        self.events += progress.events
+        for _, update, ends_job in progress.outgoing:
+            result = self.results[update.job_id]
+            assert not result.ended
+            result.ended, result.error = ends_job, update.error
+            result.counts += [update.count.cached_tokens] if update.count else []
+            for delta in update.deltas:
+                result.samples[delta.sample] += delta.token_ids
+                result.text += delta.text
+                result.finish_reason = delta.finish_reason
+        return progress
+
+    def finish(self):
+        for _ in range(100_000):
+            progress = self.step()
+            if self.core.is_idle:
+                break
+        assert self.core.is_idle
+        assert not progress.loads
+        assert progress.gauges.pinned_tokens == 0
+
+    def run(self, *arguments, **options):
+        result = self.submit(*arguments, **options)
+        self.finish()
+        return result

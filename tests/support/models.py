@@ -1,0 +1,67 @@
+"""Small models made on the spot."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOY_VOCAB_SIZE, TOY_CONTEXT_TOKENS = 2000, 32768
+TOY_EOS = 1
+
+
+def byte_tokenizer(words=(), *, adds_bos=False):
+    """Byte-level, like GPT-2's. Without merges, ASCII text has one token for each character."""
+    entries = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+    tokenizer = Tokenizer(models.BPE({entry: number for number, entry in enumerate(entries)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return tokenizer
+
+
+def piece_tokenizer():
+    """SentencePiece style, like Llama 2's: a space mark in front, and byte tokens for unknown characters."""
+    entries = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz", "▁a", "▁w"]
+    vocabulary = {entry: number for number, entry in enumerate(entries)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "w")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    return tokenizer
+
+
+def toy_tokenizer(**settings):
+    return byte_tokenizer([f"Ġw{number}" for number in range(TOY_VOCAB_SIZE - 258)], **settings)
+
+
+def write_description(folder, *, tokenizer=None, generation=None, **config):
+    folder.mkdir(exist_ok=True)
+    defaults = {"vocab_size": TOY_VOCAB_SIZE, "max_position_embeddings": TOY_CONTEXT_TOKENS, "eos_token_id": TOY_EOS}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **defaults, **config}))
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    (tokenizer or toy_tokenizer()).save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", **settings):
+    """Random weights, large enough that attention matters, with biases and norms that are not neutral."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 2048}
+    if model_type != "gpt2":
+        sizes |= {"intermediate_size": 96, "num_key_value_heads": 2}
+    tokens = {"vocab_size": TOY_VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": TOY_EOS}
+    config = transformers.AutoConfig.for_model(model_type, **{**sizes, **tokens, **settings}, initializer_range=0.15)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(getattr(torch, saved_dtype)).save_pretrained(folder)
+    toy_tokenizer().save(str(folder / "tokenizer.json"))
+    return str(folder)

@@ -1,0 +1,60 @@
+import asyncio
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.waiting import block_until
+from warmroute.local.redis_server import find_redis_server, redis_arguments
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@cache
+def redis_program():
+    with ThreadPoolExecutor() as thread:  # The caller may be inside an event loop.
+        return thread.submit(asyncio.run, find_redis_server()).result()
+
+
+class RedisProcess:
+    """A real Redis that a test may pause, kill and start again on the same port."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 0))
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.kill()
+
+    def start(self):
+        self._process = subprocess.Popen([redis_program(), *redis_arguments(self.port)], stdout=subprocess.DEVNULL)
+        block_until(self._answers)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def pause(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def _answers(self):
+        with suppress(redis.ConnectionError):
+            return self.client.ping()

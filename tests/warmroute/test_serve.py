@@ -1,0 +1,143 @@
+"""`serve`, with its own Redis and a real Ray."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import GREEDY, prompt
+from tests.support.commands import FREE_PORTS, Command
+from tests.support.models import SMOL, write_description
+from tests.support.waiting import block_until
+from warmroute import Client
+
+
+def actors(command):
+    return [process for process in command.family() if "WorkerActor" in " ".join(process.cmdline())]
+
+
+def test_a_real_model_is_routed_by_its_cache():
+    from tests.workers.engine.reference import Reference
+
+    def counts(prompts, **options):
+        usage = client.generate(prompts, **{"max_tokens": 1, **GREEDY, **options}).usage
+        assert [p.cached_tokens for p in usage.prompts] == [p.predicted_cached_tokens for p in usage.prompts]
+        return usage
+
+    with (
+        Command("serve", SMOL, "--device", "cpu", "--kv-cache-tokens", 4096, *FREE_PORTS) as serve,
+        Client(serve.grpc_address()) as client,
+    ):
+        system = list(range(1000))
+        a, b = system + [7] * 200, system + [9] * 200
+        assert [counts(ids).cached_tokens for ids in (a, b, a)] == [0, 992, 1184]
+
+        pair = [" one" * 180, " two" * 260]
+        assert counts(pair).cached_tokens == 0
+        for prompts in (pair, pair[::-1]):
+            usage = counts(prompts, n=2, max_tokens=2)
+            assert (usage.cached_tokens, len({p.worker for p in usage.prompts})) == (432, 2)
+
+        (choice,) = client.generate(prompt(0, 20), max_tokens=12, **GREEDY).choices
+        assert choice.token_ids == Reference(SMOL, "cpu").greedy(prompt(0, 20), 12)
+        (choice,) = client.generate("1, 2, 3, 4,", stop=", 8", temperature=0).choices
+        assert (choice.text, choice.finish_reason) == (" 5, 6, 7", "stop")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_no_process_outlives_serve(toy_model, ending):
+    with Command("serve", toy_model, "--simulated", *FREE_PORTS) as serve, Client(serve.grpc_address()) as client:
+        stream = client.stream("hello", max_tokens=10**6, **GREEDY)
+        next(stream)
+        assert len(actors(serve)) == 2
+        os.killpg(serve.process.pid, ending)  # As a terminal sends it.
+        if ending is signal.SIGKILL:
+            block_until(lambda: not serve.family())
+        else:
+            assert serve.wait() == 0
+            assert serve.family() == []
+            assert serve.stderr.splitlines()[-1].startswith("worker-"), "stopping has nothing to say"
+
+
+@pytest.mark.parametrize("moment", ["Starting Ray", "Loading the model"])
+def test_ctrl_c_during_start_up_leaves_no_process(moment):
+    with Command("serve", SMOL, *FREE_PORTS) as serve:
+        serve.wait_for(moment)
+        block_until(lambda: len(serve.family()) > 4)
+        for _ in range(2):
+            os.killpg(serve.process.pid, signal.SIGINT)
+        assert serve.wait() == 0
+        assert serve.family() == []
+        assert "Traceback" not in serve.stderr
+
+
+def test_a_worker_that_cannot_start_gives_one_line_and_leaves_no_process(tmp_path):
+    folder = write_description(tmp_path, model_type="t5")
+    (tmp_path / "model.safetensors").touch()
+    with Command("serve", folder, "--workers", 1, *FREE_PORTS) as serve:
+        serve.wait_for("Loading the model")
+        assert serve.wait() == 1
+        assert serve.family() == []
+        assert serve.stderr.splitlines()[-1].startswith("Error: model type 't5' is not supported")
+        assert "Traceback" not in serve.stderr
+
+
+def test_ray_restarts_a_dead_worker(toy_model):
+    with (
+        Command("serve", toy_model, "--simulated", "--workers", 1, *FREE_PORTS) as serve,
+        Client(serve.grpc_address()) as client,
+    ):
+        address = client.status().workers[0].address
+        actors(serve)[0].kill()
+        block_until(lambda: [worker for worker in client.status().workers if worker.address != address], seconds=60)
+        assert client.generate("hello", max_tokens=1).usage.prompts[0].worker == "worker-0"
+
+
+def test_flags_reach_the_workers_and_a_given_redis_is_left_clean(toy_model, redis_server):
+    flags = (
+        "--workers",
+        3,
+        "--no-prefix-caching",
+        "--block-size",
+        32,
+        "--kv-cache-tokens",
+        650,
+        "--policy",
+        "round-robin",
+    )
+    with Command("serve", toy_model, "--simulated", "--redis", redis_server.url, *flags, *FREE_PORTS) as serve:
+        with Client(serve.grpc_address()) as client:
+            assert [(w.block_size, w.kv_cache_tokens) for w in client.status().workers] == [(32, 640)] * 3
+            usages = [client.generate(prompt(0, 100), max_tokens=1).usage for _ in range(4)]
+        assert [(u.prompts[0].worker[-1], u.cached_tokens) for u in usages] == [("0", 0), ("1", 0), ("2", 0), ("0", 0)]
+        assert "(simulated)" in serve.stdout
+    assert redis_server.client.dbsize() == 0
+
+
+def test_it_starts_under_uv_with_a_long_tmpdir_and_no_redis_on_the_path(toy_model, tmp_path):
+    tmpdir = tmp_path / ("t" * max(1, 90 - len(str(tmp_path))))
+    tmpdir.mkdir()
+    programs = Path(sys.executable).parent
+    env = {"TMPDIR": str(tmpdir), "PATH": str(programs), "VIRTUAL_ENV": sys.prefix}
+    uv_run = (programs / "uv", "run", "--no-project", "--offline", "--no-cache", "warmroute")
+    with Command("serve", toy_model, "--simulated", *FREE_PORTS, program=uv_run, env=env, cwd=tmp_path) as serve:
+        with Client(serve.grpc_address()) as client:
+            assert [client.generate(prompt(0, 40), max_tokens=1).usage.cached_tokens for _ in range(2)] == [0, 32]
+        assert any("valkey" in process.name() for process in serve.family())
+
+
+def test_the_demo_shows_exact_hits_on_two_workers_and_stops():
+    with Command("demo", "--json") as demo:
+        demo.wait_for("router listens")
+        assert demo.wait() == 0
+        assert demo.family() == []
+        result = json.loads(demo.stdout)
+    usages = [answer["usage"] for answer in result["answers"]]
+    assert [usage["cached_tokens"] > 400 for usage in usages] == [False, False, True, True, True, True]
+    assert all(usage["cached_tokens"] == usage["predicted_cached_tokens"] for usage in usages)
+    joint = result["joint_usage"]
+    assert joint["cached_tokens"] == sum(p["cached_tokens"] for p in joint["prompts"]) > 800
+    assert {p["worker"] for p in joint["prompts"]} == {"worker-0", "worker-1"}

@@ -1,0 +1,172 @@
+"""The scheduler, the block manager and the pool, on plain integers."""
+
+import random
+import zlib
+
+import pytest
+
+from tests.support.engines import Driver, make_core
+from warmroute_index.ledger import BlockStored
+from warmroute_proto.token_ids import pack_ids
+
+
+class IntegerRunner:
+    """Keeps the whole prefix in each slot, and reads the whole context back as attention would."""
+
+    vocab_size, context_tokens = 2000, 4096
+
+    def __init__(self, block_tokens):
+        self.block_tokens = block_tokens
+        self.slots = {}
+        self.steps = []
+
+    def run(self, chunks):
+        self.steps.append([chunk.end - chunk.start for chunk in chunks])
+        for chunk in chunks:
+            for at in range(chunk.start, chunk.end):
+                self.slots[self.slot(chunk, at)] = chunk.sequence.token_ids[: at + 1]
+        for chunk in chunks:
+            if any(self.slots[self.slot(chunk, at)] != chunk.sequence.token_ids[: at + 1] for at in range(chunk.end)):
+                raise AssertionError("a sequence read KV that is not its own")
+        return [[next_token(chunk.sequence.token_ids)] if chunk.reaches_end else [] for chunk in chunks]
+
+    def slot(self, chunk, at):
+        return chunk.sequence.block_tables[0][at // self.block_tokens], at % self.block_tokens
+
+    @property
+    def computed_tokens(self):
+        return sum(map(sum, self.steps))
+
+
+def next_token(token_ids):
+    return 300 + zlib.crc32(pack_ids(token_ids)) % 3
+
+
+def continuation(prompt, tokens):
+    token_ids = list(prompt)
+    for _ in range(tokens):
+        token_ids.append(next_token(token_ids))
+    return token_ids[len(prompt) :]
+
+
+def engine(block_tokens=16, **settings):
+    runner = IntegerRunner(block_tokens)
+    return Driver(make_core(runner, block_tokens=block_tokens, **settings)), runner
+
+
+def test_a_hit_skips_its_prefill():
+    driver, runner = engine()
+    assert [driver.run([5] * 100).cached_tokens for _ in range(2)] == [0, 96]
+    assert runner.steps == [[100], [4]]
+
+
+def test_without_prefix_caching_nothing_is_kept_or_published():
+    driver, runner = engine(prefix_caching=False)
+    assert [driver.run([5] * 100).cached_tokens for _ in range(2)] == [0, 0]
+    assert (runner.computed_tokens, driver.events, driver.core.cache.pool.used_blocks) == (200, [], 0)
+
+
+def test_generated_tokens_are_cached_except_the_last_one_which_has_no_kv():
+    for max_tokens, expected in ((12, 16), (13, 32)):
+        driver, _ = engine()
+        answer = driver.run([5] * 20, max_tokens).token_ids
+        assert driver.run([5] * 20 + answer + [6] * 5).cached_tokens == expected
+
+
+def test_a_long_prompt_runs_in_chunks_beside_running_sequences():
+    driver, runner = engine(step_tokens=40)
+    driver.submit([5] * 10, 6)
+    driver.step()
+    driver.run([6] * 100)
+    assert runner.steps == [[10], [1, 39], [1, 39], [1, 22], [1], [1]]
+
+
+def test_running_sequences_share_the_blocks_of_their_prefix():
+    driver, _ = engine()
+    driver.run([5] * 65)
+    for tail in range(8):
+        driver.submit([5] * 64 + [10 + tail], 5)
+    assert driver.step().gauges.pinned_tokens == 64 + 8 * 16
+
+
+def test_a_recomputed_last_block_is_merged_with_the_cached_one():
+    driver, _ = engine()
+    assert [driver.run([5] * 32).cached_tokens for _ in range(3)] == [0, 16, 16]
+    assert (len(driver.events), driver.core.cache.pool.used_blocks) == (2, 2)
+
+
+def test_eviction_takes_the_least_recently_used_prefix_from_its_tail():
+    driver, _ = engine(blocks=9)
+    a, b = [5] * 65, [6] * 65
+    for prompt in (a, b, a, [7] * 33):
+        driver.run(prompt)
+    assert [driver.run(prompt).cached_tokens for prompt in (a, b)] == [64, 32]
+
+
+def test_a_prompt_waits_for_a_prefix_that_is_being_computed_and_counts_it():
+    driver, runner = engine()
+    first, second, unrelated = (driver.submit(p) for p in ([5] * 70, [5] * 64 + [6] * 6, [7] * 20))
+    driver.finish()
+    assert [result.cached_tokens for result in (first, second, unrelated)] == [0, 64, 0]
+    assert runner.steps == [[70, 20], [6]]
+
+
+def test_a_prompt_stops_waiting_when_the_one_ahead_is_cancelled():
+    driver, _ = engine(step_tokens=40)
+    driver.submit([5] * 100)
+    second = driver.submit([5] * 100)
+    driver.step()
+    driver.core.cancel(0, 0)
+    driver.finish()
+    assert (second.cached_tokens, second.finish_reason) == (32, "length")
+
+
+def test_samples_share_their_prompt_without_counting_it():
+    driver, runner = engine()
+    assert driver.run([5] * 65, n=4).cached_tokens == 0
+    assert runner.computed_tokens == 65 + 3
+    assert driver.run([5] * 65, n=4).cached_tokens == 64
+
+
+def test_preemption_changes_neither_the_count_nor_the_output():
+    driver, _ = engine(blocks=12)
+    prompt = [5] * 32 + [6] * 68
+    driver.run([5] * 33)
+    driver.submit([7] * 40, 60)
+    victim = driver.submit(prompt, 40)
+    driver.finish()
+    assert driver.core.scheduler.preemptions > 0
+    assert (victim.cached_tokens, victim.token_ids) == (32, continuation(prompt, 40))
+
+
+def test_cache_keys_keep_equal_prompts_apart():
+    driver, _ = engine()
+    assert [driver.run([5] * 40, cache_key=key).cached_tokens for key in ("", "x", "y", "x", "")] == [0, 0, 0, 32, 32]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_traffic_reads_only_its_own_kv_and_leaks_no_block(seed):
+    rng = random.Random(seed)
+    driver, _ = engine(block_tokens=4, blocks=rng.randint(11, 30), step_tokens=rng.choice([3, 8, 64]))
+    expected = {}
+    for job_id in range(60):
+        prompt = [300] * rng.randint(0, 20) + rng.choices([300, 301, 302], k=rng.randint(1, 8))
+        max_tokens, n = rng.randint(1, 14), rng.choice([1, 1, 3])
+        driver.submit(prompt, max_tokens, n=n)
+        expected[job_id] = dict.fromkeys(range(n), continuation(prompt, max_tokens))
+        for _ in range(rng.randint(0, 6)):
+            driver.step()
+        if rng.random() < 0.2:
+            driver.core.cancel(0, cancelled := rng.choice(list(expected)))
+            del expected[cancelled]
+    driver.finish()
+
+    assert {job_id: driver.results[job_id].samples for job_id in expected} == expected
+    assert not any(result.error or len(result.counts) > 1 for result in driver.results)
+    published = set()
+    for event in driver.events:
+        assert (event.digest not in published) == isinstance(event, BlockStored)
+        published ^= {event.digest}
+    pool = driver.core.cache.pool
+    assert len(published) == pool.used_blocks
+    assert all(pool.find((0, digest)) is not None for digest in published)

@@ -1,0 +1,85 @@
+"""SmolLM2 in float32 gives the greedy tokens of plain transformers, whatever the cache has been through."""
+
+import pytest
+import transformers
+
+from tests.support.engines import Driver, make_core
+from tests.support.models import SMOL
+from tests.workers.engine.reference import Reference
+from warmroute_proto.checkpoint import Checkpoint
+from warmroute_workers.config import EngineConfig
+from warmroute_workers.engine.runner import TorchRunner
+
+TOKENS = 16
+SHARED = (
+    "The lighthouse stood at the end of a long stone pier. Every evening its keeper climbed two hundred steps, "
+    "cleaned the great lens, wound the clockwork and wrote the weather in a book. "
+)
+TEXTS = [
+    SHARED + "One night in November a fishing boat failed to come home, and",
+    SHARED + "His daughter wanted to know how the light could be seen so far away. He said",
+    "def fibonacci(n):\n    if n < 2:\n        return n\n",
+    "Paris",
+]
+
+
+@pytest.fixture(scope="module")
+def runner(device):
+    config = EngineConfig(SMOL, device=device, dtype="float32", cache_tokens=1024)
+    return TorchRunner(Checkpoint.open(SMOL, weights=True), config)
+
+
+@pytest.fixture(scope="module")
+def reference(device):
+    return Reference(SMOL, device)
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)(TEXTS).input_ids
+
+
+def test_cold_and_warm(runner, reference, prompts):
+    driver = Driver(make_core(runner, blocks=64))
+    for prompt, cached_tokens in ((prompts[0], 0), (prompts[0], 48), (prompts[1], 32)):
+        result = driver.run(prompt, TOKENS)
+        assert (result.cached_tokens, result.token_ids) == (cached_tokens, reference.greedy(prompt, TOKENS))
+
+
+def test_a_batch_that_mixes_decoding_with_cold_warm_and_chunked_prefill(runner, reference, prompts):
+    driver = Driver(make_core(runner, blocks=64, step_tokens=24))
+    results = []
+    for prompt in reversed(prompts):
+        results.append(driver.submit(prompt, TOKENS))
+        driver.step()
+    driver.finish()
+    assert [result.cached_tokens for result in results] == [0, 0, 0, 32]
+    assert [result.token_ids for result in results] == [reference.greedy(p, TOKENS) for p in reversed(prompts)]
+
+
+def test_after_eviction(runner, reference, prompts):
+    driver = Driver(make_core(runner, blocks=5))
+    driver.run(prompts[0])
+    for evicting_tokens, cached_tokens in ((60, 16), (79, 0)):
+        driver.run([100 + evicting_tokens] * evicting_tokens)
+        result = driver.run(prompts[0], TOKENS)
+        assert (result.cached_tokens, result.token_ids) == (cached_tokens, reference.greedy(prompts[0], TOKENS))
+
+
+def test_after_preemption(runner, reference, prompts):
+    driver = Driver(make_core(runner, blocks=8))
+    results = [driver.submit(prompt, TOKENS) for prompt in prompts[:3]]
+    driver.finish()
+    assert driver.core.scheduler.preemptions > 0
+    assert [result.token_ids for result in results] == [reference.greedy(p, TOKENS) for p in prompts[:3]]
+
+
+def test_a_seed_gives_the_same_tokens_cold_warm_and_in_a_batch(runner, prompts):
+    driver = Driver(make_core(runner, blocks=64))
+    sampling = {"temperature": 0.9, "top_p": 0.95, "seed": 11}
+    cold = driver.run(prompts[0], TOKENS, **sampling).token_ids
+    other_seed = driver.submit(prompts[0], TOKENS, **{**sampling, "seed": 12})
+    driver.submit(prompts[2], TOKENS)
+    warm = driver.run(prompts[0], TOKENS, n=2, **sampling).samples
+    assert warm[0] == cold
+    assert cold not in (warm[1], other_seed.token_ids)

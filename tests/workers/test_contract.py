@@ -1,0 +1,134 @@
+"""What every kind of worker must do, seen through the worker protocol and the index."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import asynccontextmanager
+
+import pytest
+
+from tests.support.cluster import prompt
+from tests.support.models import write_checkpoint
+from tests.support.waiting import until
+from warmroute_index.store import IndexStore
+from warmroute_proto.jobs import Load, Sample, Sampling
+from warmroute_proto.token_ids import pack_ids
+from warmroute_router.link import open_link
+from warmroute_router.matching import hash_prompt
+from warmroute_router.request import Prompt
+
+
+@pytest.fixture(scope="module", params=["simulated", "torch"])
+def engine(request, tmp_path_factory):
+    if request.param == "simulated":
+        return {}
+    return {"simulated": False, "device": "cpu", "model": write_checkpoint(tmp_path_factory.mktemp("llama"))}
+
+
+@pytest.fixture
+async def worker(cluster, engine):
+    return await cluster.add_worker("w", **engine)
+
+
+class Job:
+    def __init__(self, link, token_ids, max_tokens, samples, sampling):
+        self.prompt = Prompt(pack_ids(token_ids), Sampling(max_tokens, **sampling))
+        self.counts, self.error = [], None
+        self.token_ids, self.finish_reasons = defaultdict(list), {}
+        self._samples = len(samples)
+        self.ended = asyncio.Event()
+        self.id = link.submit(self.prompt, samples, self)
+
+    def on_update(self, update):
+        self.counts += [update.count.cached_tokens] if update.count else []
+        self.error = update.error
+        for delta in update.deltas:
+            self.token_ids[delta.sample] += delta.token_ids
+            if delta.finish_reason:
+                self.finish_reasons[delta.sample] = delta.finish_reason
+        if self.error or len(self.finish_reasons) == self._samples:
+            self.ended.set()
+
+
+class Peer:
+    def __init__(self, link):
+        self.link, self.report = link, link.first_report
+
+    def submit(self, token_ids, max_tokens=4, samples=None, **sampling):
+        return Job(self.link, token_ids, max_tokens, samples or (Sample(0),), sampling)
+
+    async def run(self, *arguments, **options):
+        job = self.submit(*arguments, **options)
+        await job.ended.wait()
+        return job
+
+
+@asynccontextmanager
+async def connect(worker):
+    async with open_link(worker.member.address) as link:
+        peer = Peer(link)
+        pump = asyncio.create_task(link.pump(lambda report: setattr(peer, "report", report)))
+        yield peer
+        pump.cancel()
+
+
+async def test_a_repeat_is_counted_once_and_gives_the_same_tokens(worker):
+    async with connect(worker) as peer:
+        assert peer.link.member == worker.member
+        cold, warm = [await peer.run(prompt(0, 65), samples=(Sample(0), Sample(1))) for _ in range(2)]
+    assert (cold.counts, warm.counts) == ([0], [64])
+    assert cold.token_ids == warm.token_ids
+    assert [len(token_ids) for token_ids in cold.token_ids.values()] == [4, 4]
+    assert cold.finish_reasons == {0: "length", 1: "length"}
+
+
+async def test_a_job_ends_only_once_its_blocks_are_in_the_index(worker, cluster, monkeypatch):
+    write = IndexStore.write
+
+    async def slow_write(*arguments):
+        await asyncio.sleep(0.1)
+        await write(*arguments)
+
+    monkeypatch.setattr(IndexStore, "write", slow_write)
+    store = IndexStore(cluster.redis.url, "test")
+    async with connect(worker) as peer:
+        job = await peer.run(prompt(0, 70), 1)
+        (keys,) = hash_prompt(job.prompt, [worker.member.layout]).values()
+        assert await store.lookup([keys]) == [{peer.report.worker_id: 4}]
+    await store.close()
+
+
+async def test_a_seeded_sample_resumes_from_its_delivered_tokens(worker):
+    async with connect(worker) as peer:
+        whole = (await peer.run(prompt(0, 20), 12, (Sample(3),), temperature=1.0, seed=5)).token_ids[3]
+        rest = await peer.run(prompt(0, 20), 12, (Sample(3, pack_ids(whole[:7])),), temperature=1.0, seed=5)
+    assert rest.token_ids == {3: whole[7:]}
+
+
+async def test_a_refusal_is_typed_and_the_stream_goes_on(worker):
+    async with connect(worker) as peer:
+        assert (await peer.run([10**6])).error.code == "INVALID_ARGUMENT"
+        assert (await peer.run([5])).error is None
+
+
+@pytest.mark.parametrize("ending", ["cancel", "broken stream"])
+async def test_other_routers_see_load_come_and_go(worker, ending):
+    async with connect(worker) as observer:
+        async with connect(worker) as peer:
+            job = peer.submit(prompt(0, 100), 10**6)
+            await until(lambda: observer.report.others == Load(1, 0, 100))
+            worker.gate.close()
+            assert peer.report.others == Load()
+            await until(lambda: worker.gate.is_blocking)
+            if ending == "cancel":
+                peer.link.forget(job.id, cancel=True)
+                worker.gate.open()
+                await until(lambda: worker.is_idle)
+        worker.gate.open()
+        await until(lambda: observer.report.others == Load() and observer.report.gauges.pinned_tokens == 0)
+    assert worker.gate.steps < 1500, "the job ran to the end of the context"
+
+
+async def test_routers_learn_the_new_id_after_a_flush(worker, cluster):
+    async with connect(worker) as peer:
+        cluster.redis.client.flushall()
+        await until(lambda: peer.report.worker_id != peer.link.first_report.worker_id)

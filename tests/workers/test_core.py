@@ -1,0 +1,72 @@
+import pytest
+
+from tests.support.engines import DETOKENIZER, Driver, make_core
+from warmroute_proto.errors import EngineError, InvalidRequestError
+from warmroute_proto.jobs import Load, Sample
+from warmroute_proto.token_ids import pack_ids
+from warmroute_workers.cache.sequence import Chunk, Sequence
+from warmroute_workers.simulated import TimeModel
+
+PROMPT = list(range(300, 340))
+
+
+@pytest.fixture
+def driver():
+    return Driver(make_core())
+
+
+def test_a_stop_token_ends_the_output_and_adds_no_text(driver):
+    free = driver.run(PROMPT, 8).token_ids
+    result = driver.run(PROMPT, 8, stop_token_ids=(free[3],))
+    assert (result.token_ids, result.text, result.finish_reason) == (free[:4], DETOKENIZER(free[:3]), "stop")
+
+
+@pytest.mark.parametrize("max_tokens", [4, 8])
+def test_a_stop_string_ends_the_output_also_on_its_last_allowed_token(driver, max_tokens):
+    free = driver.run(PROMPT, 8).token_ids
+    result = driver.run(PROMPT, max_tokens, stop=(DETOKENIZER(free[2:4]),))
+    assert (result.token_ids, result.text, result.finish_reason) == (free[:4], DETOKENIZER(free[:2]), "stop")
+
+
+@pytest.mark.parametrize("limit", [{"context_tokens": 48}, {"blocks": 3}])
+def test_output_ends_where_the_context_or_the_cache_is_full(limit):
+    result = Driver(make_core(**limit)).run(PROMPT, 1000)
+    assert (len(result.token_ids), result.finish_reason) == (8, "length")
+
+
+def test_a_resumed_sample_goes_on_as_if_it_had_never_moved(driver):
+    whole = driver.run(PROMPT, 30, n=2, temperature=1.0, seed=7).samples
+    assert whole[0] != whole[1]
+    samples = (Sample(0, pack_ids(whole[0][:20])), Sample(1, pack_ids(whole[1][:3])))
+    resumed = Driver(make_core()).run(PROMPT, 30, samples=samples, temperature=1.0, seed=7).samples
+    assert resumed == {0: whole[0][20:], 1: whole[1][3:]}
+
+
+@pytest.mark.parametrize("prompt", [[], [2000], [5] * 4096], ids=["empty", "unknown id", "too long"])
+def test_a_job_that_cannot_run_is_refused_alone(driver, prompt):
+    bad, good = driver.submit(prompt), driver.run(PROMPT)
+    assert isinstance(bad.error, InvalidRequestError)
+    assert good.finish_reason == "length"
+
+
+def test_a_failed_step_fails_its_jobs_and_caches_nothing(driver, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(driver.core.runner, "run", lambda _: 1 / 0)
+        failed = driver.run(PROMPT, n=3)
+    assert isinstance(failed.error, EngineError)
+    assert driver.run(PROMPT).cached_tokens == 0
+
+
+def test_load_counts_only_the_prefill_that_is_left():
+    driver = Driver(make_core(step_tokens=16))
+    driver.run(PROMPT)
+    driver.submit([*PROMPT[:32], *[5] * 28], 3, n=2)
+    assert driver.core.take_progress().loads == {0: Load(2, 28, 120)}
+    assert [driver.step().loads[0].prefill_tokens for _ in range(3)] == [12, 0, 0]
+
+
+def test_the_time_model_adds_up_its_terms():
+    sequence = Sequence([0] * 1001, 1000, None, None)
+    model = TimeModel(step_seconds=1e9, prefill_token_seconds=1e6, prefill_pair_seconds=1, decode_context_seconds=1e-4)
+    seconds = model.seconds([Chunk(sequence, 10, 13), Chunk(sequence, 1000, 1001)])
+    assert seconds == pytest.approx(1e9 + 3e6 + (10 + 11 + 12) + 0.1001, abs=1e-5)

@@ -1,0 +1,29 @@
+import pytest
+
+from warmroute_proto.errors import StartError
+from warmroute_workers.config import EngineConfig, PoolConfig, WorkerConfig
+from warmroute_workers.pool_plan import plan_pool
+
+
+def plan(gpus, workers=None, **engine):
+    planned = plan_pool(PoolConfig(WorkerConfig(EngineConfig("m", **engine), "", "c"), workers), gpus, cores=8)
+    assert [worker.config.name for worker in planned] == [f"worker-{number}" for number in range(len(planned))]
+    return [(w.config.engine.device, w.gpus, w.config.engine.memory_share, w.config.engine.threads) for w in planned]
+
+
+def test_each_gpu_gets_a_worker():
+    assert plan(gpus=4) == [("cuda", 1, 1, 2)] * 4
+
+
+def test_more_workers_than_gpus_share_them():
+    assert plan(gpus=1, workers=3) == [("cuda", 0.3333, 1 / 3, 2)] * 3
+
+
+@pytest.mark.parametrize(("gpus", "engine"), [(0, {}), (4, {"device": "cpu"}), (4, {"simulated": True})])
+def test_workers_without_a_gpu_split_the_cores_and_the_memory(gpus, engine):
+    assert plan(gpus, **engine) == [("cpu", 0, 0.5, 4)] * 2
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error():
+    with pytest.raises(StartError, match="--device cuda"):
+        plan(gpus=0, device="cuda")
