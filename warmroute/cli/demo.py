@@ -20,12 +20,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHE_TOKENS = 4096
 _ANSWER_TOKENS = 24
 _QUESTIONS = (
-    ("library", "How many books may a member borrow at a time?"),
-    ("ferry", "How long does the crossing take?"),
+    ("library", "What does membership cost?"),
     ("ferry", "Where are tickets sold?"),
-    ("library", "How long can books be kept?"),
-    ("library", "When does the library open?"),
-    ("ferry", "How many cars fit on the lower deck?"),
+    ("ferry", "How long is a return ticket valid?"),
+    ("library", "When are donated books accepted?"),
+    ("library", "How many computers are on the ground floor?"),
+    ("ferry", "Is smoking allowed?"),
 )
 _JOINT_QUESTIONS = (("library", "Where is food allowed?"), ("ferry", "What does the cafe sell?"))
 
@@ -82,7 +82,7 @@ async def _show(client: AsyncClient, as_json: bool) -> None:
 
 async def _ask(client: AsyncClient, document: str, question: str) -> _Answer:
     started, arrivals, chunks = time.perf_counter(), [], []
-    async for chunk in client.stream(_prompt(document, question), max_tokens=_ANSWER_TOKENS, temperature=0, stop="\n"):
+    async for chunk in client.stream(_prompt(document, question), max_tokens=_ANSWER_TOKENS, temperature=0, stop="."):
         arrivals.append(time.perf_counter() - started)
         chunks.append(chunk)
     text = "".join(choice.text for chunk in chunks for choice in chunk.choices)

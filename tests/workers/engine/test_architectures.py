@@ -104,9 +104,11 @@ def test_the_stock_decoder_gives_the_same_logits(variant, device, tmp_path, monk
     test_logits_equal_plain_transformers(variant, device, tmp_path)
 
 
-def test_decoding_in_many_small_gathers_gives_the_same_logits(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("variant", ["llama", "mistral with a window"])
+def test_small_gathers_and_tiles_give_the_same_logits(variant, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner_module, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
     monkeypatch.setattr(runner_module, "_GATHER_BYTES", {"cpu": 20_000, "cuda": 20_000})
-    test_logits_equal_plain_transformers("llama", device, tmp_path)
+    test_logits_equal_plain_transformers(variant, device, tmp_path)
 
 
 def test_garbage_in_unwritten_slots_never_reaches_the_output(device, tmp_path):

@@ -20,11 +20,15 @@ Slots = NDArray[np.int64]
 
 
 class KvCache:
-    def __init__(self, storage: Tensor, block_tokens: int, gather_slots: int) -> None:
-        """`storage` is [layer, slot, key or value, head, dimension]. Decoding gathers `gather_slots` at a time."""
+    def __init__(self, storage: Tensor, block_tokens: int, gather_slots: int, tile_tokens: int) -> None:
+        """`storage` is [layer, slot, key or value, head, dimension].
+
+        Decoding gathers `gather_slots` at a time, and prefill attends for `tile_tokens` queries at a time.
+        """
         self.layers = storage.unbind()
         self.block_tokens = block_tokens
         self.gather_slots = gather_slots
+        self.tile_tokens = tile_tokens
         self.device, self.dtype = storage.device, storage.dtype
         self._scratch = storage.new_empty((gather_slots, *storage.shape[2:]))
 
@@ -87,13 +91,14 @@ class PagedStep:
         plan: list[_Decode | _Prefill] = []
         decodes: list[tuple[int, Slots]] = []
         for chunk, slots, row in zip(self._chunks, self._slots, self._first_rows, strict=False):
-            first_seen = max(0, chunk.start - window + 1) if window else 0
             if chunk.end - chunk.start == 1:
-                decodes.append((row, slots[first_seen:]))
-            else:
-                rows = slice(row, row + chunk.end - chunk.start)
-                mask = self._prefill_mask(chunk, first_seen, window)
-                plan.append(_Prefill(rows, self._to_device(slots[first_seen:]), mask))
+                decodes.append((row, slots[_first_seen(chunk.start, window) :]))
+                continue
+            for start in range(chunk.start, chunk.end, self._cache.tile_tokens):
+                end, first_row = min(start + self._cache.tile_tokens, chunk.end), row + start - chunk.start
+                seen = self._to_device(slots[_first_seen(start, window) : end])
+                rows = slice(first_row, first_row + end - start)
+                plan.append(_Prefill(rows, seen, self._prefill_mask(start, end, window)))
 
         # Longest first, so that a batch ends where padding would more than double a context.
         decodes.sort(key=lambda decode: -len(decode[1]))
@@ -117,11 +122,11 @@ class PagedStep:
         selector = slice(rows[0], rows[-1] + 1) if is_run else self._to_device(np.array(rows))
         return _Decode(selector, len(batch), self._to_device(padded.ravel()), mask)
 
-    def _prefill_mask(self, chunk: Chunk, first_seen: int, window: int | None) -> Tensor | None:
-        if chunk.start == 0 and (window is None or chunk.end <= window):
+    def _prefill_mask(self, start: int, end: int, window: int | None) -> Tensor | None:
+        if start == 0 and (window is None or end <= window):
             return None
-        queries = torch.arange(chunk.start, chunk.end, device=self._cache.device)[:, None]
-        keys = torch.arange(first_seen, chunk.end, device=self._cache.device)
+        queries = torch.arange(start, end, device=self._cache.device)[:, None]
+        keys = torch.arange(_first_seen(start, window), end, device=self._cache.device)
         hidden = keys > queries
         return self._additive_mask(hidden | (keys <= queries - window) if window else hidden)
 
@@ -149,6 +154,10 @@ def paged_attention(
     assert isinstance(layer, int)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return paged_step.attend(layer, query, torch.stack((key, value), dim=1), scaling, sliding_window)[None], None
+
+
+def _first_seen(position: int, window: int | None) -> int:
+    return max(0, position - window + 1) if window else 0
 
 
 def _decode(query: Tensor, context: Tensor, part: _Decode, scale: float) -> Tensor:

@@ -20,6 +20,9 @@ _LIMITS = {"cpu": StepLimits(tokens=512, sequences=64), "cuda": StepLimits(token
 # A CPU should attend to gathered KV while it is still in the processor's cache. A GPU wants few, large calls.
 _GATHER_BYTES = {"cpu": 4 * 2**20, "cuda": 512 * 2**20}
 
+# The kernel computes what a mask hides too, so short tiles of queries waste less.
+_TILE_TOKENS = {"cpu": 256, "cuda": 2048}
+
 
 class TorchRunner:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
@@ -39,7 +42,7 @@ class TorchRunner:
         shape = (self._model.layers, self.total_blocks * config.block_tokens, *slot_shape)
         storage = devices.allocate(shape, self._dtype, self.device)
         gather_slots = max(1, _GATHER_BYTES[self.device.type] // self._slot_bytes)
-        self._cache = KvCache(storage, config.block_tokens, gather_slots)
+        self._cache = KvCache(storage, config.block_tokens, gather_slots, _TILE_TOKENS[self.device.type])
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
         sampled = [chunk.sequence for chunk in chunks if chunk.reaches_end]
