@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NewType, Self
 
 import msgspec
@@ -19,6 +20,20 @@ def new_worker_id() -> WorkerId:
     return WorkerId(secrets.token_bytes(WORKER_ID_BYTES))
 
 
+class Capability(StrEnum):
+    """What not every kind of worker can do."""
+
+    LOGPROBS = "logprobs"
+    GRAMMAR = "grammar"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    digest: str
+    """Of its weights and settings. This, and not the name, enters the block hashes."""
+
+
 @dataclass(frozen=True)
 class Member:
     name: str
@@ -34,11 +49,18 @@ class Member:
     prefix_caching: bool
     engine: str
     device: str
+    adapters: tuple[Adapter, ...] = ()
+    capabilities: frozenset[str] = frozenset()
+    """Values of `Capability`, kept as strings so that a newer worker's record stays readable."""
 
     @property
     def max_sequence_tokens(self) -> int:
         """The longest prompt plus output that the worker can run."""
         return min(self.context_tokens, self.cache_tokens)
+
+    def adapter_digest(self, name: str) -> str | None:
+        """Empty for the base model, whose name here is empty too, and None for an adapter that the worker lacks."""
+        return next((adapter.digest for adapter in self.adapters if adapter.name == name), None) if name else ""
 
     def describe(self) -> str:
         where = "simulated, so its output means nothing" if self.engine == "simulated" else f"on {self.device}"

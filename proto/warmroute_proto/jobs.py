@@ -11,12 +11,26 @@ class Sampling:
     """Fully resolved: workers apply no defaults, and the router has put EOS among the stop tokens."""
 
     max_tokens: int
+    """With 0 the prompt still runs, and each sample ends with an empty delta."""
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    presence_penalty: float = 0.0
+    """Taken off the logit of each token that is in the output so far."""
+    frequency_penalty: float = 0.0
+    """Taken off once for each time that a token is in the output so far."""
+    repetition_penalty: float = 1.0
+    """Divides positive logits, and multiplies negative ones, of tokens in the prompt or the output."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    """How many of the likeliest tokens to list beside each token's logprob. None asks for no logprobs."""
+    grammar: str = ""
+    """An llguidance grammar for the output. Once it allows nothing more, the sample ends with "stop"."""
+    keep_special_tokens: bool = False
+    """Whether special tokens show in the text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +48,13 @@ class Submit:
     sampling: Sampling
     samples: tuple[Sample, ...] = (Sample(0),)
     cache_key: str = ""
+    adapter: str = ""
+    """The name of one of the worker's adapters. Its digest enters the block hashes."""
+    score_from: int | None = None
+    """Report logprobs for the prompt's tokens from this position, which is at least 1, to its end.
+
+    The token before it must run, so the hit is that of a prompt of `score_from` tokens.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +74,16 @@ class Count:
 
 
 @dataclass(frozen=True, slots=True)
+class Score:
+    """Logprobs at one position, from the model's own logits: before bias, penalties, grammar and temperature."""
+
+    logprob: float
+    """Of the token that stands there."""
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest token ids with their logprobs, best first."""
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
     """New output of one sample. A token is sent only once its text is final, so any cut can be resumed."""
 
@@ -60,6 +91,8 @@ class Delta:
     token_ids: tuple[int, ...]
     text: str
     finish_reason: str | None = None
+    scores: tuple[Score, ...] = ()
+    """One for each token, if logprobs were asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +103,8 @@ class Update:
     count: Count | None = None
     deltas: tuple[Delta, ...] = ()
     error: ServingError | None = None
+    prompt_scores: tuple[Score, ...] = ()
+    """For the next prompt tokens from `score_from` on: each once, in order, and all before the first delta."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,7 @@
 """Converts the values in `jobs` to and from the messages of worker.proto."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from warmroute_proto.errors import error_from_code
@@ -13,6 +15,7 @@ from warmroute_proto.jobs import (
     Report,
     Sample,
     Sampling,
+    Score,
     Submit,
     Update,
 )
@@ -21,8 +24,11 @@ from warmroute_proto.v1 import worker_pb2 as pb
 
 
 def encode_command(command: Command) -> pb.Command:
+    if isinstance(command, Cancel):
+        return pb.Command(cancel=pb.Cancel(job_id=command.job_id))
     fields = msgspec.to_builtins(command, builtin_types=(bytes,))
-    return pb.Command(submit=fields) if isinstance(command, Submit) else pb.Command(cancel=fields)
+    fields["sampling"]["logit_bias"] = dict(command.sampling.logit_bias)
+    return pb.Command(submit=fields)
 
 
 def decode_command(message: pb.Command) -> Command:
@@ -40,9 +46,18 @@ def decode_command(message: pb.Command) -> Command:
             seed=sampling.seed,
             stop=tuple(sampling.stop),
             stop_token_ids=tuple(sampling.stop_token_ids),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            logit_bias=tuple(sorted(sampling.logit_bias.items())),
+            logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+            grammar=sampling.grammar,
+            keep_special_tokens=sampling.keep_special_tokens,
         ),
         samples=tuple(Sample(sample.index, sample.delivered) for sample in submit.samples),
         cache_key=submit.cache_key,
+        adapter=submit.adapter,
+        score_from=submit.score_from if submit.HasField("score_from") else None,
     )
 
 
@@ -50,11 +65,9 @@ def encode_update(update: Update) -> pb.Update:
     return pb.Update(
         job_id=update.job_id,
         count=pb.Count(cached_tokens=update.count.cached_tokens) if update.count else None,
-        deltas=[
-            pb.Delta(sample=d.sample, token_ids=pack_ids(d.token_ids), text=d.text, finish_reason=d.finish_reason)
-            for d in update.deltas
-        ],
+        deltas=[_encode_delta(delta) for delta in update.deltas],
         error=pb.Error(code=update.error.code, message=str(update.error)) if update.error else None,
+        prompt_scores=_encode_scores(update.prompt_scores),
     )
 
 
@@ -65,8 +78,9 @@ def decode_update(message: pb.Update) -> Update:
     return Update(
         job_id=message.job_id,
         count=count,
-        deltas=tuple(Delta(d.sample, unpack_ids(d.token_ids), d.text, d.finish_reason or None) for d in message.deltas),
+        deltas=tuple(_decode_delta(delta) for delta in message.deltas),
         error=error_from_code(message.error.code, message.error.message) if message.HasField("error") else None,
+        prompt_scores=_decode_scores(message.prompt_scores),
     )
 
 
@@ -81,3 +95,29 @@ def decode_report(message: pb.Report) -> Report:
         others=Load(others.sequences, others.prefill_tokens, others.context_tokens),
         gauges=Gauges(gauges.used_tokens, gauges.pinned_tokens, gauges.prefill_tokens_per_second, gauges.preemptions),
     )
+
+
+def _encode_delta(delta: Delta) -> pb.Delta:
+    return pb.Delta(
+        sample=delta.sample,
+        token_ids=pack_ids(delta.token_ids),
+        text=delta.text,
+        finish_reason=delta.finish_reason,
+        scores=_encode_scores(delta.scores),
+    )
+
+
+def _decode_delta(message: pb.Delta) -> Delta:
+    token_ids, scores = unpack_ids(message.token_ids), _decode_scores(message.scores)
+    return Delta(message.sample, token_ids, message.text, message.finish_reason or None, scores)
+
+
+def _encode_scores(scores: Iterable[Score]) -> list[pb.Score]:
+    return [
+        pb.Score(logprob=s.logprob, top_ids=[token for token, _ in s.top], top_logprobs=[value for _, value in s.top])
+        for s in scores
+    ]
+
+
+def _decode_scores(messages: Iterable[pb.Score]) -> tuple[Score, ...]:
+    return tuple(Score(m.logprob, tuple(zip(m.top_ids, m.top_logprobs, strict=True))) for m in messages)

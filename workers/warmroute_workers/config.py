@@ -16,6 +16,8 @@ class EngineConfig:
     cache_tokens: int | None = None
     """None takes what the device's memory allows."""
     prefix_caching: bool = True
+    adapters: tuple[tuple[str, str], ...] = ()
+    """The name and the folder of each PEFT LoRA adapter."""
     memory_share: float = 1.0
     """The part of the device that is this worker's."""
     threads: int | None = None
