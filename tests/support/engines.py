@@ -3,29 +3,46 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tests.support.models import TOY_VOCAB_SIZE, toy_tokenizer
+from tests.support.models import TOY_EOS, TOY_VOCAB_SIZE, toy_tokenizer
 from warmroute_index.layout import Layout
 from warmroute_proto.jobs import Sample, Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
 from warmroute_workers.core import EngineCore
+from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.simulated import SimulatedRunner, TimeModel
 from warmroute_workers.text import Detokenizer
 
 DETOKENIZER = Detokenizer(toy_tokenizer())
+GRAMMARS = GrammarCompiler(toy_tokenizer(), TOY_VOCAB_SIZE, [TOY_EOS])
 
 
-def make_core(runner=None, *, blocks=256, block_tokens=16, step_tokens=512, prefix_caching=True, context_tokens=4096):
+def make_core(
+    runner=None,
+    *,
+    blocks=256,
+    block_tokens=16,
+    step_tokens=512,
+    prefix_caching=True,
+    context_tokens=4096,
+    detokenizer=DETOKENIZER,
+    grammars=GRAMMARS,
+    adapters=(),
+):
     runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, TimeModel(), elapse=lambda _: None)
     cache = CacheManager(Layout.full_attention(block_tokens), blocks, prefix_caching=prefix_caching)
-    return EngineCore(Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16))), runner, DETOKENIZER)
+    return EngineCore(
+        Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16))), runner, detokenizer, grammars, adapters
+    )
 
 
 @dataclass
 class Result:
     counts: list = field(default_factory=list)
     samples: dict = field(default_factory=lambda: defaultdict(list))
+    scores: dict = field(default_factory=lambda: defaultdict(list))
+    prompt_scores: list = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
     error: Exception | None = None
@@ -47,9 +64,17 @@ class Driver:
         self.results = []
         self.events = []
 
-    def submit(self, prompt, max_tokens=1, *, n=1, samples=None, cache_key="", **sampling):
+    def submit(self, prompt, max_tokens=1, *, n=1, samples=None, cache_key="", adapter="", score_from=None, **sampling):
         samples = samples or tuple(Sample(index) for index in range(n))
-        submit = Submit(len(self.results), pack_ids(prompt), Sampling(max_tokens, **sampling), samples, cache_key)
+        submit = Submit(
+            len(self.results),
+            pack_ids(prompt),
+            Sampling(max_tokens, **sampling),
+            samples,
+            cache_key,
+            adapter,
+            score_from,
+        )
         self.results.append(Result())
         self.core.submit(0, submit)
         return self.results[-1]
@@ -63,7 +88,11 @@ class Driver:
             assert not result.ended
             result.ended, result.error = ends_job, update.error
             result.counts += [update.count.cached_tokens] if update.count else []
+            assert not (update.prompt_scores and result.samples), "output overtook the prompt's scores"
+            result.prompt_scores += update.prompt_scores
             for delta in update.deltas:
+                assert len(delta.scores) in (0, len(delta.token_ids))
+                result.scores[delta.sample] += delta.scores
                 result.samples[delta.sample] += delta.token_ids
                 result.text += delta.text
                 result.finish_reason = delta.finish_reason

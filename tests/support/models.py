@@ -1,6 +1,7 @@
 """Small models made on the spot."""
 
 import json
+import warnings
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -64,4 +65,31 @@ def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", **set
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, saved_dtype)).save_pretrained(folder)
     toy_tokenizer().save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def write_adapter(folder, base_model, seed=0, *, strength=0.05, **lora_settings):
+    """A PEFT LoRA adapter for a folder or hub name. `strength` is the spread of its B factors, which PEFT zeroes."""
+    import peft
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.float32)
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora_settings}
+    torch.manual_seed(seed)
+    with warnings.catch_warnings(action="ignore"):  # PEFT remarks on Conv1D, tied weights and lm_head.
+        model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.normal_(std=strength)
+        # Left to decide this itself, PEFT would ask the hub about the base model.
+        model.save_pretrained(folder, save_embedding_layers="lm_head" in settings["target_modules"])
+    return str(folder)
+
+
+def write_simulated_adapter(folder, seed=0):
+    """Files that only a simulated worker takes for an adapter. Each seed gives another digest."""
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    (folder / "adapter_model.safetensors").write_text(f"weights {seed}")
     return str(folder)

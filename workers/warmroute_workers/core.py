@@ -4,16 +4,20 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.ledger import CacheEvent
+from warmroute_index.members import Adapter
 from warmroute_proto.errors import EngineError, InvalidRequestError, ServingError, one_line
-from warmroute_proto.jobs import Count, Delta, Gauges, Load, Sampling, Submit, Update
-from warmroute_proto.token_ids import count_ids, unpack_ids
+from warmroute_proto.jobs import Count, Delta, Gauges, Load, Sampling, Score, Submit, Update
+from warmroute_proto.token_ids import unpack_ids
 from warmroute_workers.cache.scheduler import Scheduler
 from warmroute_workers.cache.sequence import Chunk, Sequence, count_tokens
+from warmroute_workers.grammar import GrammarCompiler
+from warmroute_workers.job_checks import check_job
+from warmroute_workers.output import Output
 from warmroute_workers.text import Detokenizer, TextStream
 
 logger = logging.getLogger(__name__)
@@ -27,9 +31,10 @@ class Runner(Protocol):
 
     vocab_size: int
     context_tokens: int
+    capabilities: frozenset[str]
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
-        """Return each chunk's new tokens: none unless it reaches the end of its sequence."""
+        """Return each chunk's new tokens: none unless it `draws_token`. Scores are left with the sequences."""
 
 
 class Outgoing(NamedTuple):
@@ -54,8 +59,8 @@ class _Job:
     owner: int
     job_id: int
     prompt_tokens: int
-    unfinished: dict[Sequence, TextStream] = field(default_factory=dict)
-    prefill_tokens: int = 0
+    unfinished: dict[Sequence, Output]
+    prefill_tokens: int
     """What is left to compute of the prompt."""
     counted: bool = False
 
@@ -68,14 +73,19 @@ class EngineCore:
         scheduler: Scheduler,
         runner: Runner,
         detokenizer: Detokenizer,
+        grammars: GrammarCompiler,
+        adapters: tuple[Adapter, ...] = (),
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
         self.cache = scheduler.cache
         self.runner = runner
+        self.adapters = adapters
         self.cache_tokens = self.cache.as_tokens(self.cache.pool.total_blocks)
         self._max_sequence_tokens = min(runner.context_tokens, self.cache_tokens)
-        self._detokenizer = detokenizer
+        self._detokenizers = {False: detokenizer, True: detokenizer.keeping_special_tokens()}
+        self._grammars = grammars
+        self._adapter_digests = {"": ""} | {adapter.name: adapter.digest for adapter in adapters}
         self._clock = clock
         self._jobs: dict[tuple[int, int], _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
@@ -98,21 +108,26 @@ class EngineCore:
         self.cache.release(sequence)
 
     def submit(self, owner: int, submit: Submit) -> None:
-        prompt = unpack_ids(submit.prompt)
-        if problem := self._find_problem(owner, submit, prompt):
-            self._outgoing.append(Outgoing(owner, Update(submit.job_id, error=InvalidRequestError(problem)), True))
+        try:
+            if (owner, submit.job_id) in self._jobs:
+                raise InvalidRequestError(f"job {submit.job_id} is already running")
+            outputs = self._open_samples(submit)
+        except InvalidRequestError as error:
+            self._outgoing.append(Outgoing(owner, Update(submit.job_id, error=error), ends_job=True))
             return
-        job = self._jobs[owner, submit.job_id] = _Job(owner, submit.job_id, len(prompt))
-        encoding = packed_encoding(cache_key=submit.cache_key)
-        prompt_digests: list[bytes] = []
-        for sample in submit.samples:
-            token_ids = [*prompt, *unpack_ids(sample.delivered)]
-            sequence = Sequence(token_ids, len(prompt), encoding, submit.sampling, sample.index, list(prompt_digests))
-            if not job.unfinished:
-                job.prefill_tokens = len(token_ids) - self.cache.hit_tokens(sequence)
-                layout = self.cache.layout
-                prompt_digests = sequence.digests[: (len(prompt) - layout.lookahead_tokens) // layout.hash_unit_tokens]
-            job.unfinished[sequence] = TextStream(self._detokenizer, submit.sampling.stop)
+        first, *siblings = outputs
+        if submit.score_from is not None and submit.score_from < first.prompt_tokens:
+            first.score_from = submit.score_from
+        prefill_tokens = len(first.token_ids) - self.cache.hit_tokens(first)
+        layout = self.cache.layout
+        prompt_units = (first.prompt_tokens - layout.lookahead_tokens) // layout.hash_unit_tokens
+        for sibling in siblings:
+            sibling.digests = first.digests[:prompt_units]
+            sibling.scorer = None if first.score_from is None else first
+        job = self._jobs[owner, submit.job_id] = _Job(
+            owner, submit.job_id, first.prompt_tokens, outputs, prefill_tokens
+        )
+        for sequence in outputs:
             self._job_of[sequence] = job
             self.scheduler.add(sequence)
 
@@ -135,7 +150,8 @@ class EngineCore:
             new_tokens = self._run(chunks)
         except Exception as error:  # Such as running out of memory. Other jobs must still be served.
             logger.exception("a step failed")
-            self._fail(chunks, EngineError(f"the engine failed: {one_line(error)}"))
+            for job in dict.fromkeys(self._job_of[chunk.sequence] for chunk in chunks):
+                self._fail(job, EngineError(f"the engine failed: {one_line(error)}"))
         else:
             self._postprocess(chunks, new_tokens)
 
@@ -156,18 +172,22 @@ class EngineCore:
         loads = {owner: Load(*total) for owner, total in totals.items()}
         return Progress(outgoing, self.cache.take_events(), loads, gauges)
 
-    def _find_problem(self, owner: int, submit: Submit, prompt: tuple[int, ...]) -> str | None:
-        """Routers check their callers' input. This guards the other sequences of a step against a router."""
-        if (owner, submit.job_id) in self._jobs:
-            return f"job {submit.job_id} is already running"
-        if not prompt or not submit.samples:
-            return "a job needs a prompt and a sample"
-        if max(prompt) >= self.runner.vocab_size:
-            return f"token id {max(prompt)} is outside the vocabulary of {self.runner.vocab_size}"
-        longest = len(prompt) + max(count_ids(sample.delivered) for sample in submit.samples)
-        if longest >= self._max_sequence_tokens:
-            return f"{longest} tokens leave no room for output in {self._max_sequence_tokens}"
-        return None
+    def _open_samples(self, submit: Submit) -> dict[Sequence, Output]:
+        """Raises InvalidRequestError."""
+        prompt, sampling = unpack_ids(submit.prompt), submit.sampling
+        check_job(submit, prompt, self.runner.vocab_size, self._max_sequence_tokens, self.runner.capabilities)
+        adapter = self._adapter_digests.get(submit.adapter)
+        if adapter is None:
+            raise InvalidRequestError(f"adapter: this worker has none named {submit.adapter!r}")
+        encoding = packed_encoding(adapter=adapter, cache_key=submit.cache_key)
+        outputs = {}
+        for sample in submit.samples:
+            token_ids = [*prompt, *unpack_ids(sample.delivered)]
+            sequence = Sequence(token_ids, len(prompt), encoding, sampling, sample.index, adapter=adapter)
+            text = TextStream(self._detokenizers[sampling.keep_special_tokens], sampling.stop)
+            grammar = self._grammars.start(sampling.grammar, sampling.stop_token_ids) if sampling.grammar else None
+            outputs[sequence] = Output(sequence, text, grammar, self._max_sequence_tokens)
+        return outputs
 
     def _run(self, chunks: list[Chunk]) -> list[list[int]]:
         started = self._clock()
@@ -180,7 +200,9 @@ class EngineCore:
 
     def _postprocess(self, chunks: list[Chunk], new_tokens: list[list[int]]) -> None:
         counts: dict[_Job, Count] = {}
+        prompt_scores: dict[_Job, tuple[Score, ...]] = {}
         deltas: defaultdict[_Job, list[Delta]] = defaultdict(list)
+        errors: dict[_Job, ServingError] = {}
         for chunk, tokens in zip(chunks, new_tokens, strict=True):
             sequence, job = chunk.sequence, self._job_of[chunk.sequence]
             if not job.counted:
@@ -188,36 +210,24 @@ class EngineCore:
                 job.counted, counts[job] = True, Count(sequence.cached_tokens)
             if job.prefill_tokens:
                 job.prefill_tokens = len(sequence.token_ids) - chunk.end
-            delta = self._append(job, sequence, tokens)
+            if sequence.prompt_scores:
+                prompt_scores[job], sequence.prompt_scores = tuple(sequence.prompt_scores), []
+            delta = None
+            try:
+                if chunk.reaches_end:
+                    delta = job.unfinished[sequence].extend(tokens)
+            except InvalidRequestError as error:
+                errors[job] = error
             self.cache.advance(sequence, chunk.end)
-            if delta.token_ids:
+            if delta:
                 deltas[job].append(delta)
-            if delta.finish_reason:
-                self._retire(job, sequence)
-        for job in counts | deltas:
-            update = Update(job.job_id, counts.get(job), tuple(deltas[job]))
+                if delta.finish_reason:
+                    self._retire(job, sequence)
+        for job in counts | prompt_scores | deltas:
+            update = Update(job.job_id, counts.get(job), tuple(deltas[job]), prompt_scores=prompt_scores.get(job, ()))
             self._outgoing.append(Outgoing(job.owner, update, ends_job=not job.unfinished))
-
-    def _append(self, job: _Job, sequence: Sequence, tokens: list[int]) -> Delta:
-        stream, sampling = job.unfinished[sequence], sequence.sampling
-        released: list[int] = []
-        text, finish_reason = "", None
-        for token in tokens:
-            sequence.token_ids.append(token)
-            if token in sampling.stop_token_ids:
-                rest = stream.close()
-                return Delta(sequence.sample, (*released, *rest.token_ids, token), text + rest.text, "stop")
-            pieces = [stream.push(token)]
-            is_full = len(sequence.token_ids) == self._max_sequence_tokens
-            if stream.stopped or is_full or sequence.output_tokens >= sampling.max_tokens:
-                pieces.append(stream.close())
-                finish_reason = "stop" if stream.stopped else "length"
-            for piece in pieces:
-                released += piece.token_ids
-                text += piece.text
-            if finish_reason:
-                break
-        return Delta(sequence.sample, tuple(released), text, finish_reason)
+        for job, failure in errors.items():
+            self._fail(job, failure)
 
     def _retire(self, job: _Job, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -225,7 +235,6 @@ class EngineCore:
         if not job.unfinished:
             del self._jobs[job.owner, job.job_id]
 
-    def _fail(self, chunks: list[Chunk], error: ServingError) -> None:
-        for job in dict.fromkeys(self._job_of[chunk.sequence] for chunk in chunks):
-            self.cancel(job.owner, job.job_id)
-            self._outgoing.append(Outgoing(job.owner, Update(job.job_id, error=error), ends_job=True))
+    def _fail(self, job: _Job, error: ServingError) -> None:
+        self.cancel(job.owner, job.job_id)
+        self._outgoing.append(Outgoing(job.owner, Update(job.job_id, error=error), ends_job=True))

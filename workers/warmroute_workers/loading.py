@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from warmroute_index.layout import Layout
+from warmroute_index.members import Adapter
 from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_proto.errors import StartError, one_line
+from warmroute_workers.adapters import open_adapters
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.core import EngineCore, Runner
+from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.simulated import SimulatedRunner
 from warmroute_workers.text import Detokenizer
 
@@ -29,6 +32,7 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     """Raises StartError."""
     if config.cache_tokens is not None and config.cache_tokens < config.block_tokens:
         raise StartError(f"--kv-cache-tokens {config.cache_tokens} is less than one block of {config.block_tokens}")
+    adapter_files = open_adapters(config.adapters)
     checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
     tokenizer = checkpoint.load_tokenizer()
     runner: Runner
@@ -45,13 +49,15 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     else:
         from warmroute_workers.engine.runner import TorchRunner  # Only this kind of worker pays for torch.
 
-        runner = TorchRunner(checkpoint, config)
+        runner = TorchRunner(checkpoint, config, adapter_files)
         total_blocks = runner.total_blocks
         limits, kind, device, digest = runner.limits, "torch", str(runner.device), checkpoint.weights_digest()
 
     layout = Layout.full_attention(config.block_tokens)
     cache = CacheManager(layout, total_blocks, prefix_caching=config.prefix_caching)
-    core = EngineCore(Scheduler(cache, limits), runner, Detokenizer(tokenizer))
+    grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
+    adapters = tuple(Adapter(files.name, files.digest) for files in adapter_files)
+    core = EngineCore(Scheduler(cache, limits), runner, Detokenizer(tokenizer), grammars, adapters)
     try:
         core.warm_up()
     except Exception as error:

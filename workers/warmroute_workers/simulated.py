@@ -35,7 +35,9 @@ class TimeModel:
 
 
 class SimulatedRunner:
-    """Each token is a function of the context and, unless the sequence is greedy, of its random draw."""
+    """Each token is a function of the adapter, the context and, unless the sequence is greedy, its random draw."""
+
+    capabilities: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -52,10 +54,10 @@ class SimulatedRunner:
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
         self._elapse(self._time_model.seconds(chunks))
-        return [[self._next_token(chunk.sequence)] if chunk.reaches_end else [] for chunk in chunks]
+        return [[self._next_token(chunk.sequence)] if chunk.draws_token else [] for chunk in chunks]
 
     def _next_token(self, sequence: Sequence) -> int:
-        summed_tokens, checksum = self._checksums.get(sequence, (0, 0))
+        summed_tokens, checksum = self._checksums.get(sequence) or (0, zlib.crc32(sequence.adapter.encode()))
         checksum = zlib.crc32(pack_ids(sequence.token_ids[summed_tokens:]), checksum)
         self._checksums[sequence] = (len(sequence.token_ids), checksum)
         return (checksum + (draw_key(sequence) if sequence.sampling.temperature else 0)) % self.vocab_size

@@ -17,14 +17,18 @@ _MAX_CHARACTER_BYTES = 4
 class Detokenizer:
     """Decodes ids as the continuation of a text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, keep_special_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._skips_special_tokens = not keep_special_tokens
         # Some decoders strip the space in front of a first token. Behind another token it stays.
         self._lead_ids = tokenizer.encode("a", add_special_tokens=False).ids
-        self._lead_characters = len(tokenizer.decode(self._lead_ids))
+        self._lead_characters = len(tokenizer.decode(self._lead_ids, self._skips_special_tokens))
+
+    def keeping_special_tokens(self) -> "Detokenizer":
+        return Detokenizer(self._tokenizer, keep_special_tokens=True)
 
     def __call__(self, token_ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode([*self._lead_ids, *token_ids])
+        text: str = self._tokenizer.decode([*self._lead_ids, *token_ids], self._skips_special_tokens)
         return text[self._lead_characters :]
 
 

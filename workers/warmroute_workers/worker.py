@@ -79,4 +79,6 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, port: int) -> Member:
         prefix_caching=config.engine.prefix_caching,
         engine=engine.kind,
         device=engine.device,
+        adapters=engine.core.adapters,
+        capabilities=engine.core.runner.capabilities,
     )

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engines import Driver, make_core
 from warmroute_index.ledger import BlockStored
+from warmroute_proto.jobs import Score
 from warmroute_proto.token_ids import pack_ids
 
 
@@ -14,6 +15,7 @@ class IntegerRunner:
     """Keeps the whole prefix in each slot, and reads the whole context back as attention would."""
 
     vocab_size, context_tokens = 2000, 4096
+    capabilities = frozenset({"logprobs"})
 
     def __init__(self, block_tokens):
         self.block_tokens = block_tokens
@@ -28,7 +30,11 @@ class IntegerRunner:
         for chunk in chunks:
             if any(self.slots[self.slot(chunk, at)] != chunk.sequence.token_ids[: at + 1] for at in range(chunk.end)):
                 raise AssertionError("a sequence read KV that is not its own")
-        return [[next_token(chunk.sequence.token_ids)] if chunk.reaches_end else [] for chunk in chunks]
+        for chunk in chunks:
+            if positions := chunk.scored_positions:
+                assert chunk.start < positions[0], "a score needs logits that the step does not have"
+                chunk.sequence.add_prompt_scores([Score(-position) for position in positions])
+        return [[next_token(chunk.sequence.token_ids)] if chunk.draws_token else [] for chunk in chunks]
 
     def slot(self, chunk, at):
         return chunk.sequence.block_tables[0][at // self.block_tokens], at % self.block_tokens

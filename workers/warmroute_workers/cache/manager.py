@@ -33,7 +33,7 @@ class CacheManager:
         sequence.extend_digests(self.layout)
         return hit_tokens(
             self.layout,
-            len(sequence.token_ids),
+            sequence.hit_rule_tokens,
             lambda group, end: self.pool.find(self._name(sequence, group, end)) is not None,
         )
 

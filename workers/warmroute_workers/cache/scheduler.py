@@ -7,6 +7,7 @@ Rules:
 - A running sequence that needs a block and finds none preempts the youngest, which may be itself. That one
   returns to the head of the queue, and later resumes from whatever of its blocks is still cached.
 - A sequence whose next block is being computed for another one stays in the queue, and then hits that block.
+- While one sample scores its prompt, its siblings stay in the queue, so that no output overtakes the scores.
 """
 
 from collections import OrderedDict
@@ -69,6 +70,8 @@ class Scheduler:
         for sequence in self._waiting:
             if not budget or len(self._running) == self.limits.sequences:
                 break
+            if sequence.awaits_scorer:
+                continue
             hit = self.cache.hit_tokens(sequence)
             if self._hit_will_grow(sequence, hit, in_progress):
                 continue
@@ -107,5 +110,5 @@ class Scheduler:
         return (
             unit < len(sequence.digests)
             and sequence.digests[unit] in in_progress
-            and chain_hit_tokens(layout, len(sequence.token_ids), longer) > hit
+            and chain_hit_tokens(layout, sequence.hit_rule_tokens, longer) > hit
         )

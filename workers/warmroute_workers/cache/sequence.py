@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from warmroute_index.hashing import ROOT, Encoding, chain
 from warmroute_index.layout import Layout
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.jobs import Sampling, Score
 from warmroute_proto.token_ids import pack_ids
 
 
@@ -25,10 +25,39 @@ class Sequence:
     """How many tokens have KV in those blocks, whether it came from the cache or from running them."""
     cached_tokens: int | None = None
     """The hit at first admission. Preemption does not change it."""
+    adapter: str = ""
+    """The digest of its adapter, which `encoding` covers too."""
+    draws_tokens: bool = True
+    """False if only its prompt is to run."""
+    allowed_tokens: bytes | None = None
+    """Under a grammar, a little-endian bit mask of the ids that may be drawn next."""
+    score_from: int | None = None
+    """The first prompt position that has yet to be scored, if there is one."""
+    scorer: "Sequence | None" = None
+    """The sibling that scores the prompt for this sequence too."""
+    prompt_scores: list[Score] = field(default_factory=list)
+    """Those not yet sent. The runner adds to them."""
+    scores: list[Score] = field(default_factory=list)
+    """For the output tokens not yet sent, if logprobs were asked for. The runner adds to them."""
 
     @property
     def output_tokens(self) -> int:
         return len(self.token_ids) - self.prompt_tokens
+
+    @property
+    def hit_rule_tokens(self) -> int:
+        """The prompt length to give the hit rule. A score needs the logits of the token before it."""
+        return len(self.token_ids) if self.score_from is None else self.score_from
+
+    @property
+    def awaits_scorer(self) -> bool:
+        return self.scorer is not None and self.scorer.score_from is not None
+
+    def add_prompt_scores(self, scores: list[Score]) -> None:
+        assert self.score_from is not None
+        self.prompt_scores += scores
+        position = self.score_from + len(scores)
+        self.score_from = position if position < self.prompt_tokens else None
 
     def extend_digests(self, layout: Layout) -> None:
         unit = layout.hash_unit_tokens
@@ -49,8 +78,21 @@ class Chunk:
 
     @property
     def reaches_end(self) -> bool:
-        """Whether the step draws a token for the sequence. Ask before that token is appended."""
+        """Ask before the step's token is appended."""
         return self.end == len(self.sequence.token_ids)
+
+    @property
+    def draws_token(self) -> bool:
+        """Whether the step draws a token for the sequence. Ask before that token is appended."""
+        return self.end == len(self.sequence.token_ids) and self.sequence.draws_tokens
+
+    @property
+    def scored_positions(self) -> range:
+        """The prompt positions, still without a score, that this chunk's logits predict."""
+        sequence = self.sequence
+        if sequence.score_from is None:
+            return range(0)
+        return range(sequence.score_from, min(self.end + 1, sequence.prompt_tokens))
 
 
 def count_tokens(chunks: Iterable[Chunk]) -> int:

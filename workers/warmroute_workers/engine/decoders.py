@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from warmroute_workers.engine.attention import PagedStep
-from warmroute_workers.engine.linear import fast_linear, replace_linears
+from warmroute_workers.engine.linear import MakeLinear, replace_linears
 
 
 class Decoder(Protocol):
@@ -18,8 +18,8 @@ class Decoder(Protocol):
 class StockDecoder:
     """Transformers' own forward pass. It fits any model whose attention goes through `AttentionInterface`."""
 
-    def __init__(self, body: nn.Module) -> None:
-        replace_linears(body)
+    def __init__(self, body: nn.Module, make_linear: MakeLinear) -> None:
+        replace_linears(body, make_linear)
         self._body = body
 
     def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep) -> Tensor:
@@ -37,11 +37,11 @@ class FusedDecoder:
 
     MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
-    def __init__(self, body: Any) -> None:
+    def __init__(self, body: Any, make_linear: MakeLinear) -> None:
         self._embed, self._rotary, self._norm = body.embed_tokens, body.rotary_emb, _Norm(body.norm)
         self._layers = []
         while len(body.layers):  # One at a time, so that no more than one layer's weights exist twice.
-            self._layers.append(_FusedLayer(body.layers.pop(0), body.config))
+            self._layers.append(_FusedLayer(body.layers.pop(0), body.config, make_linear))
 
     def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep) -> Tensor:
         hidden = self._embed(token_ids)
@@ -61,7 +61,7 @@ class _Norm:
 
 
 class _FusedLayer:
-    def __init__(self, layer: Any, config: Any) -> None:
+    def __init__(self, layer: Any, config: Any, make_linear: MakeLinear) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._number, self._scale, self._head_dimensions = (
             attention.layer_idx,
@@ -77,10 +77,10 @@ class _FusedLayer:
             _Norm(layer.input_layernorm),
             _Norm(layer.post_attention_layernorm),
         )
-        self._query_key_value = fast_linear(attention.q_proj, attention.k_proj, attention.v_proj).forward
-        self._attention_out = fast_linear(attention.o_proj).forward
-        self._gate_up = fast_linear(mlp.gate_proj, mlp.up_proj).forward
-        self._down = fast_linear(mlp.down_proj).forward
+        self._query_key_value = make_linear(attention.q_proj, attention.k_proj, attention.v_proj).forward
+        self._attention_out = make_linear(attention.o_proj).forward
+        self._gate_up = make_linear(mlp.gate_proj, mlp.up_proj).forward
+        self._down = make_linear(mlp.down_proj).forward
         self._activation = nn.SiLU(inplace=True).forward if config.hidden_act == "silu" else mlp.act_fn
 
     def update(self, hidden: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> None:

@@ -6,6 +6,7 @@ weights are private to torch and missing from some builds; the plain layer is th
 
 import math
 import os
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -83,9 +84,18 @@ class NarrowLinear(nn.Module):
         return math.ldexp(1.0, min(max(_FLOAT16_TOP_EXPONENT - exponent, 0), 32))
 
 
+class MakeLinear(Protocol):
+    def __call__(self, *layers: nn.Module) -> nn.Module:
+        """One layer whose output is that of `layers`, side by side."""
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D)
+
+
 def fast_linear(*layers: nn.Module) -> nn.Module:
     """One layer whose output is that of `layers`, side by side."""
-    weights = [_weight_of(layer) for layer in layers]
+    weights = [weight_of(layer) for layer in layers]
     biases = [layer.bias.data for layer in layers if isinstance(layer.bias, Tensor)]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases) if biases else None
@@ -98,14 +108,14 @@ def fast_linear(*layers: nn.Module) -> nn.Module:
     return PlainLinear(weight, bias)
 
 
-def replace_linears(module: nn.Module) -> None:
+def replace_linears(module: nn.Module, make_linear: MakeLinear) -> None:
     for parent in list(module.modules()):
         for name, child in list(parent.named_children()):
-            if type(child) in (nn.Linear, Conv1D):
-                setattr(parent, name, fast_linear(child))
+            if is_linear(child):
+                setattr(parent, name, make_linear(child))
 
 
-def _weight_of(layer: nn.Module) -> Tensor:
+def weight_of(layer: nn.Module) -> Tensor:
     """As [output, input]. GPT-2 keeps its weights the other way round."""
     weight = layer.get_parameter("weight").data
     return weight.T if isinstance(layer, Conv1D) else weight

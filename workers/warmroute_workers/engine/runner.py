@@ -1,17 +1,22 @@
-"""Runs one step of the model: packs the chunks into one row, and samples where a chunk reaches its end."""
+"""Runs one step of the model: packs the chunks into one row, scores prompts, and draws the next tokens."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import torch
 
+from warmroute_index.members import Capability
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
+from warmroute_workers.adapters import AdapterFiles
 from warmroute_workers.cache.scheduler import StepLimits
-from warmroute_workers.cache.sequence import Chunk
+from warmroute_workers.cache.sequence import Chunk, Sequence
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine.attention import KvCache, PagedStep
+from warmroute_workers.engine.logprobs import score
 from warmroute_workers.engine.model import load_model
+from warmroute_workers.engine.penalties import Penalties
 from warmroute_workers.engine.sampler import sample
 
 # A long step stalls every stream on the worker, and a CPU is at full speed well before 512 tokens.
@@ -25,14 +30,17 @@ _TILE_TOKENS = {"cpu": 256, "cuda": 2048}
 
 
 class TorchRunner:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
+    capabilities: frozenset[str] = frozenset({Capability.LOGPROBS.value, Capability.GRAMMAR.value})
+
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, adapters: Iterable[AdapterFiles] = ()) -> None:
         """Load the model and allocate its cache. Raises StartError."""
         if config.threads:
             torch.set_num_threads(config.threads)
         self.device = devices.choose_device(config.device)
         self.limits = _LIMITS[self.device.type]
         self._dtype = devices.choose_dtype(config.dtype, self.device, checkpoint)
-        self._model = load_model(checkpoint, self.device, self._dtype)
+        self._model = load_model(checkpoint, self.device, self._dtype, adapters)
+        self._penalties = Penalties()
         self.vocab_size = checkpoint.vocab_size
         self.context_tokens = checkpoint.context_tokens
 
@@ -45,25 +53,50 @@ class TorchRunner:
         self._cache = KvCache(storage, config.block_tokens, gather_slots, _TILE_TOKENS[self.device.type])
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
-        sampled = [chunk.sequence for chunk in chunks if chunk.reaches_end]
+        drawing = [chunk.sequence for chunk in chunks if chunk.draws_token]
         with torch.inference_mode():
             logits = self.logits(chunks)
-            tokens = iter(sample(logits, sampled) if sampled else [])
+            tokens = iter(self._draw(logits, drawing) if drawing else [])
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # A step that samples nothing would be timed as instant.
-        return [[next(tokens)] if chunk.reaches_end else [] for chunk in chunks]
+        return [[next(tokens)] if chunk.draws_token else [] for chunk in chunks]
 
     @torch.inference_mode()
     def logits(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Write the chunks' KV, and return a row for each chunk that reaches the end of its sequence."""
+        """Write the chunks' KV, score their prompts, and return a row for each chunk that draws a token."""
         token_ids = [token for chunk in chunks for token in chunk.sequence.token_ids[chunk.start : chunk.end]]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
         inputs = torch.tensor([token_ids, positions], device=self.device)
+        self._model.lora.assign((chunk.sequence.adapter, chunk.end - chunk.start) for chunk in chunks)
         hidden = self._model.decoder(inputs[0], inputs[1], PagedStep(self._cache, chunks))
-        row_ends = accumulate(chunk.end - chunk.start for chunk in chunks)
-        rows = [end - 1 for chunk, end in zip(chunks, row_ends, strict=True) if chunk.reaches_end]
+        rows = []
+        for chunk, row_end in zip(chunks, accumulate(chunk.end - chunk.start for chunk in chunks), strict=True):
+            if chunk.sequence.score_from is not None:
+                self._score_prompt(chunk, hidden[row_end - (chunk.end - chunk.start) : row_end])
+            if chunk.draws_token:
+                rows.append(row_end - 1)
+        self._model.lora.assign((chunk.sequence.adapter, 1) for chunk in chunks if chunk.draws_token)
         logits: torch.Tensor = self._model.head(hidden[rows]) if rows else hidden.new_empty((0, self.vocab_size))
         return logits
+
+    def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> None:
+        """In slices no larger than a full batch of draws, which `_step_bytes` has made room for."""
+        sequence, positions = chunk.sequence, chunk.scored_positions
+        for start in positions[:: self.limits.sequences]:
+            end = min(start + self.limits.sequences, positions.stop)
+            self._model.lora.assign([(sequence.adapter, end - start)])
+            logits = self._model.head(hidden[start - 1 - chunk.start : end - 1 - chunk.start])
+            top_counts = [sequence.sampling.logprobs or 0] * (end - start)
+            sequence.add_prompt_scores(score(logits, sequence.token_ids[start:end], top_counts))
+
+    def _draw(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[int]:
+        tokens = sample(self._penalties.apply(logits, sequences), sequences)
+        if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.logprobs is not None]:
+            top_counts = [sequences[row].sampling.logprobs or 0 for row in rows]
+            scores = score(logits[rows], [tokens[row] for row in rows], top_counts)
+            for row, token_score in zip(rows, scores, strict=True):
+                sequences[row].scores.append(token_score)
+        return tokens
 
     def _count_blocks(self, config: EngineConfig) -> int:
         block_bytes = self._slot_bytes * self._model.layers * config.block_tokens

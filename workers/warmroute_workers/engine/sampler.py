@@ -1,5 +1,6 @@
 """Picks each sequence's next token from its logits, on the logits' device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,13 +18,24 @@ _MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """`logits` has one row for each sequence."""
+    """`logits` has one row for each sequence, and is left as it is."""
+    if rows := [row for row, sequence in enumerate(sequences) if sequence.allowed_tokens is not None]:
+        logits = _mask(logits, rows, b"".join(sequences[row].allowed_tokens or b"" for row in rows))
     tokens = logits.max(dim=-1).indices
     drawn = [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature >= _MIN_TEMPERATURE]
     for first in range(0, len(drawn), _ROWS_AT_ONCE):  # In slices, since a draw needs many copies of its row.
         rows = drawn[first : first + _ROWS_AT_ONCE]
         tokens[rows] = _draw(logits[rows].float(), [sequences[row] for row in rows])
     return tokens.tolist()
+
+
+def _mask(logits: Tensor, rows: list[int], bit_masks: bytes) -> Tensor:
+    """A copy with the forbidden tokens of `rows` at minus infinity. The masks reach the device as bits."""
+    packed = torch.tensor(np.frombuffer(bit_masks, dtype=np.uint8), device=logits.device).view(len(rows), -1, 1)
+    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
+    forbidden = torch.zeros_like(logits, dtype=torch.bool)
+    forbidden[rows] = bits.flatten(1)[:, : logits.shape[1]] == 0
+    return logits.masked_fill(forbidden, -torch.inf)
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:

@@ -1,0 +1,80 @@
+"""Finds the files of PEFT adapters and gives each adapter its digest. This loads neither torch nor peft."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from warmroute_proto.errors import StartError, one_line
+
+SETTINGS_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+PROVENANCE_SETTINGS = frozenset(
+    {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
+)
+"""These say how an adapter was saved, and never change what it computes."""
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    name: str
+    settings: dict[str, Any]
+    weights: Path
+    digest: str
+
+
+def open_adapters(sources: Iterable[tuple[str, str]]) -> tuple[AdapterFiles, ...]:
+    """Takes each adapter's name with its folder or hub name. Raises StartError."""
+    adapters: dict[str, AdapterFiles] = {}
+    for name, source in sources:
+        if not name:
+            raise StartError(f"the adapter in {source!r} needs a name")
+        if name in adapters:
+            raise StartError(f"adapter {name!r} is given twice")
+        adapters[name] = _open(name, source)
+    return tuple(adapters.values())
+
+
+def _open(name: str, source: str) -> AdapterFiles:
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        folder = _download(name, source)
+    for file_name in (SETTINGS_FILE, WEIGHTS_FILE):
+        if not (folder / file_name).is_file():
+            raise StartError(f"adapter {name!r}: {source} has no {file_name}")
+    try:
+        settings = json.loads((folder / SETTINGS_FILE).read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"adapter {name!r}: cannot read {SETTINGS_FILE}: {one_line(error)}") from None
+    if not isinstance(settings, dict):
+        raise StartError(f"adapter {name!r}: {SETTINGS_FILE} must hold a JSON object")
+    try:
+        return AdapterFiles(name, settings, folder / WEIGHTS_FILE, _digest(settings, folder / WEIGHTS_FILE))
+    except OSError as error:
+        raise StartError(f"adapter {name!r}: cannot read {WEIGHTS_FILE}: {one_line(error)}") from None
+
+
+def _download(name: str, source: str) -> Path:
+    if source.startswith(("/", ".", "~")):
+        raise StartError(f"adapter {name!r}: folder {source!r} does not exist")
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=[SETTINGS_FILE, WEIGHTS_FILE]))
+    except Exception as error:  # Network faults come in the types of the hub's HTTP client.
+        raise StartError(
+            f"adapter {name!r}: {source!r} is no folder, and downloading it failed: {one_line(error)}"
+        ) from None
+
+
+def _digest(settings: dict[str, Any], weights: Path) -> str:
+    with weights.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    for key in sorted(settings.keys() - PROVENANCE_SETTINGS):
+        # PEFT writes its sets as lists in any order. The order of a pattern's keys does count.
+        value = sorted(settings[key], key=str) if isinstance(settings[key], list) else settings[key]
+        digest.update(json.dumps([key, value]).encode())
+    return digest.hexdigest()[:16]

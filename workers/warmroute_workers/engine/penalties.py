@@ -1,0 +1,87 @@
+"""Logit bias, then the repetition penalty, then the presence and frequency penalties.
+
+What a sequence is owed follows from its token ids alone, so it is the same after preemption and on another
+worker. A step touches only the logits of tokens that are biased or have occurred, for all rows at once.
+"""
+
+from array import array
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmroute_proto.jobs import Sampling
+from warmroute_workers.cache.sequence import Sequence
+
+_LARGEST_LOGIT = 1e30
+"""Stays finite under any temperature, so a token that a grammar allows always beats those that it forbids."""
+
+_BIAS, _DIVISOR, _DEDUCTION = range(3)
+_NEUTRAL_TERMS = (0.0, 1.0, 0.0)
+
+
+class Penalties:
+    def __init__(self) -> None:
+        self._tallies: WeakKeyDictionary[Sequence, _Tally] = WeakKeyDictionary()
+
+    def apply(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        """`logits` has one row for each sequence, and is left as it is."""
+        tallies = {row: self._tally(sequence) for row, sequence in enumerate(sequences) if _has_any(sequence.sampling)}
+        if not tallies:
+            return logits
+        places = np.concatenate([np.asarray(tally.token_ids) + row * logits.shape[1] for row, tally in tallies.items()])
+        terms = np.concatenate([np.asarray(tally.terms) for tally in tallies.values()]).reshape(-1, len(_NEUTRAL_TERMS))
+        index = torch.from_numpy(places).to(logits.device)
+        bias, divisor, deduction = torch.from_numpy(terms).to(logits.device).unbind(dim=1)
+
+        adjusted = logits.to(torch.float32, copy=True).flatten()
+        values = adjusted[index] + bias
+        values = torch.where(values < 0, values * divisor, values / divisor) - deduction
+        adjusted[index] = values.nan_to_num_(0.0).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        return adjusted.view(logits.shape)
+
+    def _tally(self, sequence: Sequence) -> "_Tally":
+        tally = self._tallies.get(sequence)
+        if tally is None:
+            tally = self._tallies[sequence] = _Tally(sequence.sampling, sequence.token_ids[: sequence.prompt_tokens])
+        tally.count_output(sequence.token_ids)
+        return tally
+
+
+class _Tally:
+    """The tokens whose logits change for one sequence, each with its bias, divisor and deduction."""
+
+    def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
+        self.token_ids = array("q")
+        self.terms = array("f")
+        self._sampling = sampling
+        self._first_terms: dict[int, int] = {}
+        self._output_counts: dict[int, int] = {}
+        self._counted_tokens = len(prompt)
+        for token, bias in sampling.logit_bias:
+            self._set(token, _BIAS, bias)
+        if sampling.repetition_penalty != 1:
+            for token in set(prompt):
+                self._set(token, _DIVISOR, sampling.repetition_penalty)
+
+    def count_output(self, token_ids: list[int]) -> None:
+        sampling = self._sampling
+        for token in token_ids[self._counted_tokens :]:
+            count = self._output_counts[token] = self._output_counts.get(token, 0) + 1
+            self._set(token, _DIVISOR, sampling.repetition_penalty)
+            self._set(token, _DEDUCTION, sampling.presence_penalty + count * sampling.frequency_penalty)
+        self._counted_tokens = len(token_ids)
+
+    def _set(self, token: int, term: int, value: float) -> None:
+        if token not in self._first_terms:
+            self._first_terms[token] = len(self.terms)
+            self.token_ids.append(token)
+            self.terms.extend(_NEUTRAL_TERMS)
+        self.terms[self._first_terms[token] + term] = value
+
+
+def _has_any(sampling: Sampling) -> bool:
+    return sampling.repetition_penalty != 1 or bool(
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
+    )
