@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.support.cluster import prompt
-from tests.support.models import write_checkpoint
+from tests.support.models import write_adapter, write_checkpoint, write_simulated_adapter
 from tests.support.waiting import until
+from warmroute_index.hashing import chain, index_keys, packed_encoding
 from warmroute_index.store import IndexStore
 from warmroute_proto.jobs import Load, Sample, Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.link import open_link
-from warmroute_router.matching import hash_prompt
 from warmroute_router.request import Prompt
 
 
@@ -31,9 +31,12 @@ async def worker(cluster, engine):
 
 class Job:
     def __init__(self, link, token_ids, max_tokens, samples, sampling):
-        self.prompt = Prompt(pack_ids(token_ids), Sampling(max_tokens, **sampling))
+        adapter, score_from = sampling.pop("adapter", ""), sampling.pop("score_from", None)
+        settings = Sampling(max_tokens, **sampling)
+        self.prompt = Prompt(pack_ids(token_ids), settings, adapter=adapter, score_from=score_from)
         self.counts, self.error = [], None
         self.token_ids, self.finish_reasons = defaultdict(list), {}
+        self.prompt_scores, self.scores = [], []
         self._samples = len(samples)
         self.ended = asyncio.Event()
         self.id = link.submit(self.prompt, samples, self)
@@ -41,8 +44,10 @@ class Job:
     def on_update(self, update):
         self.counts += [update.count.cached_tokens] if update.count else []
         self.error = update.error
+        self.prompt_scores += update.prompt_scores
         for delta in update.deltas:
             self.token_ids[delta.sample] += delta.token_ids
+            self.scores += delta.scores
             if delta.finish_reason:
                 self.finish_reasons[delta.sample] = delta.finish_reason
         if self.error or len(self.finish_reasons) == self._samples:
@@ -92,7 +97,7 @@ async def test_a_job_ends_only_once_its_blocks_are_in_the_index(worker, cluster,
     store = IndexStore(cluster.redis.url, "test")
     async with connect(worker) as peer:
         job = await peer.run(prompt(0, 70), 1)
-        (keys,) = hash_prompt(job.prompt, [worker.member.layout]).values()
+        keys = index_keys(chain(job.prompt.token_ids, packed_encoding(), worker.member.layout.hash_unit_tokens))
         assert await store.lookup([keys]) == [{peer.report.worker_id: 4}]
     await store.close()
 
@@ -132,3 +137,35 @@ async def test_routers_learn_the_new_id_after_a_flush(worker, cluster):
     async with connect(worker) as peer:
         cluster.redis.client.flushall()
         await until(lambda: peer.report.worker_id != peer.link.first_report.worker_id)
+
+
+async def test_a_prompt_without_output_is_still_cached(worker):
+    async with connect(worker) as peer:
+        cold, warm = [await peer.run(prompt(0, 65), 0, (Sample(0), Sample(1))) for _ in range(2)]
+    assert (cold.counts, warm.counts) == ([0], [64])
+    assert (cold.token_ids, cold.finish_reasons) == ({0: [], 1: []}, {0: "length", 1: "length"})
+
+
+async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(worker):
+    async with connect(worker) as peer:
+        scored = await peer.run([5, 6, 7], logprobs=2, score_from=1)
+        held = await peer.run([5], grammar="start: <[7]> <[9]>")
+    if worker.member.engine == "simulated":
+        assert worker.member.capabilities == frozenset()
+        assert scored.error.code == held.error.code == "INVALID_ARGUMENT"
+    else:
+        assert worker.member.capabilities == {"logprobs", "grammar"}
+        assert [score.top[0][0] for score in scored.scores] == scored.token_ids[0]
+        assert [len(score.top) for score in scored.prompt_scores] == [2, 2]
+        assert (held.token_ids, held.finish_reasons) == ({0: [7, 9]}, {0: "stop"})
+
+
+async def test_an_adapter_is_listed_and_has_its_own_tokens_and_cache(cluster, engine, tmp_path):
+    folder = write_adapter(tmp_path, engine["model"], strength=0.3) if engine else write_simulated_adapter(tmp_path)
+    worker = await cluster.add_worker("w", adapters=(("a", folder),), **engine)
+    async with connect(worker) as peer:
+        assert [adapter.name for adapter in peer.link.member.adapters] == ["a"]
+        base, cold, warm, unknown = [await peer.run(prompt(0, 20), adapter=name) for name in ("", "a", "a", "b")]
+    assert (base.counts, cold.counts, warm.counts) == ([0], [0], [16])
+    assert base.token_ids != cold.token_ids == warm.token_ids
+    assert unknown.error.code == "INVALID_ARGUMENT"

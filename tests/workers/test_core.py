@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.engines import DETOKENIZER, Driver, make_core
+from tests.support.models import TOY_EOS
 from warmroute_proto.errors import EngineError, InvalidRequestError
 from warmroute_proto.jobs import Load, Sample
 from warmroute_proto.token_ids import pack_ids
@@ -70,3 +71,39 @@ def test_the_time_model_adds_up_its_terms():
     model = TimeModel(step_seconds=1e9, prefill_token_seconds=1e6, prefill_pair_seconds=1, decode_context_seconds=1e-4)
     seconds = model.seconds([Chunk(sequence, 10, 13), Chunk(sequence, 1000, 1001)])
     assert seconds == pytest.approx(1e9 + 3e6 + (10 + 11 + 12) + 0.1001, abs=1e-5)
+
+
+@pytest.mark.parametrize("limit", [{"context_tokens": 48}, {"blocks": 3}])
+def test_a_prompt_that_wants_no_output_may_fill_the_context_or_the_cache(limit):
+    driver = Driver(make_core(step_tokens=20, **limit))
+    result = driver.run([5] * 48, 0, n=2)
+    assert (result.samples, result.finish_reason, result.ended) == ({0: [], 1: []}, "length", True)
+    assert driver.run([5] * 48, 0).cached_tokens == 32
+    assert isinstance(driver.run([5] * 49, 0).error, InvalidRequestError)
+    assert isinstance(driver.run([5] * 48, 1).error, InvalidRequestError)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"adapter": "nobody"}, "adapter: .*'nobody'"),
+        ({"logprobs": 0}, "logprobs: "),
+        ({"score_from": 1}, "score_from: this worker"),
+        ({"score_from": 0}, "score_from: must"),
+        ({"score_from": 41}, "score_from: must"),
+        ({"grammar": 'start: "a"'}, "grammar: "),
+        ({"repetition_penalty": 0}, "repetition_penalty: "),
+        ({"logit_bias": ((2000, 1.0),)}, "token id 2000"),
+        ({"samples": (Sample(0, pack_ids([2000])),)}, "token id 2000"),
+    ],
+    ids=str,
+)
+def test_an_option_that_the_engine_cannot_honour_is_refused_by_name(driver, options, named):
+    with pytest.raises(InvalidRequestError, match=f"^{named}"):
+        raise driver.run(PROMPT, **options).error
+
+
+@pytest.mark.parametrize(("keep", "text"), [(False, " w42"), (True, "<s> w42")])
+def test_special_tokens_show_only_if_asked_for_and_a_stop_token_never(driver, keep, text):
+    driver.core.runner._next_token = lambda sequence: [0, 300, TOY_EOS][sequence.output_tokens]
+    assert driver.run(PROMPT, 8, stop_token_ids=(TOY_EOS,), keep_special_tokens=keep).text == text

@@ -73,7 +73,7 @@ class GrammarCompiler:
         eos_token_ids = self._eos_token_ids
         if not eos_token_ids:  # Left to itself, llguidance would take some real token for EOS.
             tokenizer.add_special_tokens([_STAND_IN_EOS])
-            eos_token_ids = [tokenizer.token_to_id(_STAND_IN_EOS)]
+            eos_token_ids = [tokenizer.get_vocab()[_STAND_IN_EOS]]
         size = max(self._vocab_size, tokenizer.get_vocab_size())
         try:
             return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=eos_token_ids)

@@ -176,3 +176,53 @@ def test_random_traffic_reads_only_its_own_kv_and_leaks_no_block(seed):
     pool = driver.core.cache.pool
     assert len(published) == pool.used_blocks
     assert all(pool.find((0, digest)) is not None for digest in published)
+
+
+def scored_positions(result):
+    return [-score.logprob for score in result.prompt_scores]
+
+
+@pytest.mark.parametrize(("score_from", "cached"), [(1, 0), (32, 16), (33, 32), (69, 64), (70, 64)])
+def test_scoring_hits_only_what_lies_before_the_token_ahead_of_the_first_score(score_from, cached):
+    driver, runner = engine(step_tokens=24)
+    driver.run([5] * 70, 0, score_from=1)
+    result = driver.run([5] * 70, 0, score_from=score_from)
+    assert (result.cached_tokens, runner.computed_tokens) == (cached, 140 - cached)
+    assert scored_positions(result) == list(range(score_from, 70))
+
+
+def test_scoring_waits_only_for_a_prefix_that_it_can_use():
+    driver, runner = engine()
+    results = [driver.submit([5] * 70, 0, score_from=score_from) for score_from in (None, 16, 40)]
+    driver.finish()
+    assert [result.cached_tokens for result in results] == [0, 0, 32]
+    assert runner.steps == [[70, 70], [38]]
+
+
+def test_one_sample_scores_the_prompt_and_the_others_hit_it():
+    driver, runner = engine()
+    driver.run([5] * 65)
+    result = driver.run([5] * 65, n=3, score_from=1)
+    assert (result.cached_tokens, scored_positions(result)) == (0, list(range(1, 65)))
+    assert runner.steps[1:] == [[65], [1, 1]]
+
+
+def test_random_traffic_scores_each_position_once_across_chunks_and_preemption():
+    interrupted = 0
+    for seed in range(20):
+        rng = random.Random(seed)
+        driver, _ = engine(block_tokens=4, blocks=rng.randint(11, 16), step_tokens=rng.choice([3, 8]))
+        expected = []
+        for _ in range(30):
+            prompt = [300] * rng.randint(0, 20) + rng.choices([300, 301], k=rng.randint(1, 8))
+            score_from, max_tokens, n = rng.randint(1, len(prompt)), rng.choice([0, 5, 14]), rng.choice([1, 3])
+            driver.submit(prompt, max_tokens, n=n, score_from=score_from)
+            samples = dict.fromkeys(range(n), continuation(prompt, max_tokens))
+            expected.append((list(range(score_from, len(prompt))), samples))
+            for _ in range(rng.randint(0, 12)):
+                driver.step()
+                waiting = driver.core.scheduler._waiting
+                interrupted += any(s.score_from and s.cached_tokens is not None for s in waiting)
+        driver.finish()
+        assert [(scored_positions(result), result.samples) for result in driver.results] == expected
+    assert interrupted

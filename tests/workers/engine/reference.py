@@ -1,13 +1,21 @@
 """Plain transformers, to compare the engine with."""
 
+import warnings
+
+import pytest
 import torch
 import transformers
 
 
 class Reference:
-    def __init__(self, model, device, dtype="float32"):
+    def __init__(self, model, device, dtype="float32", adapter=None):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
         self.model.generation_config.eos_token_id = None
+        if adapter:
+            import peft
+
+            with warnings.catch_warnings(action="ignore"):  # PEFT remarks on Conv1D, tied weights and lm_head.
+                self.model = peft.PeftModel.from_pretrained(self.model, adapter, torch_device=device)
         self._known = {}
 
     def greedy(self, prompt, tokens):
@@ -15,7 +23,7 @@ class Reference:
         if key not in self._known:
             ids = torch.tensor([prompt], device=self.model.device)
             output = self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False
+                input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False
             )
             self._known[key] = output[0, len(prompt) :].tolist()
         return self._known[key]
@@ -23,3 +31,14 @@ class Reference:
     @torch.inference_mode()
     def logits(self, token_ids):
         return self.model(torch.tensor([token_ids], device=self.model.device)).logits[0].float()
+
+    def assert_scores(self, scores, token_ids, top_count):
+        """`scores` must be those of the last tokens of `token_ids`."""
+        first = len(token_ids) - len(scores)
+        rows = self.logits(token_ids).log_softmax(dim=-1)[first - 1 : -1].cpu()
+        assert scores
+        for score, token, row in zip(scores, token_ids[first:], rows, strict=True):
+            listed = [logprob for _, logprob in score.top]
+            assert score.logprob == pytest.approx(row[token].item(), abs=1e-3)
+            assert listed == pytest.approx(row.topk(top_count).values.tolist(), abs=1e-3)
+            assert listed == pytest.approx([row[token].item() for token, _ in score.top], abs=1e-3)

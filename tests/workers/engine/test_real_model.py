@@ -1,14 +1,21 @@
 """SmolLM2 in float32 gives the greedy tokens of plain transformers, whatever the cache has been through."""
 
+import json
+
 import pytest
 import transformers
+from llguidance import LLMatcher
 
 from tests.support.engines import Driver, make_core
 from tests.support.models import SMOL
 from tests.workers.engine.reference import Reference
 from warmroute_proto.checkpoint import Checkpoint
+from warmroute_proto.jobs import Sample
+from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine.runner import TorchRunner
+from warmroute_workers.grammar import GrammarCompiler
+from warmroute_workers.text import Detokenizer
 
 TOKENS = 16
 SHARED = (
@@ -83,3 +90,28 @@ def test_a_seed_gives_the_same_tokens_cold_warm_and_in_a_batch(runner, prompts):
     warm = driver.run(prompts[0], TOKENS, n=2, **sampling).samples
     assert warm[0] == cold
     assert cold not in (warm[1], other_seed.token_ids)
+
+
+def test_logprobs_and_prompt_logprobs_cold_and_warm(runner, reference, prompts):
+    driver, prompt = Driver(make_core(runner, blocks=64, step_tokens=24)), prompts[0]
+    for score_from, cached_tokens in ((1, 0), (1, 0), (33, 32)):
+        result = driver.run(prompt, 3, score_from=score_from, logprobs=5)
+        assert (result.cached_tokens, len(result.prompt_scores)) == (cached_tokens, len(prompt) - score_from)
+        reference.assert_scores(result.prompt_scores + result.scores[0], prompt + result.token_ids, 5)
+
+
+def test_a_json_schema_holds_and_resumes(runner, prompts):
+    checkpoint = Checkpoint.open(SMOL)
+    tokenizer = checkpoint.load_tokenizer()
+    grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
+    driver = Driver(make_core(runner, blocks=64, detokenizer=Detokenizer(tokenizer), grammars=grammars))
+    properties = {"city": {"type": "string", "maxLength": 8}, "big": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
+    sampling = {"grammar": grammar, "temperature": 1.0, "top_k": 3, "seed": 1}
+
+    whole = driver.run(prompts[3], 40, **sampling)
+    assert whole.finish_reason == "stop"
+    assert {key: type(value) for key, value in json.loads(whole.text).items()} == {"city": str, "big": bool}
+    rest = driver.run(prompts[3], 40, samples=(Sample(0, pack_ids(whole.token_ids[:4])),), **sampling)
+    assert (rest.token_ids, rest.finish_reason) == (whole.token_ids[4:], "stop")

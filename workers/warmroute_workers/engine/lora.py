@@ -36,6 +36,7 @@ class Lora:
 
     def __init__(self, adapters: dict[str, dict[nn.Module, LowRank]], device: torch.device) -> None:
         self.rows: dict[str, slice | Tensor] = {}
+        self._has_adapters = bool(adapters)
         self._unplaced = adapters
         self._device = device
 
@@ -53,7 +54,7 @@ class Lora:
 
     def assign(self, runs: Iterable[tuple[str, int]]) -> None:
         """Describe the input of the calls that follow, as runs of rows: an adapter's digest or none, and a length."""
-        if not self._unplaced:
+        if not self._has_adapters:
             return
         rows: defaultdict[str, list[int]] = defaultdict(list)
         start = 0

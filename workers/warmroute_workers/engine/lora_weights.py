@@ -78,7 +78,8 @@ def _read_settings(settings: dict[str, Any]) -> _Scaling:
     for key, value in settings.items():
         if key in _HARMLESS_SETTINGS or key in _Scaling.__struct_fields__:
             continue
-        if value not in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else value:
+        is_supported = value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else not value
+        if not is_supported:
             raise _UnusableError(f"{key}={json.dumps(value)} in {SETTINGS_FILE} is not supported")
     try:
         return msgspec.convert(settings, _Scaling)
