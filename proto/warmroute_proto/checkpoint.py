@@ -13,7 +13,15 @@ from tokenizers import Tokenizer
 
 from warmroute_proto.errors import StartError, one_line
 
-_DESCRIPTION_FILES = ["config.json", "generation_config.json", "tokenizer.json"]
+_DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
 _WEIGHT_FILES = "model*.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHT_SAMPLES = 1024
@@ -54,6 +62,25 @@ class Checkpoint:
         eos = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
         return (eos,) if isinstance(eos, int) else tuple(eos or ())
 
+    def chat_templates(self) -> dict[str, str]:
+        """By name; the usual one is "default". Template files win over the tokenizer's config, as in transformers."""
+        paths = {path.stem: path for path in self.folder.glob("additional_chat_templates/*.jinja")}
+        if (default := self.folder / "chat_template.jinja").exists():
+            paths["default"] = default
+        try:
+            if paths:
+                return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+            given = self._optional_json("tokenizer_config.json").get("chat_template") or []
+            return {"default": given} if isinstance(given, str) else {t["name"]: t["template"] for t in given}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StartError(f"cannot read the chat template in {self.folder}: {one_line(error)}") from None
+
+    def special_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`, for templates."""
+        settings = self._optional_json("special_tokens_map.json") | self._optional_json("tokenizer_config.json")
+        tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+        return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
     def load_tokenizer(self) -> Tokenizer:
         path = self.folder / "tokenizer.json"
         try:
@@ -79,6 +106,9 @@ class Checkpoint:
     def config_digest(self) -> str:
         settings = {key: value for key, value in self.config.items() if key != "transformers_version"}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        return _read_json(self.folder / name) if (self.folder / name).exists() else {}
 
     def _size(self, *names: str) -> int:
         for name in names:

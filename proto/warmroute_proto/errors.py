@@ -11,6 +11,8 @@ class ServingError(Exception):
     """A request failed. `code` is the name of its gRPC status."""
 
     code: ClassVar[str] = "INTERNAL"
+    openai_code: ClassVar[str | None] = None
+    """Where OpenAI has a name for the fault that clients act on."""
 
 
 class InvalidRequestError(ServingError):
@@ -19,8 +21,13 @@ class InvalidRequestError(ServingError):
     code = "INVALID_ARGUMENT"
 
 
+class PromptTooLongError(InvalidRequestError):
+    openai_code = "context_length_exceeded"
+
+
 class UnknownModelError(ServingError):
     code = "NOT_FOUND"
+    openai_code = "model_not_found"
 
 
 class UnavailableError(ServingError):
@@ -42,6 +49,11 @@ class EngineError(ServingError):
 def error_from_code(code: str, message: str) -> ServingError:
     kinds = {kind.code: kind for kind in ServingError.__subclasses__()}
     return kinds.get(code, EngineError)(message)
+
+
+def quote(text: str) -> str:
+    """A caller's text inside a message, escaped and kept short."""
+    return repr(text[:100])
 
 
 def one_line(error: BaseException) -> str:

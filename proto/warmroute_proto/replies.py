@@ -11,12 +11,32 @@ _Message = TypeVar("_Message", bound=Message)
 
 
 @dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token_id: int
+    token: str
+    token_bytes: bytes
+    logprob: float | None
+    top: list["TokenLogprob"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
 class Choice:
     index: int
     prompt_index: int
     text: str
     token_ids: list[int]
     finish_reason: str | None
+    logprobs: list[TokenLogprob]
+    reasoning: str
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +118,7 @@ class WorkerStatus:
     kv_pinned_tokens: int
     prefill_tokens_per_second: float
     preemptions: int
+    adapters: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,10 +138,11 @@ class Status:
     index_reachable: bool
     workers: list[WorkerStatus]
     totals: Totals
+    adapters: list[str]
 
 
 def to_message(value: object, kind: type[_Message]) -> _Message:
-    return kind(**msgspec.to_builtins(value))
+    return kind(**msgspec.to_builtins(value, builtin_types=(bytes,)))
 
 
 def from_message(message: Message, kind: type[_Value]) -> _Value:

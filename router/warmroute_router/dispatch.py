@@ -4,6 +4,7 @@ Nothing here awaits, so between two events each prompt is waiting for placement,
 """
 
 import time
+from dataclasses import replace
 
 from warmroute_proto.errors import ServingError, UnavailableError
 from warmroute_proto.jobs import Sample, Update
@@ -76,6 +77,7 @@ class _PromptRun:
         self._dispatcher = request.dispatcher
         self._index = index
         self._attempts = 0
+        self._score_from = ticket.prompt.score_from  # The first prompt token whose score is still to come.
         self._job: tuple[WorkerLink, int] | None = None
         # For each unfinished sample, what another worker would need to carry on.
         self._delivered = {sample: bytearray() for sample in range(ticket.prompt.samples)}
@@ -112,7 +114,9 @@ class _PromptRun:
             self._request.fail(UnavailableError(f"prompts[{self._index}]: {MAX_ATTEMPTS} workers were lost running it"))
             return
         delivered_tokens = max(count_ids(bytes(delivered)) for delivered in self._delivered.values())
-        self.ticket = Ticket(self.ticket.prompt, self.ticket.match, delivered_tokens)
+        self.ticket = Ticket(
+            replace(self.ticket.prompt, score_from=self._score_from), self.ticket.match, delivered_tokens
+        )
         self._dispatcher.enqueue([self])
 
     def _apply(self, update: Update) -> None:
@@ -120,6 +124,9 @@ class _PromptRun:
             raise type(update.error)(f"prompts[{self._index}]: {update.error}")
         if update.count and self.tally.report(update.count):
             self._dispatcher.totals = add_to_totals(self._dispatcher.totals, self.tally.usage)
+        if self._score_from is not None:
+            self._score_from += len(update.prompt_scores)
+            self._request.reply.add_prompt_scores(self._index, update.prompt_scores)
         if update.deltas:
             self._dispatcher.placement.prefilled(self.ticket)
         for delta in update.deltas:
@@ -127,7 +134,7 @@ class _PromptRun:
             self._delivered[delta.sample] += pack_ids(delta.token_ids)
             if delta.finish_reason:
                 del self._delivered[delta.sample]
-            self._request.reply.add(self._index * self.ticket.prompt.samples + delta.sample, self._index, delta)
+            self._request.reply.add(self._index, delta)
 
     def _describe_lack_of_workers(self) -> str:
         if self._attempts:

@@ -27,6 +27,8 @@ def explain_prompt(
 
 def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
     member = offer.worker.member
+    if missing := prompt.missing_on(member):
+        return f"this worker has no {missing}" + (f" named {prompt.adapter!r}" if missing == "adapter" else " support")
     if offer.price is None:
         return f"the prompt and one token of output do not fit this worker's {member.max_sequence_tokens} tokens"
     if not member.prefix_caching:
@@ -40,6 +42,8 @@ def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
 
 def _end_of_match(prompt: Prompt, offer: Offer, offers: list[Offer], tokenizer: TextTokenizer) -> str:
     start, unit = offer.matched_tokens, offer.worker.member.layout.hash_unit_tokens
+    if prompt.reusable_tokens <= start and prompt.reusable_tokens < prompt.tokens:
+        return f"holds what can be reused: scoring starts at token {prompt.reusable_tokens}, so the rest must run"
     if start == prompt.tokens:
         return "holds the whole prompt, but its last block must run again to give the next token"
     if start + unit > prompt.tokens:

@@ -1,6 +1,7 @@
 """The gRPC front end: router.proto, with reflection and health."""
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -8,12 +9,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from warmroute_proto.errors import InvalidRequestError, ServingError
+from warmroute_proto.errors import ServingError
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_proto.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
-from warmroute_router.intake import MAX_CHOICES
-from warmroute_router.request import Request, SamplingOptions
+from warmroute_router.grpc_requests import decode_prompts, decode_request
+from warmroute_router.request import Request
 from warmroute_router.router import Router
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Router"].full_name
@@ -36,24 +37,36 @@ class _RouterService(RouterServicer):
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
         async with (
             _errors_as_status(context),
-            self._router.generate(_decode(request), streamed=False) as reply,
+            self._router.generate(decode_request(request), streamed=False) as reply,
         ):
-            return to_message(await reply.whole(), pb.GenerateResponse)
+            generation = await reply.whole()
+            if reply.is_large:
+                return await asyncio.to_thread(to_message, generation, pb.GenerateResponse)
+            return to_message(generation, pb.GenerateResponse)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: _Context) -> None:
         async with (
             _errors_as_status(context),
-            self._router.generate(_decode(request), streamed=True) as reply,
+            self._router.generate(decode_request(request), streamed=True) as reply,
         ):
             async for chunk in reply.chunks():
                 await context.write(to_message(chunk, pb.GenerateResponse))
 
     async def Explain(self, request: pb.ExplainRequest, context: _Context) -> pb.ExplainResponse:
         async with _errors_as_status(context):
-            return to_message(await self._router.explain(_decode(request)), pb.ExplainResponse)
+            return to_message(await self._router.explain(decode_request(request)), pb.ExplainResponse)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:
         return to_message(self._router.status(), pb.GetStatusResponse)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
+        async with _errors_as_status(context):
+            prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))
+            return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
+        async with _errors_as_status(context):
+            return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids, request.model))
 
 
 class _HealthService(health_pb2_grpc.HealthServicer):
@@ -87,23 +100,3 @@ async def _errors_as_status(context: _Context) -> AsyncIterator[None]:
         yield
     except ServingError as error:
         await context.abort(grpc.StatusCode[error.code], str(error))
-
-
-def _decode(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
-    if len(request.prompts) > MAX_CHOICES:  # Millions of empty prompts fit a message, and would stall the loop.
-        raise InvalidRequestError(f"prompts: there are {len(request.prompts)}; the limit is {MAX_CHOICES}")
-    return Request(
-        prompts=[_decode_prompt(prompt) for prompt in request.prompts],
-        sampling=SamplingOptions(**{field.name: value for field, value in request.sampling.ListFields()}),
-        model=request.model,
-        cache_salt=request.cache_salt,
-    )
-
-
-def _decode_prompt(prompt: pb.Prompt) -> str | Sequence[int] | None:
-    match prompt.WhichOneof("content"):
-        case "text":
-            return prompt.text
-        case "token_ids":
-            return prompt.token_ids.ids
-    return None

@@ -1,14 +1,18 @@
-"""The HTTP front end: probes, status and metrics, as a plain ASGI application."""
+"""The HTTP front end: the OpenAI routes, probes, status and metrics."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
-from typing import Any, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily
 
 from warmroute_proto.replies import to_json
+from warmroute_router.asgi import Exchange, HttpError, Receive, Scope, Send
+from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes, send_error
 from warmroute_router.router import Router
+
+logger = logging.getLogger(__name__)
 
 _COUNTERS = {
     "prompts": "Prompts that a worker admitted.",
@@ -17,12 +21,9 @@ _COUNTERS = {
     "predicted_cached_tokens": "Prompt tokens that the router expected to be cached.",
     "mispredictions": "Prompts whose count of cached tokens differed from the prediction.",
 }
+_GET, _POST = ("GET", "HEAD"), ("POST",)
 
-
-class _Response(NamedTuple):
-    status: HTTPStatus
-    body: bytes
-    content_type: str = "application/json"
+_Handler = Callable[[Exchange], Awaitable[None]]
 
 
 class _TotalsCollector:
@@ -40,45 +41,49 @@ class HttpFront:
         self._router = router
         self._registry = CollectorRegistry()
         self._registry.register(_TotalsCollector(router))
-        self._routes = {
-            "/health": self._health,
-            "/ready": self._ready,
-            "/status": self._status,
-            "/metrics": self._metrics,
+        openai = OpenAiRoutes(router)
+        self._routes: dict[str, tuple[tuple[str, ...], _Handler]] = {
+            "/v1/completions": (_POST, openai.completions),
+            "/v1/chat/completions": (_POST, openai.chat_completions),
+            MODELS_PATH: (_GET, openai.models),
+            "/tokenize": (_POST, openai.tokenize),
+            "/detokenize": (_POST, openai.detokenize),
+            "/health": (_GET, self._health),
+            "/ready": (_GET, self._ready),
+            "/status": (_GET, self._status),
+            "/metrics": (_GET, self._metrics),
         }
 
-    async def __call__(
-        self, scope: Mapping[str, Any], receive: object, send: Callable[[dict[str, Any]], Awaitable[None]]
-    ) -> None:
-        headers = []
-        if (route := self._routes.get(scope["path"])) is None:
-            response = _error(HTTPStatus.NOT_FOUND, f"no such route; there are {', '.join(self._routes)}")
-        elif scope["method"] not in ("GET", "HEAD"):
-            response = _error(HTTPStatus.METHOD_NOT_ALLOWED, "use GET")
-            headers.append((b"allow", b"GET, HEAD"))
-        else:
-            response = route()
-        headers += [
-            (b"content-type", response.content_type.encode()),
-            (b"content-length", b"%d" % len(response.body)),
-        ]
-        await send({"type": "http.response.start", "status": response.status, "headers": headers})
-        await send({"type": "http.response.body", "body": response.body})
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        try:
+            await self._find_handler(exchange)(exchange)
+        except HttpError as error:
+            await send_error(exchange, error)
+        except Exception:
+            logger.exception("%r failed", exchange.path)
+            await send_error(exchange, HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the router failed; see its log"))
 
-    def _health(self) -> _Response:
-        return _Response(HTTPStatus.OK, to_json({"status": "alive"}))
+    def _find_handler(self, exchange: Exchange) -> _Handler:
+        path = MODELS_PATH if exchange.path.startswith(f"{MODELS_PATH}/") else exchange.path
+        if path not in self._routes:
+            raise HttpError(HTTPStatus.NOT_FOUND, f"no such route; there are {', '.join(self._routes)}")
+        methods, handler = self._routes[path]
+        if exchange.method not in methods:
+            allow = (b"allow", ", ".join(methods).encode())
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", [allow])
+        return handler
 
-    def _ready(self) -> _Response:
+    async def _health(self, exchange: Exchange) -> None:
+        await exchange.respond(to_json({"status": "alive"}))
+
+    async def _ready(self, exchange: Exchange) -> None:
         if not self._router.is_ready:
-            return _error(HTTPStatus.SERVICE_UNAVAILABLE, self._router.fleet.describe_lack_of_workers())
-        return _Response(HTTPStatus.OK, to_json({"status": "ready"}))
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._router.fleet.describe_lack_of_workers())
+        await exchange.respond(to_json({"status": "ready"}))
 
-    def _status(self) -> _Response:
-        return _Response(HTTPStatus.OK, to_json(self._router.status()))
+    async def _status(self, exchange: Exchange) -> None:
+        await exchange.respond(to_json(self._router.status()))
 
-    def _metrics(self) -> _Response:
-        return _Response(HTTPStatus.OK, generate_latest(self._registry), CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def _error(status: HTTPStatus, message: str) -> _Response:
-    return _Response(status, to_json({"error": {"message": message}}))
+    async def _metrics(self, exchange: Exchange) -> None:
+        await exchange.respond(generate_latest(self._registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -2,82 +2,181 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+from warmroute_index.members import Capability, Member
 from warmroute_proto.checkpoint import Checkpoint
-from warmroute_proto.errors import InvalidRequestError, UnknownModelError
+from warmroute_proto.errors import InvalidRequestError, PromptTooLongError, UnknownModelError, quote
+from warmroute_proto.jobs import Sampling
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.request import Prompt, Request
+from warmroute_router.chat.grammar import GrammarWriter, json_rule
+from warmroute_router.chat.output import CALL_OPEN, THINK_CLOSE, OutputFormat, Thinking
+from warmroute_router.chat.template import ChatTemplate
+from warmroute_router.chat.tools import ToolRules, tool_rules
+from warmroute_router.request import Chat, Content, Prompt, Request
 from warmroute_router.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.tokenizing import TextTokenizer
 
 MAX_CHOICES = 16_384
 """Prompts times samples in one request."""
 
-_MAX_QUOTED_CHARACTERS = 100
-
 
 class Intake:
+    """Every method may raise ServingError. `members` are the workers in use."""
+
     def __init__(self, checkpoint: Checkpoint, served_names: tuple[str, ...]) -> None:
         self.tokenizer = TextTokenizer(checkpoint)
+        self.context_tokens = checkpoint.context_tokens
         self._rules = SamplingRules(checkpoint)
+        self._template = ChatTemplate(checkpoint, self.tokenizer.added_tokens)
+        self._grammars = GrammarWriter(self.tokenizer.added_tokens)
         self._served_names = served_names
         self._vocab_size = checkpoint.vocab_size
-        self._context_tokens = checkpoint.context_tokens
 
-    def prepare(self, request: Request, cache_tokens: int | None) -> list[Prompt]:
-        """`cache_tokens` is the largest worker's cache, if there is a worker. Raises ServingError."""
-        if request.model and request.model not in self._served_names:
-            served = ", ".join(map(repr, self._served_names))
-            raise UnknownModelError(
-                f"model: {request.model[:_MAX_QUOTED_CHARACTERS]!r} is not served here; use {served}"
-            )
+    def prepare(self, request: Request, members: Sequence[Member]) -> list[Prompt]:
+        adapter = self.find_adapter(request.model, members)
         if not request.prompts:
             raise InvalidRequestError("prompts: give at least one prompt")
-        sampling, samples = self._rules.resolve(request.sampling)
+        options = request.sampling
+        sampling, samples = self._rules.resolve(options)
         if (choices := len(request.prompts) * samples) > MAX_CHOICES:
             raise InvalidRequestError(
                 f"prompts: with n={samples} they make {choices} choices; the limit is {MAX_CHOICES}"
             )
-        key, seed = cache_key(request.cache_salt), request.sampling.seed
-        return [
-            Prompt(
-                token_ids=self._token_ids(f"prompts[{number}]", content, cache_tokens),
-                # Without a seed, equal prompts in one request must not give equal output.
-                sampling=replace(sampling, seed=secrets.randbits(63) if seed is None else seed),
-                samples=samples,
-                cache_key=key,
-            )
-            for number, content in enumerate(request.prompts)
-        ]
+        schema_rule = None if options.json_schema is None else json_rule(options.json_schema, "sampling.json_schema")
+        plain = replace(
+            sampling, grammar=self._grammars.write(schema_rule, ToolRules(), Thinking.NEVER, marks_calls=False)
+        )
+        if self._rules.leaves_length_open(options):
+            plain = replace(plain, max_tokens=request.default_max_tokens)
 
-    def _token_ids(self, field: str, content: str | Sequence[int] | None, cache_tokens: int | None) -> bytes:
-        if content is None:
-            raise InvalidRequestError(f"{field}: the prompt is empty; give text or token_ids")
-        field += ".text" if isinstance(content, str) else ".token_ids"
-        if isinstance(content, str) and content:
-            if self.tokenizer.fewest_tokens(content) >= self._context_tokens:
-                raise InvalidRequestError(
-                    f"{field}: {len(content)} characters exceed the model's context of {self._context_tokens} tokens"
+        prompts, key = [], cache_key(request.cache_salt)
+        for number, content in enumerate(request.prompts):
+            field = _field_of(number, content)
+            if isinstance(content, Chat):
+                if options.echo:
+                    raise InvalidRequestError("sampling.echo: a chat cannot be echoed; send its token ids")
+                prompt = self._prepare_chat(field, content, sampling, schema_rule)
+            else:
+                prompt = self._prepare_plain(field, content, plain, request)
+            # Without a seed, equal prompts in one request must not give equal output.
+            seeded = replace(prompt.sampling, seed=secrets.randbits(63) if options.seed is None else options.seed)
+            prompts.append(replace(prompt, sampling=seeded, samples=samples, cache_key=key, adapter=adapter))
+            self._check_fit(field, prompts[-1], members, has_schema=schema_rule is not None)
+        return prompts
+
+    def tokenize(self, number: int, content: Content, *, add_special_tokens: bool) -> Sequence[int]:
+        """The ids that `prepare` would run, also if they are none or somewhat too many."""
+        field = _field_of(number, content)
+        if isinstance(content, Chat):
+            with _within(field):
+                tool_rules(content)
+                content, add_special_tokens = self._template.render(content), False
+        return self._token_ids(field, content or (), add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        self._check_ids("token_ids", token_ids)
+        return self.tokenizer.decode(token_ids)
+
+    def find_adapter(self, model: str, members: Sequence[Member]) -> str:
+        """The adapter that `model` names, or "" for the base model."""
+        if not model or model in self._served_names:
+            return ""
+        if model not in (adapters := adapter_names(members)):
+            served = ", ".join(map(repr, (*self._served_names, *adapters)))
+            raise UnknownModelError(f"model: {quote(model)} is not served here; use {served}")
+        return model
+
+    def _prepare_plain(
+        self, field: str, content: str | Sequence[int] | None, sampling: Sampling, request: Request
+    ) -> Prompt:
+        token_ids = self._token_ids(field, content, request.add_special_tokens) if content else ()
+        prompt = Prompt(pack_ids(token_ids), sampling)
+        if not request.sampling.echo:
+            return prompt
+        score_from = request.sampling.score_from or 0
+        if not 0 <= score_from <= len(token_ids):
+            raise InvalidRequestError(
+                f"sampling.score_from: {score_from} is outside a prompt of {len(token_ids)} tokens"
+            )
+        return replace(
+            prompt,
+            echo=content if isinstance(content, str) else self.tokenizer.decode(token_ids),
+            score_from=None if sampling.logprobs is None else max(score_from, 1),  # Nothing predicts a first token.
+        )
+
+    def _prepare_chat(self, field: str, chat: Chat, sampling: Sampling, schema_rule: str | None) -> Prompt:
+        with _within(field):
+            tools, text = tool_rules(chat), self._template.render(chat)
+            thinking = self._template.thinking_after(text)
+            grammar = self._grammars.write(schema_rule, tools, thinking, marks_calls=self._template.marks_calls(chat))
+        markers = {CALL_OPEN: bool(tools.tools), THINK_CLOSE: thinking is not Thinking.NEVER}
+        hides_marker = any(is_used and marker in self.tokenizer.special_tokens for marker, is_used in markers.items())
+        return Prompt(
+            token_ids=pack_ids(self._token_ids(field, text, add_special_tokens=False)),
+            sampling=replace(
+                sampling, grammar=grammar, keep_special_tokens=sampling.keep_special_tokens or hides_marker
+            ),
+            output_format=OutputFormat(thinking, frozenset(tool.name for tool in tools.tools)),
+        )
+
+    def _token_ids(self, field: str, content: str | Sequence[int], add_special_tokens: bool) -> Sequence[int]:
+        if isinstance(content, str):
+            if self.tokenizer.fewest_tokens(content) >= self.context_tokens:
+                raise PromptTooLongError(
+                    f"{field}: {len(content)} characters exceed the model's context of {self.context_tokens} tokens"
                 )
-            content = self.tokenizer.encode(content)
-        if isinstance(content, str) or not content:
-            raise InvalidRequestError(f"{field}: the prompt is empty")
-        for limit, room in (
-            (self._context_tokens, "the model's context"),
-            (cache_tokens, "the largest worker's KV cache"),
-        ):
-            if limit is not None and len(content) >= limit:
-                raise InvalidRequestError(
-                    f"{field}: {len(content)} tokens and one of output do not fit {room} of {limit} tokens"
-                )
-        if min(content) < 0 or max(content) >= self._vocab_size:
-            at, token = next((at, token) for at, token in enumerate(content) if not 0 <= token < self._vocab_size)
+            try:
+                content = self.tokenizer.encode(content, add_special_tokens=add_special_tokens)
+            except TypeError:
+                raise InvalidRequestError(f"{field}: the text holds half of a surrogate pair") from None
+        self._check_ids(field, content)
+        return content
+
+    def _check_ids(self, field: str, token_ids: Sequence[int]) -> None:
+        if token_ids and (min(token_ids) < 0 or max(token_ids) >= self._vocab_size):
+            at, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < self._vocab_size)
             raise InvalidRequestError(f"{field}[{at}]: {describe_unknown_token(token, self._vocab_size)}")
-        return pack_ids(content)
+
+    def _check_fit(self, field: str, prompt: Prompt, members: Sequence[Member], *, has_schema: bool) -> None:
+        if not prompt.tokens:
+            raise InvalidRequestError(f"{field}: the prompt is empty")
+        able = [member for member in members if prompt.missing_on(member) is None]
+        if members and not able:
+            missing = {prompt.missing_on(member) for member in members}
+            if Capability.LOGPROBS in missing:
+                raise InvalidRequestError(f"sampling.logprobs: these {members[0].engine} workers have none")
+            culprit = "sampling.json_schema" if has_schema else f"{field}.tool_choice"
+            raise InvalidRequestError(f"{culprit}: these {members[0].engine} workers cannot enforce a grammar")
+        rooms = {
+            "the model's context": self.context_tokens,
+            "the largest worker's KV cache": max((member.cache_tokens for member in able), default=None),
+        }
+        for room, limit in rooms.items():
+            if limit is not None and prompt.least_room_tokens > limit:
+                output = " and one of output" if prompt.sampling.max_tokens else ""
+                raise PromptTooLongError(f"{field}: {prompt.tokens} tokens{output} do not fit {room} of {limit} tokens")
+
+
+def adapter_names(members: Sequence[Member]) -> list[str]:
+    return sorted({adapter.name for member in members for adapter in member.adapters})
 
 
 def cache_key(salt: str) -> str:
     """What stands for a salt in hashes and on the way to workers. The salt itself stays here."""
     return hashlib.sha256(b"salt\0" + salt.encode()).hexdigest()[:32] if salt else ""
+
+
+def _field_of(number: int, content: Content) -> str:
+    kind = ".text" if isinstance(content, str) else ".chat" if isinstance(content, Chat) else ".token_ids"
+    return f"prompts[{number}]{'' if content is None else kind}"
+
+
+@contextmanager
+def _within(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{field}.{error}") from None

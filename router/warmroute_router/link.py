@@ -42,7 +42,9 @@ class WorkerLink:
     def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: JobListener) -> int:
         job_id = next(self._job_ids)
         self._listeners[job_id] = listener
-        submit = Submit(job_id, prompt.token_ids, prompt.sampling, samples, prompt.cache_key)
+        submit = Submit(
+            job_id, prompt.token_ids, prompt.sampling, samples, prompt.cache_key, prompt.adapter, prompt.score_from
+        )
         self._outbox.put(wire.encode_command(submit))
         return job_id
 

@@ -6,24 +6,23 @@ from collections.abc import Collection
 
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.hashing import chain, index_keys, packed_encoding
-from warmroute_index.layout import Layout
 from warmroute_index.store import IndexStore
-from warmroute_router.placement import Match
+from warmroute_router.placement import ChainKind, Match
 from warmroute_router.request import Prompt
 
 logger = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 1.0
 
-Chains = dict[Layout, bytes]
+Chains = dict[ChainKind, bytes]
 
 
-def hash_prompt(prompt: Prompt, layouts: Collection[Layout]) -> Chains:
-    encoding = packed_encoding(cache_key=prompt.cache_key)
-    return {
-        layout: index_keys(chain(prompt.token_ids, encoding, layout.hash_unit_tokens, layout.lookahead_tokens))
-        for layout in layouts
-    }
+def hash_prompt(prompt: Prompt, kinds: Collection[ChainKind]) -> Chains:
+    chains = {}
+    for kind in kinds:
+        encoding, layout = packed_encoding(adapter=kind.adapter_digest, cache_key=prompt.cache_key), kind.layout
+        chains[kind] = index_keys(chain(prompt.token_ids, encoding, layout.hash_unit_tokens, layout.lookahead_tokens))
+    return chains
 
 
 async def look_up(store: IndexStore, prompts: list[Chains]) -> list[Match] | None:
@@ -35,7 +34,7 @@ async def look_up(store: IndexStore, prompts: list[Chains]) -> list[Match] | Non
     except (IndexStoreError, TimeoutError) as error:
         logger.debug("a lookup failed: %r", error)
         return None
-    # A worker has one layout, so it appears under one of a prompt's chains at most.
+    # A worker has one kind of chain for a prompt, so it appears under one at most.
     return [
         Match(
             chains,

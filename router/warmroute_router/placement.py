@@ -14,7 +14,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.hit_rule import chain_hit_tokens
@@ -28,11 +28,24 @@ from warmroute_router.request import Prompt
 _UNTIMED_TOKENS_PER_SECOND = 1000.0
 
 
+class ChainKind(NamedTuple):
+    """All that workers may differ in when they hash one prompt."""
+
+    layout: Layout
+    adapter_digest: str = ""
+
+
+def chain_kind(member: Member, adapter: str) -> ChainKind | None:
+    """None if the worker can hold no block of a prompt for this adapter."""
+    digest = member.adapter_digest(adapter)
+    return ChainKind(member.layout, digest) if member.prefix_caching and digest is not None else None
+
+
 @dataclass(frozen=True)
 class Match:
     """What the index said about one prompt."""
 
-    chains: Mapping[Layout, bytes] = field(default_factory=dict)
+    chains: Mapping[ChainKind, bytes] = field(default_factory=dict)
     """The prompt's index keys, end to end."""
     units: Mapping[bytes, int] = field(default_factory=dict)
     """By worker id, how many of those keys the worker holds."""
@@ -67,7 +80,7 @@ class Offer:
     matched_tokens: int
     predicted_tokens: int
     price: Price | None
-    """None if the prompt does not fit the worker."""
+    """None if the worker cannot take the prompt."""
 
 
 @dataclass(frozen=True)
@@ -193,13 +206,16 @@ def _match_on(worker: WorkerState, ticket: Ticket) -> Offer:
     while chain[units * KEY_BYTES : (units + 1) * KEY_BYTES] in worker.sent_keys:
         units += 1
     matched_tokens = units * layout.hash_unit_tokens
-    predicted_tokens = chain_hit_tokens(layout, ticket.prompt.tokens, matched_tokens) if units else 0
+    predicted_tokens = chain_hit_tokens(layout, ticket.prompt.reusable_tokens, matched_tokens) if units else 0
     return Offer(worker, matched_tokens, predicted_tokens, price=None)
 
 
 def _priced(offer: Offer, ticket: Ticket, best_hit_tokens: int, readers: int, tokens_per_second: float) -> Offer:
     worker, prompt = offer.worker, ticket.prompt
-    if prompt.tokens + ticket.delivered_tokens >= worker.member.max_sequence_tokens:
+    if (
+        prompt.missing_on(worker.member)
+        or prompt.least_room_tokens + ticket.delivered_tokens > worker.member.max_sequence_tokens
+    ):
         return offer
     copied_tokens = max(0, best_hit_tokens - offer.predicted_tokens)
     work = Work(prompt.tokens - offer.predicted_tokens, prompt.sampling.max_tokens, copied_tokens, readers)
@@ -221,4 +237,5 @@ def _count_out(counts: Counter[bytes], keys: list[bytes]) -> None:
 
 
 def _chain_for(worker: WorkerState, ticket: Ticket) -> bytes:
-    return ticket.match.chains.get(worker.member.layout, b"") if worker.member.prefix_caching else b""
+    kind = chain_kind(worker.member, ticket.prompt.adapter)
+    return ticket.match.chains.get(kind, b"") if kind else b""

@@ -1,44 +1,55 @@
 """Where the workers' streams for one request merge, and wait for the caller."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Iterable
 
 from warmroute_proto.errors import ServingError, SlowReaderError
-from warmroute_proto.jobs import Delta
+from warmroute_proto.jobs import Delta, Score
 from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
+from warmroute_router.choices import ChoiceBuilder
+from warmroute_router.request import Prompt
+from warmroute_router.tokenizing import TextTokenizer
 
 MAX_UNREAD_TOKENS = 2**18
 """How far a stream's reader may fall behind. The router never makes a worker wait for one caller."""
 
+_INLINE_TOKENS = 4096
+"""Building a reply with more output and logprobs than this would hold up other streams, so a thread does it."""
 
-@dataclass
-class _Unread:
-    prompt_index: int
-    texts: list[str] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
+_SampleKey = tuple[int, int]
+"""The numbers of a prompt and of one of its samples."""
 
 
 class Reply:
     """Read it once: by `chunks` if it is `streamed`, else by `whole`. Both raise the request's ServingError."""
 
-    def __init__(self, *, streamed: bool) -> None:
+    def __init__(self, prompts: list[Prompt], tokenizer: TextTokenizer, *, streamed: bool) -> None:
         self._streamed = streamed
-        self._unread: dict[int, _Unread] = {}
+        self._prompt_scores: list[list[Score]] = [[] for _ in prompts]
+        self._builders = {
+            (number, sample): ChoiceBuilder(prompt, number, sample, self._prompt_scores[number], tokenizer)
+            for number, prompt in enumerate(prompts)
+            for sample in range(prompt.samples)
+        }
+        self._unread: dict[_SampleKey, list[Delta]] = {}
         self._unread_tokens = 0
         self._outcome: Usage | ServingError | None = None
         self._news = asyncio.Event()
 
-    def add(self, index: int, prompt_index: int, delta: Delta) -> None:
+    @property
+    def is_large(self) -> bool:
+        """Of a whole reply, once it has ended."""
+        return self._unread_tokens + sum(map(len, self._prompt_scores)) > _INLINE_TOKENS
+
+    def add_prompt_scores(self, prompt_index: int, scores: Iterable[Score]) -> None:
+        self._prompt_scores[prompt_index] += scores
+
+    def add(self, prompt_index: int, delta: Delta) -> None:
         """Raises SlowReaderError."""
-        unread = self._unread.get(index) or self._unread.setdefault(index, _Unread(prompt_index))
-        unread.texts.append(delta.text)
-        unread.token_ids += delta.token_ids
-        unread.finish_reason = delta.finish_reason
+        self._unread.setdefault((prompt_index, delta.sample), []).append(delta)
+        self._unread_tokens += len(delta.token_ids)
         if self._streamed:
             self._news.set()
-            self._unread_tokens += len(delta.token_ids)
             if self._unread_tokens > MAX_UNREAD_TOKENS:
                 raise SlowReaderError(f"more than {MAX_UNREAD_TOKENS} tokens of the stream were left unread")
 
@@ -46,13 +57,19 @@ class Reply:
         self._outcome = outcome
         self._news.set()
 
+    def raise_if_failed(self) -> None:
+        if isinstance(self._outcome, ServingError):
+            raise self._outcome
+
     async def whole(self) -> Generation:
         await self._news.wait()
-        return Generation(self._take(), self._usage())
+        usage = self._usage()
+        return Generation(await asyncio.to_thread(self._take) if self.is_large else self._take(), usage)
 
     async def chunks(self) -> AsyncIterator[GenerationChunk]:
         while self._unread or self._outcome is None:
             if self._unread:
+                self._unread_tokens = 0
                 yield GenerationChunk(self._take(), None)
             else:
                 self._news.clear()
@@ -60,14 +77,10 @@ class Reply:
         yield GenerationChunk([], self._usage())
 
     def _take(self) -> list[Choice]:
-        unread, self._unread, self._unread_tokens = self._unread, {}, 0
-        return [
-            Choice(index, part.prompt_index, "".join(part.texts), part.token_ids, part.finish_reason)
-            for index, part in sorted(unread.items())
-        ]
+        unread, self._unread = self._unread, {}
+        return [self._builders[key].build(unread[key]) for key in sorted(unread)]
 
     def _usage(self) -> Usage:
-        assert self._outcome is not None
-        if isinstance(self._outcome, ServingError):
-            raise self._outcome
+        self.raise_if_failed()
+        assert isinstance(self._outcome, Usage)
         return self._outcome

@@ -1,15 +1,19 @@
 """A request as a front end hands it over, and its prompts once they are ready to place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from warmroute_index.members import Capability, Member
 from warmroute_proto.jobs import Sampling
+from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import count_ids
+from warmroute_router.chat.output import OutputFormat
 
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """Unchecked. None asks for the default."""
+    """Unchecked. None asks for the default. router.proto documents the fields."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -20,15 +24,55 @@ class SamplingOptions:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    echo: bool = False
+    score_from: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    keep_special_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    """In OpenAI's form. Templates print them, so the order of their keys is part of the prompt."""
+    tool_choice: str = "auto"
+    tool_name: str = ""
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str = ""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+Content = str | Sequence[int] | Chat | None
+"""Text, token ids or a chat. None stands for a prompt that gave none of them."""
 
 
 @dataclass(frozen=True)
 class Request:
-    prompts: Sequence[str | Sequence[int] | None]
-    """Text or token ids. None stands for a prompt that gave neither."""
+    prompts: Sequence[Content]
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     model: str = ""
     cache_salt: str = ""
+    add_special_tokens: bool = True
+    """For text. A chat's template writes its own."""
+    default_max_tokens: int = 128
+    """For text and token ids, if the generation config has none. A chat runs to its end."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +82,29 @@ class Prompt:
     sampling: Sampling
     samples: int = 1
     cache_key: str = ""
+    adapter: str = ""
+    score_from: int | None = None
+    echo: str | None = None
+    """The text to put in front of the output."""
+    output_format: OutputFormat | None = None
+    """None if the output is plain text."""
 
     @property
     def tokens(self) -> int:
         return count_ids(self.token_ids)
+
+    @property
+    def reusable_tokens(self) -> int:
+        """The length to give the hit rule. A scored token needs the one before it to run, like a new token."""
+        return self.tokens if self.score_from is None else self.score_from
+
+    @property
+    def least_room_tokens(self) -> int:
+        return self.tokens + min(self.sampling.max_tokens, 1)
+
+    def missing_on(self, member: Member) -> str | None:
+        """What the worker lacks to run this prompt, length aside."""
+        if member.adapter_digest(self.adapter) is None:
+            return "adapter"
+        needs = {Capability.LOGPROBS: self.sampling.logprobs is not None, Capability.GRAMMAR: self.sampling.grammar}
+        return next((need for need, wanted in needs.items() if wanted and need not in member.capabilities), None)

@@ -1,9 +1,12 @@
 """The one request path, which every front end calls. Start here to follow a request."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
+from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import UnavailableError
@@ -12,23 +15,27 @@ from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch import Dispatcher, RequestRun
 from warmroute_router.explain import explain_prompt
 from warmroute_router.fleet import Fleet
-from warmroute_router.intake import Intake
+from warmroute_router.intake import Intake, adapter_names
 from warmroute_router.matching import Chains, hash_prompt, look_up
-from warmroute_router.placement import POLICIES, Match, Placement, Ticket, WorkerState
+from warmroute_router.placement import POLICIES, Match, Placement, Ticket, WorkerState, chain_kind
 from warmroute_router.reply import Reply
-from warmroute_router.request import Prompt, Request
+from warmroute_router.request import Chat, Prompt, Request
 
 # Work for the event loop of about a millisecond, in token ids. Anything larger goes to a thread.
 _INLINE_WORK = 16_384
 _WORK_PER_CHARACTER = 8
 _WORK_PER_PROMPT = 256
 
+_Result = TypeVar("_Result")
+
 
 class Router:
     def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore) -> None:
         self._config = config
         self._store = store
+        self.served_names = config.served_names
         self._intake = Intake(checkpoint, config.served_names)
+        self.context_tokens = self._intake.context_tokens
         self._placement = Placement(POLICIES[config.policy])
         self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest)
         self._dispatcher = Dispatcher(self._placement, self.fleet)
@@ -41,7 +48,7 @@ class Router:
     async def generate(self, request: Request, *, streamed: bool) -> AsyncIterator[Reply]:
         """Raises ServingError. Leaving the block, for whatever reason, stops the request on its workers."""
         prompts, matches, _ = await self._prepare(request)
-        run = RequestRun(self._dispatcher, prompts, matches, Reply(streamed=streamed))
+        run = RequestRun(self._dispatcher, prompts, matches, Reply(prompts, self._intake.tokenizer, streamed=streamed))
         try:
             run.start()
             yield run.reply
@@ -60,6 +67,21 @@ class Router:
             explanations.append(explain_prompt(prompt, offers, chosen, tokenizer, index_answered=index_answered))
         return Explanation(self._config.policy, explanations)
 
+    async def tokenize(self, request: Request) -> list[list[int]]:
+        self._intake.find_adapter(request.model, self._members)
+
+        def compute() -> list[list[int]]:
+            return [
+                list(self._intake.tokenize(number, content, add_special_tokens=request.add_special_tokens))
+                for number, content in enumerate(request.prompts)
+            ]
+
+        return await _spare_the_loop(compute, _estimate_work(request))
+
+    async def detokenize(self, token_ids: Sequence[int], model: str) -> str:
+        self._intake.find_adapter(model, self._members)
+        return await _spare_the_loop(lambda: self._intake.detokenize(token_ids), len(token_ids) * _WORK_PER_CHARACTER)
+
     def status(self) -> Status:
         return Status(
             cluster=self._config.cluster,
@@ -68,28 +90,39 @@ class Router:
             index_reachable=self.fleet.index_reachable,
             workers=[_describe(worker) for worker in self._placement.workers],
             totals=self._dispatcher.totals,
+            adapters=adapter_names(self._members),
         )
+
+    @property
+    def _members(self) -> list[Member]:
+        return [worker.member for worker in self._placement.workers]
 
     async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Match], bool]:
         """Check, tokenize, hash and look up. The flag tells whether the index answered."""
-        members = [worker.member for worker in self._placement.workers]
-        layouts = {member.layout for member in members if member.prefix_caching}
-        cache_tokens = max((member.cache_tokens for member in members), default=None)
+        members = self._members
 
         def compute() -> tuple[list[Prompt], list[Chains]]:
-            prompts = self._intake.prepare(request, cache_tokens)
-            return prompts, [hash_prompt(prompt, layouts) for prompt in prompts]
+            prompts = self._intake.prepare(request, members)
+            kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
+            return prompts, [hash_prompt(prompt, kinds) for prompt in prompts]
 
-        prompts, chains = compute() if _estimate_work(request) <= _INLINE_WORK else await asyncio.to_thread(compute)
+        prompts, chains = await _spare_the_loop(compute, _estimate_work(request))
         matches = await look_up(self._store, chains) if self.fleet.index_reachable else None
         return prompts, matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
 
 
-def _estimate_work(request: Request) -> int:
-    return sum(
-        _WORK_PER_PROMPT + len(prompt or ()) * (_WORK_PER_CHARACTER if isinstance(prompt, str) else 1)
-        for prompt in request.prompts
-    )
+async def _spare_the_loop(compute: Callable[[], _Result], work: float) -> _Result:
+    return compute() if work <= _INLINE_WORK else await asyncio.to_thread(compute)
+
+
+def _estimate_work(request: Request) -> float:
+    """What a template or a schema costs cannot be told from outside."""
+    work = math.inf if request.sampling.json_schema is not None else 0
+    for prompt in request.prompts:
+        if isinstance(prompt, Chat):
+            return math.inf
+        work += _WORK_PER_PROMPT + len(prompt or ()) * (_WORK_PER_CHARACTER if isinstance(prompt, str) else 1)
+    return work
 
 
 def _describe(worker: WorkerState) -> WorkerStatus:
@@ -110,4 +143,5 @@ def _describe(worker: WorkerState) -> WorkerStatus:
         kv_pinned_tokens=gauges.pinned_tokens,
         prefill_tokens_per_second=gauges.prefill_tokens_per_second,
         preemptions=gauges.preemptions,
+        adapters=adapter_names([member]),
     )

@@ -19,6 +19,9 @@ from warmroute_router.grpc_front import add_grpc_front
 from warmroute_router.http_front import HttpFront
 from warmroute_router.router import Router
 
+_IDLE_CONNECTION_SECONDS = 75
+"""Longer than clients and proxies keep theirs, so that none reuses a connection just as we close it."""
+
 
 @dataclass(frozen=True)
 class RunningRouter:
@@ -38,7 +41,7 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             store = IndexStore(config.redis_url, config.cluster)
             stack.push_async_callback(store.close)
             await store.roster()
-            router = Router(config, await in_background(lambda: Checkpoint.open(config.model)), store)
+            router = await in_background(lambda: Router(config, Checkpoint.open(config.model), store))
             stack.push_async_callback(router.fleet.stop)
             await router.fleet.start()
         except IndexStoreError as error:
@@ -61,7 +64,14 @@ class _HttpServer(uvicorn.Server):
 @asynccontextmanager
 async def _serve_http(front: HttpFront, http_socket: socket.socket) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        front, lifespan="off", ws="none", log_config=None, log_level="error", timeout_graceful_shutdown=1
+        front,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        timeout_graceful_shutdown=1,
+        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        access_log=False,
     )
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([http_socket.dup()]))  # The server closes the socket it is given.

@@ -1,5 +1,6 @@
 """The router's one use of the tokenizer library."""
 
+import re
 from collections.abc import Sequence
 
 from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
@@ -7,22 +8,50 @@ from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
 _NORMALIZER_SHRINKAGE = 3
 """Unicode normalization joins at most about this many characters into one."""
 
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
+}
+
 
 class TextTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = checkpoint.load_tokenizer()
         self.digest = tokenizer_digest(self._tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.special_tokens: frozenset[str] = frozenset(token.content for token in added.values() if token.special)
         self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, self._tokenizer.get_vocab()))
+        self._lead_ids = self.encode("a", add_special_tokens=False)
+        self._token_bytes: dict[int, bytes] = {}
 
     def fewest_tokens(self, text: str) -> int:
         """A bound that costs nothing, to refuse a huge text without tokenizing it."""
         return len(text) // self._max_token_characters
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text])[0].ids
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
         return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token_id not in self._token_bytes:
+            self._token_bytes[token_id] = self._find_bytes(token_id)
+        return self._token_bytes[token_id]
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        # Behind another token, so that a leading space is kept.
+        text = self.decode([*self._lead_ids, token_id])[len(self.decode(self._lead_ids)) :]
+        if "\ufffd" in text:
+            entry = self._tokenizer.id_to_token(token_id) or ""
+            if fallback := re.fullmatch("<0x([0-9A-F]{2})>", entry):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF_CHARACTER for character in entry):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in entry)
+        return text.encode()

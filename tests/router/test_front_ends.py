@@ -41,7 +41,7 @@ BAD_REQUESTS = [
     ("ok", {"top_k": -2}, "sampling.top_k:"),
     ("ok", {"stop": ["a", ""]}, "sampling.stop[1]:"),
     ("ok", {"stop": ["a"] * 65}, "sampling.stop:"),
-    ("ok", {"stop_token_ids": [2000]}, "sampling.stop_token_ids[0]:"),
+    ("ok", {"stop_token_ids": [2000]}, "sampling.stop_token_ids: unknown token id 2000"),
 ]
 
 

@@ -11,7 +11,7 @@ from warmroute_router.request import Request, SamplingOptions
 
 def prepare(folder, prompts=("hi",), cache_salt="", **options):
     request = Request(prompts, SamplingOptions(**options), cache_salt=cache_salt)
-    return Intake(Checkpoint.open(folder), ("toy",)).prepare(request, None)
+    return Intake(Checkpoint.open(folder), ("toy",)).prepare(request, [])
 
 
 def test_unset_fields_take_the_generation_config_and_then_our_defaults(tmp_path):

@@ -10,10 +10,10 @@ from warmroute_index.layout import Layout
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.matching import hash_prompt
-from warmroute_router.placement import POLICIES, Match, Placement, Ticket
+from warmroute_router.placement import POLICIES, ChainKind, Match, Placement, Ticket
 from warmroute_router.request import Prompt
 
-LAYOUT = Layout.full_attention(16)
+KIND = ChainKind(Layout.full_attention(16))
 
 
 def placement_of(names, policy="warm"):
@@ -27,7 +27,7 @@ def placement_of(names, policy="warm"):
 def ticket(token_ids, max_tokens=16, **held_blocks):
     request = Prompt(pack_ids(token_ids), Sampling(max_tokens))
     units = {name.encode(): blocks for name, blocks in held_blocks.items()}
-    return Ticket(request, Match(hash_prompt(request, [LAYOUT]), units))
+    return Ticket(request, Match(hash_prompt(request, [KIND]), units))
 
 
 def place(placement, *tickets, now=0):

@@ -9,8 +9,8 @@ from typing import Any
 import click
 import grpc
 
+from warmroute import Client, RequestError
 from warmroute.cli import display, flags
-from warmroute.client import Client, RequestError
 from warmroute_proto.replies import to_json
 from warmroute_proto.transport import join_address
 
@@ -20,7 +20,7 @@ _request_flags = flags.together(
     click.argument("prompts", metavar="PROMPT...", nargs=-1, required=True),
     click.option("--token-ids", is_flag=True, help='Read each PROMPT as token ids, such as "1,2,3".'),
     click.option("--max-tokens", type=int, help="The most tokens to generate for each choice.  [default: 128]"),
-    click.option("--model", help="Refuse unless the router serves this model."),
+    click.option("--model", help="A served model name or an adapter."),
     click.option("--cache-salt", help="Share cached blocks only with requests that give the same salt."),
 )
 

@@ -7,10 +7,10 @@ from importlib.resources import files
 
 import click
 
+from warmroute import AsyncClient, RequestError
 from warmroute.cli import flags
 from warmroute.cli.display import format_table
 from warmroute.cli.lifetime import progress, run_until_signalled
-from warmroute.client import AsyncClient, RequestError
 from warmroute_proto.replies import PromptUsage, Usage, to_json
 from warmroute_router.config import RouterConfig
 from warmroute_workers.config import EngineConfig

@@ -42,6 +42,8 @@ def show_status(status: Status) -> None:
     ]
     header = ("worker", "engine", "in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
     click.echo(format_table(header, rows) if rows else "No worker has joined.")
+    if status.adapters:
+        click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
     totals = status.totals
     share = f" ({totals.cached_tokens / totals.prompt_tokens:.0%})" if totals.prompt_tokens else ""
     click.echo(

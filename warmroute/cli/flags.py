@@ -47,6 +47,16 @@ def redis_flag(*, required: bool) -> Decorator:
     return flag("--redis", "redis_url", metavar="URL", required=required, help=purpose)
 
 
+def _split_adapters(
+    _context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[tuple[str, str], ...]:
+    pairs = [value.partition("=") for value in values]
+    for value, (name, _, path) in zip(values, pairs, strict=True):
+        if not name or not path:
+            raise click.BadParameter(f"{value!r} is not of the form NAME=PATH")
+    return tuple((name, path) for name, _, path in pairs)
+
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(
@@ -86,6 +96,14 @@ engine_flags = together(
         help="The size of each worker's KV cache.  [default: what the device's memory allows]",
     ),
     flag("--no-prefix-caching", is_flag=True, help="Compute every prompt in full."),
+    flag(
+        "--lora",
+        "adapters",
+        metavar="NAME=PATH",
+        multiple=True,
+        callback=_split_adapters,
+        help="Load a PEFT LoRA adapter, for requests whose model is NAME. May be repeated.",
+    ),
 )
 
 address_flags = together(

@@ -108,7 +108,8 @@ def _announce(
     lines = [
         f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}. Ctrl-C stops it.",
         f"  gRPC   {running.grpc_address}",
-        f"  HTTP   {running.http_url}/status",
+        f"  OpenAI {running.http_url}/v1",
+        f"  Status {running.http_url}/status",
         *([f"  Redis  {redis_url}"] if redis_url else []),
         f'  Try    warmroute generate{target} "The capital of France is"',
     ]
@@ -137,6 +138,9 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
 
 
 def _engine_config(given: dict[str, Any]) -> EngineConfig:
+    for name, _ in given["adapters"]:
+        if name in _served_names(given):
+            raise StartError(f"--lora {name}: that is the base model's name")
     return EngineConfig(
         model=given["model"],
         simulated=given["simulated"],
@@ -145,4 +149,5 @@ def _engine_config(given: dict[str, Any]) -> EngineConfig:
         block_tokens=given["block_size"],
         cache_tokens=given["kv_cache_tokens"],
         prefix_caching=not given["no_prefix_caching"],
+        adapters=given["adapters"],
     )

@@ -54,6 +54,16 @@ class RouterStub:
                 request_serializer=warmroute__proto_dot_v1_dot_router__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=warmroute__proto_dot_v1_dot_router__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/warmroute.v1.Router/Tokenize',
+                request_serializer=warmroute__proto_dot_v1_dot_router__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=warmroute__proto_dot_v1_dot_router__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/warmroute.v1.Router/Detokenize',
+                request_serializer=warmroute__proto_dot_v1_dot_router__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=warmroute__proto_dot_v1_dot_router__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -86,6 +96,19 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Gives the token ids that Generate would run for each prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +131,16 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=warmroute__proto_dot_v1_dot_router__pb2.GetStatusRequest.FromString,
                     response_serializer=warmroute__proto_dot_v1_dot_router__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=warmroute__proto_dot_v1_dot_router__pb2.TokenizeRequest.FromString,
+                    response_serializer=warmroute__proto_dot_v1_dot_router__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=warmroute__proto_dot_v1_dot_router__pb2.DetokenizeRequest.FromString,
+                    response_serializer=warmroute__proto_dot_v1_dot_router__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -218,6 +251,60 @@ class Router:
             '/warmroute.v1.Router/GetStatus',
             warmroute__proto_dot_v1_dot_router__pb2.GetStatusRequest.SerializeToString,
             warmroute__proto_dot_v1_dot_router__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmroute.v1.Router/Tokenize',
+            warmroute__proto_dot_v1_dot_router__pb2.TokenizeRequest.SerializeToString,
+            warmroute__proto_dot_v1_dot_router__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmroute.v1.Router/Detokenize',
+            warmroute__proto_dot_v1_dot_router__pb2.DetokenizeRequest.SerializeToString,
+            warmroute__proto_dot_v1_dot_router__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

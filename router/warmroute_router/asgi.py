@@ -1,0 +1,93 @@
+"""One HTTP exchange over plain ASGI. A framework's layers would double the cost of a streamed chunk."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+from warmroute_proto.transport import MAX_MESSAGE_BYTES
+
+KEEP_ALIVE_SECONDS = 15.0
+"""Proxies commonly cut a stream that has been silent for 60 s."""
+
+Scope = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+class HttpError(Exception):
+    """A fault in the HTTP request itself, before any of its fields."""
+
+    def __init__(self, status: HTTPStatus, message: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.is_streaming = False
+        self._receive, self._send = receive, send
+
+    async def read_body(self) -> bytes:
+        """Raises HttpError."""
+        body = bytearray()
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise HttpError(HTTPStatus.BAD_REQUEST, "the body was cut short")
+            body += message.get("body", b"")
+            if len(body) > MAX_MESSAGE_BYTES:
+                raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
+            if not message.get("more_body"):
+                return bytes(body)
+
+    async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
+        """Once the body is read, run `work`, and cancel it if the caller goes away."""
+        tasks = asyncio.create_task(work), asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if not tasks[0].cancelled():
+            tasks[0].result()
+
+    async def respond(
+        self,
+        body: bytes,
+        status: HTTPStatus = HTTPStatus.OK,
+        content_type: str = "application/json",
+        headers: Iterable[tuple[bytes, bytes]] = (),
+    ) -> None:
+        await self._start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
+        await self._send({"type": "http.response.body", "body": body})
+
+    @asynccontextmanager
+    async def event_stream(self) -> AsyncIterator[None]:
+        """Answer with server-sent events. After the block, `send_events` must still send the last one."""
+        await self._start(
+            HTTPStatus.OK, "text/event-stream", [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        )
+        self.is_streaming = True
+        comments = asyncio.create_task(self._keep_alive())
+        try:
+            yield
+        finally:
+            comments.cancel()
+
+    async def send_events(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
+        body = b"".join([b"data: %b\n\n" % event for event in events])
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+
+    async def _start(self, status: HTTPStatus, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
+        headers = [(b"content-type", content_type.encode()), *headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})

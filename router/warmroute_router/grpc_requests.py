@@ -1,0 +1,67 @@
+"""Reads the messages of router.proto into a `Request`. Every function may raise InvalidRequestError."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from warmroute_proto.errors import InvalidRequestError
+from warmroute_proto.replies import ToolCall, from_message
+from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_router.intake import MAX_CHOICES
+from warmroute_router.request import Chat, Content, Message, Request, SamplingOptions
+
+
+def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
+    options = {field.name: value for field, value in request.sampling.ListFields()}
+    if "json_schema" in options:
+        options["json_schema"] = _json_object("sampling.json_schema", options["json_schema"])
+    return Request(decode_prompts(request.prompts), SamplingOptions(**options), request.model, request.cache_salt)
+
+
+def decode_prompts(prompts: Sequence[pb.Prompt]) -> list[Content]:
+    if len(prompts) > MAX_CHOICES:  # Millions of empty prompts fit a message, and would stall the loop.
+        raise InvalidRequestError(f"prompts: there are {len(prompts)}; the limit is {MAX_CHOICES}")
+    return [_decode_prompt(number, prompt) for number, prompt in enumerate(prompts)]
+
+
+def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
+    match prompt.WhichOneof("content"):
+        case "text":
+            return prompt.text
+        case "token_ids":
+            return prompt.token_ids.ids
+        case "chat":
+            return _decode_chat(f"prompts[{number}].chat", prompt.chat)
+    return None
+
+
+def _decode_chat(field: str, chat: pb.Chat) -> Chat:
+    return Chat(
+        messages=[
+            Message(
+                m.role,
+                m.content,
+                m.name,
+                m.reasoning,
+                [from_message(c, ToolCall) for c in m.tool_calls],
+                m.tool_call_id,
+            )
+            for m in chat.messages
+        ],
+        tools=[_json_object(f"{field}.tools[{number}]", tool) for number, tool in enumerate(chat.tools)],
+        tool_choice=chat.tool_choice or "auto",
+        tool_name=chat.tool_name,
+        parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        template_kwargs=_json_object(f"{field}.chat_template_kwargs", chat.chat_template_kwargs or "{}"),
+        reasoning_effort=chat.reasoning_effort,
+        add_generation_prompt=chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
+        continue_final_message=chat.continue_final_message,
+    )
+
+
+def _json_object(field: str, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field}: must be a JSON object: {error}") from None

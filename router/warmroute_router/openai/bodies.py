@@ -1,0 +1,203 @@
+"""The bodies of OpenAI requests as typed models, and the `Request` that each stands for."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from warmroute_proto.errors import InvalidRequestError, quote
+from warmroute_proto.replies import ToolCall
+from warmroute_router.request import Chat, Content, Message, Request, SamplingOptions
+
+_COMPLETION_TOKENS = 16
+"""OpenAI's default for completions."""
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class _ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def to_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema is None:
+            raise InvalidRequestError("response_format.json_schema.schema: give the schema")
+        return self.json_schema.schema
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _FunctionUse(msgspec.Struct):
+    """A past call, or a forced choice."""
+
+    function: _Function
+    id: str | None = None
+
+    def to_call(self, index: int) -> ToolCall:
+        arguments = self.function.arguments or ""
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+        return ToolCall(self.id or "", self.function.name, text, index)
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_FunctionUse] | None = None
+    tool_call_id: str | None = None
+    audio: Any = None
+    function_call: Any = None
+
+    def to_message(self, field: str) -> Message:
+        for name in ("audio", "function_call"):
+            if getattr(self, name) is not None:
+                raise InvalidRequestError(f"{field}.{name}: not supported")
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequestError(f"{field}.content: only an assistant's message may have none")
+        return Message(
+            role=self.role,
+            content=_join_parts(field, self.content) if isinstance(self.content, list) else self.content or "",
+            name=self.name or "",
+            reasoning=self.reasoning_content or self.reasoning or "",
+            tool_calls=[call.to_call(index) for index, call in enumerate(self.tool_calls or ())],
+            tool_call_id=self.tool_call_id or "",
+        )
+
+
+class _ChatFields(msgspec.Struct, kw_only=True):
+    messages: list[_Message]
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | _FunctionUse = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str = ""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def to_chat(self) -> Chat:
+        choice = self.tool_choice
+        return Chat(
+            messages=[message.to_message(f"messages[{number}]") for number, message in enumerate(self.messages)],
+            tools=self.tools,
+            tool_choice=choice if isinstance(choice, str) else "required",
+            tool_name="" if isinstance(choice, str) else choice.function.name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+class GenerationBody(msgspec.Struct, kw_only=True):
+    """What completions and chats share."""
+
+    model: str = ""
+    cache_salt: str = ""
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    n: int | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    echo: bool = False
+    score_from: int | None = None
+    response_format: _ResponseFormat | None = None
+    skip_special_tokens: bool = True
+
+    @property
+    def streams_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def _options(self, **own: Any) -> SamplingOptions:
+        shared = {name: getattr(self, name) for name in GenerationBody.__struct_fields__}
+        given = {name: value for name, value in shared.items() if name in SamplingOptions.__dataclass_fields__}
+        given["stop"] = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop or ()
+        given["json_schema"] = self.response_format and self.response_format.to_schema()
+        return SamplingOptions(**{**given, **own}, keep_special_tokens=not self.skip_special_tokens)
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[Any]
+    logprobs: int | Literal[False] | None = None
+    add_special_tokens: bool = True
+
+    def to_request(self) -> Request:
+        options = self._options(logprobs=None if self.logprobs is False else self.logprobs)
+        prompts = _split_prompts(self.prompt)
+        return Request(prompts, options, self.model, self.cache_salt, self.add_special_tokens, _COMPLETION_TOKENS)
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def to_request(self, chat: Chat) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs: needs logprobs to be true")
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        options = self._options(max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
+        return Request([chat], options, self.model, self.cache_salt)
+
+
+class TokenizeBody(msgspec.Struct):
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(msgspec.Struct):
+    tokens: list[int]
+    model: str = ""
+
+
+def chat_of(fields: dict[str, Any]) -> Chat:
+    return msgspec.convert(fields, _ChatFields).to_chat()
+
+
+def _join_parts(field: str, parts: list[_Part]) -> str:
+    texts = []
+    for number, part in enumerate(parts):
+        text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+        if text is None:
+            problem = "has no text" if part.type == "text" else "is not supported; these workers take text only"
+            raise InvalidRequestError(f"{field}.content[{number}]: a part of type {quote(part.type)} {problem}")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _split_prompts(prompt: str | list[Any]) -> list[Content]:
+    items = [prompt] if isinstance(prompt, str) or (prompt and not isinstance(prompt[0], str | list)) else prompt
+    for number, item in enumerate(items):
+        if not isinstance(item, str) and not (isinstance(item, list) and set(map(type, item)) <= {int}):
+            field = f"prompt[{number}]" if items is prompt else "prompt"
+            raise InvalidRequestError(f"{field}: a prompt is a string or a list of token ids")
+    return list(items)

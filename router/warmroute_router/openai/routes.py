@@ -1,0 +1,130 @@
+"""The OpenAI routes, and the one place where errors get their HTTP status."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, quote
+from warmroute_proto.replies import to_json
+from warmroute_router.asgi import Exchange, HttpError
+from warmroute_router.openai import bodies
+from warmroute_router.openai.fields import name_field, read_fields, typed_fields
+from warmroute_router.openai.shapes import ChatShape, CompletionShape, Shape
+from warmroute_router.request import Request
+from warmroute_router.router import Router
+
+MODELS_PATH = "/v1/models"
+
+_STATUSES = {
+    "INVALID_ARGUMENT": HTTPStatus.BAD_REQUEST,
+    "NOT_FOUND": HTTPStatus.NOT_FOUND,
+    "RESOURCE_EXHAUSTED": HTTPStatus.TOO_MANY_REQUESTS,
+    "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
+    "INTERNAL": HTTPStatus.INTERNAL_SERVER_ERROR,
+}
+_CHAT_RENAMES = {"prompt[0].chat": "messages", "prompt[0]": "messages", "logprobs": "top_logprobs"}
+_DONE = b"[DONE]"
+
+
+class OpenAiRoutes:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._started_at = int(time.time())
+
+    async def completions(self, exchange: Exchange) -> None:
+        renames: dict[str, str] = {}
+        async with _errors_as_replies(exchange, renames):
+            with typed_fields():
+                body = msgspec.convert(read_fields(await exchange.read_body()), bodies.CompletionBody, str_keys=True)
+            request = body.to_request()
+            if len(request.prompts) == 1:
+                renames["prompt[0]"] = "prompt"
+            await exchange.until_disconnect(self._generate(exchange, request, body, CompletionShape))
+
+    async def chat_completions(self, exchange: Exchange) -> None:
+        renames = dict(_CHAT_RENAMES)
+        async with _errors_as_replies(exchange, renames):
+            with typed_fields():
+                fields = read_fields(await exchange.read_body())
+                body, chat = msgspec.convert(fields, bodies.ChatBody, str_keys=True), bodies.chat_of(fields)
+            if body.max_completion_tokens is not None:
+                renames["max_tokens"] = "max_completion_tokens"
+            if not body.top_logprobs:
+                del renames["logprobs"]
+            await exchange.until_disconnect(self._generate(exchange, body.to_request(chat), body, ChatShape))
+
+    async def tokenize(self, exchange: Exchange) -> None:
+        async with _errors_as_replies(exchange, {"prompt[0].chat": "messages", "prompt[0]": "prompt"}):
+            with typed_fields():
+                fields = read_fields(await exchange.read_body())
+                body = msgspec.convert(fields, bodies.TokenizeBody)
+                if (body.prompt is None) == ("messages" not in fields):
+                    raise InvalidRequestError("prompt: give either a prompt or messages")
+                content = bodies.chat_of(fields) if body.prompt is None else body.prompt
+            request = Request([content], model=body.model, add_special_tokens=body.add_special_tokens)
+            (tokens,) = await self._router.tokenize(request)
+            reply = {"count": len(tokens), "max_model_len": self._router.context_tokens, "tokens": tokens}
+            await exchange.respond(to_json(reply))
+
+    async def detokenize(self, exchange: Exchange) -> None:
+        async with _errors_as_replies(exchange, {"token_ids": "tokens"}):
+            with typed_fields():
+                body = msgspec.convert(read_fields(await exchange.read_body()), bodies.DetokenizeBody)
+            await exchange.respond(to_json({"prompt": await self._router.detokenize(body.tokens, body.model)}))
+
+    async def models(self, exchange: Exchange) -> None:
+        status = self._router.status()
+        cards = {name: self._card(name, status.models[0]) for name in status.adapters}
+        cards = {name: self._card(name, None) for name in status.models} | cards
+        async with _errors_as_replies(exchange, {}):
+            if not (name := exchange.path.removeprefix(MODELS_PATH).removeprefix("/")):
+                await exchange.respond(to_json({"object": "list", "data": list(cards.values())}))
+            elif name in cards:
+                await exchange.respond(to_json(cards[name]))
+            else:
+                raise UnknownModelError(f"model: {quote(name)} is not served here")
+
+    def _card(self, name: str, parent: str | None) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._started_at, "owned_by": "warmroute"}
+        return {**card, "parent": parent, "max_model_len": self._router.context_tokens}
+
+    async def _generate(
+        self, exchange: Exchange, request: Request, body: bodies.GenerationBody, kind: type[Shape]
+    ) -> None:
+        model = request.model or self._router.served_names[0]
+        shape = kind(model, has_logprobs=request.sampling.logprobs is not None, streams_usage=body.streams_usage)
+        async with self._router.generate(request, streamed=body.stream) as reply:
+            if not body.stream:
+                generation = await reply.whole()
+                whole = await asyncio.to_thread(shape.whole, generation) if reply.is_large else shape.whole(generation)
+                return await exchange.respond(whole)
+            reply.raise_if_failed()  # While a status can still be sent.
+            async with exchange.event_stream():
+                async for chunk in reply.chunks():
+                    if events := shape.events(chunk.choices, chunk.usage):
+                        await exchange.send_events(events)
+        return await exchange.send_events([_DONE], is_last=True)
+
+
+async def send_error(exchange: Exchange, error: HttpError, param: str | None = None, code: str | None = None) -> None:
+    kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+    body = to_json({"error": {"message": str(error), "type": kind, "param": param, "code": code}})
+    if exchange.is_streaming:
+        await exchange.send_events([body, _DONE], is_last=True)
+    else:
+        await exchange.respond(body, error.status, headers=error.headers)
+
+
+@asynccontextmanager
+async def _errors_as_replies(exchange: Exchange, renames: dict[str, str]) -> AsyncIterator[None]:
+    """`renames` is read when an error comes, so the block may still add to it."""
+    try:
+        yield
+    except ServingError as error:
+        param, message = name_field(error, renames)
+        await send_error(exchange, HttpError(_STATUSES[error.code], message), param, error.openai_code)

@@ -1,0 +1,142 @@
+"""Replies in OpenAI's shapes."""
+
+import codecs
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+from warmroute_proto.replies import Choice, Generation, TokenLogprob, Usage, to_json
+
+Json = dict[str, Any]
+
+
+class Shape(ABC):
+    """Writes one request's reply, whole or as events."""
+
+    _ID_PREFIX: str
+    _OBJECT: str
+    _CHUNK_OBJECT: str
+
+    def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
+        self._has_logprobs = has_logprobs
+        self._streams_usage = streams_usage
+        self._head = {"id": f"{self._ID_PREFIX}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+
+    def whole(self, generation: Generation) -> bytes:
+        choices = [self._choice(choice, is_piece=False) for choice in generation.choices]
+        return to_json({**self._head, "object": self._OBJECT, "choices": choices, "usage": _usage(generation.usage)})
+
+    def events(self, pieces: list[Choice], usage: Usage | None) -> list[bytes]:
+        """One event for each piece, since many clients read only `choices[0]`."""
+        head = {**self._head, "object": self._CHUNK_OBJECT, **({"usage": None} if self._streams_usage else {})}
+        events = [to_json({**head, "choices": [self._choice(p, is_piece=True)]}) for p in pieces if _has_news(p)]
+        if usage and self._streams_usage:
+            events.append(to_json({**head, "choices": [], "usage": _usage(usage)}))
+        return events
+
+    def _choice(self, choice: Choice, *, is_piece: bool) -> Json:
+        return {
+            "index": choice.index,
+            **self._output(choice, is_piece),
+            "logprobs": self._logprobs(choice) if self._has_logprobs else None,
+            "finish_reason": choice.finish_reason,
+        }
+
+    @abstractmethod
+    def _output(self, choice: Choice, is_piece: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, choice: Choice) -> Json: ...
+
+
+class CompletionShape(Shape):
+    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
+        super().__init__(model, has_logprobs=has_logprobs, streams_usage=streams_usage)
+        self._characters: Counter[int] = Counter()  # Sent so far, by choice.
+
+    def _output(self, choice: Choice, is_piece: bool) -> Json:
+        return {"text": choice.text}
+
+    def _logprobs(self, choice: Choice) -> Json:
+        start = self._characters[choice.index]
+        self._characters[choice.index] += len(choice.text)
+        return {
+            "tokens": [entry.token for entry in choice.logprobs],
+            "token_logprobs": [entry.logprob for entry in choice.logprobs],
+            # The token that stands there is always listed. Of two with one spelling, the likelier wins.
+            "top_logprobs": [
+                None if entry.logprob is None else _by_token([*entry.top, entry]) for entry in choice.logprobs
+            ],
+            "text_offset": [start + offset for offset in _text_offsets(choice)],
+        }
+
+
+class ChatShape(Shape):
+    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
+        super().__init__(model, has_logprobs=has_logprobs, streams_usage=streams_usage)
+        self._begun: set[int] = set()
+
+    def _output(self, choice: Choice, is_piece: bool) -> Json:
+        message: Json = {}
+        if choice.index not in self._begun:
+            self._begun.add(choice.index)
+            message = {"role": "assistant", "content": None if choice.tool_calls or choice.reasoning else ""}
+        if choice.text:
+            message["content"] = choice.text
+        if choice.reasoning:  # Clients are split between the two names.
+            message["reasoning_content"] = message["reasoning"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [
+                {
+                    **({"index": call.index} if is_piece else {}),
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in choice.tool_calls
+            ]
+        return {"delta" if is_piece else "message": message}
+
+    def _logprobs(self, choice: Choice) -> Json:
+        def describe(entry: TokenLogprob) -> Json:
+            return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+
+        return {"content": [{**describe(e), "top_logprobs": list(map(describe, e.top))} for e in choice.logprobs]}
+
+
+def _has_news(piece: Choice) -> bool:
+    return bool(piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.finish_reason)
+
+
+def _usage(usage: Usage) -> Json:
+    details = {} if usage.cached_tokens is None else {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        **details,
+        "prompts": usage.prompts,
+    }
+
+
+def _by_token(entries: list[TokenLogprob]) -> Json:
+    logprobs: Json = {}
+    for entry in entries:
+        logprobs.setdefault(entry.token, entry.logprob)
+    return logprobs
+
+
+def _text_offsets(choice: Choice) -> list[int]:
+    """Where each token starts in the text. One that does not show there, such as BOS, has no width."""
+    decoder, at, offsets = codecs.getincrementaldecoder("utf-8")("replace"), 0, []
+    for entry in choice.logprobs:
+        offsets.append(at)
+        piece = decoder.decode(entry.token_bytes)
+        at += next((len(shown) for shown in (piece, piece.removeprefix(" ")) if choice.text.startswith(shown, at)), 0)
+    return offsets

@@ -1,0 +1,63 @@
+import random
+
+import pytest
+
+from warmroute_router.chat.output import OutputFormat, OutputParser, Thinking
+
+TOOLS = frozenset({"f", "g"})
+F, G = (
+    '<tool_call>\n{"name": "f", "arguments": {"z": "한", "a": 1}}\n</tool_call>',
+    '<tool_call>{"name":"g"}</tool_call>',
+)
+F_CALL, G_CALL = ("f", '{"z": "한", "a": 1}'), ("g", "{}")
+NEVER, MAYBE, OPENED = Thinking.NEVER, Thinking.MAYBE, Thinking.OPENED
+
+CASES = [
+    (NEVER, (), f" <think>a</think> {F} \n", ("", f" <think>a</think> {F} \n", [])),
+    (MAYBE, TOOLS, "  a < b <tool \n", ("", "  a < b <tool \n", [])),
+    (MAYBE, (), "\n<think>\nwhy </thin not\n</think>\n\nso <think>", ("why </thin not", "so <think>", [])),
+    (MAYBE, (), " <thin", ("", " <thin", [])),
+    (OPENED, TOOLS, f"try {G}</think>{F}", (f"try {G}", "", [F_CALL])),
+    (OPENED, (), "cut short </th", ("cut short </th", "", [])),
+    (NEVER, TOOLS, f"Let me look.\n{F}\n{G}\nDone", ("", "Let me look.Done", [F_CALL, G_CALL])),
+    (NEVER, TOOLS, F.removesuffix("</tool_call>"), ("", "", [F_CALL])),
+    (NEVER, TOOLS, F.replace("한", "</tool_call>"), ("", "", [("f", '{"z": "</tool_call>", "a": 1}')])),
+    (NEVER, TOOLS, 'a <tool_call>{"name": "f", "argu', ("", 'a <tool_call>{"name": "f", "argu', [])),
+    (NEVER, TOOLS, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
+    (NEVER, TOOLS, F.replace("1", "NaN"), ("", F.replace("1", "NaN"), [])),
+    (NEVER, TOOLS, F.replace("한", "\\ud800"), ("", "", [("f", '{"z": "\\ud800", "a": 1}')])),
+    (NEVER, TOOLS, '<tool_call>{"name": "g", "arguments": "{}"}</tool_call>', ("", "", [G_CALL])),
+    (NEVER, TOOLS, '{"name": "f", "parameters": {"z": "한", "a": 1}}', ("", "", [F_CALL])),
+    (MAYBE, TOOLS, '<|python_tag|>{ "type": "function", "name": "g"}; {"name": "g"}\n', ("", "", [G_CALL] * 2)),
+    (NEVER, TOOLS, '{"name": "Ada", "age": 3}', ("", '{"name": "Ada", "age": 3}', [])),
+    (NEVER, TOOLS, '{"name": "g"} is a call', ("", '{"name": "g"} is a call', [])),
+    (NEVER, (), '{"name": "g"}', ("", '{"name": "g"}', [])),
+]
+
+
+def parse(thinking, tools, pieces):
+    parser = OutputParser(OutputFormat(thinking, frozenset(tools)))
+    results = [parser.push(piece, is_last=number == len(pieces) - 1) for number, piece in enumerate(pieces)]
+    calls = [tuple(call) for result in results for call in result.calls]
+    return "".join(r.reasoning for r in results), "".join(r.content for r in results), calls
+
+
+@pytest.mark.parametrize(("thinking", "tools", "text", "expected"), CASES)
+def test_whole_and_character_by_character(thinking, tools, text, expected):
+    assert parse(thinking, tools, [text]) == expected
+    assert parse(thinking, tools, [*text, ""]) == expected
+
+
+def test_no_cut_changes_the_result():
+    rng = random.Random(0)
+    parts = [F, G, "<think>", "</think>", "<tool_call>", "</tool_call>", " ", "\n", "a", "<", '{"name": "g"}', ";"]
+    for _ in range(3000):
+        text, thinking = "".join(rng.choices(parts, k=rng.randint(1, 7))), rng.choice(list(Thinking))
+        cuts = sorted(rng.choices(range(len(text) + 1), k=4))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert parse(thinking, TOOLS, pieces) == parse(thinking, TOOLS, [text])
+
+
+def test_plain_content_and_other_json_are_not_held_back():
+    for text in ("Hello", '{"answer": 4'):
+        assert OutputParser(OutputFormat(MAYBE, TOOLS)).push(text, is_last=False).content == text

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.chat import CLOCK, WEATHER, write_chat_model
+from tests.support.models import SMOL
+from warmroute_proto.checkpoint import Checkpoint
+from warmroute_proto.errors import InvalidRequestError
+from warmroute_router.intake import Intake
+from warmroute_router.openai.bodies import chat_of
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ARGUMENTS = {"zone": "l'été 서울", "alert": True}
+
+
+def history(arguments):
+    call = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What's it like?"},
+        {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain", "tool_call_id": "c1"},
+    ]
+
+
+def ids_of(model, **fields):
+    return list(Intake(Checkpoint.open(model), ()).tokenize(0, chat_of(fields), add_special_tokens=True))
+
+
+def text_of(model, **fields):
+    return Checkpoint.open(model).load_tokenizer().decode(ids_of(model, **fields), skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("template", ["hermes", "llama"])
+def test_tools_and_past_calls_give_the_templates_own_ids_with_one_bos(tmp_path, template):
+    model, _ = write_chat_model(tmp_path, template, "added")
+    kwargs = {"enable_thinking": False}
+    ours = ids_of(model, messages=history(json.dumps(ARGUMENTS)), tools=[WEATHER, CLOCK], chat_template_kwargs=kwargs)
+    theirs = AutoTokenizer.from_pretrained(model).apply_chat_template(
+        history(ARGUMENTS), tools=[WEATHER, CLOCK], add_generation_prompt=True, **kwargs
+    )
+    assert ours == theirs["input_ids"]
+    assert ours.count(0) == 1
+
+
+@pytest.mark.parametrize("ending", [{"add_generation_prompt": True}, {"continue_final_message": True}])
+def test_the_real_models_template(ending):
+    messages = [*HELLO, {"role": "assistant", "content": "안녕, it's"}]
+    theirs = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(messages, **ending)
+    assert ids_of(SMOL, messages=messages, **ending) == theirs["input_ids"]
+
+
+def test_a_template_without_tools_gets_them_spelt_out():
+    text = text_of(SMOL, messages=history(json.dumps(ARGUMENTS)), tools=[CLOCK])
+    assert f"Be brief.\n\nYou can call these functions:\n{json.dumps(CLOCK)}" in text
+    assert '<tool_call>\n{"name": "weather", "arguments": {"zone": "l\'été 서울", "alert": true}}\n</tool_call>' in text
+    assert "user\n<tool_response>\nRain\n</tool_response>" in text
+
+
+def test_parts_the_developer_role_and_no_reasoning_effort(tmp_path):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    text = text_of(
+        write_chat_model(tmp_path)[0], messages=[{"role": "developer", "content": parts}], reasoning_effort="none"
+    )
+    assert text == "<s>[system]a\nb</s>[assistant]<think></think>"
+
+
+def test_a_named_template_for_tools_is_used_only_with_tools(tmp_path):
+    model, _ = write_chat_model(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    templates = [
+        {"name": "default", "template": "plain{{ eos_token }}"},
+        {"name": "tool_use", "template": "{{ tools | length }}"},
+    ]
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": templates, "eos_token": {"content": "!"}})
+    )
+    assert (text_of(model, messages=HELLO), text_of(model, messages=HELLO, tools=[CLOCK])) == ("plain!", "1")
+
+
+def test_a_model_without_a_template_says_so(toy_model):
+    with pytest.raises(InvalidRequestError, match="no chat template"):
+        ids_of(toy_model, messages=HELLO)
