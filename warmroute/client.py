@@ -37,13 +37,15 @@ class Client:
     def generate(self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(self._stub.Generate(request, timeout=timeout), Generation)
+            return from_message(self._stub.Generate(request, timeout=_deadline(timeout)), Generation)
 
     def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerationChunk, None, None]:
         """Yield output as it comes, then a last chunk with the usage. Closing the generator stops the workers."""
-        call = self._stub.GenerateStream(pb.GenerateRequest(**request_fields(prompts, options)), timeout=timeout)
+        call = self._stub.GenerateStream(
+            pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout)
+        )
         try:
             with _plain_errors():
                 for message in call:
@@ -55,23 +57,23 @@ class Client:
         """Say where `generate` would send each prompt now, and why. Nothing runs."""
         request = pb.ExplainRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(self._stub.Explain(request, timeout=timeout), Explanation)
+            return from_message(self._stub.Explain(request, timeout=_deadline(timeout)), Explanation)
 
     def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         """For each prompt, the token ids that `generate` would run."""
         with _plain_errors():
-            reply = self._stub.Tokenize(pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=timeout)
+            reply = self._stub.Tokenize(pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout))
         return [list(prompt.ids) for prompt in reply.prompts]
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
         with _plain_errors():
-            return str(self._stub.Detokenize(request, timeout=timeout).text)
+            return str(self._stub.Detokenize(request, timeout=_deadline(timeout)).text)
 
     def status(self, *, timeout: float | None = None) -> Status:
         with _plain_errors():
-            return from_message(self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout), Status)
+            return from_message(self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout)), Status)
 
 
 class AsyncClient:
@@ -95,12 +97,14 @@ class AsyncClient:
     ) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(await self._stub.Generate(request, timeout=timeout), Generation)
+            return from_message(await self._stub.Generate(request, timeout=_deadline(timeout)), Generation)
 
     async def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerationChunk, None]:
-        call = self._stub.GenerateStream(pb.GenerateRequest(**request_fields(prompts, options)), timeout=timeout)
+        call = self._stub.GenerateStream(
+            pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout)
+        )
         try:
             with _plain_errors():
                 async for message in call:
@@ -113,22 +117,29 @@ class AsyncClient:
     ) -> Explanation:
         request = pb.ExplainRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(await self._stub.Explain(request, timeout=timeout), Explanation)
+            return from_message(await self._stub.Explain(request, timeout=_deadline(timeout)), Explanation)
 
     async def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         with _plain_errors():
-            reply = await self._stub.Tokenize(pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=timeout)
+            reply = await self._stub.Tokenize(
+                pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout)
+            )
         return [list(prompt.ids) for prompt in reply.prompts]
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
         with _plain_errors():
-            return str((await self._stub.Detokenize(request, timeout=timeout)).text)
+            return str((await self._stub.Detokenize(request, timeout=_deadline(timeout))).text)
 
     async def status(self, *, timeout: float | None = None) -> Status:
         with _plain_errors():
-            return from_message(await self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout), Status)
+            return from_message(await self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout)), Status)
+
+
+def _deadline(timeout: float | None) -> float | None:
+    """gRPC overflows on a huge timeout, and takes it for one that has passed."""
+    return None if timeout is None else min(timeout, 1e8)
 
 
 @contextmanager

@@ -49,10 +49,6 @@ class Ledger:
         self._unsent_stores: OrderedDict[bytes, None] = OrderedDict()
         self._unsent_removals: OrderedDict[bytes, None] = OrderedDict()
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent_stores or self._unsent_removals)
-
     def record(self, event: CacheEvent) -> None:
         if isinstance(event, BlockStored):
             self._store(event.digest, event.parent)

@@ -4,6 +4,8 @@ Rules:
 
 - Batches go one at a time, numbered from 1 under the worker's id. A retry is identical, and Redis ignores a
   repeat. Heartbeats carry the last number, so an idle worker notices a loss too.
+- Changes go in rounds: those that come during a round wait for the next. A busy worker would otherwise never
+  catch up, and its removals, which go first, would starve its stores.
 - Whatever the index has lost, the cure is the same: draw a new id and send everything again.
 - A full Redis may refuse stores. Refused on its first try, a batch was never applied and is taken back, so
   that removals can pass. Refused on a later try it may have been applied, which counts as a loss.
@@ -12,7 +14,7 @@ Rules:
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import NoReturn
 
@@ -49,7 +51,9 @@ class Publisher:
         self._joined_at = 0.0
         self._recent_republishes = 0
         self._changed = asyncio.Event()
-        self._caught_up = asyncio.Event()
+        self._queued: list[CacheEvent] = []
+        self._recorded_events = self._published_events = 0
+        self._round_ended = asyncio.Event()
         self._lagging = False
         self._trouble: type[IndexStoreError] | None = None
         self._tasks: list[asyncio.Task[NoReturn]] = []
@@ -70,39 +74,43 @@ class Publisher:
             with suppress(IndexStoreError):  # The lease then runs out by itself.
                 await self._store.leave(self.worker_id)
 
-    def record(self, events: Iterable[CacheEvent]) -> None:
+    def record(self, events: Collection[CacheEvent]) -> None:
         """Note changes to the cache. This never waits for Redis."""
-        for event in events:
-            self._ledger.record(event)
-        if self._ledger.has_unsent:
-            self._caught_up.clear()
+        if events:
+            self._queued += events
+            self._recorded_events += len(events)
             self._changed.set()
 
     async def settled(self) -> None:
         """Wait until the index has all that was recorded, unless Redis is slow, full or down."""
         if self._lagging:
             return
+        awaited_events = self._recorded_events
         try:
             async with asyncio.timeout(_SETTLE_SECONDS):
-                await self._caught_up.wait()
+                while self._published_events < awaited_events:
+                    await self._round_ended.wait()
         except TimeoutError:
             self._lagging = True
 
     async def _publish_forever(self) -> NoReturn:
         while True:
             try:
-                await self._publish_until_idle()
+                await self._publish_round()
             except HistoryLostError as error:
                 await self._start_over(error)
             except IndexStoreError as error:
                 await self._pause(error)
 
-    async def _publish_until_idle(self) -> None:
+    async def _publish_round(self) -> None:
+        self._changed.clear()
+        self._take_in_queued()
+        round_events = self._recorded_events
         while batch := self._ledger.next_batch(_BATCH_BLOCKS):
             await self._send(batch)
-        self._lagging = False
-        self._caught_up.set()
-        self._changed.clear()
+        self._published_events, self._lagging = round_events, False
+        self._round_ended.set()
+        self._round_ended = asyncio.Event()
         try:
             async with asyncio.timeout(self._heartbeat_seconds):
                 await self._changed.wait()
@@ -111,6 +119,11 @@ class Publisher:
             if self._trouble:
                 logger.warning("the index is up to date again")
                 self._trouble = None
+
+    def _take_in_queued(self) -> None:
+        for event in self._queued:
+            self._ledger.record(event)
+        self._queued.clear()
 
     async def _send(self, batch: Batch) -> None:
         assert self.worker_id is not None
@@ -162,6 +175,7 @@ class Publisher:
         if self._trouble is not type(error):
             logger.warning("the index is falling behind this worker's cache: %s", error)
         self._trouble, self._lagging = type(error), True
+        self._take_in_queued()  # The ledger is bounded by the cache. A queue would grow for as long as Redis is away.
         await asyncio.sleep(self._heartbeat_seconds / 4)
 
     async def _sweep_forever(self) -> NoReturn:

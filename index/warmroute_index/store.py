@@ -49,7 +49,8 @@ class IndexStore:
             pool = redis.BlockingConnectionPool.from_url(
                 url, max_connections=_MAX_CONNECTIONS, socket_timeout=None, retry=Retry(NoBackoff(), 0)
             )
-        except ValueError as error:
+            pool.make_connection()  # Opens nothing yet, but checks the URL's options.
+        except (TypeError, ValueError, RedisError) as error:
             raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {error}") from None
         self._redis = redis.Redis.from_pool(pool)
         # The braces are a hash tag, which keeps both keys in one slot.
@@ -126,7 +127,7 @@ class IndexStore:
             raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {_CALL_SECONDS:g} s") from None
         except OutOfMemoryError as error:
             raise IndexFullError(f"Redis at {self.location} is out of memory") from error
-        except (RedisError, OSError) as error:
+        except (RedisError, OSError, UnicodeError) as error:
             raise IndexUnreachableError(f"cannot use Redis at {self.location}: {error}") from error
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -39,8 +40,8 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, *, weights: bool = False) -> Self:
         """Find `model`, a folder or a hub name. Weights are downloaded only if asked for."""
-        folder = Path(model).expanduser()
-        if not folder.is_dir():
+        folder = Path(os.path.expanduser(model))
+        if not os.path.isdir(folder):
             folder = _download(model, weights)
         if not (folder / "config.json").is_file():
             raise StartError(f"model {model!r} has no config.json")

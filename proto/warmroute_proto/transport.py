@@ -16,7 +16,9 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 """The largest message that a router or worker accepts."""
 
 _BATCH_BYTES = 2**20
-_PING_MS = 10_000
+_PING_MS, _PING_ANSWER_MS = 10_000, 20_000
+_WORKER_PING_MS, _WORKER_PING_ANSWER_MS = 1_000, 4_000
+"""gRPC's own threads answer pings, so a worker that misses one is frozen or cut off, and not just busy."""
 
 _Item = TypeVar("_Item", bound=Message)
 
@@ -30,6 +32,8 @@ def listen(host: str, port: int, purpose: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((socket.getaddrinfo(host, port, family)[0][4][0], port), family=family)
+    except UnicodeError:
+        raise StartError(f"cannot listen for {purpose}: {host!r} is not a host name") from None
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartError(f"cannot listen for {purpose} on {join_address(host, port)}: {cause}") from None
@@ -45,7 +49,7 @@ def grpc_server(host: str, port: int, purpose: str) -> tuple[grpc.aio.Server, in
             ("grpc.so_reuseport", 0),
             # A long prefill is silent, and a client that pings through it must not be cut off.
             ("grpc.http2.max_ping_strikes", 0),
-            *_keepalive_options(),
+            *_keepalive_options(_PING_MS, _PING_ANSWER_MS),
         ]
     )
     try:
@@ -61,12 +65,17 @@ def channel_options(address: str, *, internal: bool = False) -> list[tuple[str, 
         # A new channel connects at once, whatever an earlier one to that address has been through.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", int(not internal and not _is_loopback(address))),
-        *_keepalive_options(),
+        *_keepalive_options(*((_WORKER_PING_MS, _WORKER_PING_ANSWER_MS) if internal else (_PING_MS, _PING_ANSWER_MS))),
     ]
 
 
-def _keepalive_options() -> list[tuple[str, int]]:
-    return [("grpc.keepalive_time_ms", _PING_MS), ("grpc.http2.max_pings_without_data", 0)]
+def _keepalive_options(interval_ms: int, answer_ms: int) -> list[tuple[str, int]]:
+    return [
+        ("grpc.keepalive_time_ms", interval_ms),
+        ("grpc.keepalive_timeout_ms", answer_ms),
+        ("grpc.http2.ping_timeout_ms", answer_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
 def _is_loopback(address: str) -> bool:

@@ -30,7 +30,7 @@ def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
     if missing := prompt.missing_on(member):
         return f"this worker has no {missing}" + (f" named {prompt.adapter!r}" if missing == "adapter" else " support")
     if offer.price is None:
-        return f"the prompt and one token of output do not fit this worker's {member.max_sequence_tokens} tokens"
+        return f"the prompt and its output do not fit this worker's {member.max_sequence_tokens} tokens"
     if not member.prefix_caching:
         return "prefix caching is off on this worker"
     if prompt.tokens < member.layout.hash_unit_tokens:

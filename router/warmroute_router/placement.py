@@ -134,13 +134,19 @@ class Placement:
         self.workers.remove(worker)
 
     def arrive(self, tickets: Iterable[Ticket]) -> None:
-        """Queue the prompts of one request: the warmest first, before colder ones load its worker."""
+        """Queue the prompts of one request."""
+        self._waiting.update(dict.fromkeys(self._in_order(tickets)))
 
-        def order(ticket: Ticket) -> tuple[int, int, bytes]:
-            held = max((ticket.match.units.get(worker.report.worker_id, 0) for worker in self.workers), default=0)
-            return -held, -ticket.prompt.tokens, ticket.prompt.token_ids
-
-        self._waiting.update(dict.fromkeys(sorted(tickets, key=order)))
+    def preview(self, tickets: Iterable[Ticket], now: float) -> dict[Ticket, tuple[list[Offer], Offer | None]]:
+        """Each prompt's offers and the one that it would take, if the request came now. This changes nothing."""
+        turn, cold_times = self._turn, [worker.last_cold_at for worker in self.workers]
+        previews = {ticket: (self.offers(ticket), self._place(ticket, now)) for ticket in self._in_order(tickets)}
+        for ticket in previews:
+            self.release(ticket)
+        self._turn = turn
+        for worker, cold_at in zip(self.workers, cold_times, strict=True):
+            worker.last_cold_at = cold_at
+        return previews
 
     def assign(self, now: float) -> list[Assignment]:
         """Place the waiting prompts. Jobs must be submitted in the order returned."""
@@ -170,18 +176,40 @@ class Placement:
         if longest is None:
             return []
         readers = self._readers[_last_matched_key(longest, ticket)] if longest.matched_tokens else 0
-        return [_priced(offer, ticket, longest.predicted_tokens, readers, speed) for offer in matches]
+        room = self._room_to_ask(ticket)
+        return [
+            _priced(offer, ticket, longest.predicted_tokens, readers, speed)
+            if room <= offer.worker.member.max_sequence_tokens and not ticket.prompt.missing_on(offer.worker.member)
+            else offer
+            for offer in matches
+        ]
 
-    def choose(self, offers: list[Offer]) -> Offer | None:
-        """The offer that the policy would take now. This changes nothing."""
-        priced = [offer for offer in offers if offer.price]
-        return self._policy(priced, self._turn) if priced else None
+    def _in_order(self, tickets: Iterable[Ticket]) -> list[Ticket]:
+        """The warmest first, before colder ones load its worker."""
+
+        def order(ticket: Ticket) -> tuple[int, int, bytes]:
+            held = max((ticket.match.units.get(worker.report.worker_id, 0) for worker in self.workers), default=0)
+            return -held, -ticket.prompt.tokens, ticket.prompt.token_ids
+
+        return sorted(tickets, key=order)
+
+    def _room_to_ask(self, ticket: Ticket) -> int:
+        """Room for all of `max_tokens` if any worker has it, so that placement does not cut an output short."""
+        prompt = ticket.prompt
+        wanted = prompt.tokens + prompt.sampling.max_tokens
+        for worker in self.workers:
+            member = worker.member
+            # A request that may fill the context has set no real limit, and must not shun every smaller cache.
+            if wanted < member.context_tokens and wanted <= member.cache_tokens and not prompt.missing_on(member):
+                return wanted
+        return prompt.least_room_tokens + ticket.delivered_tokens
 
     def _place(self, ticket: Ticket, now: float) -> Offer | None:
         offers = self.offers(ticket)
-        offer = self.choose(offers)
-        if offer is None:
+        priced = [offer for offer in offers if offer.price]
+        if not priced:
             return None
+        offer = self._policy(priced, self._turn)
         self._turn += 1
         worker, prompt = offer.worker, ticket.prompt
         uncached_tokens = prompt.tokens - offer.predicted_tokens
@@ -212,11 +240,6 @@ def _match_on(worker: WorkerState, ticket: Ticket) -> Offer:
 
 def _priced(offer: Offer, ticket: Ticket, best_hit_tokens: int, readers: int, tokens_per_second: float) -> Offer:
     worker, prompt = offer.worker, ticket.prompt
-    if (
-        prompt.missing_on(worker.member)
-        or prompt.least_room_tokens + ticket.delivered_tokens > worker.member.max_sequence_tokens
-    ):
-        return offer
     copied_tokens = max(0, best_hit_tokens - offer.predicted_tokens)
     work = Work(prompt.tokens - offer.predicted_tokens, prompt.sampling.max_tokens, copied_tokens, readers)
     # A worker that keeps nothing has nothing to evict.

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -57,14 +58,14 @@ class Router:
 
     async def explain(self, request: Request) -> Explanation:
         prompts, matches, index_answered = await self._prepare(request)
-        explanations = []
-        for prompt, match in zip(prompts, matches, strict=True):
-            offers = self._placement.offers(Ticket(prompt, match))
-            chosen = self._placement.choose(offers)
+        tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
+        previews, explanations = self._placement.preview(tickets, time.monotonic()), []
+        for ticket in tickets:
+            offers, chosen = previews[ticket]
             if chosen is None:
                 raise UnavailableError(self.fleet.describe_lack_of_workers())
             tokenizer = self._intake.tokenizer
-            explanations.append(explain_prompt(prompt, offers, chosen, tokenizer, index_answered=index_answered))
+            explanations.append(explain_prompt(ticket.prompt, offers, chosen, tokenizer, index_answered=index_answered))
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:

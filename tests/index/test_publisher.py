@@ -18,7 +18,7 @@ async def publish(store):
     async def publish(name="w", path="", through=store):
         publishers.append(Publisher(through, member(name), heartbeat_seconds=0.01))
         await publishers[-1].start()
-        publishers[-1].record(map(stored, prefixes(path)))
+        publishers[-1].record([stored(prefix) for prefix in prefixes(path)])
         await publishers[-1].settled()
         return publishers[-1]
 
@@ -87,6 +87,27 @@ async def test_a_store_refused_on_a_retry_is_not_taken_for_unapplied(open_store,
     await until(lambda: publisher.worker_id != first_id)
     redis_server.client.config_set("maxmemory", 0)
     await until_depth(store, publisher, "ab", 1)
+
+
+async def test_a_worker_whose_cache_changes_during_every_write_still_settles(open_store, store, publish):
+    class AlwaysBehind(IndexStore):
+        is_busy = False
+
+        async def write(self, *arguments):
+            await super().write(*arguments)
+            if self.is_busy:
+                publisher.record([removed(evictable.pop())])
+
+    evictable, busy = [chr(0x10000 + number) for number in range(50_000)], open_store(kind=AlwaysBehind)
+    publisher = await publish(through=busy)
+    publisher.record([stored(path) for path in evictable])
+    await until_depth(store, publisher, evictable[-1], 1)
+    busy.is_busy = True
+    for path in prefixes("abc"):
+        publisher.record([stored(path)])
+        await publisher.settled()
+        assert await depth(store, publisher, path) == len(path)
+    busy.is_busy = False
 
 
 async def test_replies_stop_waiting_for_a_redis_that_hangs(publish, redis_server):

@@ -97,6 +97,23 @@ def test_a_prompt_goes_only_where_it_fits():
     assert place(placement, ticket(prompt(0, 100), small=6), ticket(prompt(1, 200))) == [("large", 0), None]
 
 
+def test_a_worker_with_room_for_the_whole_output_is_preferred_unless_the_length_is_open():
+    for max_tokens, expected in ((56, "small"), (300, "large"), (4096, "small")):
+        placement = placement_of("")
+        for name, cache_tokens in (("small", 256), ("large", 16_384)):
+            placement.add_worker(member(name, cache_tokens=cache_tokens), Report(name.encode(), Load(), Gauges()))
+        assert place(placement, ticket(prompt(0, 200), max_tokens, small=12))[0][0] == expected
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_preview_foretells_the_placement_and_changes_nothing(policy):
+    tickets = [ticket(prompt(0, 50)), ticket(prompt(1, 50)), ticket(prompt(2, 50)), ticket([*prompt(2, 49), 3])]
+    placement = placement_of("abc", policy)
+    previews = placement.preview(tickets, 5)
+    foretold = [(previews[t][1].worker.member.name, previews[t][1].predicted_tokens) for t in tickets]
+    assert foretold == place(placement, *tickets) == place(placement_of("abc", policy), *tickets)
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_order_of_a_requests_prompts_changes_nothing(policy):
     tickets = [ticket(prompt(0, 64)), ticket(prompt(0, 100)), ticket(prompt(1, 100)), ticket(prompt(2, 80), b=2)]

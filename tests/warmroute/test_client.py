@@ -43,7 +43,7 @@ async def test_the_blocking_client_does_what_the_async_one_does(cluster):
             *pieces, last = client.stream("hello", max_tokens=30, **GREEDY)
             assert "".join(piece.choices[0].text for piece in pieces) == expected.choices[0].text
             assert last.usage == expected.usage
-            assert client.explain("hello").prompts[0].worker == client.status().workers[0].name
+            assert client.explain("hello").prompts[0].worker == client.status(timeout=float("inf")).workers[0].name
             for _ in client.stream("hello", max_tokens=10**6, **GREEDY):
                 break
             asyncio.run_coroutine_threadsafe(cluster.until_idle(), loop).result()

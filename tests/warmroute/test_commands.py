@@ -1,6 +1,7 @@
 """`router`, `worker` and the commands that call them, as processes."""
 
 import json
+import signal
 import socket
 
 import pytest
@@ -87,11 +88,13 @@ def test_a_failed_start_is_one_plain_line(command, toy_model, redis_server):
         ports = () if command == "worker" else FREE_PORTS
         return run(command, model, "--redis", redis_server.url, *ports, *flags, env={"HF_HUB_OFFLINE": "1"})
 
-    assert_one_line(start("./no-such-folder"), "./no-such-folder", "does not exist")
+    assert_one_line(start("~nobody-at-all/folder"), "~nobody-at-all/folder", "does not exist")
     assert_one_line(start("nobody/no-such-model"), "nobody/no-such-model")
     closed = f"redis://127.0.0.1:{free_port()}"
     assert_one_line(start(toy_model, "--redis", closed), closed)
     assert_one_line(start(toy_model, "--redis", "localhost"), "redis://HOST:PORT")
+    assert_one_line(start(toy_model, "--redis", f"{closed}?foo=1"), "foo")
+    assert_one_line(start(toy_model, "--host", "127.0..1"), "127.0..1")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flag in ["--port"] if command == "worker" else ["--grpc-port", "--http-port"]:
             port = taken.getsockname()[1]
@@ -100,6 +103,22 @@ def test_a_failed_start_is_one_plain_line(command, toy_model, redis_server):
 
 def test_a_second_router_cannot_share_the_first_ones_port(port, toy_model):
     assert_one_line(run("serve", toy_model, "--grpc-port", port, "--http-port", 0), "already in use")
+
+
+def test_a_prompt_on_a_frozen_worker_moves_to_another(toy_model, redis_server):
+    common = (toy_model, "--redis", redis_server.url)
+    with (
+        Command("router", *common, *FREE_PORTS) as router,
+        Command("worker", *common, "--simulated", "--name", "a") as frozen,
+        Command("worker", *common, "--simulated", "--name", "b"),
+        Client(router.grpc_address()) as client,
+    ):
+        block_until(lambda: len(client.status().workers) == 2)
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            assert client.generate(TEXT, max_tokens=1, timeout=30).usage.prompts[0].worker == "b"
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
 
 
 def test_serve_has_few_flags_none_required_and_each_with_its_variable():

@@ -85,13 +85,14 @@ def test_a_worker_that_cannot_start_gives_one_line_and_leaves_no_process(tmp_pat
         assert "Traceback" not in serve.stderr
 
 
-def test_ray_restarts_a_dead_worker(toy_model):
+def test_a_dead_worker_and_a_dead_redis_are_restarted(toy_model):
     with (
         Command("serve", toy_model, "--simulated", "--workers", 1, *FREE_PORTS) as serve,
         Client(serve.grpc_address()) as client,
     ):
         address = client.status().workers[0].address
-        actors(serve)[0].kill()
+        for process in [*actors(serve), *(p for p in serve.family() if p.name().endswith("-server"))]:
+            process.kill()
         block_until(lambda: [worker for worker in client.status().workers if worker.address != address], seconds=60)
         assert client.generate("hello", max_tokens=1).usage.prompts[0].worker == "worker-0"
 

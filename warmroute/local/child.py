@@ -6,9 +6,10 @@ things in order.
 """
 
 import asyncio
+import os
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
 import psutil
@@ -28,24 +29,24 @@ async def run_child(*command: str, env: Mapping[str, str] | None = None) -> Asyn
 
 async def _stop(process: Process) -> None:
     assert process.stdin is not None
-    family: set[psutil.Process] = set()
+    process.stdin.close()
+    await _wait_while(lambda: process.returncode is None)
+    await _wait_while(lambda: _kill_session(process.pid))
+
+
+async def _wait_while(condition: Callable[[], bool]) -> None:
+    """By polling, since `Process.wait` also waits for every descendant that holds one of the pipes."""
     deadline = time.monotonic() + _EXIT_SECONDS
-    while process.returncode is None and time.monotonic() < deadline:
-        with suppress(psutil.Error):
-            child = psutil.Process(process.pid)
-            family.update([child, *child.children(recursive=True)])
-        process.stdin.close()
-        await asyncio.sleep(_POLL_SECONDS)
-    for member in family:
-        with suppress(psutil.Error):
-            member.kill()  # psutil checks that the id still belongs to the same process.
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while any(map(_is_alive, family)) and time.monotonic() < deadline:  # noqa: ASYNC110 - Not our children.
+    while condition() and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _kill_session(leader: int) -> bool:
+    """Kill what is left of a child and its descendants, orphans included. Returns whether there was any."""
+    found = False
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if process.pid and os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                process.kill()
+                found = True
+    return found

@@ -1,6 +1,7 @@
 """A private Redis on a free loopback port. It stores nothing on disk, since the index is derived state."""
 
 import asyncio
+import logging
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,10 +10,13 @@ from warmroute.local.child import run_child
 from warmroute_proto.errors import StartError
 from warmroute_proto.transport import listen
 
+logger = logging.getLogger(__name__)
+
 # Redis does not watch its standard input, so a shell does that for it.
 _WATCHER = '"$@" </dev/null 2>&1 & server=$!; exec >&-; read -r _; kill "$server" 2>/dev/null; wait "$server"'
 _READY = b"ready to accept connections"
 _MIN_MAJOR_VERSION = 7
+_RESTART_SECONDS = 1.0
 
 
 async def find_redis_server() -> str:
@@ -49,24 +53,32 @@ async def run_redis() -> AsyncIterator[str]:
     program = await find_redis_server()
     with listen("127.0.0.1", 0, "Redis") as probe:
         port = probe.getsockname()[1]
-    async with run_child("/bin/sh", "-c", _WATCHER, "sh", program, *redis_arguments(port)) as process:
-        assert process.stdout is not None
+    started = asyncio.Event()
+    keeper = asyncio.create_task(_keep_running(program, port, started))
+    keeper.add_done_callback(lambda _: started.set())
+    try:
+        await started.wait()
+        if keeper.done():
+            keeper.result()
+        yield f"redis://127.0.0.1:{port}"
+    finally:
+        keeper.cancel()
+        await asyncio.gather(keeper, return_exceptions=True)
+
+
+async def _keep_running(program: str, port: int, started: asyncio.Event) -> None:
+    """Start the server again whenever it dies. The workers then refill it."""
+    while True:
         last_line = b""
-        while _READY not in last_line.lower():
-            line = await process.stdout.readline()
-            if not line:
-                raise StartError(f"{program} did not start: {last_line.decode(errors='replace').strip()}")
-            last_line = line
-        draining = asyncio.create_task(_discard(process.stdout))
-        try:
-            yield f"redis://127.0.0.1:{port}"
-        finally:
-            draining.cancel()
-
-
-async def _discard(output: asyncio.StreamReader) -> None:
-    while await output.read(2**16):
-        pass
+        async with run_child("/bin/sh", "-c", _WATCHER, "sh", program, *redis_arguments(port)) as process:
+            assert process.stdout is not None
+            async for last_line in process.stdout:
+                if _READY in last_line.lower():
+                    started.set()
+        if not started.is_set():
+            raise StartError(f"{program} did not start: {last_line.decode(errors='replace').strip()}")
+        await asyncio.sleep(_RESTART_SECONDS)
+        logger.warning("the private Redis has ended; starting it again")
 
 
 async def _major_version(program: str) -> int:
