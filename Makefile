@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.proto
 
 .PHONY: help setup demo test test-tools test-gpu lint protos bench
@@ -21,8 +22,16 @@ demo: $(READY) ## Watch a real model answer faster from its cache
 test: $(READY) ## Run the tests that need only Python
 	$(BIN)/python -m pytest --ignore tests/tools
 
-test-tools: $(READY) ## Run the tests that need grpcurl, strace and git; a skip is a failure
-	$(BIN)/python -m pytest tests/tools --fail-on-skip
+# The clients that the tests drive get environments of their own, so that their pins do not become ours.
+# lm_eval's `hf` back end borrows our torch and transformers.
+.tools/aiperf/.installed .tools/lm_eval/.installed: .tools/%/.installed: tests/tools/%.txt | $(READY)
+	$(BIN)/python -m venv --clear $(@D)
+	$(if $(filter lm_eval,$*),$(BIN)/python -c '$(SITE)' > "$$($(@D)/bin/python -c '$(SITE)')/borrowed.pth")
+	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
+	@touch $@
+
+test-tools: $(READY) .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
+	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest tests/tools --fail-on-skip
 
 test-gpu: $(READY) ## Run the engine's correctness tests on a GPU, without Redis or Ray
 	$(BIN)/python -m pytest tests/workers/engine --device cuda --fail-on-skip

@@ -100,7 +100,7 @@ async def test_five_mebibytes_pass_each_way_and_more_than_the_limit_is_a_clear_e
     assert (await client.generate(prompts, max_tokens=1)).usage.prompt_tokens == 36 * 30_000
 
     for worker in cluster.workers.values():
-        worker.core._detokenizer = lambda token_ids: "x" * 2**15 * len(token_ids)
+        worker.core._detokenizers[False] = lambda token_ids: "x" * 2**15 * len(token_ids)
     assert len((await client.generate("hi", max_tokens=161, **GREEDY)).choices[0].text) > 5 * 2**20
 
     with pytest.raises(RequestError, match=f"RESOURCE_EXHAUSTED: .*larger than max.*{MAX_MESSAGE_BYTES}"):
@@ -181,7 +181,7 @@ async def test_explain_gives_each_workers_match_price_and_reason(cluster):
     steps = [worker.gate.steps for worker in cluster.workers.values()]
 
     async def reasons(text):
-        (explained,) = (await client.explain(text)).prompts
+        (explained,) = (await client.explain(text, max_tokens=1)).prompts
         return explained, {match.worker: match.reason for match in explained.workers}
 
     explained, said = await reasons(text[:32] + "the text changes here")

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from tests.support.cluster import GREEDY, collect, prompt
+from tests.support.engines import fail_next_step
 from tests.support.waiting import until
 from warmroute import RequestError
 from warmroute_index.store import IndexStore
@@ -146,12 +147,11 @@ async def test_a_deadline_stops_the_workers(cluster):
     await assert_stopped(cluster)
 
 
-async def test_one_failed_prompt_stops_the_others_and_the_cluster_serves_on(cluster, monkeypatch):
+async def test_one_failed_prompt_stops_the_others_and_the_cluster_serves_on(cluster):
     client = await cluster.start(2)
-    with monkeypatch.context() as patch:
-        patch.setattr(cluster.workers["worker-1"].core.runner, "run", lambda _: 1 / 0)
-        with pytest.raises(RequestError, match=r"INTERNAL: prompts\[1\]: the engine failed"):
-            await client.generate([prompt(0, 200), prompt(1, 100)], **ENDLESS)
+    fail_next_step(cluster.workers["worker-1"].core)
+    with pytest.raises(RequestError, match=r"INTERNAL: prompts\[1\]: the engine failed"):
+        await client.generate([prompt(0, 200), prompt(1, 100)], **ENDLESS)
     await assert_stopped(cluster)
     assert len((await client.generate([prompt(2, 50), prompt(3, 50)], max_tokens=1)).choices) == 2
 

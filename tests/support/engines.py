@@ -111,3 +111,13 @@ class Driver:
         result = self.submit(*arguments, **options)
         self.finish()
         return result
+
+
+def fail_next_step(core):
+    run = core.runner.run
+
+    def fail(_):
+        core.runner.run = run
+        raise MemoryError("no room for this step")
+
+    core.runner.run = fail

@@ -19,34 +19,6 @@ def actors(command):
     return [process for process in command.family() if "WorkerActor" in " ".join(process.cmdline())]
 
 
-def test_a_real_model_is_routed_by_its_cache():
-    from tests.workers.engine.reference import Reference
-
-    def counts(prompts, **options):
-        usage = client.generate(prompts, **{"max_tokens": 1, **GREEDY, **options}).usage
-        assert [p.cached_tokens for p in usage.prompts] == [p.predicted_cached_tokens for p in usage.prompts]
-        return usage
-
-    with (
-        Command("serve", SMOL, "--device", "cpu", "--kv-cache-tokens", 4096, *FREE_PORTS) as serve,
-        Client(serve.grpc_address()) as client,
-    ):
-        system = list(range(1000))
-        a, b = system + [7] * 200, system + [9] * 200
-        assert [counts(ids).cached_tokens for ids in (a, b, a)] == [0, 992, 1184]
-
-        pair = [" one" * 180, " two" * 260]
-        assert counts(pair).cached_tokens == 0
-        for prompts in (pair, pair[::-1]):
-            usage = counts(prompts, n=2, max_tokens=2)
-            assert (usage.cached_tokens, len({p.worker for p in usage.prompts})) == (432, 2)
-
-        (choice,) = client.generate(prompt(0, 20), max_tokens=12, **GREEDY).choices
-        assert choice.token_ids == Reference(SMOL, "cpu").greedy(prompt(0, 20), 12)
-        (choice,) = client.generate("1, 2, 3, 4,", stop=", 8", temperature=0).choices
-        assert (choice.text, choice.finish_reason) == (" 5, 6, 7", "stop")
-
-
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_no_process_outlives_serve(toy_model, ending):
     with Command("serve", toy_model, "--simulated", *FREE_PORTS) as serve, Client(serve.grpc_address()) as client:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.engines import DETOKENIZER, Driver, make_core
+from tests.support.engines import DETOKENIZER, Driver, fail_next_step, make_core
 from tests.support.models import TOY_EOS
 from warmroute_proto.errors import EngineError, InvalidRequestError
 from warmroute_proto.jobs import Load, Sample
@@ -50,10 +50,15 @@ def test_a_job_that_cannot_run_is_refused_alone(driver, prompt):
     assert good.finish_reason == "length"
 
 
-def test_a_failed_step_fails_its_jobs_and_caches_nothing(driver, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(driver.core.runner, "run", lambda _: 1 / 0)
-        failed = driver.run(PROMPT, n=3)
+def test_an_engine_that_is_broken_for_good_gives_up(driver):
+    driver.core.runner.run = lambda _: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        driver.run(PROMPT)
+
+
+def test_a_failed_step_fails_its_jobs_and_caches_nothing(driver):
+    fail_next_step(driver.core)
+    failed = driver.run(PROMPT, n=3)
     assert isinstance(failed.error, EngineError)
     assert driver.run(PROMPT).cached_tokens == 0
 

@@ -17,6 +17,8 @@ def test_each_gpu_gets_a_worker():
 
 def test_more_workers_than_gpus_share_them():
     assert plan(gpus=1, workers=3) == [("cuda", 0.3333, 1 / 3, 2)] * 3
+    with pytest.raises(StartError, match="evenly"):
+        plan(gpus=4, workers=6)
 
 
 @pytest.mark.parametrize(("gpus", "engine"), [(0, {}), (4, {"device": "cpu"}), (4, {"simulated": True})])

@@ -20,6 +20,7 @@ from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
 from warmroute_router.server import RunningRouter, run_router
 from warmroute_workers.config import EngineConfig, PoolConfig, WorkerConfig
+from warmroute_workers.local_ray import ray_folder
 
 _LINK_SECONDS = 30.0
 
@@ -55,7 +56,7 @@ async def run_local_cluster(
         progress("Starting Ray")
         # The files are here by now, and each worker asking the hub again could get another revision.
         env = {**os.environ, "HF_HUB_OFFLINE": "1"}
-        command = (sys.executable, "-P", "-m", "warmroute.local.pool_main")
+        command = (sys.executable, "-P", "-m", "warmroute.local.pool_main", pool_stack.enter_context(ray_folder()))
         pool = await pool_stack.enter_async_context(run_child(*command, env=env))
         config = PoolConfig(WorkerConfig(engine, router.redis_url, router.cluster), workers)
         members = await _start_workers(pool, config, progress)

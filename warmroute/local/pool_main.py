@@ -5,6 +5,7 @@ It reads a PoolConfig from standard input, so that no secret shows in its argume
 
 import os
 import select
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,7 +40,8 @@ def main() -> None:
 
 def _run(config: PoolConfig, emit: Callable[[PoolEvent], None]) -> None:
     cores = _count_cores()
-    with local_ray():
+    with local_ray(folder=sys.argv[1]):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ray's own handler prints a stack dump.
         from warmroute_workers.pool import WorkerPool
 
         pool = WorkerPool(config, cores)

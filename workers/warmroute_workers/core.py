@@ -143,6 +143,7 @@ class EngineCore:
                 self.cancel(owner, job_id)
 
     def step(self) -> None:
+        """Raises only if the engine is broken for good, as a GPU is after a device fault."""
         chunks = self.scheduler.schedule()
         if not chunks:
             return
@@ -152,6 +153,8 @@ class EngineCore:
             logger.exception("a step failed")
             for job in dict.fromkeys(self._job_of[chunk.sequence] for chunk in chunks):
                 self._fail(job, EngineError(f"the engine failed: {one_line(error)}"))
+            # A worker that fails every step has no load, and would attract every prompt. It has to go.
+            self.warm_up()
         else:
             self._postprocess(chunks, new_tokens)
 

@@ -30,8 +30,9 @@ class LoadedEngine:
 
 def load_engine(config: EngineConfig) -> LoadedEngine:
     """Raises StartError."""
-    if config.cache_tokens is not None and config.cache_tokens < config.block_tokens:
-        raise StartError(f"--kv-cache-tokens {config.cache_tokens} is less than one block of {config.block_tokens}")
+    cache_tokens = config.cache_tokens or (_SIMULATED_CACHE_TOKENS if config.simulated else None)
+    if cache_tokens is not None and cache_tokens < config.block_tokens:
+        raise StartError(f"--kv-cache-tokens {cache_tokens} is less than one block of {config.block_tokens}")
     adapter_files = open_adapters(config.adapters)
     checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
     tokenizer = checkpoint.load_tokenizer()
@@ -40,12 +41,8 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
         runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.time_model)
         total_blocks = (config.cache_tokens or _SIMULATED_CACHE_TOKENS) // config.block_tokens
         # The digest keeps made-up tokens out of a cluster of real workers.
-        limits, kind, device, digest = (
-            _SIMULATED_LIMITS,
-            "simulated",
-            "none",
-            f"simulated-{checkpoint.config_digest()}",
-        )
+        digest = f"simulated-{checkpoint.config_digest()}"
+        limits, kind, device = _SIMULATED_LIMITS, "simulated", "none"
     else:
         from warmroute_workers.engine.runner import TorchRunner  # Only this kind of worker pays for torch.
 

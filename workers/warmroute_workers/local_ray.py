@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,9 +18,18 @@ _MAX_TEMP_ROOT_BYTES = 16
 """Ray puts Unix sockets some 85 bytes below this folder, and a socket's path may have 103."""
 
 
+def ray_folder() -> tempfile.TemporaryDirectory[str]:
+    root = tempfile.gettempdir()
+    is_short = len(os.fsencode(root)) <= _MAX_TEMP_ROOT_BYTES
+    return tempfile.TemporaryDirectory(prefix="warmroute", dir=root if is_short else "/tmp", ignore_cleanup_errors=True)
+
+
 @contextmanager
-def local_ray() -> Iterator[None]:
-    """Call this before anything imports Ray, which reads some of these variables on import."""
+def local_ray(folder: str) -> Iterator[None]:
+    """Call this before anything imports Ray, which reads some of these variables on import.
+
+    `folder` comes from `ray_folder`. It is removed here too, in case the process that made it has been killed.
+    """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its network settings were made")
     os.environ.update(
@@ -32,24 +42,21 @@ def local_ray() -> Iterator[None]:
     import ray
 
     _disable_api_server()
-    temp_root = tempfile.gettempdir()
-    if len(os.fsencode(temp_root)) > _MAX_TEMP_ROOT_BYTES:
-        temp_root = "/tmp"
-    with tempfile.TemporaryDirectory(prefix="warmroute", dir=temp_root, ignore_cleanup_errors=True) as folder:
-        try:
-            ray.init(
-                address="local",
-                num_cpus=0,  # The actors ask for none, and Ray would keep an idle process for each.
-                resources={"TPU": 0},  # Looking for TPUs asks a cloud metadata address.
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=folder,
-            )
-            yield
-        finally:
-            ray.shutdown()
+    try:
+        ray.init(
+            address="local",
+            num_cpus=0,  # The actors ask for none, and Ray would keep an idle process for each.
+            resources={"TPU": 0},  # Looking for TPUs asks a cloud metadata address.
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=folder,
+        )
+        yield
+    finally:
+        ray.shutdown()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _disable_api_server() -> None:

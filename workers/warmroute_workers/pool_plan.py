@@ -25,6 +25,8 @@ def plan_pool(pool: PoolConfig, gpus: int, cores: int) -> list[PlannedWorker]:
     elif engine.device == "cuda" and not gpus:
         raise StartError("--device cuda: torch sees no GPU on this machine")
     count = pool.workers or gpus or _DEFAULT_CPU_WORKERS
+    if gpus and count > gpus and count % gpus:  # Ray fills one GPU after another, which would leave some idle.
+        raise StartError(f"--workers {count} cannot share {gpus} GPUs evenly")
     per_device = math.ceil(count / gpus) if gpus else count
     engine = replace(
         engine, device="cuda" if gpus else "cpu", memory_share=1 / per_device, threads=max(1, cores // count)

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.support.cluster import prompt
+from tests.support.engines import fail_next_step
 from tests.support.openai_calls import cached, complete
 from tests.support.waiting import until
 from warmroute_proto.jobs import Count
@@ -180,7 +181,7 @@ async def test_an_error_in_mid_stream_is_an_error_event(cluster, connect):
     await cluster.start(1)
     stream = await connect().completions.create(prompt="a", stream=True, **ENDLESS)
     await anext(stream)
-    cluster.workers["worker-0"].core.runner.run = lambda _: 1 / 0
+    fail_next_step(cluster.workers["worker-0"].core)
     with pytest.raises(openai.APIError, match="the engine failed") as caught:
         _ = [chunk async for chunk in stream]
     assert caught.value.type == "server_error"

@@ -167,7 +167,7 @@ def test_missing_weights_are_not_made_up(device, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "named"),
-    [({"cache_tokens": 10**12}, "GiB free"), ({"cache_tokens": 8}, "one block"), ({"device": "cuda:99"}, "cuda:99")],
+    [({"cache_tokens": 10**12}, "GiB free"), ({"cache_tokens": 8}, "one block"), ({"device": "cuda:999"}, "cuda:999")],
 )
 def test_a_setting_that_cannot_work_is_named(settings, named, device, tmp_path):
     with pytest.raises(StartError, match=named):

@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 
@@ -5,7 +7,9 @@ from warmroute_workers.engine.linear import NarrowLinear, PackedLinear, PlainLin
 
 
 @pytest.mark.parametrize("rows", [1, 8, 70])
-@pytest.mark.parametrize("kind", [PlainLinear, PackedLinear, NarrowLinear])
+@pytest.mark.parametrize(
+    "kind", [PlainLinear, PackedLinear, NarrowLinear] if platform.machine() == "x86_64" else [PlainLinear]
+)
 def test_each_layout_that_this_machine_has_is_exact_to_float32(kind, rows):
     torch.manual_seed(0)
     weight, bias, inputs = (
@@ -13,7 +17,8 @@ def test_each_layout_that_this_machine_has_is_exact_to_float32(kind, rows):
         torch.randn(90) * 1e-4,
         torch.randn(rows, 70),
     )
-    layer = kind(weight, bias) if kind is PlainLinear or kind.fits(weight) else PlainLinear(weight, bias)
+    assert kind is PlainLinear or kind.fits(weight)
+    layer = kind(weight, bias)
     exact = inputs.double() @ weight.double().T + bias
     assert (layer(inputs) - exact).abs().max() < 1e-6 * exact.abs().max()
 

@@ -22,10 +22,9 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cpu":
-        return device
-    index = device.index or 0
+    if name == "cpu":
+        return torch.device(name)
+    index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
         raise StartError(f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)

@@ -37,6 +37,8 @@ class TorchRunner:
         if config.threads:
             torch.set_num_threads(config.threads)
         self.device = devices.choose_device(config.device)
+        # Some GPUs prefer cuDNN's attention, which compiles again for each context length, so at every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.limits = _LIMITS[self.device.type]
         self._dtype = devices.choose_dtype(config.dtype, self.device, checkpoint)
         self._model = load_model(checkpoint, self.device, self._dtype, adapters)
