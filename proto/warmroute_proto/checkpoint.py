@@ -61,7 +61,10 @@ class Checkpoint:
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
         eos = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
-        return (eos,) if isinstance(eos, int) else tuple(eos or ())
+        token_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
+        if not all(type(token) is int and token >= 0 for token in token_ids):
+            raise StartError(f"eos_token_id in {self.folder} must be a token id or a list of them, not {eos!r}")
+        return tuple(token_ids)
 
     def chat_templates(self) -> dict[str, str]:
         """By name; the usual one is "default". Template files win over the tokenizer's config, as in transformers."""
@@ -116,7 +119,7 @@ class Checkpoint:
             if isinstance(value := self.config.get(name), int) and value > 0:
                 return value
         kind = self.config.get("model_type")
-        raise StartError(f"{self.folder / 'config.json'} (model type {kind!r}) does not give {names[0]}")
+        raise StartError(f"{self.folder / 'config.json'} (model type {kind!r}) does not give {names[0]} as an integer")
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:

@@ -53,6 +53,7 @@ def test_a_config_that_a_windows_editor_saved_is_read(tmp_path, encoding):
         ("config.json", "{", "config.json: Expecting"),
         ("config.json", "[]", "JSON object"),
         ("config.json", "{}", "does not give vocab_size"),
+        ("generation_config.json", '{"eos_token_id": ["1"]}', "eos_token_id"),
         ("tokenizer.json", None, "tokenizer.json"),
         ("model.safetensors", None, "no weights"),
     ],
@@ -64,7 +65,7 @@ def test_a_broken_folder_is_named(tmp_path, name, content, named):
 
     def read_all():
         checkpoint = Checkpoint.open(folder, weights=True)
-        return checkpoint.load_tokenizer(), checkpoint.vocab_size
+        return checkpoint.load_tokenizer(), checkpoint.vocab_size, checkpoint.eos_token_ids
 
     with pytest.raises(StartError, match=named):
         read_all()

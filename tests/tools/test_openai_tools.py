@@ -9,8 +9,6 @@ import pytest
 from tests.support.commands import FREE_PORTS, Command
 from tests.support.models import SMOL
 
-# Neither tool needs the network once the model is here.
-OFFLINE = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 QUESTIONS = [
     ("The capital of France is", ["Paris", "a banana", "Rome"], 0),
     ("Water freezes at zero degrees", ["north", "Celsius", "of freedom"], 1),
@@ -21,15 +19,12 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def url():
-    from huggingface_hub import snapshot_download
-
-    snapshot_download(SMOL, allow_patterns=["*.json", "*.txt"])
     with Command("serve", SMOL, "--device", "cpu", "--kv-cache-tokens", 8192, *FREE_PORTS) as serve:
         yield serve.wait_for(r"OpenAI +(\S+)/v1")[1]
 
 
 def run(*command, cwd):
-    env = {**OFFLINE, "HF_DATASETS_CACHE": str(cwd / "datasets")}
+    env = {**os.environ, "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(cwd / "datasets")}
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 

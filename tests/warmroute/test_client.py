@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import warmroute
+from tests.support.chat import write_chat_model
 from tests.support.cluster import GREEDY
 from tests.support.redis_process import free_port
 from warmroute import Client, RequestError
@@ -32,6 +33,18 @@ def test_only_the_torch_engine_and_the_pool_load_heavy_libraries(statement, toy_
         f"import sys; model = sys.argv[1]; {statement}; print({{'torch', 'ray', 'transformers'}} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, toy_model], text=True) == "set()\n"
+
+
+def test_a_router_renders_chats_without_torch(tmp_path):
+    program = (
+        "import sys; from warmroute_router.intake import *; from warmroute_router.request import Message\n"
+        "chat = Chat([Message('user')], [{'function': {'name': 'f'}}], 'required')\n"
+        "Intake(Checkpoint.open(sys.argv[1]), ()).prepare(Request([chat]), [])\n"
+        "print({'torch', 'ray'} & set(sys.modules))"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, write_chat_model(tmp_path)[0]], text=True) == "set()\n"
+    )
 
 
 async def test_the_blocking_client_does_what_the_async_one_does(cluster):

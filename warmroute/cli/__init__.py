@@ -1,5 +1,7 @@
 """The `warmroute` command. Only this package reads flags and WARMROUTE_* variables."""
 
+import os
+
 import click
 
 from warmroute.cli.calls import explain, generate, status
@@ -14,3 +16,4 @@ from warmroute.cli.servers import router, serve, worker
 @click.version_option(package_name="warmroute")
 def main() -> None:
     """Serve an LLM on several workers, and send each prompt to the one that holds its KV cache."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Else gRPC remarks on every peer that stops.
