@@ -20,6 +20,9 @@ from warmroute_router.usage import PromptTally, add_to_totals, sum_usage
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
 
+_GRAMMAR_FAULT = "grammar: "
+"""How a worker's message starts if the job's grammar is at fault."""
+
 
 class Dispatcher:
     def __init__(self, placement: Placement, fleet: Fleet) -> None:
@@ -121,7 +124,11 @@ class _PromptRun:
 
     def _apply(self, update: Update) -> None:
         if update.error:
-            raise type(update.error)(f"prompts[{self._index}]: {update.error}")
+            field, problem = f"prompts[{self._index}]", str(update.error)
+            if problem.startswith(_GRAMMAR_FAULT):
+                field = self.ticket.prompt.grammar_field
+                problem = f"cannot enforce the schema: {problem.removeprefix(_GRAMMAR_FAULT)}"
+            raise type(update.error)(f"{field}: {problem}")
         if update.count and self.tally.report(update.count):
             self._dispatcher.totals = add_to_totals(self._dispatcher.totals, self.tally.usage)
         if self._score_from is not None:

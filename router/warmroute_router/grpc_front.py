@@ -1,6 +1,5 @@
 """The gRPC front end: router.proto, with reflection and health."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -39,10 +38,7 @@ class _RouterService(RouterServicer):
             _errors_as_status(context),
             self._router.generate(decode_request(request), streamed=False) as reply,
         ):
-            generation = await reply.whole()
-            if reply.is_large:
-                return await asyncio.to_thread(to_message, generation, pb.GenerateResponse)
-            return to_message(generation, pb.GenerateResponse)
+            return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: _Context) -> None:
         async with (
@@ -50,7 +46,7 @@ class _RouterService(RouterServicer):
             self._router.generate(decode_request(request), streamed=True) as reply,
         ):
             async for chunk in reply.chunks():
-                await context.write(to_message(chunk, pb.GenerateResponse))
+                await context.write(await reply.render(to_message, chunk, pb.GenerateResponse))
 
     async def Explain(self, request: pb.ExplainRequest, context: _Context) -> pb.ExplainResponse:
         async with _errors_as_status(context):

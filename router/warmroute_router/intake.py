@@ -64,7 +64,7 @@ class Intake:
             # Without a seed, equal prompts in one request must not give equal output.
             seeded = replace(prompt.sampling, seed=secrets.randbits(63) if options.seed is None else options.seed)
             prompts.append(replace(prompt, sampling=seeded, samples=samples, cache_key=key, adapter=adapter))
-            self._check_fit(field, prompts[-1], members, has_schema=schema_rule is not None)
+            self._check_fit(field, prompts[-1], members)
         return prompts
 
     def tokenize(self, number: int, content: Content, *, add_special_tokens: bool) -> Sequence[int]:
@@ -111,7 +111,10 @@ class Intake:
         with _within(field):
             tools, text = tool_rules(chat), self._template.render(chat)
             thinking = self._template.thinking_after(text)
-            grammar = self._grammars.write(schema_rule, tools, thinking, marks_calls=self._template.marks_calls(chat))
+            marks_calls = self._template.marks_calls(chat)
+            grammar = self._grammars.write(schema_rule, tools, thinking, marks_calls=marks_calls)
+            if grammar and chat.continue_final_message:
+                raise InvalidRequestError("continue_final_message: enforced output cannot start in mid-message")
         markers = {CALL_OPEN: bool(tools.tools), THINK_CLOSE: thinking is not Thinking.NEVER}
         hides_marker = any(is_used and marker in self.tokenizer.special_tokens for marker, is_used in markers.items())
         return Prompt(
@@ -119,7 +122,10 @@ class Intake:
             sampling=replace(
                 sampling, grammar=grammar, keep_special_tokens=sampling.keep_special_tokens or hides_marker
             ),
-            output_format=OutputFormat(thinking, frozenset(tool.name for tool in tools.tools)),
+            output_format=OutputFormat(
+                thinking, frozenset(tool.name for tool in tools.tools), not (grammar and marks_calls)
+            ),
+            grammar_field="sampling.json_schema" if schema_rule else f"{field}.tools",
         )
 
     def _token_ids(self, field: str, content: str | Sequence[int], add_special_tokens: bool) -> Sequence[int]:
@@ -140,7 +146,7 @@ class Intake:
             at, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < self._vocab_size)
             raise InvalidRequestError(f"{field}[{at}]: {describe_unknown_token(token, self._vocab_size)}")
 
-    def _check_fit(self, field: str, prompt: Prompt, members: Sequence[Member], *, has_schema: bool) -> None:
+    def _check_fit(self, field: str, prompt: Prompt, members: Sequence[Member]) -> None:
         if not prompt.tokens:
             raise InvalidRequestError(f"{field}: the prompt is empty")
         able = [member for member in members if prompt.missing_on(member) is None]
@@ -148,8 +154,9 @@ class Intake:
             missing = {prompt.missing_on(member) for member in members}
             if Capability.LOGPROBS in missing:
                 raise InvalidRequestError(f"sampling.logprobs: these {members[0].engine} workers have none")
-            culprit = "sampling.json_schema" if has_schema else f"{field}.tool_choice"
-            raise InvalidRequestError(f"{culprit}: these {members[0].engine} workers cannot enforce a grammar")
+            raise InvalidRequestError(
+                f"{prompt.grammar_field}: these {members[0].engine} workers cannot enforce a grammar"
+            )
         rooms = {
             "the model's context": self.context_tokens,
             "the largest worker's KV cache": max((member.cache_tokens for member in able), default=None),

@@ -1,21 +1,23 @@
 """Where the workers' streams for one request merge, and wait for the caller."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, TypeVar
 
 from warmroute_proto.errors import ServingError, SlowReaderError
 from warmroute_proto.jobs import Delta, Score
 from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
-from warmroute_router.choices import ChoiceBuilder
+from warmroute_router.choices import ChoiceBuilder, PromptOutput
 from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
 
 MAX_UNREAD_TOKENS = 2**18
 """How far a stream's reader may fall behind. The router never makes a worker wait for one caller."""
 
-_INLINE_TOKENS = 4096
-"""Building a reply with more output and logprobs than this would hold up other streams, so a thread does it."""
+_INLINE_ENTRIES = 4096
+"""Building more tokens and logprobs than this at once would hold up other streams, so a thread does it."""
 
+_Result = TypeVar("_Result")
 _SampleKey = tuple[int, int]
 """The numbers of a prompt and of one of its samples."""
 
@@ -25,24 +27,20 @@ class Reply:
 
     def __init__(self, prompts: list[Prompt], tokenizer: TextTokenizer, *, streamed: bool) -> None:
         self._streamed = streamed
-        self._prompt_scores: list[list[Score]] = [[] for _ in prompts]
+        self._prompts = [PromptOutput(prompt, tokenizer) for prompt in prompts]
         self._builders = {
-            (number, sample): ChoiceBuilder(prompt, number, sample, self._prompt_scores[number], tokenizer)
-            for number, prompt in enumerate(prompts)
-            for sample in range(prompt.samples)
+            (number, sample): ChoiceBuilder(output, number, sample)
+            for number, output in enumerate(self._prompts)
+            for sample in range(output.prompt.samples)
         }
+        self._is_large = False
         self._unread: dict[_SampleKey, list[Delta]] = {}
         self._unread_tokens = 0
         self._outcome: Usage | ServingError | None = None
         self._news = asyncio.Event()
 
-    @property
-    def is_large(self) -> bool:
-        """Of a whole reply, once it has ended."""
-        return self._unread_tokens + sum(map(len, self._prompt_scores)) > _INLINE_TOKENS
-
     def add_prompt_scores(self, prompt_index: int, scores: Iterable[Score]) -> None:
-        self._prompt_scores[prompt_index] += scores
+        self._prompts[prompt_index].scores += scores
 
     def add(self, prompt_index: int, delta: Delta) -> None:
         """Raises SlowReaderError."""
@@ -64,21 +62,25 @@ class Reply:
     async def whole(self) -> Generation:
         await self._news.wait()
         usage = self._usage()
-        return Generation(await asyncio.to_thread(self._take) if self.is_large else self._take(), usage)
+        return Generation(await self._take(), usage)
 
     async def chunks(self) -> AsyncIterator[GenerationChunk]:
         while self._unread or self._outcome is None:
             if self._unread:
-                self._unread_tokens = 0
-                yield GenerationChunk(self._take(), None)
+                yield GenerationChunk(await self._take(), None)
             else:
                 self._news.clear()
                 await self._news.wait()
         yield GenerationChunk([], self._usage())
 
-    def _take(self) -> list[Choice]:
-        unread, self._unread = self._unread, {}
-        return [self._builders[key].build(unread[key]) for key in sorted(unread)]
+    async def render(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call a function of the choices that were last read, on a thread if they are large."""
+        return await asyncio.to_thread(function, *arguments) if self._is_large else function(*arguments)
+
+    async def _take(self) -> list[Choice]:
+        unread, self._unread, self._unread_tokens = self._unread, {}, 0
+        self._is_large = sum(self._builders[key].count_entries(unread[key]) for key in unread) > _INLINE_ENTRIES
+        return await self.render(lambda: [self._builders[key].build(unread[key]) for key in sorted(unread)])
 
     def _usage(self) -> Usage:
         self.raise_if_failed()

@@ -88,6 +88,8 @@ class Prompt:
     """The text to put in front of the output."""
     output_format: OutputFormat | None = None
     """None if the output is plain text."""
+    grammar_field: str = "sampling.json_schema"
+    """The field that errors about the grammar name."""
 
     @property
     def tokens(self) -> int:

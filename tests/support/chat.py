@@ -45,3 +45,9 @@ def say(cluster, tokenizer, text):
     token_ids = [*tokenizer.encode(text, add_special_tokens=False).ids, TOY_EOS]
     for worker in cluster.workers.values():
         worker.core.runner._next_token = lambda sequence: token_ids[sequence.output_tokens]
+
+
+def reference_chain(links):
+    """A schema of definitions that each hold the next."""
+    definitions = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": {**definitions, f"d{links}": {"type": "null"}}}

@@ -7,9 +7,12 @@ What looks like a call but does not parse is returned as content, so no output i
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, NoReturn
+
+import msgspec
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
@@ -32,6 +35,8 @@ class OutputFormat:
     thinking: Thinking = Thinking.NEVER
     tool_names: frozenset[str] = frozenset()
     """Empty if the answer is not searched for calls."""
+    reads_bare_calls: bool = True
+    """Off where a grammar binds the marked calls, since bare JSON is free text to that grammar."""
 
 
 class Call(NamedTuple):
@@ -51,6 +56,7 @@ class OutputParser:
 
     def __init__(self, output_format: OutputFormat) -> None:
         self._tool_names = output_format.tool_names
+        self._reads_bare_calls = output_format.reads_bare_calls and bool(self._tool_names)
         self._buffer = ""
         self._skips_space = output_format.thinking is Thinking.OPENED
         self._state: Callable[[Parsed, bool], bool] = {
@@ -86,7 +92,7 @@ class OutputParser:
     def _at_answer(self, parsed: Parsed, is_last: bool) -> bool:
         """Llama's calls have no marker: the whole answer is their JSON."""
         start = "".join(self._buffer.lstrip()[:64].split())
-        if self._tool_names and any(start.startswith(s) or s.startswith(start) for s in _BARE_CALL_STARTS):
+        if self._reads_bare_calls and any(start.startswith(s) or s.startswith(start) for s in _BARE_CALL_STARTS):
             if not is_last:
                 return False
             if calls := self._parse_bare_calls(self._buffer.strip().removeprefix(PYTHON_TAG)):
@@ -112,7 +118,7 @@ class OutputParser:
         for end in ends:
             text = body[:end].strip()
             decoded = _decode(text, 0)
-            if decoded and decoded[1] == len(text) and (call := _as_call(decoded[0])):
+            if decoded and decoded[1] == len(text) and (call := _as_call(decoded[0], text)):
                 parsed.calls.append(call)
                 return self._go_on(self._in_content, body[end + len(CALL_CLOSE) :])
         if is_last:
@@ -138,7 +144,7 @@ class OutputParser:
         calls, at = [], 0
         while (at := _CALL_SEPARATOR.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             decoded = _decode(text, at)
-            call = decoded and _as_call(decoded[0])
+            call = decoded and _as_call(decoded[0], text[at : decoded[1]])
             if not decoded or not call or call.name not in self._tool_names:
                 return []
             calls.append(call)
@@ -157,13 +163,18 @@ def _decode(text: str, at: int) -> tuple[Any, int] | None:
         return None
 
 
-def _as_call(value: Any) -> Call | None:
+def _as_call(value: Any, text: str) -> Call | None:
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or not name.isprintable():
         return None
-    arguments = value.get("arguments", value.get("parameters", {}))
+    key = "arguments" if "arguments" in value else "parameters"
+    arguments = value.get(key, {})
     if isinstance(arguments, str) and (decoded := _decode(arguments, 0)):  # Some models encode them twice.
         arguments = decoded[0]
     if not isinstance(arguments, dict):
         return None
+    with suppress(ValueError, KeyError, RecursionError):  # The model's own text keeps every digit of its numbers.
+        written = bytes(msgspec.json.decode(text, type=dict[str, msgspec.Raw])[key])
+        if written.startswith(b"{"):
+            return Call(name, written.decode())
     # Half of an escaped surrogate pair has no UTF-8, so it stays escaped.
     return Call(name, json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode())

@@ -29,6 +29,9 @@ _RESERVED_KWARGS = {
     "tools",
 }
 
+_NINE_CHARACTER_IDS = re.compile(r"id\s*\|\s*length\s*!=\s*9")
+"""Mistral's templates refuse a call's id of any other length."""
+
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n{tools}\n\n"
     f'To call one, write {CALL_OPEN}\n{{{{"name": NAME, "arguments": JSON_OBJECT}}}}\n{CALL_CLOSE}'
@@ -45,6 +48,7 @@ class ChatTemplate:
             from transformers.utils.chat_template_utils import render_jinja_template
 
             self._render_jinja = render_jinja_template
+        self._sources_that_show_calls = set(filter(self._shows_calls, self._sources.values()))
 
     def marks_calls(self, chat: Chat) -> bool:
         """Whether calls stand between markers, as in the Hermes format. If not, they are Llama's bare JSON."""
@@ -63,8 +67,10 @@ class ChatTemplate:
             raise InvalidRequestError("messages: give at least one message")
         messages = [_with_known_role(source, number, message) for number, message in enumerate(chat.messages)]
         tools = [dict(tool) for tool in chat.tools]
+        if _NINE_CHARACTER_IDS.search(source):
+            messages = [_with_short_ids(message) for message in messages]
         entries = [_as_entry(number, message) for number, message in enumerate(messages)]
-        if not _mentions(source, "tool_calls") and not _mentions(source, "tool"):
+        if source not in self._sources_that_show_calls:
             entries = [_spell_out_calls(entry) for entry in entries]
         if tools and not _mentions(source, "tools"):
             entries = _with_tool_instructions(entries, tools)
@@ -81,6 +87,22 @@ class ChatTemplate:
         except Exception as error:  # Templates refuse by raising, and trip over shapes that they do not expect.
             raise InvalidRequestError(f"messages: the chat template failed: {one_line(error)[:300]}") from None
         return rendered[0][0]
+
+    def _shows_calls(self, source: str) -> bool:
+        """Tried and not guessed: some templates name past calls, yet drop them in the form that callers send."""
+        call = ToolCall("123456789", "probed_function", "{}", 0)
+        chat = [
+            Message("user", "a"),
+            Message("assistant", tool_calls=[call]),
+            Message("tool", "b", tool_call_id=call.id),
+        ]
+        function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+        entries = [_as_entry(number, message) for number, message in enumerate(chat)]
+        kwargs: dict[str, Any] = {"tools": [{"type": "function", "function": function}], **self._special_tokens}
+        try:
+            return call.name in self._render_jinja([entries], chat_template=source, **kwargs)[0][0]
+        except Exception:
+            return False
 
     def _source_for(self, chat: Chat) -> str:
         source = (self._sources.get("tool_use") if chat.tools else None) or self._sources.get("default")
@@ -116,6 +138,13 @@ def _with_known_role(source: str, number: int, message: Message) -> Message:
     return replace(message, role="system") if message.role == "developer" else message
 
 
+def _with_short_ids(message: Message) -> Message:
+    calls = [replace(call, id=call.id[-9:].rjust(9, "0")) for call in message.tool_calls]
+    return replace(
+        message, tool_calls=calls, tool_call_id=message.tool_call_id and message.tool_call_id[-9:].rjust(9, "0")
+    )
+
+
 def _as_entry(number: int, message: Message) -> dict[str, Any]:
     optional = {
         "name": message.name,
@@ -136,7 +165,7 @@ def _as_call(field: str, call: ToolCall) -> dict[str, Any]:
 
 
 def _spell_out_calls(entry: dict[str, Any]) -> dict[str, Any]:
-    """For a template that knows nothing of tools, write calls and results into the text, as Hermes does."""
+    """For a template that does not show past calls, write calls and results into the text, as Hermes does."""
     if entry["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{entry['content']}\n</tool_response>"}
     calls = [

@@ -146,11 +146,13 @@ class GenerationBody(msgspec.Struct, kw_only=True):
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[Any]
-    logprobs: int | Literal[False] | None = None
+    logprobs: int | bool | None = None
     add_special_tokens: bool = True
 
     def to_request(self) -> Request:
-        options = self._options(logprobs=None if self.logprobs is False else self.logprobs)
+        options = self._options(
+            logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+        )
         prompts = _split_prompts(self.prompt)
         return Request(prompts, options, self.model, self.cache_salt, self.add_special_tokens, _COMPLETION_TOKENS)
 

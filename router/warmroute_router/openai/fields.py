@@ -16,6 +16,7 @@ from warmroute_router.asgi import HttpError
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("audio", "prompt_logprobs", "reasoning", "truncate_prompt_tokens", "web_search_options"), ()),
     **dict.fromkeys(("chat_template", "guided_grammar", "guided_regex", "regex", "ebnf", "grammar", "suffix"), ("",)),
+    "stop_regex": ("", []),
     **dict.fromkeys(("guided_json", "json_schema", "lora_path", "prompt_embeds", "structured_outputs"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "guided_choice"), ([],)),
     **dict.fromkeys(("logits_processors", "mm_processor_kwargs", "vllm_xargs"), ([], {})),

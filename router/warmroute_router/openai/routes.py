@@ -1,6 +1,5 @@
 """The OpenAI routes, and the one place where errors get their HTTP status."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -100,13 +99,12 @@ class OpenAiRoutes:
         shape = kind(model, has_logprobs=request.sampling.logprobs is not None, streams_usage=body.streams_usage)
         async with self._router.generate(request, streamed=body.stream) as reply:
             if not body.stream:
-                generation = await reply.whole()
-                whole = await asyncio.to_thread(shape.whole, generation) if reply.is_large else shape.whole(generation)
-                return await exchange.respond(whole)
+                return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
             reply.raise_if_failed()  # While a status can still be sent.
             async with exchange.event_stream():
+                await exchange.send_events(shape.opening_events(request.sampling.n or 1))
                 async for chunk in reply.chunks():
-                    if events := shape.events(chunk.choices, chunk.usage):
+                    if events := await reply.render(shape.events, chunk.choices, chunk.usage):
                         await exchange.send_events(events)
         return await exchange.send_events([_DONE], is_last=True)
 

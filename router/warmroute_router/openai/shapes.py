@@ -5,6 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from warmroute_proto.replies import Choice, Generation, TokenLogprob, Usage, to_json
@@ -23,18 +24,24 @@ class Shape(ABC):
         self._has_logprobs = has_logprobs
         self._streams_usage = streams_usage
         self._head = {"id": f"{self._ID_PREFIX}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+        self._chunk_head = {**self._head, "object": self._CHUNK_OBJECT, **({"usage": None} if streams_usage else {})}
 
     def whole(self, generation: Generation) -> bytes:
         choices = [self._choice(choice, is_piece=False) for choice in generation.choices]
         return to_json({**self._head, "object": self._OBJECT, "choices": choices, "usage": _usage(generation.usage)})
 
+    def opening_events(self, choices: int) -> list[bytes]:
+        return []
+
     def events(self, pieces: list[Choice], usage: Usage | None) -> list[bytes]:
         """One event for each piece, since many clients read only `choices[0]`."""
-        head = {**self._head, "object": self._CHUNK_OBJECT, **({"usage": None} if self._streams_usage else {})}
-        events = [to_json({**head, "choices": [self._choice(p, is_piece=True)]}) for p in pieces if _has_news(p)]
+        events = [self._event(self._choice(piece, is_piece=True)) for piece in pieces if _has_news(piece)]
         if usage and self._streams_usage:
-            events.append(to_json({**head, "choices": [], "usage": _usage(usage)}))
+            events.append(to_json({**self._chunk_head, "choices": [], "usage": _usage(usage)}))
         return events
+
+    def _event(self, choice: Json) -> bytes:
+        return to_json({**self._chunk_head, "choices": [choice]})
 
     def _choice(self, choice: Choice, *, is_piece: bool) -> Json:
         return {
@@ -78,15 +85,25 @@ class CompletionShape(Shape):
 class ChatShape(Shape):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
-        super().__init__(model, has_logprobs=has_logprobs, streams_usage=streams_usage)
-        self._begun: set[int] = set()
+    # The openai package's stream helpers rely on OpenAI's own order: each choice opens with its role alone, in
+    # order of index, and ends with its finish reason alone.
+
+    def opening_events(self, choices: int) -> list[bytes]:
+        opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+        return [self._event({"index": index, **opening}) for index in range(choices)]
+
+    def events(self, pieces: list[Choice], usage: Usage | None) -> list[bytes]:
+        split = []
+        for piece in pieces:
+            if piece.finish_reason is None:
+                split.append(piece)
+            else:
+                ending = replace(piece, text="", logprobs=[], reasoning="", tool_calls=[])
+                split += [replace(piece, finish_reason=None), ending]
+        return super().events(split, usage)
 
     def _output(self, choice: Choice, is_piece: bool) -> Json:
-        message: Json = {}
-        if choice.index not in self._begun:
-            self._begun.add(choice.index)
-            message = {"role": "assistant", "content": None if choice.tool_calls or choice.reasoning else ""}
+        message: Json = {} if is_piece else {"role": "assistant", "content": None if choice.tool_calls else ""}
         if choice.text:
             message["content"] = choice.text
         if choice.reasoning:  # Clients are split between the two names.

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.support.chat import CLOCK, WEATHER, write_chat_model
+from tests.support.chat import CLOCK, WEATHER, reference_chain, write_chat_model
 from tests.support.models import TOY_EOS, write_checkpoint
+from warmroute import RequestError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = WEATHER["function"]["parameters"]
@@ -63,3 +64,12 @@ async def test_forced_calls_and_schemas(model):
         thoughts = await answers(thinking, json_schema=SCHEMA, logit_bias={tokenizer.token_to_id("</think>"): 6})
         assert any(choice.reasoning for choice in thoughts)
         assert all(follows_schema(choice.text) for choice in thoughts)
+
+
+async def test_schemas_at_and_past_the_limits_harm_no_one(cluster, tmp_path):
+    cluster.model = write_checkpoint(tmp_path)
+    client = await cluster.start(1, simulated=False, device="cpu", cache_tokens=1024)
+    for schema, problem in (({"$ref": "#"}, "cannot enforce"), (reference_chain(250), "nest more than")):
+        with pytest.raises(RequestError, match=f"INVALID_ARGUMENT: sampling.json_schema: .*{problem}"):
+            await client.generate("hi", json_schema=schema)
+    assert (await client.generate("hi", json_schema=reference_chain(249), max_tokens=2)).usage.completion_tokens

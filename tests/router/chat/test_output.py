@@ -24,6 +24,8 @@ CASES = [
     (NEVER, TOOLS, F.replace("한", "</tool_call>"), ("", "", [("f", '{"z": "</tool_call>", "a": 1}')])),
     (NEVER, TOOLS, 'a <tool_call>{"name": "f", "argu', ("", 'a <tool_call>{"name": "f", "argu', [])),
     (NEVER, TOOLS, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
+    (NEVER, TOOLS, F.replace("1", "1e999"), ("", "", [("f", '{"z": "한", "a": 1e999}')])),
+    (NEVER, TOOLS, F.replace("한", "a\nb"), ("", "", [("f", '{"z": "a\\nb", "a": 1}')])),
     (NEVER, TOOLS, F.replace("1", "NaN"), ("", F.replace("1", "NaN"), [])),
     (NEVER, TOOLS, F.replace("한", "\\ud800"), ("", "", [("f", '{"z": "\\ud800", "a": 1}')])),
     (NEVER, TOOLS, '<tool_call>{"name": "g", "arguments": "{}"}</tool_call>', ("", "", [G_CALL])),
@@ -56,6 +58,11 @@ def test_no_cut_changes_the_result():
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         assert parse(thinking, TOOLS, pieces) == parse(thinking, TOOLS, [text])
+
+
+def test_bare_json_is_content_where_a_grammar_binds_only_marked_calls():
+    parsed = OutputParser(OutputFormat(NEVER, TOOLS, reads_bare_calls=False)).push('{"name": "g"}', is_last=True)
+    assert (parsed.content, parsed.calls) == ('{"name": "g"}', [])
 
 
 def test_plain_content_and_other_json_are_not_held_back():

@@ -79,6 +79,22 @@ def test_a_named_template_for_tools_is_used_only_with_tools(tmp_path):
     assert (text_of(model, messages=HELLO), text_of(model, messages=HELLO, tools=[CLOCK])) == ("plain!", "1")
 
 
+def test_past_calls_are_spelt_out_if_the_template_would_drop_them(tmp_path):
+    model, _ = write_chat_model(tmp_path)
+    source = "{% for m in messages %}{{ m.tool_calls | tojson if m.content is none else m.content }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(source)
+    assert '<tool_call>\n{"name": "weather"' in text_of(model, messages=history("{}"))
+
+
+def test_call_ids_are_fitted_to_a_template_that_wants_nine_characters(tmp_path):
+    model, _ = write_chat_model(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% for c in m.tool_calls %}{{ raise_exception('id') if c.id|length != 9 }}"
+        "{{ c.function.name }} {{ c.id }} {% endfor %}{{ m.tool_call_id }}{% endfor %}"
+    )
+    assert text_of(model, messages=history("{}")) == "weather 0000000c1 0000000c1"
+
+
 def test_a_model_without_a_template_says_so(toy_model):
     with pytest.raises(InvalidRequestError, match="no chat template"):
         ids_of(toy_model, messages=HELLO)

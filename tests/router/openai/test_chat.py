@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.chat import CLOCK, WEATHER, say, write_chat_model
+from tests.support.chat import CLOCK, WEATHER, reference_chain, say, write_chat_model
 from tests.support.openai_calls import cached, chat
 from warmroute import RequestError
 
@@ -70,6 +70,16 @@ async def test_a_llama_call_and_tool_choice_none(cluster, connect, tmp_path, str
         assert (reply.choices[0].message.content, calls_of(reply.choices[0].message)) == expected
 
 
+async def test_the_packages_stream_helper_sees_every_call_of_every_choice(cluster, connect, chat_tokenizer):
+    await cluster.start(1)
+    say(cluster, chat_tokenizer, HERMES_CALL)
+    async with connect().chat.completions.stream(model="toy", messages=HELLO, tools=[WEATHER], n=3) as stream:
+        events = [event async for event in stream]
+    opening = [event.chunk.choices[0] for event in events if event.type == "chunk"][:3]
+    assert [(c.index, c.delta.to_dict()) for c in opening] == [(index, {"role": "assistant"}) for index in range(3)]
+    assert [e.arguments for e in events if e.type == "tool_calls.function.arguments.done"] == [ARGUMENTS] * 3
+
+
 async def test_a_prompt_that_opens_the_thought(cluster, connect, chat_tokenizer):
     await cluster.start(1)
     say(cluster, chat_tokenizer, "Hm.</think>Yes")
@@ -120,10 +130,12 @@ async def test_errors_name_the_field(cluster, connect, chat_tokenizer):
         ({"tools": [{"type": "function"}]}, "tools[0].function.name", "name"),
         ({"tools": [bad_tool], "tool_choice": "required"}, "tools[0].function.parameters", "objet"),
         ({"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice", "'f'"),
-        ({"tools": [CLOCK], "tool_choice": "required"}, "tool_choice", "simulated workers cannot"),
+        ({"tools": [CLOCK], "tool_choice": "required"}, "tools", "simulated workers cannot"),
         ({"tool_choice": "sometimes"}, "tool_choice", "auto"),
         (schema(), "response_format.json_schema.schema", "give"),
         (schema(schema={"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (schema(schema=reference_chain(2000)), "response_format", "nest more than"),
+        ({"response_format": {"type": "json_object"}, "continue_final_message": True}, "continue_final_message", "mid"),
         ({"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),
         ({"reasoning_effort": "high"}, "reasoning_effort", "'high'"),
