@@ -64,3 +64,8 @@ def test_bad_names_and_folders_are_refused(tmp_path):
     ):
         with pytest.raises(StartError, match=named):
             open_adapters(sources)
+
+
+def test_a_folder_under_an_unknown_users_home_is_named():
+    with pytest.raises(StartError, match="'~nobody-at-all/x' does not exist"):
+        open_adapters([("x", "~nobody-at-all/x")])

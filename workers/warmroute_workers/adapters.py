@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,8 +42,8 @@ def open_adapters(sources: Iterable[tuple[str, str]]) -> tuple[AdapterFiles, ...
 
 
 def _open(name: str, source: str) -> AdapterFiles:
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
+    folder = Path(os.path.expanduser(source))
+    if not os.path.isdir(folder):
         folder = _download(name, source)
     for file_name in (SETTINGS_FILE, WEIGHTS_FILE):
         if not (folder / file_name).is_file():
