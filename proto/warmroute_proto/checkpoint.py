@@ -2,17 +2,14 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
 from tokenizers import Tokenizer
 
 from warmroute_proto.errors import StartError, one_line
+from warmroute_proto.files import find_folder, read_json
 
 _DESCRIPTION_FILES = [
     "config.json",
@@ -40,15 +37,13 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, *, weights: bool = False) -> Self:
         """Find `model`, a folder or a hub name. Weights are downloaded only if asked for."""
-        folder = Path(os.path.expanduser(model))
-        if not os.path.isdir(folder):
-            folder = _download(model, weights)
+        patterns = [*_DESCRIPTION_FILES, _WEIGHT_FILES, _WEIGHT_INDEX] if weights else _DESCRIPTION_FILES
+        folder = find_folder(model, patterns, "model")
         if not (folder / "config.json").is_file():
             raise StartError(f"model {model!r} has no config.json")
         if weights and not any(folder.glob(_WEIGHT_FILES)):
             raise StartError(f"model {model!r} has no weights in safetensors format ({_WEIGHT_FILES})")
-        generation = folder / "generation_config.json"
-        return cls(folder, _read_json(folder / "config.json"), _read_json(generation) if generation.exists() else {})
+        return cls(folder, read_json(folder / "config.json"), _optional_json(folder / "generation_config.json"))
 
     @property
     def vocab_size(self) -> int:
@@ -74,14 +69,16 @@ class Checkpoint:
         try:
             if paths:
                 return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
-            given = self._optional_json("tokenizer_config.json").get("chat_template") or []
+            given = _optional_json(self.folder / "tokenizer_config.json").get("chat_template") or []
             return {"default": given} if isinstance(given, str) else {t["name"]: t["template"] for t in given}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StartError(f"cannot read the chat template in {self.folder}: {one_line(error)}") from None
 
     def special_tokens(self) -> dict[str, str]:
         """Such as `bos_token`, for templates."""
-        settings = self._optional_json("special_tokens_map.json") | self._optional_json("tokenizer_config.json")
+        settings = _optional_json(self.folder / "special_tokens_map.json") | _optional_json(
+            self.folder / "tokenizer_config.json"
+        )
         tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
         return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
 
@@ -111,9 +108,6 @@ class Checkpoint:
         settings = {key: value for key, value in self.config.items() if key != "transformers_version"}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
-    def _optional_json(self, name: str) -> dict[str, Any]:
-        return _read_json(self.folder / name) if (self.folder / name).exists() else {}
-
     def _size(self, *names: str) -> int:
         for name in names:
             if isinstance(value := self.config.get(name), int) and value > 0:
@@ -126,32 +120,5 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()[:16]
 
 
-class _SlowDownloadBar(tqdm):
-    """Stays hidden when the files are here already."""
-
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **{**settings, "delay": 1.0, "leave": False})  # type: ignore[no-untyped-call]
-
-
-def _download(model: str, weights: bool) -> Path:
-    if model.startswith(("/", ".", "~")):
-        raise StartError(f"model folder {model!r} does not exist")
-    patterns = [*_DESCRIPTION_FILES, _WEIGHT_FILES, _WEIGHT_INDEX] if weights else _DESCRIPTION_FILES
-    try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, tqdm_class=_SlowDownloadBar))
-    except GatedRepoError:
-        raise StartError(f"model {model!r} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except (HFValidationError, RepositoryNotFoundError):
-        raise StartError(f"model {model!r} is neither a folder nor a hub model that you can read") from None
-    except Exception as error:  # Network faults come in the types of the hub's HTTP client.
-        raise StartError(f"model {model!r} is no folder, and downloading it failed: {one_line(error)}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartError(f"cannot read {path}: {one_line(error)}") from None
-    if not isinstance(content, dict):
-        raise StartError(f"{path} must hold a JSON object")
-    return content
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
 from warmroute_proto.errors import StartError, one_line
+from warmroute_proto.files import find_folder, read_json
 
 SETTINGS_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -42,33 +40,18 @@ def open_adapters(sources: Iterable[tuple[str, str]]) -> tuple[AdapterFiles, ...
 
 
 def _open(name: str, source: str) -> AdapterFiles:
-    folder = Path(os.path.expanduser(source))
-    if not os.path.isdir(folder):
-        folder = _download(name, source)
+    folder = find_folder(source, [SETTINGS_FILE, WEIGHTS_FILE], f"adapter {name!r}:")
     for file_name in (SETTINGS_FILE, WEIGHTS_FILE):
         if not (folder / file_name).is_file():
             raise StartError(f"adapter {name!r}: {source} has no {file_name}")
     try:
-        settings = json.loads((folder / SETTINGS_FILE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartError(f"adapter {name!r}: cannot read {SETTINGS_FILE}: {one_line(error)}") from None
-    if not isinstance(settings, dict):
-        raise StartError(f"adapter {name!r}: {SETTINGS_FILE} must hold a JSON object")
+        settings = read_json(folder / SETTINGS_FILE, shown_as=SETTINGS_FILE)
+    except StartError as error:
+        raise StartError(f"adapter {name!r}: {error}") from None
     try:
         return AdapterFiles(name, settings, folder / WEIGHTS_FILE, _digest(settings, folder / WEIGHTS_FILE))
     except OSError as error:
         raise StartError(f"adapter {name!r}: cannot read {WEIGHTS_FILE}: {one_line(error)}") from None
-
-
-def _download(name: str, source: str) -> Path:
-    if source.startswith(("/", ".", "~")):
-        raise StartError(f"adapter {name!r}: folder {source!r} does not exist")
-    try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=[SETTINGS_FILE, WEIGHTS_FILE]))
-    except Exception as error:  # Network faults come in the types of the hub's HTTP client.
-        raise StartError(
-            f"adapter {name!r}: {source!r} is no folder, and downloading it failed: {one_line(error)}"
-        ) from None
 
 
 def _digest(settings: dict[str, Any], weights: Path) -> str:
