@@ -140,7 +140,10 @@ class Placement:
     def preview(self, tickets: Iterable[Ticket], now: float) -> dict[Ticket, tuple[list[Offer], Offer | None]]:
         """Each prompt's offers and the one that it would take, if the request came now. This changes nothing."""
         turn, cold_times = self._turn, [worker.last_cold_at for worker in self.workers]
-        previews = {ticket: (self.offers(ticket), self._place(ticket, now)) for ticket in self._in_order(tickets)}
+        previews = {}
+        for ticket in self._in_order(tickets):
+            offers = self.offers(ticket)
+            previews[ticket] = offers, self._place(ticket, offers, now)
         for ticket in previews:
             self.release(ticket)
         self._turn = turn
@@ -151,7 +154,7 @@ class Placement:
     def assign(self, now: float) -> list[Assignment]:
         """Place the waiting prompts. Jobs must be submitted in the order returned."""
         waiting, self._waiting = self._waiting, {}
-        return [Assignment(ticket, self._place(ticket, now)) for ticket in waiting]
+        return [Assignment(ticket, self._place(ticket, self.offers(ticket), now)) for ticket in waiting]
 
     def prefilled(self, ticket: Ticket) -> None:
         placed = self._placed[ticket]
@@ -204,8 +207,7 @@ class Placement:
                 return wanted
         return prompt.least_room_tokens + ticket.delivered_tokens
 
-    def _place(self, ticket: Ticket, now: float) -> Offer | None:
-        offers = self.offers(ticket)
+    def _place(self, ticket: Ticket, offers: list[Offer], now: float) -> Offer | None:
         priced = [offer for offer in offers if offer.price]
         if not priced:
             return None

@@ -84,7 +84,7 @@ class Chunk:
     @property
     def draws_token(self) -> bool:
         """Whether the step draws a token for the sequence. Ask before that token is appended."""
-        return self.end == len(self.sequence.token_ids) and self.sequence.draws_tokens
+        return self.reaches_end and self.sequence.draws_tokens
 
     @property
     def scored_positions(self) -> range:
