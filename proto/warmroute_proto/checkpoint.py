@@ -25,6 +25,17 @@ _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHT_SAMPLES = 1024
 _WEIGHT_SAMPLE_BYTES = 256
 
+# A nested config leaves out whatever equals transformers' default, and the published Gemma 3 models rely on that.
+_TEXT_DEFAULTS = {
+    "gemma3_text": {
+        "vocab_size": 262_208,
+        "max_position_embeddings": 131_072,
+        "num_hidden_layers": 26,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+    },
+}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -46,6 +57,15 @@ class Checkpoint:
         return cls(folder, read_json(folder / "config.json"), _optional_json(folder / "generation_config.json"))
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's settings. A multimodal checkpoint nests them."""
+        nested = self.config.get("text_config")
+        settings = self.config
+        if isinstance(nested, dict):
+            settings = {"model_type": f"{self.config.get('model_type')}_text"} | nested
+        return _TEXT_DEFAULTS.get(str(settings.get("model_type")), {}) | settings
+
+    @property
     def vocab_size(self) -> int:
         return self._size("vocab_size")
 
@@ -55,7 +75,7 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        eos = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        eos = (self.text_config | self.config | self.generation_config).get("eos_token_id")
         token_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
         if not all(type(token) is int and token >= 0 for token in token_ids):
             raise StartError(f"eos_token_id in {self.folder} must be a token id or a list of them, not {eos!r}")
@@ -110,7 +130,7 @@ class Checkpoint:
 
     def _size(self, *names: str) -> int:
         for name in names:
-            if isinstance(value := self.config.get(name), int) and value > 0:
+            if isinstance(value := self.text_config.get(name), int) and value > 0:
                 return value
         kind = self.config.get("model_type")
         raise StartError(f"{self.folder / 'config.json'} (model type {kind!r}) does not give {names[0]} as an integer")

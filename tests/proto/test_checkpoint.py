@@ -1,3 +1,4 @@
+import json
 import random
 from pathlib import Path
 
@@ -69,3 +70,12 @@ def test_a_broken_folder_is_named(tmp_path, name, content, named):
 
     with pytest.raises(StartError, match=named):
         read_all()
+
+
+def test_a_multimodal_config_gives_its_language_models_settings_with_their_defaults(tmp_path):
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 34, "sliding_window": 1024}
+    config = {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = Checkpoint.open(str(tmp_path))
+    assert (checkpoint.vocab_size, checkpoint.context_tokens, checkpoint.eos_token_ids) == (262_208, 131_072, (1, 106))
+    assert checkpoint.text_config.items() >= {**text, "sliding_window_pattern": 6}.items()

@@ -8,6 +8,34 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOY_VOCAB_SIZE, TOY_CONTEXT_TOKENS = 2000, 32768
 TOY_EOS = 1
+HYBRID_WINDOW_TOKENS = 12
+HYBRIDS = {
+    "gpt_oss": {
+        "sliding_window": HYBRID_WINDOW_TOKENS,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 131_072,  # What its default rope scaling is for.
+    },
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "sliding_window_pattern": 3,
+        "sliding_window": HYBRID_WINDOW_TOKENS,
+        "query_pre_attn_scalar": 24,
+        "tie_word_embeddings": False,  # Tied, a random model only repeats its last token.
+    },
+    "qwen3_next": {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
+}
 
 
 def byte_tokenizer(words=(), *, adds_bos=False):
@@ -60,12 +88,19 @@ def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", **set
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **tokens, **settings}, initializer_range=0.15)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # At the usual rates a state forgets within a few tokens, which hides a wrong one.
+            parameter.data = torch.linspace(-6, -1, len(parameter))
+        elif parameter.dim() == 1 or name.endswith("_bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, saved_dtype)).save_pretrained(folder)
     toy_tokenizer().save(str(folder / "tokenizer.json"))
     return str(folder)
+
+
+def write_hybrid(folder, kind, **settings):
+    """One of `HYBRIDS`: full attention mixed with sliding windows or with recurrent layers."""
+    return write_checkpoint(folder, kind, **{"head_dim": 16, **HYBRIDS[kind], **settings})
 
 
 def write_adapter(folder, base_model, seed=0, *, strength=0.05, **lora_settings):
