@@ -4,7 +4,7 @@ Engines, the index and routers all call these functions, so a prediction equals 
 this a second time. An entry is named by its *end*, the length in tokens of the prefix that it completes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
 
@@ -12,11 +12,14 @@ Holds = Callable[[int, int], bool]
 """Given a group's number and an end, says whether the group has that entry of the prompt."""
 
 
-def hit_tokens(layout: Layout, prompt_tokens: int, holds: Holds, *, unbroken_tokens: int = 0) -> int:
+def hit_tokens(
+    layout: Layout, prompt_tokens: int, holds: Holds, *, unbroken_tokens: int = 0, least_tokens: int = 1
+) -> int:
     """The largest aligned length that every group can resume from.
 
     It is at most `prompt_tokens - 1`, since the last token must run to give logits. `unbroken_tokens` is a
     length that full-attention groups are already known to hold, which spares asking `holds` about it.
+    The search gives up, with 0, below `least_tokens`.
     """
     # A hybrid may match its dropped unit up to the very last token. A lone group may not.
     drop_reach = prompt_tokens if len(layout.groups) > 1 else prompt_tokens - 1
@@ -31,7 +34,7 @@ def hit_tokens(layout: Layout, prompt_tokens: int, holds: Holds, *, unbroken_tok
 
     # Full attention accepts every shorter length too. The other groups do not, so the minimum of their own
     # best hits is wrong: each lowers the candidate in turn, until all accept the same one.
-    while (length := length - length % layout.alignment_tokens) > 0:
+    while (length := length - length % layout.alignment_tokens) >= least_tokens:
         lowered = min(_next_candidate(layout, number, length, holds) for number in range(len(layout.groups)))
         if lowered == length:
             return length
@@ -44,13 +47,23 @@ def chain_hit_tokens(layout: Layout, prompt_tokens: int, matched_tokens: int) ->
     return hit_tokens(layout, prompt_tokens, lambda _, end: end <= matched_tokens, unbroken_tokens=matched_tokens)
 
 
-def resume_ends(layout: Layout, group: CacheGroup, position: int) -> range:
-    """The whole blocks, or the state, that `group` must keep for a later prompt to resume at `position`."""
+def extension_hit_tokens(layout: Layout, shared_tokens: int) -> int:
+    """The best hit of a prompt that has `shared_tokens` in common with a cached one, and then goes its own way."""
+    return chain_hit_tokens(layout, shared_tokens + 1, shared_tokens - layout.lookahead_tokens)
+
+
+def window_start(group: CacheGroup, position: int) -> int:
+    """The first token that an attention group reads for the token at `position`."""
+    return 0 if group.window_tokens is None else max(0, position - group.window_tokens + 1)
+
+
+def resume_ends(layout: Layout, group: CacheGroup, position: int) -> Sequence[int]:
+    """The entries that `group` must keep for a later prompt to resume at `position`."""
     if group.kind is GroupKind.RECURRENT:
-        return range(position, position + 1)
-    first_token = 0 if group.window_tokens is None else max(0, position - group.window_tokens + 1)
-    first_end = first_token - first_token % group.block_tokens + group.block_tokens
-    return range(first_end, position + layout.drop_tokens(group) + 1, group.block_tokens)
+        return (position,)
+    block, last = group.block_tokens, position + layout.drop_tokens(group)
+    whole_blocks = range((window_start(group, position) // block + 1) * block, last + 1, block)
+    return [*whole_blocks, last] if last % block else whole_blocks
 
 
 def registration_bound(layout: Layout, group: CacheGroup, computed_tokens: int) -> int:

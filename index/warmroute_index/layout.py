@@ -39,6 +39,8 @@ class CacheGroup:
             raise ValueError(f"a block needs at least one token, not {self.block_tokens}")
         if (self.kind is GroupKind.SLIDING_WINDOW) != (self.window_tokens is not None):
             raise ValueError("sliding-window groups, and only they, have a window")
+        if self.window_tokens is not None and self.window_tokens < 2:
+            raise ValueError(f"a window of {self.window_tokens} has no earlier token to cache")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,16 @@ class Layout:
     @classmethod
     def full_attention(cls, block_tokens: int) -> Self:
         return cls((CacheGroup(GroupKind.FULL, block_tokens),), block_tokens)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether a hit follows from how far full attention matches. All other layouts need resume points."""
+        return [group.kind for group in self.groups] == [GroupKind.FULL]
+
+    @cached_property
+    def chain_group(self) -> int | None:
+        """The number of the first full-attention group, whose chain the index holds."""
+        return next((number for number, group in enumerate(self.groups) if group.kind is GroupKind.FULL), None)
 
     @cached_property
     def scheduler_block_tokens(self) -> int:

@@ -2,8 +2,8 @@
 
 Rules:
 
-- A block is *held* while it has a copy, and *announced* while it and all its ancestors are held. Evicting a
-  parent thus withdraws its descendants until it returns.
+- An entry is held while it has a copy. The index gets the first full-attention group's unbroken chain and, unless
+  that tells the hit by itself, the resume points with their markers.
 - Only differences are sent: a block that comes and goes between two batches costs nothing.
 - Removals go first, children before parents. Stores follow, parents before children. After any batch the
   index therefore names a worker only on unbroken chains, which is what lets a lookup bisect.
@@ -11,19 +11,22 @@ Rules:
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum
+from functools import partial
+
+from warmroute_index.chain import Chain
+from warmroute_index.events import BlockStored, CacheEvent
+from warmroute_index.hashing import KEY_BYTES
+from warmroute_index.layout import GroupKind, Layout
+from warmroute_index.resume_points import ResumePoints
 
 
-class BlockStored(NamedTuple):
-    digest: bytes
-    parent: bytes | None
+class EntryKind(Enum):
+    """The value is what stands before the key in Redis. Stores go in this order."""
 
-
-class BlockRemoved(NamedTuple):
-    digest: bytes
-
-
-CacheEvent = BlockStored | BlockRemoved
+    CHAIN = ""
+    MARKER = "m"
+    POINT = "p"
 
 
 @dataclass(frozen=True)
@@ -31,90 +34,108 @@ class Batch:
     """Stores or removals, never both: a full Redis refuses the first and must still take the second."""
 
     is_store: bool
-    digests: tuple[bytes, ...]
+    items: tuple[bytes, ...]
+    """Index keys. A point has its tag behind its key."""
+    kind: EntryKind = EntryKind.CHAIN
 
 
 @dataclass(slots=True)
-class _Held:
-    parent: bytes | None
+class _Entry:
+    first_store: BlockStored
     copies: int = 1
 
 
-class Ledger:
+class _Difference:
+    """Between the items that the index should have and those that were sent. All three are ordered sets."""
+
     def __init__(self) -> None:
-        self._held: dict[bytes, _Held] = {}
-        self._children: dict[bytes | None, set[bytes]] = {}
-        # These three are ordered sets. Insertion order is the order in which blocks must be sent.
-        self._announced: dict[bytes, None] = {}
-        self._unsent_stores: OrderedDict[bytes, None] = OrderedDict()
-        self._unsent_removals: OrderedDict[bytes, None] = OrderedDict()
+        self.wanted: dict[bytes, None] = {}
+        self.stores: OrderedDict[bytes, None] = OrderedDict()
+        self.removals: OrderedDict[bytes, None] = OrderedDict()
+
+    def note(self, item: bytes, is_wanted: bool) -> None:
+        if is_wanted == (item in self.wanted):  # Two hashes share a key.
+            return
+        if is_wanted:
+            self.wanted[item] = None
+        else:
+            del self.wanted[item]
+        unsent, cancelled = (self.stores, self.removals) if is_wanted else (self.removals, self.stores)
+        if item in cancelled:
+            del cancelled[item]
+        else:
+            unsent[item] = None
+
+
+class Ledger:
+    def __init__(self, layout: Layout) -> None:
+        self._published_group = layout.chain_group
+        self._entries: list[dict[bytes, _Entry]] = [{} for _ in layout.groups]
+        self._differences = {kind: _Difference() for kind in EntryKind}
+        self._note_unit, note_marker, note_point = (difference.note for difference in self._differences.values())
+        self._chains = {
+            number: Chain(partial(self._note_chain, number))
+            for number, group in enumerate(layout.groups)
+            if group.kind is GroupKind.FULL
+        }
+        self._points = (
+            None if layout.is_plain else ResumePoints(layout, self._entries, self._chains, note_point, note_marker)
+        )
 
     def record(self, event: CacheEvent) -> None:
+        entries = self._entries[event.group]
         if isinstance(event, BlockStored):
-            self._store(event.digest, event.parent)
-        else:
-            self._remove(event.digest)
+            if entry := entries.get(event.digests[-1]):
+                entry.copies += 1
+            else:
+                entries[event.digests[-1]] = _Entry(event)
+                self._note_entry(event, is_held=True)
+        elif entry := entries.get(event.digest):
+            entry.copies -= 1
+            if not entry.copies:
+                del entries[event.digest]
+                self._note_entry(entry.first_store, is_held=False)
 
-    def next_batch(self, max_blocks: int) -> Batch | None:
+    def next_batch(self, max_items: int) -> Batch | None:
         """Take the next batch, which from now on counts as sent."""
-        unsent = self._unsent_removals or self._unsent_stores
-        if not unsent:
-            return None
-        digests = tuple(unsent.popitem(last=False)[0] for _ in range(min(max_blocks, len(unsent))))
-        return Batch(is_store=unsent is self._unsent_stores, digests=digests)
+        self.settle()
+        kinds = self._differences.items()
+        queues = [(False, k, d.removals) for k, d in reversed(kinds)] + [(True, k, d.stores) for k, d in kinds]
+        for is_store, kind, unsent in queues:
+            if unsent:
+                items = tuple(unsent.popitem(last=False)[0] for _ in range(min(max_items, len(unsent))))
+                return Batch(is_store, items, kind)
+        return None
+
+    def settle(self) -> None:
+        """Work out the resume points. Until then, notes of the changes take up memory."""
+        if self._points:
+            self._points.update()
 
     def take_back(self, stores: Batch) -> None:
         """Undo the latest `next_batch`, for stores that certainly did not reach the index."""
-        for digest in reversed(stores.digests):
-            if digest in self._announced:
-                self._unsent_stores[digest] = None
-                self._unsent_stores.move_to_end(digest, last=False)
+        difference = self._differences[stores.kind]
+        for item in reversed(stores.items):
+            if item in difference.wanted:
+                difference.stores[item] = None
+                difference.stores.move_to_end(item, last=False)
             else:
-                del self._unsent_removals[digest]
+                del difference.removals[item]
 
     def forget_sent(self) -> None:
         """Start again from an index that knows nothing."""
-        self._unsent_stores = OrderedDict(self._announced)
-        self._unsent_removals.clear()
+        for difference in self._differences.values():
+            difference.stores = OrderedDict(difference.wanted)
+            difference.removals.clear()
 
-    def _store(self, digest: bytes, parent: bytes | None) -> None:
-        if held := self._held.get(digest):
-            held.copies += 1
-            return
-        self._held[digest] = _Held(parent)
-        self._children.setdefault(parent, set()).add(digest)
-        if parent is None or parent in self._announced:
-            for block in self._subtree(digest):
-                self._announced[block] = None
-                _note_change(block, self._unsent_stores, cancels=self._unsent_removals)
+    def _note_entry(self, entry: BlockStored, *, is_held: bool) -> None:
+        if chain := self._chains.get(entry.group):
+            chain.add(entry.digests, entry.parent) if is_held else chain.remove(entry.digests)
+        if self._points:
+            self._points.note_entry(entry, is_held)
 
-    def _remove(self, digest: bytes) -> None:
-        held = self._held.get(digest)
-        if held is None:
-            return
-        held.copies -= 1
-        if held.copies:
-            return
-        if digest in self._announced:
-            for block in reversed(self._subtree(digest)):
-                del self._announced[block]
-                _note_change(block, self._unsent_removals, cancels=self._unsent_stores)
-        del self._held[digest]
-        siblings = self._children[held.parent]
-        siblings.remove(digest)
-        if not siblings:
-            del self._children[held.parent]
-
-    def _subtree(self, digest: bytes) -> list[bytes]:
-        """`digest` and the held blocks that descend from it without a hole, parents first."""
-        blocks = [digest]
-        for block in blocks:
-            blocks.extend(self._children.get(block, ()))
-        return blocks
-
-
-def _note_change(digest: bytes, unsent: dict[bytes, None], *, cancels: dict[bytes, None]) -> None:
-    if digest in cancels:
-        del cancels[digest]
-    else:
-        unsent[digest] = None
+    def _note_chain(self, group: int, digest: bytes, is_unbroken: bool) -> None:
+        if group == self._published_group:
+            self._note_unit(digest[:KEY_BYTES], is_unbroken)
+        if self._points:
+            self._points.note_chain(digest)

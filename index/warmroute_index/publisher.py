@@ -19,7 +19,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from warmroute_index.errors import HistoryLostError, IndexFullError, IndexStoreError, IndexUnreachableError
-from warmroute_index.ledger import Batch, CacheEvent, Ledger
+from warmroute_index.events import CacheEvent
+from warmroute_index.ledger import Batch, Ledger
 from warmroute_index.members import Member, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
 
@@ -46,7 +47,7 @@ class Publisher:
         self._member = member
         self._on_new_id = on_new_id
         self._heartbeat_seconds = heartbeat_seconds
-        self._ledger = Ledger()
+        self._ledger = Ledger(member.layout)
         self._sequence = 0
         self._joined_at = 0.0
         self._recent_republishes = 0
@@ -124,6 +125,7 @@ class Publisher:
         for event in self._queued:
             self._ledger.record(event)
         self._queued.clear()
+        self._ledger.settle()
 
     async def _send(self, batch: Batch) -> None:
         assert self.worker_id is not None

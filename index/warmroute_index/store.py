@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urlsplit
 
 import redis.asyncio as redis
@@ -15,13 +15,14 @@ from redis.backoff import NoBackoff
 from redis.exceptions import OutOfMemoryError, RedisError
 
 from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreachableError, JoinRefusedError
-from warmroute_index.hashing import index_keys
+from warmroute_index.hashing import KEY_BYTES
+from warmroute_index.layout import Layout
 from warmroute_index.ledger import Batch
 from warmroute_index.members import WORKER_ID_BYTES, Member, WorkerId
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Part of every key. Raise it when the hashes or the Redis layout change: workers refill the new keys."""
 
 _SCRIPTS = ("heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
@@ -36,6 +37,32 @@ class Roster:
     members: dict[WorkerId, Member]
     retired: tuple[WorkerId, ...]
     """Ids that entries may still name."""
+
+
+class Query(NamedTuple):
+    keys: bytes
+    """A prompt's index keys, end to end."""
+    resume_units: int = 0
+    """How many of them to search for resume points."""
+    ends_prompt: bool = False
+    """Whether the last of those holds the prompt's last token."""
+
+    @classmethod
+    def for_prompt(cls, layout: Layout, keys: bytes, prompt_tokens: int) -> Self:
+        """`prompt_tokens` is the length for the hit rule, which `keys` may exceed."""
+        if layout.is_plain:
+            return cls(keys)
+        units = min(len(keys) // KEY_BYTES, (prompt_tokens - layout.lookahead_tokens) // layout.hash_unit_tokens)
+        return cls(keys, units, units * layout.hash_unit_tokens == prompt_tokens)
+
+
+class Answer(NamedTuple):
+    """By worker, in hash units. It may name retired ids, and says nothing reliable about those."""
+
+    matched_units: dict[WorkerId, int]
+    """How far full attention holds the prompt."""
+    resume_units: dict[WorkerId, int]
+    """The hit, for workers that publish resume points."""
 
 
 class IndexStore:
@@ -62,19 +89,9 @@ class IndexStore:
     async def close(self) -> None:
         await self._redis.aclose()
 
-    async def lookup(self, chains: Sequence[bytes]) -> list[dict[WorkerId, int]]:
-        """For each chain of index keys, how many of its leading keys each worker holds.
-
-        The answer may name retired ids, and says nothing reliable about those.
-        """
-        return [
-            {
-                WorkerId(holders[at : at + WORKER_ID_BYTES]): depth
-                for depth, holders in zip(changes[::2], changes[1::2], strict=True)
-                for at in range(0, len(holders), WORKER_ID_BYTES)
-            }
-            for changes in await self._run("lookup", *chains)
-        ]
+    async def lookup(self, queries: Sequence[Query]) -> list[Answer]:
+        arguments = [part for query in queries for part in (query.keys, query.resume_units, int(query.ends_prompt))]
+        return [Answer(_by_worker(depths), _by_worker(hits)) for depths, hits in await self._run("lookup", *arguments)]
 
     async def roster(self) -> Roster:
         """Retire the members whose lease has run out, and list the rest."""
@@ -111,7 +128,7 @@ class IndexStore:
         Raises HistoryLostError and IndexFullError.
         """
         script = "store" if batch.is_store else "remove"
-        if not await self._run(script, worker_id, sequence, self._lease_ms, index_keys(batch.digests)):
+        if not await self._run(script, worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value):
             raise HistoryLostError(f"the index lacks what came before batch {sequence}")
 
     async def heartbeat(self, worker_id: WorkerId, sequence: int) -> None:
@@ -129,6 +146,15 @@ class IndexStore:
             raise IndexFullError(f"Redis at {self.location} is out of memory") from error
         except (RedisError, OSError, UnicodeError) as error:
             raise IndexUnreachableError(f"cannot use Redis at {self.location}: {error}") from error
+
+
+def _by_worker(pairs: list[Any]) -> dict[WorkerId, int]:
+    """From a count, then ids end to end, and so on. An id's last count stands."""
+    return {
+        WorkerId(ids[at : at + WORKER_ID_BYTES]): units
+        for units, ids in zip(pairs[::2], pairs[1::2], strict=True)
+        for at in range(0, len(ids), WORKER_ID_BYTES)
+    }
 
 
 def _script_source(name: str) -> str:

@@ -55,6 +55,8 @@ class Submit:
 
     The token before it must run, so the hit is that of a prompt of `score_from` tokens.
     """
+    generation_prompt_at: int = 0
+    """Where a chat's generation prompt starts, or 0. The next turn may differ from there on."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,6 +58,7 @@ def decode_command(message: pb.Command) -> Command:
         cache_key=submit.cache_key,
         adapter=submit.adapter,
         score_from=submit.score_from if submit.HasField("score_from") else None,
+        generation_prompt_at=submit.generation_prompt_at,
     )
 
 

@@ -43,7 +43,14 @@ class WorkerLink:
         job_id = next(self._job_ids)
         self._listeners[job_id] = listener
         submit = Submit(
-            job_id, prompt.token_ids, prompt.sampling, samples, prompt.cache_key, prompt.adapter, prompt.score_from
+            job_id,
+            prompt.token_ids,
+            prompt.sampling,
+            samples,
+            prompt.cache_key,
+            prompt.adapter,
+            prompt.score_from,
+            prompt.generation_prompt_at,
         )
         self._outbox.put(wire.encode_command(submit))
         return job_id

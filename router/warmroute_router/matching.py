@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.hashing import chain, index_keys, packed_encoding
-from warmroute_index.store import IndexStore
+from warmroute_index.store import IndexStore, Query
 from warmroute_router.placement import ChainKind, Match
 from warmroute_router.request import Prompt
 
@@ -25,20 +25,25 @@ def hash_prompt(prompt: Prompt, kinds: Collection[ChainKind]) -> Chains:
     return chains
 
 
-async def look_up(store: IndexStore, prompts: list[Chains]) -> list[Match] | None:
+async def look_up(store: IndexStore, prompts: list[Prompt], chains: list[Chains]) -> list[Match] | None:
     """None if the index fails or is late, which must cost time only."""
-    asked = list({keys: None for chains in prompts for keys in chains.values() if keys})
+    queries = [
+        [Query.for_prompt(kind.layout, keys, prompt.reusable_tokens) for kind, keys in own.items() if keys]
+        for prompt, own in zip(prompts, chains, strict=True)
+    ]
+    asked = list({query: None for own in queries for query in own})
     try:
         async with asyncio.timeout(_LOOKUP_SECONDS):
             answers = dict(zip(asked, await store.lookup(asked) if asked else [], strict=True))
     except (IndexStoreError, TimeoutError) as error:
         logger.debug("a lookup failed: %r", error)
         return None
-    # A worker has one kind of chain for a prompt, so it appears under one at most.
+    # A worker has one chain of keys for a prompt, so the answers that name it agree.
     return [
         Match(
-            chains,
-            {worker: units for keys in chains.values() if keys for worker, units in answers[keys].items()},
+            own_chains,
+            {worker: units for query in own for worker, units in answers[query].matched_units.items()},
+            {worker: units for query in own for worker, units in answers[query].resume_units.items()},
         )
-        for chains in prompts
+        for own_chains, own in zip(chains, queries, strict=True)
     ]

@@ -6,6 +6,8 @@ Rules:
   whatever path. Load is the sum over live tickets, so it returns to zero.
 - A worker's load is this router's exact count plus what the worker reports of other routers.
 - Blocks of prompts already sent to a worker count as held there, since the worker makes a prompt wait for them.
+- A hybrid worker may match more of a prompt than it can resume from. Running the prompt there makes it keep that
+  place, so among the workers with the best true hit, the longest match is preferred.
 - The prompts of one request are placed in an order of their own, so the caller's order changes nothing.
 """
 
@@ -48,7 +50,9 @@ class Match:
     chains: Mapping[ChainKind, bytes] = field(default_factory=dict)
     """The prompt's index keys, end to end."""
     units: Mapping[bytes, int] = field(default_factory=dict)
-    """By worker id, how many of those keys the worker holds."""
+    """By worker id, how many of those keys the worker's full attention holds."""
+    resume_units: Mapping[bytes, int] = field(default_factory=dict)
+    """By worker id, the hit on a hybrid layout, which also needs a window or a state."""
 
 
 @dataclass(eq=False)
@@ -179,9 +183,9 @@ class Placement:
         if longest is None:
             return []
         readers = self._readers[_last_matched_key(longest, ticket)] if longest.matched_tokens else 0
-        room = self._room_to_ask(ticket)
+        room, best_hit_tokens = self._room_to_ask(ticket), max(offer.predicted_tokens for offer in matches)
         return [
-            _priced(offer, ticket, longest.predicted_tokens, readers, speed)
+            _priced(offer, ticket, best_hit_tokens, readers, speed)
             if room <= offer.worker.member.max_sequence_tokens and not ticket.prompt.missing_on(offer.worker.member)
             else offer
             for offer in matches
@@ -231,19 +235,28 @@ class Placement:
 
 
 def _match_on(worker: WorkerState, ticket: Ticket) -> Offer:
-    layout, chain = worker.member.layout, _chain_for(worker, ticket)
-    units = ticket.match.units.get(worker.report.worker_id, 0)
+    layout, chain, worker_id = worker.member.layout, _chain_for(worker, ticket), worker.report.worker_id
+    units = indexed_units = ticket.match.units.get(worker_id, 0)
     while chain[units * KEY_BYTES : (units + 1) * KEY_BYTES] in worker.sent_keys:
         units += 1
     matched_tokens = units * layout.hash_unit_tokens
-    predicted_tokens = chain_hit_tokens(layout, ticket.prompt.reusable_tokens, matched_tokens) if units else 0
-    return Offer(worker, matched_tokens, predicted_tokens, price=None)
+    predicted_tokens = ticket.match.resume_units.get(worker_id, 0) * layout.hash_unit_tokens
+    # A prompt that is still being computed keeps a window or a state for one that waits for it.
+    if units and (layout.is_plain or units > indexed_units):
+        predicted_tokens = max(
+            predicted_tokens, chain_hit_tokens(layout, ticket.prompt.reusable_tokens, matched_tokens)
+        )
+    return Offer(worker, max(matched_tokens, predicted_tokens), predicted_tokens, price=None)
 
 
 def _priced(offer: Offer, ticket: Ticket, best_hit_tokens: int, readers: int, tokens_per_second: float) -> Offer:
     worker, prompt = offer.worker, ticket.prompt
-    copied_tokens = max(0, best_hit_tokens - offer.predicted_tokens)
-    work = Work(prompt.tokens - offer.predicted_tokens, prompt.sampling.max_tokens, copied_tokens, readers)
+    copied_tokens, seeded_tokens = best_hit_tokens - offer.predicted_tokens, 0
+    if not copied_tokens and not worker.member.layout.is_plain:
+        future_hit = chain_hit_tokens(worker.member.layout, prompt.reusable_tokens, offer.matched_tokens)
+        seeded_tokens = max(0, future_hit - offer.predicted_tokens)
+    uncached_tokens = prompt.tokens - offer.predicted_tokens
+    work = Work(uncached_tokens, prompt.sampling.max_tokens, copied_tokens, readers, seeded_tokens)
     # A worker that keeps nothing has nothing to evict.
     kept_tokens = worker.report.gauges.used_tokens if worker.member.prefix_caching else 0
     return replace(offer, price=price(work, worker.load, worker.member.cache_tokens - kept_tokens, tokens_per_second))

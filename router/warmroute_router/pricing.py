@@ -33,12 +33,14 @@ class Work:
     """The part of `uncached_tokens` that another worker holds."""
     readers: int
     """How many prompts in flight read that part."""
+    seeded_tokens: int = 0
+    """The part of `uncached_tokens` that later prompts will hit only if this one runs here. It has no surcharge."""
 
 
 def price(work: Work, load: Load, room_tokens: int, tokens_per_second: float) -> Price:
     """`room_tokens` is the part of the worker's cache that holds nothing."""
     # A copy of a prefix that many prompts are reading will serve as many again, and they share its surcharge.
-    surcharged_tokens = work.uncached_tokens - work.copied_tokens * (1 - 1 / max(1, work.readers))
+    surcharged_tokens = work.uncached_tokens - work.copied_tokens * (1 - 1 / max(1, work.readers)) - work.seeded_tokens
     step_tokens = load.sequences + load.context_tokens / _CONTEXT_TOKENS_PER_PREFILL_TOKEN
     evicted_tokens = min(work.uncached_tokens, max(0, load.prefill_tokens + work.uncached_tokens - room_tokens))
     queue, prefill, decode, eviction = (

@@ -84,6 +84,8 @@ class Prompt:
     cache_key: str = ""
     adapter: str = ""
     score_from: int | None = None
+    generation_prompt_at: int = 0
+    """Where a chat's generation prompt starts, or 0."""
     echo: str | None = None
     """The text to put in front of the output."""
     output_format: OutputFormat | None = None

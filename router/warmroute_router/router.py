@@ -108,7 +108,7 @@ class Router:
             return prompts, [hash_prompt(prompt, kinds) for prompt in prompts]
 
         prompts, chains = await _spare_the_loop(compute, _estimate_work(request))
-        matches = await look_up(self._store, chains) if self.fleet.index_reachable else None
+        matches = await look_up(self._store, prompts, chains) if self.fleet.index_reachable else None
         return prompts, matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
 
 

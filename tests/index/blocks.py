@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import replace
 
+from warmroute_index.events import BlockRemoved, BlockStored
 from warmroute_index.hashing import index_keys
 from warmroute_index.layout import Layout
-from warmroute_index.ledger import BlockRemoved, BlockStored
 from warmroute_index.members import Member
 
 _MEMBER = Member(
@@ -25,16 +25,20 @@ def prefixes(path):
     return [path[:depth] for depth in range(1, len(path) + 1)]
 
 
+def key(path):
+    return index_keys([digest(path)])
+
+
 def keys(path):
     return index_keys(map(digest, prefixes(path)))
 
 
 def stored(path):
-    return BlockStored(digest(path), digest(path[:-1]) if len(path) > 1 else None)
+    return BlockStored((digest(path),), digest(path[:-1]) if len(path) > 1 else None, 0, 16 * len(path))
 
 
 def removed(path):
-    return BlockRemoved(digest(path))
+    return BlockRemoved(digest(path), 0)
 
 
 def reachable(copies):

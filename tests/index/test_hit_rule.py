@@ -56,7 +56,7 @@ def test_registration_vectors(case, mode):
 def random_layout(rng):
     groups = []
     for kind in rng.choices(list(GroupKind), k=rng.randint(1, 3)):
-        window = rng.randint(1, 14) if kind is GroupKind.SLIDING_WINDOW else None
+        window = rng.randint(2, 14) if kind is GroupKind.SLIDING_WINDOW else None
         groups.append(CacheGroup(kind, rng.choice([2, 4, 4, 6, 8]), window, rng.random() < 0.3))
     unit = rng.choice([2, math.gcd(*(group.block_tokens for group in groups))])
     return Layout(tuple(groups), unit, rng.choice(list(DraftMode)))
@@ -100,8 +100,6 @@ def test_keeping_the_resume_entries_is_enough_to_resume():
     rng = random.Random(2)
     for _ in range(1000):
         layout = random_layout(rng)
-        if layout.partial_hits:
-            continue
         position = layout.alignment_tokens * rng.randint(1, 5)
         kept = [set(resume_ends(layout, group, position)) for group in layout.groups]
         assert hit_tokens(layout, position + 30, lambda group, end, kept=kept: end in kept[group]) >= position

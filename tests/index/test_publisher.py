@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from tests.index.blocks import digest, keys, member, prefixes, random_event, reachable, removed, stored
+from tests.index.blocks import key, keys, member, prefixes, random_event, reachable, removed, stored
 from tests.support.waiting import until
 from warmroute_index.errors import IndexUnreachableError
 from warmroute_index.publisher import Publisher
-from warmroute_index.store import IndexStore
+from warmroute_index.store import IndexStore, Query
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ async def publish(store):
 
 
 async def depth(store, publisher, path):
-    return (await store.lookup([keys(path)]))[0].get(publisher.worker_id, 0)
+    return (await store.lookup([Query(keys(path))]))[0].matched_units.get(publisher.worker_id, 0)
 
 
 async def until_depth(store, publisher, path, expected):
@@ -76,7 +76,7 @@ async def test_a_store_refused_on_a_retry_is_not_taken_for_unapplied(open_store,
     class LosesOneReply(IndexStore):
         async def write(self, worker_id, sequence, batch):
             await super().write(worker_id, sequence, batch)
-            if batch.digests == (digest("ab"),) and batch.is_store:
+            if batch.items == (key("ab"),) and batch.is_store:
                 redis_server.client.config_set("maxmemory", 1)
                 publisher.record([removed("ab")])
                 raise IndexUnreachableError("the reply was lost")
@@ -169,9 +169,9 @@ async def test_the_index_converges_after_any_mix_of_faults(open_store, store, pu
         elif fault < 0.055 and snapshots:
             client.config_set("maxmemory", 0)
             client.flushall()
-            for key, dump in zip(store.keys, rng.choice(snapshots), strict=True):
+            for name, dump in zip(store.keys, rng.choice(snapshots), strict=True):
                 if dump:
-                    client.restore(key, 0, dump)
+                    client.restore(name, 0, dump)
         elif fault < 0.1:
             client.config_set("maxmemory", rng.choice([0, 0, 1]))
     unreliable.fault_rate = 0
@@ -181,7 +181,7 @@ async def test_the_index_converges_after_any_mix_of_faults(open_store, store, pu
         holders = defaultdict(list)
         for publisher, copies in caches.items():
             for path in reachable(copies):
-                holders[digest(path)[:8]].append(publisher.worker_id)
+                holders[key(path)].append(publisher.worker_id)
         entries = {key: ids for key, ids in client.hgetall(store.keys[0]).items() if key != b"epoch"}
         return entries == {key: b"".join(sorted(ids)) for key, ids in holders.items()}
 

@@ -4,21 +4,20 @@ from dataclasses import replace
 
 import pytest
 
-from tests.index.blocks import digest, keys, member, prefixes
+from tests.index.blocks import key, keys, member, prefixes
 from tests.support.waiting import until
 from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreachableError, JoinRefusedError
-from warmroute_index.hashing import index_keys
 from warmroute_index.ledger import Batch
 from warmroute_index.members import new_worker_id
-from warmroute_index.store import IndexStore
+from warmroute_index.store import IndexStore, Query
 
 
 def stores(path):
-    return Batch(True, tuple(map(digest, prefixes(path))))
+    return Batch(True, tuple(map(key, prefixes(path))))
 
 
 def removal(path):
-    return Batch(False, (digest(path),))
+    return Batch(False, (key(path),))
 
 
 async def join(store, name, holding=""):
@@ -29,8 +28,12 @@ async def join(store, name, holding=""):
     return worker_id
 
 
+async def matches(store, chains):
+    return [answer.matched_units for answer in await store.lookup([Query(chain) for chain in chains])]
+
+
 async def depths(store, path):
-    return (await store.lookup([keys(path)]))[0]
+    return (await matches(store, [keys(path)]))[0]
 
 
 async def test_lookups_equal_a_scan(store):
@@ -44,18 +47,18 @@ async def test_lookups_equal_a_scan(store):
         path = variation()
         held[await join(store, f"w{number}", path)] = path
     asked = ["", "c", *(variation() for _ in range(60))]
-    for path, answer in zip(asked, await store.lookup([keys(path) for path in asked]), strict=True):
+    for path, answer in zip(asked, await matches(store, [keys(path) for path in asked]), strict=True):
         shared = {worker: len(set(prefixes(own)) & set(prefixes(path))) for worker, own in held.items()}
         assert answer == {worker: depth for worker, depth in shared.items() if depth}
 
 
 async def test_a_lookup_bisects(store, redis_server):
-    digests = tuple(digest(str(number)) for number in range(8192))
+    digests = tuple(key(str(number)) for number in range(8192))
     ids = [await join(store, name) for name in "ab"]
     await store.write(ids[0], 1, Batch(True, digests[:5000]))
     await store.write(ids[1], 1, Batch(True, digests[:77]))
     redis_server.client.config_resetstat()
-    assert await store.lookup([index_keys(digests)]) == [{ids[0]: 5000, ids[1]: 77}]
+    assert await matches(store, [b"".join(digests)]) == [{ids[0]: 5000, ids[1]: 77}]
     assert redis_server.client.info("commandstats")["cmdstat_hget"]["calls"] < 30
 
 
@@ -94,7 +97,7 @@ async def test_a_restart_under_the_same_name_and_address_retires_the_old_id(stor
     roster = await store.roster()
     assert (list(roster.members), roster.retired) == ([new], (old,))
     await store.sweep()
-    assert await store.lookup([keys("ab"), keys("c")]) == [{}, {new: 1}]
+    assert await matches(store, [keys("ab"), keys("c")]) == [{}, {new: 1}]
 
 
 async def test_a_last_removal_that_races_another_workers_store_loses_nothing(store):
@@ -170,8 +173,8 @@ async def test_a_sweep_stops_if_redis_goes_back_to_when_the_id_was_alive(open_st
     class RollsBack(IndexStore):
         async def _run(self, script, *arguments):
             if script == "sweep":
-                for key, dump in zip(self.keys, dumps, strict=True):
-                    client.restore(key, 0, dump, replace=True)
+                for name, dump in zip(self.keys, dumps, strict=True):
+                    client.restore(name, 0, dump, replace=True)
             return await super()._run(script, *arguments)
 
     store = open_store(kind=RollsBack)
@@ -191,7 +194,7 @@ async def test_a_full_redis_refuses_stores_and_nothing_else(store, redis_server)
     await store.heartbeat(worker, 2)
     await store.leave(await join(store, "other"))
     await store.sweep()
-    assert await store.lookup([keys("ab"), keys("c")]) == [{worker: 1}, {}]
+    assert await matches(store, [keys("ab"), keys("c")]) == [{worker: 1}, {}]
 
 
 async def test_a_call_can_be_cancelled_at_any_moment(store):

@@ -56,7 +56,7 @@ class Worker:
 
     @property
     def is_idle(self):
-        return self.core.is_idle and self.core.cache.pool.pinned_blocks == 0
+        return self.core.is_idle and self.core.cache.pool.pinned_pages == 0
 
     async def until_commands_wait(self):
         """Behind a closed gate, wait until a router's command has reached the engine's thread."""

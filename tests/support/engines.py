@@ -7,6 +7,7 @@ from tests.support.models import TOY_EOS, TOY_VOCAB_SIZE, toy_tokenizer
 from warmroute_index.layout import Layout
 from warmroute_proto.jobs import Sample, Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
+from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
 from warmroute_workers.core import EngineCore
@@ -29,12 +30,15 @@ def make_core(
     detokenizer=DETOKENIZER,
     grammars=GRAMMARS,
     adapters=(),
+    layout=None,
+    budget=None,
+    draft_tokens=0,
 ):
     runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, TimeModel(), elapse=lambda _: None)
-    cache = CacheManager(Layout.full_attention(block_tokens), blocks, prefix_caching=prefix_caching)
-    return EngineCore(
-        Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16))), runner, detokenizer, grammars, adapters
-    )
+    layout = layout or Layout.full_attention(block_tokens)
+    cache = CacheManager(layout, budget or Budget(blocks, (1,) * len(layout.groups)), prefix_caching=prefix_caching)
+    scheduler = Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16)), draft_tokens)
+    return EngineCore(scheduler, runner, detokenizer, grammars, adapters)
 
 
 @dataclass
@@ -64,7 +68,19 @@ class Driver:
         self.results = []
         self.events = []
 
-    def submit(self, prompt, max_tokens=1, *, n=1, samples=None, cache_key="", adapter="", score_from=None, **sampling):
+    def submit(
+        self,
+        prompt,
+        max_tokens=1,
+        *,
+        n=1,
+        samples=None,
+        cache_key="",
+        adapter="",
+        score_from=None,
+        generation_prompt_at=0,
+        **sampling,
+    ):
         samples = samples or tuple(Sample(index) for index in range(n))
         submit = Submit(
             len(self.results),
@@ -74,6 +90,7 @@ class Driver:
             cache_key,
             adapter,
             score_from,
+            generation_prompt_at,
         )
         self.results.append(Result())
         self.core.submit(0, submit)

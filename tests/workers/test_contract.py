@@ -10,7 +10,7 @@ from tests.support.cluster import prompt
 from tests.support.models import write_adapter, write_checkpoint, write_simulated_adapter
 from tests.support.waiting import until
 from warmroute_index.hashing import chain, index_keys, packed_encoding
-from warmroute_index.store import IndexStore
+from warmroute_index.store import IndexStore, Query
 from warmroute_proto.jobs import Load, Sample, Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.link import open_link
@@ -98,7 +98,7 @@ async def test_a_job_ends_only_once_its_blocks_are_in_the_index(worker, cluster,
     async with connect(worker) as peer:
         job = await peer.run(prompt(0, 70), 1)
         keys = index_keys(chain(job.prompt.token_ids, packed_encoding(), worker.member.layout.hash_unit_tokens))
-        assert await store.lookup([keys]) == [{peer.report.worker_id: 4}]
+        assert (await store.lookup([Query(keys)]))[0].matched_units == {peer.report.worker_id: 4}
     await store.close()
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from warmroute_workers.simulated import TimeModel
 
+NGRAM = "ngram"
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -13,16 +15,27 @@ class EngineConfig:
     device: str = "auto"
     dtype: str = "auto"
     block_tokens: int = 16
+    hash_unit_tokens: int | None = None
+    """None takes the block size."""
     cache_tokens: int | None = None
     """None takes what the device's memory allows."""
     prefix_caching: bool = True
     adapters: tuple[tuple[str, str], ...] = ()
     """The name and the folder of each PEFT LoRA adapter."""
+    draft: str = ""
+    """NGRAM, or the folder or hub name of an EAGLE head. Empty for no drafting."""
+    draft_tokens: int = 3
+    draft_cache: str = "lookahead"
+    """The value of a `DraftMode`, for a head."""
     memory_share: float = 1.0
     """The part of the device that is this worker's."""
     threads: int | None = None
     """None leaves the choice to torch."""
     time_model: TimeModel = field(default_factory=TimeModel)
+
+    @property
+    def has_draft_head(self) -> bool:
+        return self.draft not in ("", NGRAM)
 
 
 @dataclass(frozen=True)

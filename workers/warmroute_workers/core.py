@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from warmroute_index.events import CacheEvent
 from warmroute_index.hashing import packed_encoding
-from warmroute_index.ledger import CacheEvent
 from warmroute_index.members import Adapter
 from warmroute_proto.errors import EngineError, InvalidRequestError, ServingError, one_line
 from warmroute_proto.jobs import Count, Delta, Gauges, Load, Sampling, Score, Submit, Update
@@ -34,7 +34,10 @@ class Runner(Protocol):
     capabilities: frozenset[str]
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
-        """Return each chunk's new tokens: none unless it `draws_token`. Scores are left with the sequences."""
+        """Return each chunk's new tokens: if it `draws_token`, its accepted drafts and one more; otherwise none.
+
+        Scores, and a draft head's next guesses, are left with the sequences.
+        """
 
 
 class Outgoing(NamedTuple):
@@ -81,7 +84,7 @@ class EngineCore:
         self.cache = scheduler.cache
         self.runner = runner
         self.adapters = adapters
-        self.cache_tokens = self.cache.as_tokens(self.cache.pool.total_blocks)
+        self.cache_tokens = self.cache.capacity_tokens
         self._max_sequence_tokens = min(runner.context_tokens, self.cache_tokens)
         self._detokenizers = {False: detokenizer, True: detokenizer.keeping_special_tokens()}
         self._grammars = grammars
@@ -100,9 +103,9 @@ class EngineCore:
         """Run a throwaway prompt. It shows a broken model at start, and gives routers a first speed."""
         tokens = min(_TIMED_PREFILL_TOKENS, self._max_sequence_tokens, self.scheduler.limits.tokens)
         sequence = Sequence([0] * tokens, tokens, packed_encoding(), Sampling(max_tokens=1))
-        self.cache.admit(sequence, 0)
+        self.cache.admit(sequence, 0, tokens, tokens)
         self.cache.grow(sequence, tokens)
-        chunks = [Chunk(sequence, 0, tokens)]
+        chunks = [Chunk(sequence, 0, tokens, reserved_end=tokens)]
         self.runner.run(chunks)  # The first run pays for one-off set-up.
         self._run(chunks)
         self.cache.release(sequence)
@@ -167,8 +170,8 @@ class EngineCore:
             total[1] += job.prefill_tokens
             total[2] += len(job.unfinished) * job.prompt_tokens
         gauges = Gauges(
-            used_tokens=self.cache.as_tokens(self.cache.pool.used_blocks),
-            pinned_tokens=self.cache.as_tokens(self.cache.pool.pinned_blocks),
+            used_tokens=self.cache.as_tokens(self.cache.pool.used_pages),
+            pinned_tokens=self.cache.as_tokens(self.cache.pool.pinned_pages),
             prefill_tokens_per_second=self._timed_tokens / self._timed_seconds if self._timed_seconds else 0.0,
             preemptions=self.scheduler.preemptions,
         )
@@ -187,9 +190,11 @@ class EngineCore:
         for sample in submit.samples:
             token_ids = [*prompt, *unpack_ids(sample.delivered)]
             sequence = Sequence(token_ids, len(prompt), encoding, sampling, sample.index, adapter=adapter)
+            sequence.longest_tokens = min(self._max_sequence_tokens, len(prompt) + sampling.max_tokens)
+            sequence.generation_prompt_at = min(submit.generation_prompt_at, len(prompt))
             text = TextStream(self._detokenizers[sampling.keep_special_tokens], sampling.stop)
             grammar = self._grammars.start(sampling.grammar, sampling.stop_token_ids) if sampling.grammar else None
-            outputs[sequence] = Output(sequence, text, grammar, self._max_sequence_tokens)
+            outputs[sequence] = Output(sequence, text, grammar)
         return outputs
 
     def _run(self, chunks: list[Chunk]) -> list[list[int]]:
@@ -221,7 +226,8 @@ class EngineCore:
                     delta = job.unfinished[sequence].extend(tokens)
             except InvalidRequestError as error:
                 errors[job] = error
-            self.cache.advance(sequence, chunk.end)
+            # Accepted drafts have KV, unless the output ended before them. The newest token never has.
+            self.cache.advance(sequence, max(chunk.end, len(sequence.token_ids) - 1) if tokens else chunk.end)
             if delta:
                 deltas[job].append(delta)
                 if delta.finish_reason:

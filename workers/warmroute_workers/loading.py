@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from warmroute_index.layout import Layout
+from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.members import Adapter
 from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_proto.errors import StartError, one_line
 from warmroute_workers.adapters import open_adapters
+from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
+from warmroute_workers.cache_layout import plan_cache
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.core import EngineCore, Runner
 from warmroute_workers.grammar import GrammarCompiler
@@ -16,6 +18,8 @@ from warmroute_workers.simulated import SimulatedRunner
 from warmroute_workers.text import Detokenizer
 
 _SIMULATED_CACHE_TOKENS = 430_000
+_SIMULATED_STATE_TOKENS = 512
+"""A simulated recurrent state takes the memory of this many tokens of attention."""
 _SIMULATED_LIMITS = StepLimits(tokens=8192, sequences=1024)
 
 
@@ -37,26 +41,35 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
     tokenizer = checkpoint.load_tokenizer()
     runner: Runner
+    plan = plan_cache(checkpoint, config)
     if config.simulated:
         runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.time_model)
-        total_blocks = (config.cache_tokens or _SIMULATED_CACHE_TOKENS) // config.block_tokens
+        budget = _simulated_budget(plan.layout, config.cache_tokens or _SIMULATED_CACHE_TOKENS)
         # The digest keeps made-up tokens out of a cluster of real workers.
         digest = f"simulated-{checkpoint.config_digest()}"
         limits, kind, device = _SIMULATED_LIMITS, "simulated", "none"
     else:
         from warmroute_workers.engine.runner import TorchRunner  # Only this kind of worker pays for torch.
 
-        runner = TorchRunner(checkpoint, config, adapter_files)
-        total_blocks = runner.total_blocks
+        runner = TorchRunner(checkpoint, config, plan, adapter_files)
+        budget = runner.budget
         limits, kind, device, digest = runner.limits, "torch", str(runner.device), checkpoint.weights_digest()
 
-    layout = Layout.full_attention(config.block_tokens)
-    cache = CacheManager(layout, total_blocks, prefix_caching=config.prefix_caching)
+    cache = CacheManager(plan.layout, budget, prefix_caching=config.prefix_caching)
     grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
     adapters = tuple(Adapter(files.name, files.digest) for files in adapter_files)
-    core = EngineCore(Scheduler(cache, limits), runner, Detokenizer(tokenizer), grammars, adapters)
+    scheduler = Scheduler(cache, limits, config.draft_tokens if config.draft else 0)
+    core = EngineCore(scheduler, runner, Detokenizer(tokenizer), grammars, adapters)
     try:
         core.warm_up()
     except Exception as error:
         raise StartError(f"model {config.model!r} does not run on {device}: {one_line(error)}") from error
     return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer))
+
+
+def _simulated_budget(layout: Layout, tokens: int) -> Budget:
+    block_pages = tuple(
+        -(-_SIMULATED_STATE_TOKENS // group.block_tokens) if group.kind is GroupKind.RECURRENT else 1
+        for group in layout.groups
+    )
+    return Budget.for_tokens(layout, block_pages, tokens)

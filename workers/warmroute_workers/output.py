@@ -9,12 +9,11 @@ from warmroute_workers.text import Piece, TextStream
 class Output:
     """Everything here raises InvalidRequestError if the sample's grammar fails."""
 
-    def __init__(self, sequence: Sequence, text: TextStream, grammar: Grammar | None, max_sequence_tokens: int) -> None:
+    def __init__(self, sequence: Sequence, text: TextStream, grammar: Grammar | None) -> None:
         """Tells the sequence what it may draw first, given the output that it has already."""
         self._sequence = sequence
         self._text = text
         self._grammar = grammar
-        self._max_sequence_tokens = min(max_sequence_tokens, sequence.prompt_tokens + sequence.sampling.max_tokens)
         self._finish_reason = self._look_ahead(sequence.token_ids[sequence.prompt_tokens :])
         sequence.draws_tokens = self._finish_reason is None
 
@@ -42,7 +41,7 @@ class Output:
             sequence.allowed_tokens = self._grammar.advance(tokens)
             if sequence.allowed_tokens is None:
                 return "stop"
-        return "length" if len(sequence.token_ids) >= self._max_sequence_tokens else None
+        return "length" if len(sequence.token_ids) >= sequence.longest_tokens else None
 
     def _delta(self, pieces: list[Piece]) -> Delta | None:
         token_ids: tuple[int, ...] = ()

@@ -1,6 +1,9 @@
 -- Shared by every script. KEYS are the entries hash and the members hash.
 --
--- entries: 8-byte block key -> the ids of its holders, sorted and end to end
+-- entries: "<key>"          -> the ids of the workers whose full-attention chain has this 8-byte key of a hash unit
+--          "p<key>"         -> those with a resume point there, each followed by its 8-byte tag
+--          "m<key>"         -> those with a resume point in the stretch of units that starts there
+--          Holders stand end to end, sorted by id.
 -- members: "record:<id>"    -> the member record, as JSON
 --          "lease:<id>"     -> when the lease ends, in ms by Redis's clock
 --          "sequence:<id>"  -> the number of the last batch applied
@@ -8,7 +11,12 @@
 --          "sweeper"        -> who sweeps, and until when
 -- Both hashes have the field "epoch". If the two differ, one hash was lost and the other is worthless.
 local ENTRIES, MEMBERS = KEYS[1], KEYS[2]
-local ID_BYTES, KEY_BYTES = 6, 8
+local ID_BYTES, KEY_BYTES, TAG_BYTES = 6, 8, 8
+
+-- The length of the tags in entries whose fields start with `prefix`.
+local function tag_bytes(prefix)
+  return prefix == 'p' and TAG_BYTES or 0
+end
 
 local function now_ms()
   local time = redis.call('TIME')
@@ -51,16 +59,16 @@ local function review_members()
   return live, retired
 end
 
--- Splits `holders` around the place of `id`, leaving `id` out. Ids compare as numbers, because Lua compares
--- strings by the server's locale.
-local function split_at(holders, id)
-  local wanted, low, high = struct.unpack('>I6', id), 0, #holders / ID_BYTES
+-- Splits `holders`, of `size` bytes each, around the place of `id`, leaving `id` out. Ids compare as numbers,
+-- because Lua compares strings by the server's locale.
+local function split_at(holders, id, size)
+  local wanted, low, high = struct.unpack('>I6', id), 0, #holders / size
   while low < high do
     local middle = math.floor((low + high) / 2)
-    if struct.unpack('>I6', holders, middle * ID_BYTES + 1) < wanted then low = middle + 1 else high = middle end
+    if struct.unpack('>I6', holders, middle * size + 1) < wanted then low = middle + 1 else high = middle end
   end
-  local before, after = string.sub(holders, 1, low * ID_BYTES), string.sub(holders, low * ID_BYTES + 1)
-  if string.sub(after, 1, ID_BYTES) == id then after = string.sub(after, ID_BYTES + 1) end
+  local before, after = string.sub(holders, 1, low * size), string.sub(holders, low * size + 1)
+  if string.sub(after, 1, ID_BYTES) == id then after = string.sub(after, size + 1) end
   return before, after
 end
 
@@ -68,17 +76,19 @@ local function set_holders(key, holders)
   if holders == '' then redis.call('HDEL', ENTRIES, key) else redis.call('HSET', ENTRIES, key, holders) end
 end
 
--- Applies one batch exactly once. ARGV: worker id, batch number, lease in ms, block keys end to end.
--- Returns 0 if an earlier batch is missing, and 1 otherwise.
+-- Applies one batch exactly once. ARGV: worker id, batch number, lease in ms, the keys end to end, each with its
+-- tag if it has one, and the prefix of their fields. Returns 0 if an earlier batch is missing, and 1 otherwise.
 local function apply_batch(is_store)
-  local id, sequence, keys = ARGV[1], tonumber(ARGV[2]), ARGV[4]
+  local id, sequence, items, prefix = ARGV[1], tonumber(ARGV[2]), ARGV[4], ARGV[5]
   local last = last_sequence(id)
   if not last or sequence > last + 1 then return 0 end
   if sequence <= last then return 1 end
-  for at = 1, #keys, KEY_BYTES do
-    local key = string.sub(keys, at, at + KEY_BYTES - 1)
-    local before, after = split_at(redis.call('HGET', ENTRIES, key) or '', id)
-    set_holders(key, before .. (is_store and id or '') .. after)
+  local tag = tag_bytes(prefix)
+  for at = 1, #items, KEY_BYTES + tag do
+    local key = prefix .. string.sub(items, at, at + KEY_BYTES - 1)
+    local before, after = split_at(redis.call('HGET', ENTRIES, key) or '', id, ID_BYTES + tag)
+    local holder = is_store and id .. string.sub(items, at + KEY_BYTES, at + KEY_BYTES + tag - 1) or ''
+    set_holders(key, before .. holder .. after)
   end
   redis.call('HSET', MEMBERS, 'sequence:' .. id, sequence)
   renew_lease(id, ARGV[3])

@@ -16,11 +16,12 @@ local cursor, entries = unpack(redis.call('HSCAN', ENTRIES, ARGV[3], 'COUNT', AR
 for i = 1, #entries, 2 do
   local key, holders, kept = entries[i], entries[i + 1], {}
   if key ~= 'epoch' then
-    for at = 1, #holders, ID_BYTES do
-      local id = string.sub(holders, at, at + ID_BYTES - 1)
-      if not retired[id] then kept[#kept + 1] = id end
+    local size = ID_BYTES + tag_bytes(string.sub(key, 1, #key - KEY_BYTES))
+    for at = 1, #holders, size do
+      local holder = string.sub(holders, at, at + size - 1)
+      if not retired[string.sub(holder, 1, ID_BYTES)] then kept[#kept + 1] = holder end
     end
-    if #kept * ID_BYTES < #holders then set_holders(key, table.concat(kept)) end
+    if #kept * size < #holders then set_holders(key, table.concat(kept)) end
   end
 end
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmroute_proto/v1/worker.proto\x12\x13warmroute.worker.v1\":\n\x08\x43ommands\x12.\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1c.warmroute.worker.v1.Command\"o\n\x07\x43ommand\x12-\n\x06submit\x18\x01 \x01(\x0b\x32\x1b.warmroute.worker.v1.SubmitH\x00\x12-\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1b.warmroute.worker.v1.CancelH\x00\x42\x06\n\x04kind\"\xd3\x01\n\x06Submit\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x01(\x0c\x12\x11\n\tcache_key\x18\x03 \x01(\t\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.warmroute.worker.v1.Sampling\x12,\n\x07samples\x18\x05 \x03(\x0b\x32\x1b.warmroute.worker.v1.Sample\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x17\n\nscore_from\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_score_from\"\x9c\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\n \x01(\x01\x12@\n\nlogit_bias\x18\x0b \x03(\x0b\x32,.warmroute.worker.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x1b\n\x13keep_special_tokens\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"*\n\x06Sample\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tdelivered\x18\x02 \x01(\x0c\"\x18\n\x06\x43\x61ncel\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\"q\n\x04Step\x12\x0e\n\x06member\x18\x01 \x01(\x0c\x12,\n\x07updates\x18\x02 \x03(\x0b\x32\x1b.warmroute.worker.v1.Update\x12+\n\x06report\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Report\"\xcd\x01\n\x06Update\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12)\n\x05\x63ount\x18\x02 \x01(\x0b\x32\x1a.warmroute.worker.v1.Count\x12*\n\x06\x64\x65ltas\x18\x03 \x03(\x0b\x32\x1a.warmroute.worker.v1.Delta\x12)\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1a.warmroute.worker.v1.Error\x12\x31\n\rprompt_scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"5\n\x05\x43ount\x12\x1a\n\rcached_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"{\n\x05\x44\x65lta\x12\x0e\n\x06sample\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12*\n\x06scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"?\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"s\n\x06Report\x12\x11\n\tworker_id\x18\x01 \x01(\x0c\x12)\n\x06others\x18\x02 \x01(\x0b\x32\x19.warmroute.worker.v1.Load\x12+\n\x06gauges\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Gauges\"I\n\x04Load\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x02 \x01(\x04\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\"l\n\x06Gauges\x12\x13\n\x0bused_tokens\x18\x01 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x02 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x03 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\x32Q\n\x06Worker\x12G\n\x07\x43onnect\x12\x1d.warmroute.worker.v1.Commands\x1a\x19.warmroute.worker.v1.Step(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmroute_proto/v1/worker.proto\x12\x13warmroute.worker.v1\":\n\x08\x43ommands\x12.\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1c.warmroute.worker.v1.Command\"o\n\x07\x43ommand\x12-\n\x06submit\x18\x01 \x01(\x0b\x32\x1b.warmroute.worker.v1.SubmitH\x00\x12-\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1b.warmroute.worker.v1.CancelH\x00\x42\x06\n\x04kind\"\xf1\x01\n\x06Submit\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x01(\x0c\x12\x11\n\tcache_key\x18\x03 \x01(\t\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.warmroute.worker.v1.Sampling\x12,\n\x07samples\x18\x05 \x03(\x0b\x32\x1b.warmroute.worker.v1.Sample\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x17\n\nscore_from\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14generation_prompt_at\x18\x08 \x01(\rB\r\n\x0b_score_from\"\x9c\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\n \x01(\x01\x12@\n\nlogit_bias\x18\x0b \x03(\x0b\x32,.warmroute.worker.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x1b\n\x13keep_special_tokens\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"*\n\x06Sample\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tdelivered\x18\x02 \x01(\x0c\"\x18\n\x06\x43\x61ncel\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\"q\n\x04Step\x12\x0e\n\x06member\x18\x01 \x01(\x0c\x12,\n\x07updates\x18\x02 \x03(\x0b\x32\x1b.warmroute.worker.v1.Update\x12+\n\x06report\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Report\"\xcd\x01\n\x06Update\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12)\n\x05\x63ount\x18\x02 \x01(\x0b\x32\x1a.warmroute.worker.v1.Count\x12*\n\x06\x64\x65ltas\x18\x03 \x03(\x0b\x32\x1a.warmroute.worker.v1.Delta\x12)\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1a.warmroute.worker.v1.Error\x12\x31\n\rprompt_scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"5\n\x05\x43ount\x12\x1a\n\rcached_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"{\n\x05\x44\x65lta\x12\x0e\n\x06sample\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12*\n\x06scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"?\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"s\n\x06Report\x12\x11\n\tworker_id\x18\x01 \x01(\x0c\x12)\n\x06others\x18\x02 \x01(\x0b\x32\x19.warmroute.worker.v1.Load\x12+\n\x06gauges\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Gauges\"I\n\x04Load\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x02 \x01(\x04\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\"l\n\x06Gauges\x12\x13\n\x0bused_tokens\x18\x01 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x02 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x03 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\x32Q\n\x06Worker\x12G\n\x07\x43onnect\x12\x1d.warmroute.worker.v1.Commands\x1a\x19.warmroute.worker.v1.Step(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,33 +38,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMMAND']._serialized_start=116
   _globals['_COMMAND']._serialized_end=227
   _globals['_SUBMIT']._serialized_start=230
-  _globals['_SUBMIT']._serialized_end=441
-  _globals['_SAMPLING']._serialized_start=444
-  _globals['_SAMPLING']._serialized_end=856
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=795
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=843
-  _globals['_SAMPLE']._serialized_start=858
-  _globals['_SAMPLE']._serialized_end=900
-  _globals['_CANCEL']._serialized_start=902
-  _globals['_CANCEL']._serialized_end=926
-  _globals['_STEP']._serialized_start=928
-  _globals['_STEP']._serialized_end=1041
-  _globals['_UPDATE']._serialized_start=1044
-  _globals['_UPDATE']._serialized_end=1249
-  _globals['_COUNT']._serialized_start=1251
-  _globals['_COUNT']._serialized_end=1304
-  _globals['_DELTA']._serialized_start=1306
-  _globals['_DELTA']._serialized_end=1429
-  _globals['_SCORE']._serialized_start=1431
-  _globals['_SCORE']._serialized_end=1494
-  _globals['_ERROR']._serialized_start=1496
-  _globals['_ERROR']._serialized_end=1534
-  _globals['_REPORT']._serialized_start=1536
-  _globals['_REPORT']._serialized_end=1651
-  _globals['_LOAD']._serialized_start=1653
-  _globals['_LOAD']._serialized_end=1726
-  _globals['_GAUGES']._serialized_start=1728
-  _globals['_GAUGES']._serialized_end=1836
-  _globals['_WORKER']._serialized_start=1838
-  _globals['_WORKER']._serialized_end=1919
+  _globals['_SUBMIT']._serialized_end=471
+  _globals['_SAMPLING']._serialized_start=474
+  _globals['_SAMPLING']._serialized_end=886
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=825
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=873
+  _globals['_SAMPLE']._serialized_start=888
+  _globals['_SAMPLE']._serialized_end=930
+  _globals['_CANCEL']._serialized_start=932
+  _globals['_CANCEL']._serialized_end=956
+  _globals['_STEP']._serialized_start=958
+  _globals['_STEP']._serialized_end=1071
+  _globals['_UPDATE']._serialized_start=1074
+  _globals['_UPDATE']._serialized_end=1279
+  _globals['_COUNT']._serialized_start=1281
+  _globals['_COUNT']._serialized_end=1334
+  _globals['_DELTA']._serialized_start=1336
+  _globals['_DELTA']._serialized_end=1459
+  _globals['_SCORE']._serialized_start=1461
+  _globals['_SCORE']._serialized_end=1524
+  _globals['_ERROR']._serialized_start=1526
+  _globals['_ERROR']._serialized_end=1564
+  _globals['_REPORT']._serialized_start=1566
+  _globals['_REPORT']._serialized_end=1681
+  _globals['_LOAD']._serialized_start=1683
+  _globals['_LOAD']._serialized_end=1756
+  _globals['_GAUGES']._serialized_start=1758
+  _globals['_GAUGES']._serialized_end=1866
+  _globals['_WORKER']._serialized_start=1868
+  _globals['_WORKER']._serialized_end=1949
 # @@protoc_insertion_point(module_scope)

@@ -21,7 +21,7 @@ class Command(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("job_id", "prompt", "cache_key", "sampling", "samples", "adapter", "score_from")
+    __slots__ = ("job_id", "prompt", "cache_key", "sampling", "samples", "adapter", "score_from", "generation_prompt_at")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class Submit(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_PROMPT_AT_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     prompt: bytes
     cache_key: str
@@ -36,7 +37,8 @@ class Submit(_message.Message):
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
     adapter: str
     score_from: int
-    def __init__(self, job_id: _Optional[int] = ..., prompt: _Optional[bytes] = ..., cache_key: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., adapter: _Optional[str] = ..., score_from: _Optional[int] = ...) -> None: ...
+    generation_prompt_at: int
+    def __init__(self, job_id: _Optional[int] = ..., prompt: _Optional[bytes] = ..., cache_key: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., adapter: _Optional[str] = ..., score_from: _Optional[int] = ..., generation_prompt_at: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "grammar", "keep_special_tokens")

@@ -6,7 +6,7 @@ import zlib
 import pytest
 
 from tests.support.engines import Driver, make_core
-from warmroute_index.ledger import BlockStored
+from warmroute_index.events import BlockStored
 from warmroute_proto.jobs import Score
 from warmroute_proto.token_ids import pack_ids
 
@@ -69,7 +69,7 @@ def test_a_hit_skips_its_prefill():
 def test_without_prefix_caching_nothing_is_kept_or_published():
     driver, runner = engine(prefix_caching=False)
     assert [driver.run([5] * 100).cached_tokens for _ in range(2)] == [0, 0]
-    assert (runner.computed_tokens, driver.events, driver.core.cache.pool.used_blocks) == (200, [], 0)
+    assert (runner.computed_tokens, driver.events, driver.core.cache.pool.used_pages) == (200, [], 0)
 
 
 def test_generated_tokens_are_cached_except_the_last_one_which_has_no_kv():
@@ -98,7 +98,7 @@ def test_running_sequences_share_the_blocks_of_their_prefix():
 def test_a_recomputed_last_block_is_merged_with_the_cached_one():
     driver, _ = engine()
     assert [driver.run([5] * 32).cached_tokens for _ in range(3)] == [0, 16, 16]
-    assert (len(driver.events), driver.core.cache.pool.used_blocks) == (2, 2)
+    assert (len(driver.events), driver.core.cache.pool.used_pages) == (2, 2)
 
 
 def test_eviction_takes_the_least_recently_used_prefix_from_its_tail():
@@ -171,10 +171,11 @@ def test_random_traffic_reads_only_its_own_kv_and_leaks_no_block(seed):
     assert not any(result.error or len(result.counts) > 1 for result in driver.results)
     published = set()
     for event in driver.events:
-        assert (event.digest not in published) == isinstance(event, BlockStored)
-        published ^= {event.digest}
+        digest = event.digests[-1] if isinstance(event, BlockStored) else event.digest
+        assert (digest not in published) == isinstance(event, BlockStored)
+        published ^= {digest}
     pool = driver.core.cache.pool
-    assert len(published) == pool.used_blocks
+    assert len(published) == pool.used_pages
     assert all(pool.find((0, digest)) is not None for digest in published)
 
 

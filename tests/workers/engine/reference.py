@@ -6,6 +6,10 @@ import pytest
 import torch
 import transformers
 
+from warmroute_proto.checkpoint import Checkpoint
+from warmroute_workers.cache_layout import plan_cache
+from warmroute_workers.engine.runner import TorchRunner
+
 
 class Reference:
     def __init__(self, model, device, dtype="float32", adapter=None):
@@ -42,3 +46,8 @@ class Reference:
             assert score.logprob == pytest.approx(row[token].item(), abs=1e-3)
             assert listed == pytest.approx(row.topk(top_count).values.tolist(), abs=1e-3)
             assert listed == pytest.approx([row[token].item() for token, _ in score.top], abs=1e-3)
+
+
+def load_runner(config):
+    checkpoint = Checkpoint.open(config.model, weights=True)
+    return TorchRunner(checkpoint, config, plan_cache(checkpoint, config))

@@ -9,15 +9,13 @@ import torch
 
 from tests.support.engines import Driver, make_core
 from tests.support.models import write_checkpoint, write_description
-from tests.workers.engine.reference import Reference
-from warmroute_proto.checkpoint import Checkpoint
+from tests.workers.engine.reference import Reference, load_runner
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine import runner as runner_module
 from warmroute_workers.engine.decoders import FusedDecoder
 from warmroute_workers.engine.model import SUPPORTED_MODEL_TYPES
-from warmroute_workers.engine.runner import TorchRunner
 from warmroute_workers.loading import load_engine
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -58,7 +56,7 @@ VARIANTS = {
 def logits_of_mixed_traffic(folder, device, dtype, poison=False):
     """Run overlapping prompts through a small cache. Returns each context that was sampled from, with its logits."""
     config = EngineConfig(folder, device=device, dtype=dtype, block_tokens=8, cache_tokens=240)
-    runner, seen = TorchRunner(Checkpoint.open(folder), config), []
+    runner, seen = load_runner(config), []
     compute = runner.logits
 
     def record(chunks):

@@ -8,12 +8,11 @@ from llguidance import LLMatcher
 
 from tests.support.engines import Driver, make_core
 from tests.support.models import SMOL
-from tests.workers.engine.reference import Reference
+from tests.workers.engine.reference import Reference, load_runner
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.jobs import Sample
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.engine.runner import TorchRunner
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.text import Detokenizer
 
@@ -33,7 +32,7 @@ TEXTS = [
 @pytest.fixture(scope="module")
 def runner(device):
     config = EngineConfig(SMOL, device=device, dtype="float32", cache_tokens=1024)
-    return TorchRunner(Checkpoint.open(SMOL, weights=True), config)
+    return load_runner(config)
 
 
 @pytest.fixture(scope="module")

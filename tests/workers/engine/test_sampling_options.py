@@ -9,14 +9,12 @@ import transformers
 
 from tests.support.engines import DETOKENIZER, Driver, make_core
 from tests.support.models import TOY_EOS, TOY_VOCAB_SIZE, byte_tokenizer, toy_tokenizer, write_checkpoint
-from tests.workers.engine.reference import Reference
-from warmroute_proto.checkpoint import Checkpoint
+from tests.workers.engine.reference import Reference, load_runner
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.jobs import Sample, Score
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine.logprobs import score
-from warmroute_workers.engine.runner import TorchRunner
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.text import Detokenizer
 
@@ -31,7 +29,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runner(model, device):
-    return TorchRunner(Checkpoint.open(model), EngineConfig(model, device=device, dtype="float32", cache_tokens=4096))
+    return load_runner(EngineConfig(model, device=device, dtype="float32", cache_tokens=4096))
 
 
 @pytest.fixture(scope="module")

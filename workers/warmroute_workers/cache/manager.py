@@ -1,117 +1,142 @@
-"""Gives sequences their blocks: finds hits, shares blocks, and names each block once it is full."""
+"""Gives sequences their blocks: finds hits, shares blocks, and takes back those that leave a window.
 
-from warmroute_index.hit_rule import hit_tokens, registration_bound, resume_ends
+A cached block is never written where an entry covers it. A hit that ends inside a block, or before a dropped
+unit, gets a copy of that block, and a recurrent group works in a copy of the saved state.
+"""
+
+from warmroute_index.events import CacheEvent
+from warmroute_index.hit_rule import hit_tokens, registration_bound, window_start
 from warmroute_index.layout import GroupKind, Layout
-from warmroute_index.ledger import BlockRemoved, BlockStored, CacheEvent
-from warmroute_workers.cache.pool import BlockName, BlockPool
+from warmroute_workers.cache.budget import Budget
+from warmroute_workers.cache.catalog import Catalog
+from warmroute_workers.cache.pool import Block
+from warmroute_workers.cache.retention import Retention
 from warmroute_workers.cache.sequence import Sequence
-
-_PUBLISHED_GROUP = 0
 
 
 class CacheManager:
-    def __init__(self, layout: Layout, total_blocks: int, *, prefix_caching: bool = True) -> None:
-        if any(group.kind is not GroupKind.FULL for group in layout.groups):
-            raise ValueError("the block manager holds full-attention groups only")
+    def __init__(self, layout: Layout, budget: Budget, *, prefix_caching: bool = True) -> None:
         self.layout = layout
         self.prefix_caching = prefix_caching
-        self.pool = BlockPool(total_blocks, self._note_eviction)
-        self._events: list[CacheEvent] = []
+        self.capacity_tokens = budget.tokens(layout)
+        self.catalog = Catalog(layout, budget.total_pages)
+        self.pool = self.catalog.pool
+        self.retention = Retention(layout, budget, self.catalog) if prefix_caching and not layout.is_plain else None
+        self._block_pages = budget.block_pages
+        groups = list(enumerate(layout.groups))
+        self._attention = [(number, group) for number, group in groups if group.kind is not GroupKind.RECURRENT]
+        self._windows = [(number, group) for number, group in groups if group.kind is GroupKind.SLIDING_WINDOW]
+        # Without full attention nothing shows where prompts part, so windows then offer every block too.
+        self._dense = [(number, group) for number, group in groups if group.kind is GroupKind.FULL] or self._windows
 
-    def as_tokens(self, blocks: int) -> int:
-        """The length of a sequence that would fill this many blocks."""
-        step = self.layout.scheduler_block_tokens
-        return blocks // sum(step // group.block_tokens for group in self.layout.groups) * step
+    def as_tokens(self, pages: int) -> int:
+        """The share of `capacity_tokens` that this many pages stand for."""
+        return -(-pages * self.capacity_tokens // self.pool.total_pages)
 
     def take_events(self) -> list[CacheEvent]:
-        events, self._events = self._events, []
-        return events
+        return self.catalog.take_events()
 
     def hit_tokens(self, sequence: Sequence) -> int:
         if not self.prefix_caching:
             return 0
         sequence.extend_digests(self.layout)
-        return hit_tokens(
-            self.layout,
-            sequence.hit_rule_tokens,
-            lambda group, end: self.pool.find(self._name(sequence, group, end)) is not None,
-        )
+        find = self.catalog.find
+        return hit_tokens(self.layout, sequence.hit_rule_tokens, lambda group, end: bool(find(sequence, group, end)))
 
-    def admit(self, sequence: Sequence, hit: int) -> bool:
-        """Pin the blocks of the hit, if the cache also has room for the rest of the sequence's tokens."""
-        tables = [
-            [self._find(sequence, number, end) for end in resume_ends(self.layout, group, hit) if end <= hit]
-            for number, group in enumerate(self.layout.groups)
-        ]
-        idle_blocks = sum(not self.pool.is_pinned(block) for table in tables for block in table)
-        if idle_blocks + sum(self._missing(tables, len(sequence.token_ids))) > self.pool.available_blocks:
+    def admit(self, sequence: Sequence, hit: int, tokens: int, step_tokens: int) -> bool:
+        """Pin the blocks of the hit, if the cache also has room to reach `tokens` in steps of `step_tokens`."""
+        found = [self._blocks_of_hit(sequence, number, hit) for number in range(len(self.layout.groups))]
+        shared = [block for table, source in found for block in (*table, source) if block]
+        pages = sum(len(block) for block in shared if not self.pool.is_pinned(block))
+        for group, block_pages, (table, _) in zip(self.layout.groups, self._block_pages, found, strict=True):
+            blocks = 1 if group.kind is GroupKind.RECURRENT else -(-tokens // group.block_tokens) - len(table)
+            if group.window_tokens:
+                blocks = min(blocks, (group.window_tokens + step_tokens) // group.block_tokens + 2)
+            pages += blocks * block_pages
+        if pages > self.pool.available_pages:
             return False
-        for table in tables:
-            for block in table:
-                self.pool.pin(block)
-        sequence.block_tables, sequence.computed_tokens = tables, hit
+
+        for block in shared:
+            self.pool.pin(block)
+        if self.retention:
+            self.retention.begin(sequence, hit)
+        for group, block_pages, (table, source) in zip(self.layout.groups, self._block_pages, found, strict=True):
+            if source or group.kind is GroupKind.RECURRENT:
+                table.append(self.pool.allocate(block_pages))
+            if source:
+                sequence.copies += ((source, table[-1]),)
+        sequence.block_tables, sequence.computed_tokens = [table for table, _ in found], hit
         return True
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give the sequence blocks for its first `tokens`, all or none."""
-        missing = self._missing(sequence.block_tables, tokens)
-        if sum(missing) > self.pool.available_blocks:
+        missing = [
+            (table, blocks, self._block_pages[number])
+            for number, group in self._attention
+            if (blocks := -(-tokens // group.block_tokens) - len(table := sequence.block_tables[number])) > 0
+        ]
+        if missing and sum(blocks * pages for _, blocks, pages in missing) > self.pool.available_pages:
             return False
-        for table, blocks in zip(sequence.block_tables, missing, strict=True):
-            table.extend(self.pool.allocate() for _ in range(blocks))
+        for table, blocks, pages in missing:
+            table.extend(self.pool.allocate(pages) for _ in range(blocks))
         return True
 
     def advance(self, sequence: Sequence, computed_tokens: int) -> None:
-        """Note that more tokens have KV, and offer the blocks that they filled for reuse."""
+        """Note that more tokens have KV, and offer what they completed for reuse."""
         before, sequence.computed_tokens = sequence.computed_tokens, computed_tokens
-        if not self.prefix_caching:
-            return
-        sequence.extend_digests(self.layout)
-        for number, group in enumerate(self.layout.groups):
-            first, stop = (
-                registration_bound(self.layout, group, tokens) // group.block_tokens
-                for tokens in (before, computed_tokens)
-            )
-            for position in range(first, stop):
-                self._register(sequence, number, position)
+        self._release_sources(sequence)
+        if self.prefix_caching:
+            sequence.extend_digests(self.layout)
+            self._offer_whole_blocks(sequence, before)
+        if self.retention:
+            self.retention.advance(sequence)
+        for number, group in self._windows:
+            table = sequence.block_tables[number]
+            stop = window_start(group, sequence.latest_position if self.retention else computed_tokens)
+            for position in reversed(range(stop // group.block_tokens)):
+                if not table[position]:
+                    break
+                self.pool.release(table[position])
+                table[position] = ()
 
     def release(self, sequence: Sequence) -> None:
+        if not sequence.block_tables:
+            return
+        self._release_sources(sequence)
+        pinned = self.retention.end(sequence) if self.retention else []
+        for group, table in zip(self.layout.groups, sequence.block_tables, strict=True):
+            pinned += [((position + 1) * group.block_tokens, block) for position, block in enumerate(table) if block]
         # Tail first, so that eviction shortens a prefix from its end and never cuts a hole in it.
-        for table in sequence.block_tables:
-            for block in reversed(table):
-                self.pool.release(block)
+        for _, block in sorted(pinned, reverse=True):
+            self.pool.release(block)
         sequence.block_tables, sequence.computed_tokens = [], 0
 
-    def _register(self, sequence: Sequence, group: int, position: int) -> None:
-        table, block_tokens = sequence.block_tables[group], self.layout.groups[group].block_tokens
-        start = position * block_tokens
-        name = self._name(sequence, group, start + block_tokens)
-        twin = self.pool.find(name)
-        if twin is None:
-            self.pool.name(table[position], name)
-            if group == _PUBLISHED_GROUP:
-                parent = self._name(sequence, group, start)[1] if start else None
-                self._events.append(BlockStored(name[1], parent))
-        elif twin != table[position]:
-            # The same KV is cached already. A full block is never written again, so share that one.
-            self.pool.pin(twin)
-            self.pool.release(table[position])
-            table[position] = twin
+    def _blocks_of_hit(self, sequence: Sequence, number: int, hit: int) -> tuple[list[Block], Block | None]:
+        """The start of a group's table, and the block to copy behind it."""
+        group, covering = self.layout.groups[number], self.catalog.find_covering
+        if not hit:
+            return [], None
+        if group.kind is GroupKind.RECURRENT:
+            return [], self.catalog.find(sequence, number, hit)
+        size, drop = group.block_tokens, self.layout.drop_tokens(group)
+        first = window_start(group, hit) // size
+        table: list[Block] = [()] * first
+        table += [covering(sequence, number, (position + 1) * size) for position in range(first, hit // size)]
+        return table, covering(sequence, number, hit + drop) if drop or hit % size else None
 
-    def _name(self, sequence: Sequence, group: int, end: int) -> BlockName:
-        return group, sequence.digests[end // self.layout.hash_unit_tokens - 1]
+    def _offer_whole_blocks(self, sequence: Sequence, before: int) -> None:
+        hashed_tokens = len(sequence.digests) * self.layout.hash_unit_tokens
+        for number, group in self._dense:
+            table, size = sequence.block_tables[number], group.block_tokens
+            bound = min(registration_bound(self.layout, group, sequence.computed_tokens), hashed_tokens)
+            for position in range(registration_bound(self.layout, group, before) // size, bound // size):
+                if block := table[position]:
+                    twin = self.catalog.offer(sequence, number, (position + 1) * size, block)
+                    if twin != block:  # The same KV is cached already, and a whole block is never written again.
+                        self.pool.exchange(block, twin)
+                        table[position] = twin
 
-    def _find(self, sequence: Sequence, group: int, end: int) -> int:
-        block = self.pool.find(self._name(sequence, group, end))
-        assert block is not None, "the hit names a block that is not cached"
-        return block
-
-    def _missing(self, tables: list[list[int]], tokens: int) -> list[int]:
-        return [
-            -(-tokens // group.block_tokens) - len(table)
-            for group, table in zip(self.layout.groups, tables, strict=True)
-        ]
-
-    def _note_eviction(self, name: BlockName) -> None:
-        if name[0] == _PUBLISHED_GROUP:
-            self._events.append(BlockRemoved(name[1]))
+    def _release_sources(self, sequence: Sequence) -> None:
+        for source, _ in sequence.copies:
+            self.pool.release(source)
+        sequence.copies = ()

@@ -1,80 +1,98 @@
-"""The blocks of one KV cache, as plain numbers.
+"""The memory of one KV cache, as plain numbers.
 
-A block is in exactly one state:
+Memory comes in equal pages. A block takes as many as its cache group needs, from anywhere, so groups of any size
+draw on one budget. A block is in exactly one state:
 
-- *empty*: it holds nothing that anyone could find;
 - *pinned*: sequences use it, and it cannot be evicted;
-- *idle*: no sequence uses it, but it keeps its name until it is evicted, least recently released first.
+- *idle*: no sequence uses it, but it keeps its names until it is evicted, least recently released first.
 
-A name belongs to one block at most.
+A block without a pin or a name is dissolved. A name belongs to one block at most, and goes when that block goes.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 
+Block = tuple[int, ...]
+"""The numbers of its pages."""
+
 BlockName = tuple[int, bytes]
-"""A cache group's number and a block hash."""
+"""A cache group's number and the hash of a prefix. A block has several if prompts end inside it."""
 
 
 class BlockPool:
-    def __init__(self, total_blocks: int, on_evict: Callable[[BlockName], None]) -> None:
-        self.total_blocks = total_blocks
+    def __init__(self, total_pages: int, on_evict: Callable[[BlockName], None]) -> None:
+        self.total_pages = total_pages
+        self.pinned_pages = 0
         self._on_evict = on_evict
-        # Blocks from this number up have never been used, so a huge pool costs nothing at first.
+        # Pages from this number up have never been used, so a huge pool costs nothing at first.
         self._first_unused = 0
         self._empty: list[int] = []
-        self._pins: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._by_name: dict[BlockName, int] = {}
-        self._names: dict[int, BlockName] = {}
+        self._pins: dict[Block, int] = {}
+        self._idle: OrderedDict[Block, None] = OrderedDict()
+        self._by_name: dict[BlockName, Block] = {}
+        self._names: dict[Block, list[BlockName]] = {}
 
     @property
-    def pinned_blocks(self) -> int:
-        return len(self._pins)
-
-    @property
-    def used_blocks(self) -> int:
+    def used_pages(self) -> int:
         return self._first_unused - len(self._empty)
 
     @property
-    def available_blocks(self) -> int:
-        return self.total_blocks - self.pinned_blocks
+    def available_pages(self) -> int:
+        return self.total_pages - self.pinned_pages
 
-    def find(self, name: BlockName) -> int | None:
+    def find(self, name: BlockName) -> Block | None:
         return self._by_name.get(name)
 
-    def is_pinned(self, block: int) -> bool:
+    def is_pinned(self, block: Block) -> bool:
         return block in self._pins
 
-    def allocate(self) -> int:
-        """Pin an empty block, evicting an idle one if there is none. Check `available_blocks` first."""
-        if self._empty:
-            block = self._empty.pop()
-        elif self._first_unused < self.total_blocks:
-            block = self._first_unused
-            self._first_unused += 1
-        else:
-            block, _ = self._idle.popitem(last=False)
-            name = self._names.pop(block)
-            del self._by_name[name]
-            self._on_evict(name)
+    def allocate(self, pages: int) -> Block:
+        """Pin a new block, evicting idle ones if need be. Check `available_pages` first."""
+        while len(self._empty) < pages:
+            if self._first_unused < self.total_pages:
+                self._empty.append(self._first_unused)
+                self._first_unused += 1
+            else:
+                self.evict(next(iter(self._idle)))
+        block = tuple(self._empty[-pages:])
+        del self._empty[-pages:]
         self._pins[block] = 1
+        self.pinned_pages += pages
         return block
 
-    def name(self, block: int, name: BlockName) -> None:
+    def evict(self, idle: Block) -> None:
+        del self._idle[idle]
+        self._empty += idle
+        for name in self._names.pop(idle):
+            del self._by_name[name]
+            self._on_evict(name)
+
+    def name(self, block: Block, name: BlockName) -> None:
         self._by_name[name] = block
-        self._names[block] = name
+        self._names.setdefault(block, []).append(name)
 
-    def pin(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._pins[block] = self._pins.get(block, 0) + 1
+    def exchange(self, block: Block, twin: Block) -> None:
+        """Move a pin, and all names, to a block that holds the same KV."""
+        for name in self._names.pop(block, ()):
+            self.name(twin, name)
+        self.pin(twin)
+        self.release(block)
 
-    def release(self, block: int) -> None:
+    def pin(self, block: Block) -> None:
+        if block in self._pins:
+            self._pins[block] += 1
+        else:
+            del self._idle[block]
+            self._pins[block] = 1
+            self.pinned_pages += len(block)
+
+    def release(self, block: Block) -> None:
         self._pins[block] -= 1
         if self._pins[block]:
             return
         del self._pins[block]
+        self.pinned_pages -= len(block)
         if block in self._names:
             self._idle[block] = None
         else:
-            self._empty.append(block)
+            self._empty += block

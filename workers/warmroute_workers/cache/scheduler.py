@@ -6,14 +6,18 @@ Rules:
   A prompt that is longer than the step runs in chunks.
 - A running sequence that needs a block and finds none preempts the youngest, which may be itself. That one
   returns to the head of the queue, and later resumes from whatever of its blocks is still cached.
-- A sequence whose next block is being computed for another one stays in the queue, and then hits that block.
+- A sequence whose prefix is being computed for another one stays in the queue, and then hits it. The other
+  keeps a window or a state where the two part.
+- Drafts ride with their sequence's last token, as far as the step has tokens to spare.
 - While one sample scores its prompt, its siblings stay in the queue, so that no output overtakes the scores.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmroute_index.hit_rule import chain_hit_tokens
+from warmroute_index.layout import DraftMode
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.sequence import Chunk, Sequence
 
@@ -29,9 +33,13 @@ class StepLimits:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, limits: StepLimits) -> None:
+    def __init__(self, cache: CacheManager, limits: StepLimits, draft_tokens: int = 0) -> None:
+        """`draft_tokens` is the most that one step verifies for a sequence."""
         self.cache = cache
         self.limits = limits
+        self.draft_tokens = draft_tokens
+        # After a step, a draft head writes the KV of the new token and of its own guesses.
+        self._head_tokens = 0 if cache.layout.draft_mode is DraftMode.NONE else draft_tokens + 1
         self.preemptions = 0
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: OrderedDict[Sequence, None] = OrderedDict()
@@ -53,19 +61,23 @@ class Scheduler:
         """Plan a step. Every chunk has its blocks; call `cache.advance` for each once it has run."""
         chunks: list[Chunk] = []
         budget, preemptions = self.limits.tokens, self.preemptions
-        for sequence in list(self._running):
-            chunk = self._next_chunk(sequence, budget)
-            while sequence in self._running and not self.cache.grow(sequence, chunk.end):
+        for number, sequence in enumerate(list(self._running), start=1):
+            chunk = self._next_chunk(sequence, budget, later_sequences=len(self._running) - number)
+            while sequence in self._running and not self.cache.grow(sequence, chunk.reserved_end):
                 self._preempt_youngest()
             if sequence in self._running:
                 chunks.append(chunk)
-                budget -= chunk.end - chunk.start
+                budget -= chunk.tokens
         if self._waiting and budget and self.preemptions == preemptions:
             self._admit(chunks, budget)
+        if retention := self.cache.retention:  # Last, since saved states take only the room that is left.
+            return [replace(c, saves=saves) if (saves := retention.plan_saves(c)) else c for c in chunks]
         return chunks
 
     def _admit(self, chunks: list[Chunk], budget: int) -> None:
-        in_progress = {digest for chunk in chunks for digest in self._uncomputed_digests(chunk.sequence)}
+        in_progress: dict[bytes, Sequence] = {}
+        for chunk in chunks:
+            self._note_progress(chunk.sequence, in_progress)
         admitted = []
         for sequence in self._waiting:
             if not budget or len(self._running) == self.limits.sequences:
@@ -73,25 +85,36 @@ class Scheduler:
             if sequence.awaits_scorer:
                 continue
             hit = self.cache.hit_tokens(sequence)
-            if self._hit_will_grow(sequence, hit, in_progress):
+            if in_progress and self._waits_for_prefix(sequence, hit, in_progress):
                 continue
-            if not self.cache.admit(sequence, hit):
+            tokens = self._reserved_end(sequence, len(sequence.token_ids))
+            if not self.cache.admit(sequence, hit, tokens, self.limits.tokens + self._head_tokens):
                 break
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = hit
+            sequence.draft_ids = ()
             chunk = self._next_chunk(sequence, budget)
-            self.cache.grow(sequence, chunk.end)
+            self.cache.grow(sequence, chunk.reserved_end)
             chunks.append(chunk)
-            budget -= chunk.end - chunk.start
-            in_progress.update(self._uncomputed_digests(sequence))
+            budget -= chunk.tokens
+            self._note_progress(sequence, in_progress)
             self._running[sequence] = None
             admitted.append(sequence)
         for sequence in admitted:
             del self._waiting[sequence]
 
-    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.computed_tokens
-        return Chunk(sequence, start, min(len(sequence.token_ids), start + budget))
+    def _next_chunk(self, sequence: Sequence, budget: int, later_sequences: int = 0) -> Chunk:
+        start, drafts = sequence.computed_tokens, sequence.draft_ids
+        end = min(len(sequence.token_ids), start + budget)
+        if drafts:
+            # A grammar's mask exists for the next token only.
+            limit = self.draft_tokens if sequence.allowed_tokens is None else 0
+            spare_tokens = budget - (end - start) - later_sequences
+            drafts = drafts[: max(0, min(limit, spare_tokens, sequence.longest_tokens - end - 1))]
+        return Chunk(sequence, start, end, drafts, self._reserved_end(sequence, end + len(drafts)), sequence.copies)
+
+    def _reserved_end(self, sequence: Sequence, end: int) -> int:
+        return max(end, min(end + self._head_tokens, sequence.longest_tokens)) if self._head_tokens else end
 
     def _preempt_youngest(self) -> None:
         sequence, _ = self._running.popitem()
@@ -100,15 +123,24 @@ class Scheduler:
         self._waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
 
-    def _uncomputed_digests(self, sequence: Sequence) -> list[bytes]:
-        return sequence.digests[sequence.computed_tokens // self.cache.layout.hash_unit_tokens :]
+    def _note_progress(self, sequence: Sequence, in_progress: dict[bytes, Sequence]) -> None:
+        for digest in sequence.digests[sequence.computed_tokens // self.cache.layout.hash_unit_tokens :]:
+            in_progress.setdefault(digest, sequence)
 
-    def _hit_will_grow(self, sequence: Sequence, hit: int, in_progress: set[bytes]) -> bool:
-        layout = self.cache.layout
-        longer = hit + layout.alignment_tokens
-        unit = longer // layout.hash_unit_tokens - 1
-        return (
-            unit < len(sequence.digests)
-            and sequence.digests[unit] in in_progress
-            and chain_hit_tokens(layout, sequence.hit_rule_tokens, longer) > hit
-        )
+    def _waits_for_prefix(self, sequence: Sequence, hit: int, in_progress: dict[bytes, Sequence]) -> bool:
+        layout, digests = self.cache.layout, sequence.digests
+        unit = layout.hash_unit_tokens
+        units = self.cache.catalog.matched_tokens(sequence, hit) // unit
+        # Another sequence may have computed units that no entry covers yet, up to a scheduler block of them.
+        near = range(units, min(len(digests), units + layout.scheduler_block_tokens // unit + 1))
+        first = next((at for at in near if digests[at] in in_progress), None)
+        if first is None:
+            return False
+        shared_units = bisect_left(digests, True, first, key=lambda digest: digest not in in_progress)
+        position = chain_hit_tokens(layout, sequence.hit_rule_tokens, shared_units * unit)
+        ahead = in_progress[digests[shared_units - 1]]
+        if position <= max(hit, ahead.latest_position):
+            return False
+        if self.cache.retention:
+            ahead.resume_positions.add(position)
+        return True

@@ -7,6 +7,7 @@ from warmroute_index.hashing import ROOT, Encoding, chain
 from warmroute_index.layout import Layout
 from warmroute_proto.jobs import Sampling, Score
 from warmroute_proto.token_ids import pack_ids
+from warmroute_workers.cache.pool import Block
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -19,8 +20,12 @@ class Sequence:
     sample: int = 0
     digests: list[bytes] = field(default_factory=list)
     """The hash chain of `token_ids`, as far as `extend_digests` has taken it."""
-    block_tables: list[list[int]] = field(default_factory=list)
-    """For each cache group, the blocks that hold this sequence's KV. Empty while it waits."""
+    block_tables: list[list[Block]] = field(default_factory=list)
+    """For each cache group, the blocks that hold this sequence's KV. Empty while it waits.
+
+    A block that has left its window is `()`. A recurrent group has one block: the state after `computed_tokens`,
+    which is undefined while that is 0.
+    """
     computed_tokens: int = 0
     """How many tokens have KV in those blocks, whether it came from the cache or from running them."""
     cached_tokens: int | None = None
@@ -39,6 +44,20 @@ class Sequence:
     """Those not yet sent. The runner adds to them."""
     scores: list[Score] = field(default_factory=list)
     """For the output tokens not yet sent, if logprobs were asked for. The runner adds to them."""
+    longest_tokens: int = 0
+    """The length at which its output must end."""
+    draft_ids: tuple[int, ...] = ()
+    """A guess at the tokens after `token_ids`, for the next step to verify."""
+    generation_prompt_at: int = 0
+    """Where a chat's generation prompt starts, or 0."""
+    copies: tuple[tuple[Block, Block], ...] = ()
+    """Cached blocks, each with the sequence's own block that its first step must copy it to."""
+    resume_positions: set[int] = field(default_factory=set)
+    """This and the next three are `Retention`'s."""
+    admitted_hit: int = 0
+    latest_position: int = 0
+    saved_states: dict[int, dict[int, Block]] = field(default_factory=dict)
+    """By position, then by cache group."""
 
     @property
     def output_tokens(self) -> int:
@@ -75,6 +94,18 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    drafts: tuple[int, ...] = ()
+    """Guessed tokens that run after those. Only a chunk that draws a token has any."""
+    reserved_end: int = 0
+    """How many tokens the attention groups have slots for, at least. A draft head writes ahead of the step."""
+    copies: tuple[tuple[Block, Block], ...] = ()
+    """Blocks to copy before the step: source, then target."""
+    saves: tuple[tuple[int, Block], ...] = ()
+    """Ascending positions, each with the block for the recurrent state after that many tokens."""
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start + len(self.drafts)
 
     @property
     def reaches_end(self) -> bool:
@@ -96,4 +127,4 @@ class Chunk:
 
 
 def count_tokens(chunks: Iterable[Chunk]) -> int:
-    return sum(chunk.end - chunk.start for chunk in chunks)
+    return sum(chunk.tokens for chunk in chunks)

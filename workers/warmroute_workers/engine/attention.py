@@ -84,7 +84,7 @@ class PagedStep:
 
     def _context_slots(self, chunk: Chunk) -> Slots:
         block_tokens = self._cache.block_tokens
-        blocks = np.array(chunk.sequence.block_tables[0], dtype=np.int64)
+        blocks = np.array([block[0] for block in chunk.sequence.block_tables[0]], dtype=np.int64)
         return (blocks[:, None] * block_tokens + np.arange(block_tokens)).ravel()[: chunk.end]
 
     def _plan(self, window: int | None) -> list[_Decode | _Prefill]:

@@ -9,8 +9,10 @@ from warmroute_index.members import Capability
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_workers.adapters import AdapterFiles
+from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk, Sequence
+from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine.attention import KvCache, PagedStep
@@ -32,7 +34,9 @@ _TILE_TOKENS = {"cpu": 256, "cuda": 2048}
 class TorchRunner:
     capabilities: frozenset[str] = frozenset({Capability.LOGPROBS.value, Capability.GRAMMAR.value})
 
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, adapters: Iterable[AdapterFiles] = ()) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, plan: CachePlan, adapters: Iterable[AdapterFiles] = ()
+    ) -> None:
         """Load the model and allocate its cache. Raises StartError."""
         if config.threads:
             torch.set_num_threads(config.threads)
@@ -48,8 +52,8 @@ class TorchRunner:
 
         slot_shape = (2, self._model.kv_heads, self._model.head_dimensions)
         self._slot_bytes = torch.Size(slot_shape).numel() * self._dtype.itemsize
-        self.total_blocks = self._count_blocks(config)
-        shape = (self._model.layers, self.total_blocks * config.block_tokens, *slot_shape)
+        self.budget = Budget(self._count_blocks(config), (1,) * len(plan.layout.groups))
+        shape = (self._model.layers, self.budget.total_pages * config.block_tokens, *slot_shape)
         storage = devices.allocate(shape, self._dtype, self.device)
         gather_slots = max(1, _GATHER_BYTES[self.device.type] // self._slot_bytes)
         self._cache = KvCache(storage, config.block_tokens, gather_slots, _TILE_TOKENS[self.device.type])

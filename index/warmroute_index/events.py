@@ -1,0 +1,26 @@
+"""The changes to a worker's cache, as its publisher takes them.
+
+An *entry* is a whole block, the start of one (a partial entry) or a recurrent state. Every physical copy of an
+entry has its own store and its own removal.
+"""
+
+from typing import NamedTuple
+
+
+class BlockStored(NamedTuple):
+    digests: tuple[bytes, ...]
+    """The hashes of the units from the start of the entry's block to its end. A state needs only the last."""
+    parent: bytes | None
+    """The hash just before them, or None at the start of a prompt."""
+    group: int
+    end_tokens: int
+    """The length of the prefix that the entry completes."""
+
+
+class BlockRemoved(NamedTuple):
+    digest: bytes
+    """The entry's last hash."""
+    group: int
+
+
+CacheEvent = BlockStored | BlockRemoved

@@ -1,0 +1,102 @@
+"""Reads a model's cache groups from its config. This loads neither torch nor transformers."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from warmroute_index.layout import CacheGroup, DraftMode, GroupKind, Layout
+from warmroute_proto.checkpoint import Checkpoint
+from warmroute_proto.errors import StartError
+from warmroute_workers.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+_FULL, _WINDOW, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_KINDS = {_FULL: GroupKind.FULL, _WINDOW: GroupKind.SLIDING_WINDOW, _LINEAR: GroupKind.RECURRENT}
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    layout: Layout
+    layer_groups: tuple[int, ...]
+    """For each layer of the model, the number of its group in the layout."""
+
+
+def plan_cache(checkpoint: Checkpoint, config: EngineConfig) -> CachePlan:
+    """Raises StartError."""
+    model = checkpoint.config.get("text_config") or checkpoint.config
+    window = model.get("sliding_window", 128 if model.get("model_type") == "gpt_oss" else 4096)  # As in transformers.
+    kinds = _layer_kinds(model, has_window=bool(window))
+    if GroupKind.SLIDING_WINDOW in kinds and (type(window) is not int or window < 2):
+        raise StartError(f"config.json has {_WINDOW} layers, so sliding_window must be 2 or more, not {window!r}")
+    if set(kinds) == {GroupKind.RECURRENT}:
+        raise StartError(f"a model of only {_LINEAR} layers is not supported")
+    if config.has_draft_head and GroupKind.FULL not in kinds:
+        # A head attends to everything. Sharing its blocks, the windows act as masks.
+        kinds = [GroupKind.FULL if kind is GroupKind.SLIDING_WINDOW else kind for kind in kinds]
+
+    present = [kind for kind in GroupKind if kind in kinds]
+    groups = tuple(
+        CacheGroup(
+            kind,
+            config.block_tokens,
+            window if kind is GroupKind.SLIDING_WINDOW else None,
+            has_draft_layers=config.has_draft_head and kind is GroupKind.FULL,
+        )
+        for kind in present
+    )
+    mode = DraftMode(config.draft_cache) if config.has_draft_head else DraftMode.NONE
+    return CachePlan(
+        _with_hash_unit(Layout(groups, config.block_tokens, mode), config), tuple(map(present.index, kinds))
+    )
+
+
+def _with_hash_unit(layout: Layout, config: EngineConfig) -> Layout:
+    unit = config.hash_unit_tokens or config.block_tokens
+    if config.block_tokens % unit:
+        raise StartError(f"--hash-unit {unit} must divide --block-size {config.block_tokens}")
+    finer = replace(layout, hash_unit_tokens=unit)
+    if finer.partial_hits:
+        return finer
+    if unit < config.block_tokens:
+        logger.warning(
+            "--hash-unit %d is not used: hits end inside a block only on models with recurrent layers and no "
+            "sliding window. For finer hits, lower --block-size",
+            unit,
+        )
+    return layout
+
+
+def _layer_kinds(model: dict[str, Any], *, has_window: bool) -> list[GroupKind]:
+    listed = model.get("layer_types") or []
+    if not isinstance(listed, list):
+        raise StartError(f"layer_types in config.json must be a list, not {listed!r}")
+    if unknown := [name for name in listed if not isinstance(name, str) or name not in _KINDS]:
+        raise StartError(f"layer type {unknown[0]!r} is not supported; these are: {', '.join(_KINDS)}")
+    layers = model.get("num_hidden_layers") or model.get("n_layer") or len(listed) or 1
+    if not listed or model.get("model_type") in ("gpt2", "llama", "mistral", "qwen3_moe"):  # These ignore the list.
+        listed = [_implied_layer_type(model, layer, has_window) for layer in range(layers)]
+    return [_KINDS[name] for name in listed]
+
+
+def _implied_layer_type(model: dict[str, Any], layer: int, has_window: bool) -> str:
+    """What transformers takes a layer to be where the config has no list, as in many published checkpoints."""
+    asks_for_window = has_window and model.get("use_sliding_window")
+    match model.get("model_type"):
+        case "qwen3_next":
+            return _LINEAR if (layer + 1) % model.get("full_attention_interval", 4) else _FULL
+        case "gemma3_text":
+            slides = (layer + 1) % model.get("sliding_window_pattern", 6)
+        case "gpt_oss":
+            slides = layer % 2 == 0
+        case "mistral":
+            slides = has_window
+        case "qwen2" | "qwen3":
+            slides = asks_for_window and layer >= model.get("max_window_layers", 28)
+        case "qwen2_moe":
+            slides = asks_for_window and layer % 2 == 0 and layer < model.get("max_window_layers", 28)
+        case "qwen3_moe":
+            slides = asks_for_window
+        case _:
+            slides = False
+    return _WINDOW if slides else _FULL
