@@ -1,0 +1,1 @@
+"""Tools for measuring and comparing: none of this serves real requests."""

@@ -1,0 +1,227 @@
+"""The stand-in's HTTP routes, and its life from loading the engines to closing the sockets."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from warmroute.lab.stand_in import shapes
+from warmroute.lab.stand_in.events import EventSockets
+from warmroute.lab.stand_in.prompts import PromptReader
+from warmroute.lab.stand_in.rank import Rank
+from warmroute_proto.background import in_background
+from warmroute_proto.checkpoint import Checkpoint
+from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError
+from warmroute_proto.jobs import Update
+from warmroute_proto.transport import MAX_MESSAGE_BYTES, join_address, listen
+from warmroute_router.forwarding.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
+from warmroute_workers.config import EngineConfig
+from warmroute_workers.loading import LoadedEngine, load_engine
+
+_VERSION = "0.32.0+warmroute.stand.in"
+_CHAT_ROUTES = {
+    "/v1/chat/completions": (chat_of_completion, shapes.ChatShape),
+    "/v1/responses": (chat_of_response, shapes.ResponseShape),
+    "/v1/messages": (chat_of_message, shapes.MessageShape),
+}
+
+
+@dataclass(frozen=True)
+class StandInConfig:
+    engine: EngineConfig
+    served_names: tuple[str, ...] = ()
+    host: str = "127.0.0.1"
+    port: int = 0
+    ranks: int = 1
+    events_port: int | None = 0
+    """Of rank 0; later ranks count up from it. 0 takes free ports, and None turns events off."""
+    replay_port: int | None = 0
+    replay_batches: int = 10_000
+    prompt_tokens_details: bool = True
+    preamble: str = ""
+    """Text in front of every chat, which makes the stand-in render unlike the model's template."""
+    api_key: str = field(default="", repr=False)
+    idle_seconds: float = 5.0
+    """After which an unused connection is closed, as vLLM does."""
+
+
+@dataclass(frozen=True)
+class RunningStandIn:
+    url: str
+    ranks: list[Rank]
+    stepping: list[asyncio.Task[Any]]
+
+    async def watch(self) -> None:
+        """Waits for as long as all is well, and raises if an engine crashes."""
+        await asyncio.shield(asyncio.gather(*self.stepping))
+
+
+@asynccontextmanager
+async def run_stand_in(
+    config: StandInConfig, *, load: Callable[[EngineConfig], LoadedEngine] = load_engine
+) -> AsyncIterator[RunningStandIn]:
+    """Serve until the block is left. Raises StartError."""
+    async with AsyncExitStack() as stack:
+        http_socket = stack.enter_context(listen(config.host, config.port, "HTTP (--port)"))
+        reader = await in_background(lambda: PromptReader(Checkpoint.open(config.engine.model), config.preamble))
+        ranks, stepping = [], []
+        for number in range(config.ranks):
+            sockets = None
+            if config.events_port is not None:
+                port, replay_port = (first and first + number for first in (config.events_port, config.replay_port))
+                sockets = EventSockets(config.host, port or 0, replay_port, config.replay_batches)
+                stack.callback(sockets.close)
+            ranks.append(Rank(number, (await in_background(lambda: load(config.engine))).core, sockets))
+            stepping.append(asyncio.create_task(ranks[-1].run_forever()))
+            stack.callback(stepping[-1].cancel)
+        runner = web.AppRunner(
+            _Routes(config, reader, ranks).application(),
+            handler_cancellation=True,
+            access_log=None,
+            keepalive_timeout=config.idle_seconds,
+            shutdown_timeout=0.01,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, http_socket).start()
+        yield RunningStandIn(f"http://{join_address(config.host, http_socket.getsockname()[1])}", ranks, stepping)
+
+
+class _Routes:
+    def __init__(self, config: StandInConfig, reader: PromptReader, ranks: list[Rank]) -> None:
+        self._config, self._reader, self._ranks = config, reader, ranks
+        self._names = config.served_names or (config.engine.model,)
+        self._adapters = [adapter.name for adapter in ranks[0].core.adapters]
+        self._context_tokens = ranks[0].core.runner.context_tokens
+
+    def application(self) -> web.Application:
+        application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
+        for path in ("/health", "/version"):
+            application.router.add_get(path, self._version)
+        application.router.add_get("/v1/models", self._models)
+        application.router.add_get("/kv_event_sources", self._event_sources)
+        application.router.add_get("/metrics", self._metrics)
+        for path in ("/v1/completions", *_CHAT_ROUTES):
+            application.router.add_post(path, self._generate)
+        for path in ("/tokenize", "/v1/completions/render", "/v1/messages/count_tokens"):
+            application.router.add_post(path, self._tokenize)
+        return application
+
+    @web.middleware
+    async def _guard(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        key = self._config.api_key
+        if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
+            return _json({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
+        try:
+            return await handler(request)
+        except (ServingError, msgspec.DecodeError) as error:
+            status = {"NOT_FOUND": 404, "INTERNAL": 500}.get(getattr(error, "code", ""), 400)
+            return _json({"error": {"message": str(error), "type": HTTPStatus(status).phrase, "code": status}}, status)
+
+    async def _version(self, _: web.Request) -> web.Response:
+        return _json({"version": _VERSION})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        cards = [{"id": name, "parent": None, "max_model_len": self._context_tokens} for name in self._names]
+        cards += [{"id": name, "parent": self._names[0], "max_model_len": None} for name in self._adapters]
+        return _json({"object": "list", "data": [{**card, "object": "model", "owned_by": "vllm"} for card in cards]})
+
+    async def _event_sources(self, _: web.Request) -> web.Response:
+        settings = {"enable_kv_cache_events": True, "publisher": "zmq", "topic": ""}
+        return _json(
+            {
+                rank.number: {**settings, "endpoint": sockets.endpoint, "replay_endpoint": sockets.replay_endpoint}
+                for rank in self._ranks
+                if (sockets := rank.sockets)
+            }
+        )
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        lines = []
+        for rank in self._ranks:
+            layout, gauges, cache_tokens = rank.core.cache.layout, rank.gauges, rank.core.cache_tokens
+            settings = {
+                "block_size": layout.scheduler_block_tokens,
+                "enable_prefix_caching": self._config.engine.prefix_caching,
+                "kv_cache_size_tokens": cache_tokens,
+                "num_gpu_blocks": cache_tokens // layout.scheduler_block_tokens * len(self._ranks),
+                "prefix_match_unit": layout.hash_unit_tokens if layout.partial_hits else None,
+            }
+            values = {
+                "num_requests_running": len(rank.jobs),
+                "num_requests_waiting": 0,
+                "kv_cache_usage_perc": gauges.pinned_tokens / cache_tokens,
+                "num_preemptions_total": gauges.preemptions,
+                # The engine keeps only the ratio of these two.
+                "request_prefill_kv_computed_tokens_sum": gauges.prefill_tokens_per_second,
+                "request_prefill_time_seconds_sum": 1,
+            }
+            labels = ",".join(f'{name}="{value}"' for name, value in settings.items())
+            lines.append(f'vllm:cache_config_info{{engine="{rank.number}",{labels}}} 1.0\n')
+            lines += [f'vllm:{name}{{engine="{rank.number}"}} {value}\n' for name, value in values.items()]
+        return web.Response(text="".join(lines))
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        fields = await _read_fields(request)
+        if request.path.endswith("/count_tokens"):
+            return _json({"input_tokens": len(self._reader.chat(fields, chat_of_message))})
+        tokens = self._reader.chat(fields, chat_of_completion) if "messages" in fields else self._reader.plain(fields)
+        if request.path.endswith("/render"):
+            return _json([{"token_ids": tokens}])
+        return _json({"count": len(tokens), "max_model_len": self._context_tokens, "tokens": tokens})
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        fields = await _read_fields(request)
+        model = fields.get("model", self._names[0])
+        if model not in (*self._names, *self._adapters):
+            raise UnknownModelError(f"The model `{model}` does not exist.")
+        convert, kind = _CHAT_ROUTES.get(request.path, (None, shapes.CompletionShape))
+        token_ids: Sequence[int] = self._reader.chat(fields, convert) if convert else self._reader.plain(fields)
+        submit = self._reader.submit(fields, token_ids, "" if model in self._names else model, kind.default_max_tokens)
+        shape = kind(fields, submit, reports_cached_tokens=self._config.prompt_tokens_details)
+        with self._choose_rank(request).job(submit) as updates:
+            if fields.get("stream"):
+                return await _stream(request, shape, updates)
+            async for update in updates:
+                shape.add(update)
+        return _json(shape.whole())
+
+    def _choose_rank(self, request: web.Request) -> Rank:
+        if (wanted := request.headers.get("X-data-parallel-rank")) is None:
+            return min(self._ranks, key=lambda rank: len(rank.jobs))
+        if not wanted.isdecimal() or int(wanted) >= len(self._ranks):
+            raise InvalidRequestError(f"data_parallel_rank {wanted} is out of range")
+        return self._ranks[int(wanted)]
+
+
+async def _stream(request: web.Request, shape: shapes.Shape, updates: AsyncIterator[Update]) -> web.StreamResponse:
+    def encode(events: list[shapes.Json]) -> bytes:
+        names = [f"event: {event['type']}\n".encode() if shape.names_events else b"" for event in events]
+        return b"".join(
+            b"%bdata: %b\n\n" % (name, msgspec.json.encode(event)) for name, event in zip(names, events, strict=True)
+        )
+
+    first = shape.add(await anext(updates))  # The engine's refusal must come while a status can be sent.
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    await response.write(encode(first))
+    async for update in updates:
+        await response.write(encode(shape.add(update)))
+    await response.write_eof(encode(shape.closing_events()) + (b"" if shape.names_events else b"data: [DONE]\n\n"))
+    return response
+
+
+async def _read_fields(request: web.Request) -> Fields:
+    fields = msgspec.json.decode(await request.read(), type=Fields)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _json(value: object, status: int = HTTPStatus.OK) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
