@@ -135,6 +135,10 @@ class Gauges:
     prefill_tokens_per_second: float = 0.0
     """0 until the worker has timed a prefill."""
     preemptions: int = 0
+    drafted_tokens: tuple[int, ...] = ()
+    """For each place in a run of drafts, how many were verified since the worker started."""
+    accepted_tokens: tuple[int, ...] = ()
+    """How many of those stood."""
 
 
 @dataclass(frozen=True, slots=True)

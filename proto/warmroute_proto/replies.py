@@ -102,6 +102,17 @@ class Explanation:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftStatus:
+    method: str
+    cache_mode: str
+    drafted_tokens: int
+    accepted_tokens: int
+    acceptance_rate: float
+    mean_acceptance_length: float
+    acceptance_per_position: list[float]
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStatus:
     name: str
     model: str
@@ -119,6 +130,9 @@ class WorkerStatus:
     prefill_tokens_per_second: float
     preemptions: int
     adapters: list[str]
+    cache_groups: list[str]
+    hit_step_tokens: int
+    draft: DraftStatus | None
 
 
 @dataclass(frozen=True, slots=True)

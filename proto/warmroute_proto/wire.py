@@ -94,7 +94,14 @@ def decode_report(message: pb.Report) -> Report:
     return Report(
         worker_id=message.worker_id,
         others=Load(others.sequences, others.prefill_tokens, others.context_tokens),
-        gauges=Gauges(gauges.used_tokens, gauges.pinned_tokens, gauges.prefill_tokens_per_second, gauges.preemptions),
+        gauges=Gauges(
+            gauges.used_tokens,
+            gauges.pinned_tokens,
+            gauges.prefill_tokens_per_second,
+            gauges.preemptions,
+            drafted_tokens=tuple(gauges.drafted_tokens),
+            accepted_tokens=tuple(gauges.accepted_tokens),
+        ),
     )
 
 

@@ -1,5 +1,7 @@
 """Says in words why a worker's match of a prompt ends where it does."""
 
+from warmroute_index.hit_rule import chain_hit_tokens
+from warmroute_index.layout import DraftMode, GroupKind
 from warmroute_proto.replies import PromptExplanation, WorkerMatch
 from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.placement import Offer
@@ -7,6 +9,7 @@ from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
 
 _QUOTED_CHARACTERS = 60
+_KEPT = {GroupKind.SLIDING_WINDOW: "sliding window", GroupKind.RECURRENT: "recurrent state"}
 
 
 def explain_prompt(
@@ -18,7 +21,8 @@ def explain_prompt(
             matched_tokens=offer.matched_tokens,
             predicted_cached_tokens=offer.predicted_tokens,
             price=offer.price,
-            reason=_obstacle(prompt, offer, index_answered) or _end_of_match(prompt, offer, offers, tokenizer),
+            reason=_obstacle(prompt, offer, index_answered)
+            or _end_of_match(prompt, offer, offers, tokenizer) + _shortfall(prompt, offer),
         )
         for offer in offers
     ]
@@ -46,6 +50,8 @@ def _end_of_match(prompt: Prompt, offer: Offer, offers: list[Offer], tokenizer: 
         return f"holds what can be reused: scoring starts at token {prompt.reusable_tokens}, so the rest must run"
     if start == prompt.tokens:
         return "holds the whole prompt, but its last block must run again to give the next token"
+    if start + unit == prompt.tokens and offer.worker.member.layout.lookahead_tokens:
+        return "holds every block but the last, whose draft KV depends on the token after the prompt"
     if start + unit > prompt.tokens:
         return f"holds every whole block; the last {prompt.tokens - start} of the prompt's tokens do not fill one"
     text = tokenizer.decode(unpack_ids(prompt.token_ids)[start : start + unit])
@@ -55,3 +61,17 @@ def _end_of_match(prompt: Prompt, offer: Offer, offers: list[Offer], tokenizer: 
         return f"{block}, which {best.worker.member.name} holds"
     salted = " under this cache_salt" if prompt.cache_key else ""
     return f"{block}, as does every worker: they are new{salted}, differ from what was sent before, or were evicted"
+
+
+def _shortfall(prompt: Prompt, offer: Offer) -> str:
+    """Why the hit is shorter than the match."""
+    layout = offer.worker.member.layout
+    if offer.predicted_tokens < chain_hit_tokens(layout, prompt.reusable_tokens, offer.matched_tokens):
+        kept = [name for kind, name in _KEPT.items() if any(group.kind is kind for group in layout.groups)]
+        where = f" after token {offer.predicted_tokens}" if offer.predicted_tokens else ""
+        return (
+            f". It has no {' or '.join(kept) or 'draft KV'} to resume from{where}; running this prompt would keep one"
+        )
+    if layout.draft_mode is DraftMode.DROP and offer.predicted_tokens < offer.matched_tokens:
+        return ". With --draft-cache drop, the end of a match runs again"
+    return ""

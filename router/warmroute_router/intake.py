@@ -53,12 +53,13 @@ class Intake:
             plain = replace(plain, max_tokens=request.default_max_tokens)
 
         prompts, key = [], cache_key(request.cache_salt)
+        is_hybrid = not all(member.layout.is_plain for member in members)
         for number, content in enumerate(request.prompts):
             field = _field_of(number, content)
             if isinstance(content, Chat):
                 if options.echo:
                     raise InvalidRequestError("sampling.echo: a chat cannot be echoed; send its token ids")
-                prompt = self._prepare_chat(field, content, sampling, schema_rule)
+                prompt = self._prepare_chat(field, content, sampling, schema_rule, is_hybrid)
             else:
                 prompt = self._prepare_plain(field, content, plain, request)
             # Without a seed, equal prompts in one request must not give equal output.
@@ -107,9 +108,13 @@ class Intake:
             score_from=None if sampling.logprobs is None else max(score_from, 1),  # Nothing predicts a first token.
         )
 
-    def _prepare_chat(self, field: str, chat: Chat, sampling: Sampling, schema_rule: str | None) -> Prompt:
+    def _prepare_chat(
+        self, field: str, chat: Chat, sampling: Sampling, schema_rule: str | None, is_hybrid: bool
+    ) -> Prompt:
         with _within(field):
             tools, text = tool_rules(chat), self._template.render(chat)
+            # Only a worker that keeps some positions and not others has a use for this second rendering.
+            opening = self._template.generation_prompt(chat, text) if is_hybrid else ""
             thinking = self._template.thinking_after(text)
             marks_calls = self._template.marks_calls(chat)
             grammar = self._grammars.write(schema_rule, tools, thinking, marks_calls=marks_calls)
@@ -117,8 +122,10 @@ class Intake:
                 raise InvalidRequestError("continue_final_message: enforced output cannot start in mid-message")
         markers = {CALL_OPEN: bool(tools.tools), THINK_CLOSE: thinking is not Thinking.NEVER}
         hides_marker = any(is_used and marker in self.tokenizer.special_tokens for marker, is_used in markers.items())
+        token_ids = self._token_ids(field, text, add_special_tokens=False)
         return Prompt(
-            token_ids=pack_ids(self._token_ids(field, text, add_special_tokens=False)),
+            token_ids=pack_ids(token_ids),
+            generation_prompt_at=self._tokens_before(opening, token_ids) if opening else 0,
             sampling=replace(
                 sampling, grammar=grammar, keep_special_tokens=sampling.keep_special_tokens or hides_marker
             ),
@@ -127,6 +134,12 @@ class Intake:
             ),
             grammar_field="sampling.json_schema" if schema_rule else f"{field}.tools",
         )
+
+    def _tokens_before(self, ending: str, token_ids: Sequence[int]) -> int:
+        """How many of the ids hold nothing of the text's `ending`. If it shares a token, at least one fewer."""
+        ending_ids = self.tokenizer.encode(ending, add_special_tokens=False)
+        start = max(0, len(token_ids) - len(ending_ids))
+        return start if list(token_ids[start:]) == list(ending_ids) else max(0, start - 1)
 
     def _token_ids(self, field: str, content: str | Sequence[int], add_special_tokens: bool) -> Sequence[int]:
         if isinstance(content, str):

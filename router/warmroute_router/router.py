@@ -11,16 +11,17 @@ from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import UnavailableError
-from warmroute_proto.replies import Explanation, Status, WorkerStatus
+from warmroute_proto.replies import Explanation, Status
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch import Dispatcher, RequestRun
 from warmroute_router.explain import explain_prompt
 from warmroute_router.fleet import Fleet
 from warmroute_router.intake import Intake, adapter_names
 from warmroute_router.matching import Chains, hash_prompt, look_up
-from warmroute_router.placement import POLICIES, Match, Placement, Ticket, WorkerState, chain_kind
+from warmroute_router.placement import POLICIES, Match, Placement, Ticket, chain_kind
 from warmroute_router.reply import Reply
 from warmroute_router.request import Chat, Prompt, Request
+from warmroute_router.status import describe_worker
 
 # Work for the event loop of about a millisecond, in token ids. Anything larger goes to a thread.
 _INLINE_WORK = 16_384
@@ -89,7 +90,7 @@ class Router:
             models=list(self._config.served_names),
             policy=self._config.policy,
             index_reachable=self.fleet.index_reachable,
-            workers=[_describe(worker) for worker in self._placement.workers],
+            workers=[describe_worker(worker) for worker in self._placement.workers],
             totals=self._dispatcher.totals,
             adapters=adapter_names(self._members),
         )
@@ -124,25 +125,3 @@ def _estimate_work(request: Request) -> float:
             return math.inf
         work += _WORK_PER_PROMPT + len(prompt or ()) * (_WORK_PER_CHARACTER if isinstance(prompt, str) else 1)
     return work
-
-
-def _describe(worker: WorkerState) -> WorkerStatus:
-    member, gauges, load = worker.member, worker.report.gauges, worker.load
-    return WorkerStatus(
-        name=member.name,
-        model=member.model,
-        address=member.address,
-        engine=member.engine,
-        device=member.device,
-        in_flight=load.sequences,
-        queued_prefill_tokens=load.prefill_tokens,
-        block_size=member.layout.scheduler_block_tokens,
-        context_tokens=member.context_tokens,
-        prefix_caching=member.prefix_caching,
-        kv_cache_tokens=member.cache_tokens,
-        kv_used_tokens=gauges.used_tokens,
-        kv_pinned_tokens=gauges.pinned_tokens,
-        prefill_tokens_per_second=gauges.prefill_tokens_per_second,
-        preemptions=gauges.preemptions,
-        adapters=adapter_names([member]),
-    )

@@ -1,10 +1,10 @@
 import json
-import math
 import random
 from pathlib import Path
 
 import pytest
 
+from tests.index.oracle import brute_force_hit, random_layout
 from warmroute_index.hashing import chain, packed_encoding
 from warmroute_index.hit_rule import chain_hit_tokens, hit_tokens, registration_bound, resume_ends
 from warmroute_index.layout import CacheGroup, DraftMode, GroupKind, Layout
@@ -53,29 +53,6 @@ def test_registration_vectors(case, mode):
     assert bounds == case["expected_bound_per_group"][mode]
 
 
-def random_layout(rng):
-    groups = []
-    for kind in rng.choices(list(GroupKind), k=rng.randint(1, 3)):
-        window = rng.randint(2, 14) if kind is GroupKind.SLIDING_WINDOW else None
-        groups.append(CacheGroup(kind, rng.choice([2, 4, 4, 6, 8]), window, rng.random() < 0.3))
-    unit = rng.choice([2, math.gcd(*(group.block_tokens for group in groups))])
-    return Layout(tuple(groups), unit, rng.choice(list(DraftMode)))
-
-
-def accepts(layout, group, held, prompt_tokens, length):
-    """The rule for one group, token by token."""
-    block, drop = group.block_tokens, layout.drop_tokens(group)
-    cap = prompt_tokens if drop and len(layout.groups) > 1 else prompt_tokens - 1
-    held = {end for end in held if end <= cap}
-    if group.kind is GroupKind.RECURRENT:
-        return length in held
-    if group.kind is GroupKind.SLIDING_WINDOW:
-        tokens = range(max(0, length - group.window_tokens + 1), length + drop)
-        return length + drop <= cap and all((token // block + 1) * block in held for token in tokens)
-    reachable = [end for end in held if all(earlier in held for earlier in range(block, end, block))]
-    return any(end >= length + drop and (layout.partial_hits or end % block == 0) for end in reachable)
-
-
 def test_the_hit_is_the_largest_length_that_every_group_accepts():
     rng = random.Random(1)
     hits = 0
@@ -83,14 +60,7 @@ def test_the_hit_is_the_largest_length_that_every_group_accepts():
         layout, prompt_tokens = random_layout(rng), rng.randint(0, 50)
         ends = range(layout.hash_unit_tokens, 60, layout.hash_unit_tokens)
         held = [{end for end in ends if rng.random() < 0.88} for _ in layout.groups]
-        expected = max(
-            (
-                length
-                for length in range(layout.alignment_tokens, prompt_tokens, layout.alignment_tokens)
-                if all(accepts(layout, g, h, prompt_tokens, length) for g, h in zip(layout.groups, held, strict=True))
-            ),
-            default=0,
-        )
+        expected = brute_force_hit(layout, held, prompt_tokens)
         assert hit_tokens(layout, prompt_tokens, lambda group, end, held=held: end in held[group]) == expected
         hits += expected > 0
     assert hits > 1500

@@ -44,7 +44,7 @@ def say(cluster, tokenizer, text):
     """From now on, every sample is `text` and then EOS."""
     token_ids = [*tokenizer.encode(text, add_special_tokens=False).ids, TOY_EOS]
     for worker in cluster.workers.values():
-        worker.core.runner._next_token = lambda sequence: token_ids[sequence.output_tokens]
+        worker.core.runner._next_tokens = lambda sequence, _: [token_ids[sequence.output_tokens]]
 
 
 def reference_chain(links):

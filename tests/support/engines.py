@@ -12,6 +12,7 @@ from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
 from warmroute_workers.core import EngineCore
 from warmroute_workers.grammar import GrammarCompiler
+from warmroute_workers.ngram import NgramDrafter
 from warmroute_workers.simulated import SimulatedRunner, TimeModel
 from warmroute_workers.text import Detokenizer
 
@@ -33,12 +34,15 @@ def make_core(
     layout=None,
     budget=None,
     draft_tokens=0,
+    ngrams=False,
 ):
     runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, TimeModel(), elapse=lambda _: None)
     layout = layout or Layout.full_attention(block_tokens)
     cache = CacheManager(layout, budget or Budget(blocks, (1,) * len(layout.groups)), prefix_caching=prefix_caching)
     scheduler = Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16)), draft_tokens)
-    return EngineCore(scheduler, runner, detokenizer, grammars, adapters)
+    return EngineCore(
+        scheduler, runner, detokenizer, grammars, adapters, ngrams=NgramDrafter(draft_tokens) if ngrams else None
+    )
 
 
 @dataclass

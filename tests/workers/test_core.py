@@ -110,5 +110,5 @@ def test_an_option_that_the_engine_cannot_honour_is_refused_by_name(driver, opti
 
 @pytest.mark.parametrize(("keep", "text"), [(False, " w42"), (True, "<s> w42")])
 def test_special_tokens_show_only_if_asked_for_and_a_stop_token_never(driver, keep, text):
-    driver.core.runner._next_token = lambda sequence: [0, 300, TOY_EOS][sequence.output_tokens]
+    driver.core.runner._next_tokens = lambda sequence, _: [[0, 300, TOY_EOS][sequence.output_tokens]]
     assert driver.run(PROMPT, 8, stop_token_ids=(TOY_EOS,), keep_special_tokens=keep).text == text

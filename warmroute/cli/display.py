@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from warmroute_proto.replies import Explanation, Generation, GenerationChunk, Status, Usage
+from warmroute_proto.replies import DraftStatus, Explanation, Generation, GenerationChunk, Status, Usage
 
 
 def show_stream(chunks: Iterable[GenerationChunk]) -> None:
@@ -42,6 +42,10 @@ def show_status(status: Status) -> None:
     ]
     header = ("worker", "engine", "in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
     click.echo(format_table(header, rows) if rows else "No worker has joined.")
+    if drafts := [_draft_row(worker.name, worker.draft) for worker in status.workers if worker.draft]:
+        click.echo(
+            "\n" + format_table(("worker", "drafts", "drafted", "accepted", "mean length", "by position"), drafts)
+        )
     if status.adapters:
         click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
     totals = status.totals
@@ -82,6 +86,13 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> 
         "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
         for row in cells
     )
+
+
+def _draft_row(worker: str, draft: DraftStatus) -> tuple[str | int, ...]:
+    method = draft.method if draft.cache_mode == "none" else f"{draft.method}, {draft.cache_mode}"
+    by_position = " ".join(f"{share:.0%}" for share in draft.acceptance_per_position)
+    rate, length = f"{draft.acceptance_rate:.0%}", f"{draft.mean_acceptance_length:.2f}"
+    return worker, method, draft.drafted_tokens, rate, length, by_position
 
 
 def _show_usage(usage: Usage) -> None:

@@ -91,6 +91,12 @@ engine_flags = together(
     ),
     flag("--block-size", type=click.IntRange(min=1), default=16, help="Tokens in a KV block."),
     flag(
+        "--hash-unit",
+        type=click.IntRange(min=1),
+        help="On a model with recurrent layers, let hits end inside a block, at multiples of this.  "
+        "[default: the block size]",
+    ),
+    flag(
         "--kv-cache-tokens",
         type=click.IntRange(min=1),
         help="The size of each worker's KV cache.  [default: what the device's memory allows]",
@@ -103,6 +109,18 @@ engine_flags = together(
         multiple=True,
         callback=_split_adapters,
         help="Load a PEFT LoRA adapter, for requests whose model is NAME. May be repeated.",
+    ),
+    flag(
+        "--draft",
+        metavar="ngram|MODEL",
+        help="Speculate: from the text so far, or with the EAGLE or EAGLE-3 head at this hub name or folder.",
+    ),
+    flag("--draft-tokens", type=click.IntRange(1, 32), default=3, help="Drafts to verify in a step."),
+    flag(
+        "--draft-cache",
+        type=click.Choice(["lookahead", "drop"]),
+        help="How an EAGLE head's KV is cached: hashes cover the next token, or hits lose a block.  "
+        "[default: lookahead]",
     ),
 )
 

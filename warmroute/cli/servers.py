@@ -147,7 +147,11 @@ def _engine_config(given: dict[str, Any]) -> EngineConfig:
         device=given["device"],
         dtype=given["dtype"],
         block_tokens=given["block_size"],
+        hash_unit_tokens=given["hash_unit"],
         cache_tokens=given["kv_cache_tokens"],
         prefix_caching=not given["no_prefix_caching"],
         adapters=given["adapters"],
+        draft=given["draft"] or "",
+        draft_tokens=given["draft_tokens"],
+        draft_cache=given["draft_cache"] or EngineConfig.draft_cache,
     )

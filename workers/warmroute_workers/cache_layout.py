@@ -73,7 +73,7 @@ def _layer_kinds(model: dict[str, Any], *, has_window: bool) -> list[GroupKind]:
         raise StartError(f"layer_types in config.json must be a list, not {listed!r}")
     if unknown := [name for name in listed if not isinstance(name, str) or name not in _KINDS]:
         raise StartError(f"layer type {unknown[0]!r} is not supported; these are: {', '.join(_KINDS)}")
-    layers = model.get("num_hidden_layers") or model.get("n_layer") or len(listed) or 1
+    layers = _count(model, "num_hidden_layers", _count(model, "n_layer", 1))
     if not listed or model.get("model_type") in ("gpt2", "llama", "mistral", "qwen3_moe"):  # These ignore the list.
         listed = [_implied_layer_type(model, layer, has_window) for layer in range(layers)]
     return [_KINDS[name] for name in listed]
@@ -84,19 +84,26 @@ def _implied_layer_type(model: dict[str, Any], layer: int, has_window: bool) -> 
     asks_for_window = has_window and model.get("use_sliding_window")
     match model.get("model_type"):
         case "qwen3_next":
-            return _LINEAR if (layer + 1) % model.get("full_attention_interval", 4) else _FULL
+            return _LINEAR if (layer + 1) % _count(model, "full_attention_interval", 4) else _FULL
         case "gemma3_text":
-            slides = (layer + 1) % model.get("sliding_window_pattern", 6)
+            slides = (layer + 1) % _count(model, "sliding_window_pattern", 6)
         case "gpt_oss":
             slides = layer % 2 == 0
         case "mistral":
             slides = has_window
         case "qwen2" | "qwen3":
-            slides = asks_for_window and layer >= model.get("max_window_layers", 28)
+            slides = asks_for_window and layer >= _count(model, "max_window_layers", 28, least=0)
         case "qwen2_moe":
-            slides = asks_for_window and layer % 2 == 0 and layer < model.get("max_window_layers", 28)
+            slides = asks_for_window and layer % 2 == 0 and layer < _count(model, "max_window_layers", 28, least=0)
         case "qwen3_moe":
             slides = asks_for_window
         case _:
             slides = False
     return _WINDOW if slides else _FULL
+
+
+def _count(model: dict[str, Any], name: str, default: int, *, least: int = 1) -> int:
+    value = model.get(name, default)
+    if type(value) is not int or value < least:
+        raise StartError(f"{name} in config.json must be an integer from {least} up, not {value!r}")
+    return value

@@ -17,6 +17,7 @@ from warmroute_workers.cache.scheduler import Scheduler
 from warmroute_workers.cache.sequence import Chunk, Sequence, count_tokens
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.job_checks import check_job
+from warmroute_workers.ngram import NgramDrafter
 from warmroute_workers.output import Output
 from warmroute_workers.text import Detokenizer, TextStream
 
@@ -79,6 +80,7 @@ class EngineCore:
         grammars: GrammarCompiler,
         adapters: tuple[Adapter, ...] = (),
         clock: Callable[[], float] = time.perf_counter,
+        ngrams: NgramDrafter | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.cache = scheduler.cache
@@ -90,6 +92,9 @@ class EngineCore:
         self._grammars = grammars
         self._adapter_digests = {"": ""} | {adapter.name: adapter.digest for adapter in adapters}
         self._clock = clock
+        self._ngrams = ngrams
+        self._drafted_tokens = [0] * scheduler.draft_tokens
+        self._accepted_tokens = [0] * scheduler.draft_tokens
         self._jobs: dict[tuple[int, int], _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
         self._outgoing: list[Outgoing] = []
@@ -174,6 +179,8 @@ class EngineCore:
             pinned_tokens=self.cache.as_tokens(self.cache.pool.pinned_pages),
             prefill_tokens_per_second=self._timed_tokens / self._timed_seconds if self._timed_seconds else 0.0,
             preemptions=self.scheduler.preemptions,
+            drafted_tokens=tuple(self._drafted_tokens),
+            accepted_tokens=tuple(self._accepted_tokens),
         )
         loads = {owner: Load(*total) for owner, total in totals.items()}
         return Progress(outgoing, self.cache.take_events(), loads, gauges)
@@ -228,6 +235,8 @@ class EngineCore:
                 errors[job] = error
             # Accepted drafts have KV, unless the output ended before them. The newest token never has.
             self.cache.advance(sequence, max(chunk.end, len(sequence.token_ids) - 1) if tokens else chunk.end)
+            if tokens and self.scheduler.draft_tokens:
+                self._follow_drafts(chunk, len(tokens) - 1)
             if delta:
                 deltas[job].append(delta)
                 if delta.finish_reason:
@@ -237,6 +246,13 @@ class EngineCore:
             self._outgoing.append(Outgoing(job.owner, update, ends_job=not job.unfinished))
         for job, failure in errors.items():
             self._fail(job, failure)
+
+    def _follow_drafts(self, chunk: Chunk, accepted_tokens: int) -> None:
+        for place in range(len(chunk.drafts)):
+            self._drafted_tokens[place] += 1
+            self._accepted_tokens[place] += place < accepted_tokens
+        if self._ngrams:
+            chunk.sequence.draft_ids = self._ngrams.propose(chunk.sequence)
 
     def _retire(self, job: _Job, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

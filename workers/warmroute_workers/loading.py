@@ -11,9 +11,10 @@ from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
 from warmroute_workers.cache_layout import plan_cache
-from warmroute_workers.config import EngineConfig
+from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.core import EngineCore, Runner
 from warmroute_workers.grammar import GrammarCompiler
+from warmroute_workers.ngram import NgramDrafter
 from warmroute_workers.simulated import SimulatedRunner
 from warmroute_workers.text import Detokenizer
 
@@ -59,7 +60,8 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
     adapters = tuple(Adapter(files.name, files.digest) for files in adapter_files)
     scheduler = Scheduler(cache, limits, config.draft_tokens if config.draft else 0)
-    core = EngineCore(scheduler, runner, Detokenizer(tokenizer), grammars, adapters)
+    ngrams = NgramDrafter(config.draft_tokens) if config.draft == NGRAM else None
+    core = EngineCore(scheduler, runner, Detokenizer(tokenizer), grammars, adapters, ngrams=ngrams)
     try:
         core.warm_up()
     except Exception as error:

@@ -27,7 +27,7 @@ class TimeModel:
         for chunk in chunks:
             tokens = chunk.end - chunk.start
             if tokens == 1 and chunk.start >= chunk.sequence.prompt_tokens:
-                seconds += chunk.end * self.decode_context_seconds
+                seconds += chunk.end * self.decode_context_seconds + len(chunk.drafts) * self.prefill_token_seconds
             else:
                 mean_before = (chunk.start + chunk.end - 1) / 2
                 seconds += tokens * (self.prefill_token_seconds + mean_before * self.prefill_pair_seconds)
@@ -54,10 +54,16 @@ class SimulatedRunner:
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
         self._elapse(self._time_model.seconds(chunks))
-        return [[self._next_token(chunk.sequence)] if chunk.draws_token else [] for chunk in chunks]
+        return [self._next_tokens(chunk.sequence, chunk.drafts) if chunk.draws_token else [] for chunk in chunks]
 
-    def _next_token(self, sequence: Sequence) -> int:
+    def _next_tokens(self, sequence: Sequence, drafts: tuple[int, ...]) -> list[int]:
         summed_tokens, checksum = self._checksums.get(sequence) or (0, zlib.crc32(sequence.adapter.encode()))
         checksum = zlib.crc32(pack_ids(sequence.token_ids[summed_tokens:]), checksum)
         self._checksums[sequence] = (len(sequence.token_ids), checksum)
-        return (checksum + (draw_key(sequence) if sequence.sampling.temperature else 0)) % self.vocab_size
+        tokens: list[int] = []
+        while True:
+            noise = draw_key(sequence, len(tokens)) if sequence.sampling.temperature else 0
+            tokens.append((checksum + noise) % self.vocab_size)
+            if len(tokens) > len(drafts) or tokens[-1] != drafts[len(tokens) - 1]:
+                return tokens
+            checksum = zlib.crc32(pack_ids(tokens[-1:]), checksum)

@@ -262,7 +262,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters")
+    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -279,6 +279,9 @@ class WorkerStatus(_message.Message):
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    HIT_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
     address: str
@@ -295,7 +298,28 @@ class WorkerStatus(_message.Message):
     prefill_tokens_per_second: float
     preemptions: int
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    cache_groups: _containers.RepeatedScalarFieldContainer[str]
+    hit_step_tokens: int
+    draft: DraftStatus
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ...) -> None: ...
+
+class DraftStatus(_message.Message):
+    __slots__ = ("method", "cache_mode", "drafted_tokens", "accepted_tokens", "acceptance_rate", "mean_acceptance_length", "acceptance_per_position")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MODE_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTANCE_RATE_FIELD_NUMBER: _ClassVar[int]
+    MEAN_ACCEPTANCE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTANCE_PER_POSITION_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    cache_mode: str
+    drafted_tokens: int
+    accepted_tokens: int
+    acceptance_rate: float
+    mean_acceptance_length: float
+    acceptance_per_position: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, method: _Optional[str] = ..., cache_mode: _Optional[str] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., acceptance_rate: _Optional[float] = ..., mean_acceptance_length: _Optional[float] = ..., acceptance_per_position: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("prompts", "prompt_tokens", "cached_tokens", "predicted_cached_tokens", "mispredictions")

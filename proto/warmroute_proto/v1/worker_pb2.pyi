@@ -176,13 +176,17 @@ class Load(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class Gauges(_message.Message):
-    __slots__ = ("used_tokens", "pinned_tokens", "prefill_tokens_per_second", "preemptions")
+    __slots__ = ("used_tokens", "pinned_tokens", "prefill_tokens_per_second", "preemptions", "drafted_tokens", "accepted_tokens")
     USED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PINNED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     used_tokens: int
     pinned_tokens: int
     prefill_tokens_per_second: float
     preemptions: int
-    def __init__(self, used_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    drafted_tokens: _containers.RepeatedScalarFieldContainer[int]
+    accepted_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, used_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[_Iterable[int]] = ..., accepted_tokens: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -5,6 +5,7 @@ Errors name their field as it stands in a `Chat`.
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -87,6 +88,14 @@ class ChatTemplate:
         except Exception as error:  # Templates refuse by raising, and trip over shapes that they do not expect.
             raise InvalidRequestError(f"messages: the chat template failed: {one_line(error)[:300]}") from None
         return rendered[0][0]
+
+    def generation_prompt(self, chat: Chat, text: str) -> str:
+        """The end of `text`, which `render` gave for `chat`, that opens the answer."""
+        if not chat.add_generation_prompt or chat.continue_final_message:
+            return ""
+        without = self.render(replace(chat, add_generation_prompt=False))
+        # Some templates end such a chat in another way, as with an EOS.
+        return text[bisect_left(range(1, len(without) + 1), True, key=lambda n: not text.startswith(without[:n])) :]
 
     def _shows_calls(self, source: str) -> bool:
         """Tried and not guessed: some templates name past calls, yet drop them in the form that callers send."""

@@ -1,62 +1,17 @@
 """The scheduler, the block manager and the pool, on plain integers."""
 
 import random
-import zlib
 
 import pytest
 
 from tests.support.engines import Driver, make_core
+from tests.workers.cache.integer_runner import IntegerRunner, continuation
 from warmroute_index.events import BlockStored
-from warmroute_proto.jobs import Score
-from warmroute_proto.token_ids import pack_ids
-
-
-class IntegerRunner:
-    """Keeps the whole prefix in each slot, and reads the whole context back as attention would."""
-
-    vocab_size, context_tokens = 2000, 4096
-    capabilities = frozenset({"logprobs"})
-
-    def __init__(self, block_tokens):
-        self.block_tokens = block_tokens
-        self.slots = {}
-        self.steps = []
-
-    def run(self, chunks):
-        self.steps.append([chunk.end - chunk.start for chunk in chunks])
-        for chunk in chunks:
-            for at in range(chunk.start, chunk.end):
-                self.slots[self.slot(chunk, at)] = chunk.sequence.token_ids[: at + 1]
-        for chunk in chunks:
-            if any(self.slots[self.slot(chunk, at)] != chunk.sequence.token_ids[: at + 1] for at in range(chunk.end)):
-                raise AssertionError("a sequence read KV that is not its own")
-        for chunk in chunks:
-            if positions := chunk.scored_positions:
-                assert chunk.start < positions[0], "a score needs logits that the step does not have"
-                chunk.sequence.add_prompt_scores([Score(-position) for position in positions])
-        return [[next_token(chunk.sequence.token_ids)] if chunk.draws_token else [] for chunk in chunks]
-
-    def slot(self, chunk, at):
-        return chunk.sequence.block_tables[0][at // self.block_tokens], at % self.block_tokens
-
-    @property
-    def computed_tokens(self):
-        return sum(map(sum, self.steps))
-
-
-def next_token(token_ids):
-    return 300 + zlib.crc32(pack_ids(token_ids)) % 3
-
-
-def continuation(prompt, tokens):
-    token_ids = list(prompt)
-    for _ in range(tokens):
-        token_ids.append(next_token(token_ids))
-    return token_ids[len(prompt) :]
+from warmroute_index.layout import Layout
 
 
 def engine(block_tokens=16, **settings):
-    runner = IntegerRunner(block_tokens)
+    runner = IntegerRunner(Layout.full_attention(block_tokens))
     return Driver(make_core(runner, block_tokens=block_tokens, **settings)), runner
 
 
