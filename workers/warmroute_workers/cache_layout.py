@@ -81,12 +81,12 @@ def _layer_kinds(model: dict[str, Any], *, has_window: bool) -> list[GroupKind]:
 
 def _implied_layer_type(model: dict[str, Any], layer: int, has_window: bool) -> str:
     """What transformers takes a layer to be where the config has no list, as in many published checkpoints."""
-    asks_for_window = has_window and model.get("use_sliding_window")
+    asks_for_window = has_window and bool(model.get("use_sliding_window"))
     match model.get("model_type"):
         case "qwen3_next":
             return _LINEAR if (layer + 1) % _count(model, "full_attention_interval", 4) else _FULL
         case "gemma3_text":
-            slides = (layer + 1) % _count(model, "sliding_window_pattern", 6)
+            slides = (layer + 1) % _count(model, "sliding_window_pattern", 6) != 0
         case "gpt_oss":
             slides = layer % 2 == 0
         case "mistral":
