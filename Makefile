@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.proto
+# Two files at a time, each on one thread. Most slow tests wait for one process to start.
+PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: help setup demo test test-tools test-gpu lint protos bench
 
@@ -20,7 +22,7 @@ demo: $(READY) ## Watch a real model answer faster from its cache
 	@$(BIN)/warmroute demo
 
 test: $(READY) ## Run the tests that need only Python
-	$(BIN)/python -m pytest --ignore tests/tools
+	$(BIN)/python -m pytest $(PARALLEL) --ignore tests/tools
 
 # The clients that the tests drive get environments of their own, so that their pins do not become ours.
 # lm_eval's `hf` back end borrows our torch and transformers.
@@ -31,7 +33,7 @@ test: $(READY) ## Run the tests that need only Python
 	@touch $@
 
 test-tools: $(READY) .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
-	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest tests/tools --fail-on-skip
+	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest $(PARALLEL) tests/tools --fail-on-skip
 
 test-gpu: $(READY) ## Run the engine's correctness tests on a GPU, without Redis or Ray
 	$(BIN)/python -m pytest tests/workers/engine --device cuda --fail-on-skip
