@@ -29,6 +29,7 @@ _WEIGHT_SAMPLE_BYTES = 256
 _TEXT_DEFAULTS = {
     "gemma3_text": {
         "vocab_size": 262_208,
+        "hidden_size": 2304,
         "max_position_embeddings": 131_072,
         "num_hidden_layers": 26,
         "sliding_window": 4096,
@@ -68,6 +69,10 @@ class Checkpoint:
     @property
     def vocab_size(self) -> int:
         return self._size("vocab_size")
+
+    @property
+    def hidden_size(self) -> int:
+        return self._size("hidden_size", "n_embd")
 
     @property
     def context_tokens(self) -> int:

@@ -85,7 +85,7 @@ def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", **set
     if model_type != "gpt2":
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 2}
     tokens = {"vocab_size": TOY_VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": TOY_EOS}
-    config = transformers.AutoConfig.for_model(model_type, **{**sizes, **tokens, **settings}, initializer_range=0.15)
+    config = transformers.AutoConfig.for_model(model_type, **{"initializer_range": 0.15, **sizes, **tokens, **settings})
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():

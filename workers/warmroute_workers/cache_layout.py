@@ -24,7 +24,7 @@ class CachePlan:
 
 def plan_cache(checkpoint: Checkpoint, config: EngineConfig) -> CachePlan:
     """Raises StartError."""
-    model = checkpoint.config.get("text_config") or checkpoint.config
+    model = checkpoint.text_config
     window = model.get("sliding_window", 128 if model.get("model_type") == "gpt_oss" else 4096)  # As in transformers.
     kinds = _layer_kinds(model, has_window=bool(window))
     if GroupKind.SLIDING_WINDOW in kinds and (type(window) is not int or window < 2):
@@ -83,7 +83,7 @@ def _implied_layer_type(model: dict[str, Any], layer: int, has_window: bool) -> 
     """What transformers takes a layer to be where the config has no list, as in many published checkpoints."""
     asks_for_window = has_window and bool(model.get("use_sliding_window"))
     match model.get("model_type"):
-        case "qwen3_next":
+        case "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
             return _LINEAR if (layer + 1) % _count(model, "full_attention_interval", 4) else _FULL
         case "gemma3_text":
             slides = (layer + 1) % _count(model, "sliding_window_pattern", 6) != 0

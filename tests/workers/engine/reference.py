@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+from tests.support.engines import Driver, make_core
 from warmroute_proto.checkpoint import Checkpoint
+from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache_layout import plan_cache
 from warmroute_workers.engine.runner import TorchRunner
 
@@ -36,6 +38,13 @@ class Reference:
     def logits(self, token_ids):
         return self.model(torch.tensor([token_ids], device=self.model.device)).logits[0].float()
 
+    def assert_greedy(self, prompt, result, tokens):
+        """`result` must have been asked for two logprobs."""
+        assert result.error is None
+        assert len(result.token_ids) == len(result.scores[0]) == tokens
+        assert result.token_ids == self.logits(prompt + result.token_ids)[len(prompt) - 1 : -1].argmax(dim=-1).tolist()
+        self.assert_scores(result.scores[0], prompt + result.token_ids, 2)
+
     def assert_scores(self, scores, token_ids, top_count):
         """`scores` must be those of the last tokens of `token_ids`."""
         first = len(token_ids) - len(scores)
@@ -51,3 +60,22 @@ class Reference:
 def load_runner(config):
     checkpoint = Checkpoint.open(config.model, weights=True)
     return TorchRunner(checkpoint, config, plan_cache(checkpoint, config))
+
+
+class Rig:
+    """A loaded model, for as many empty caches as a test wants."""
+
+    def __init__(self, config):
+        self.config, self.runner = config, load_runner(config)
+        self.layout = plan_cache(Checkpoint.open(config.model), config).layout
+
+    def driver(self, cache_tokens=None, step_tokens=512):
+        """Its memory is all NaN, which shows any read of what the sequence has not written."""
+        self.runner._pages.memory.view(torch.int16).fill_(-1)
+        budget = Budget.for_tokens(
+            self.layout, self.runner.budget.block_pages, cache_tokens or self.config.cache_tokens
+        )
+        drafts = self.config.draft_tokens if self.config.draft else 0
+        return Driver(
+            make_core(self.runner, layout=self.layout, budget=budget, step_tokens=step_tokens, draft_tokens=drafts)
+        )

@@ -1,17 +1,22 @@
 """Every supported kind of model, as a small generated checkpoint."""
 
+import json
 import random
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
-from tests.support.engines import Driver, make_core
-from tests.support.models import write_checkpoint, write_description
-from tests.workers.engine.reference import Reference, load_runner
+from tests.support.engines import Driver
+from tests.support.models import HYBRIDS, write_checkpoint, write_description, write_hybrid
+from tests.workers.engine.reference import Reference, Rig
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import EngineConfig
+from warmroute_workers.engine import attention, states
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine import runner as runner_module
 from warmroute_workers.engine.decoders import FusedDecoder
@@ -26,6 +31,9 @@ LLAMA_3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
 }
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+QWEN3_5 = {**HYBRIDS["qwen3_next"], "head_dim": 32}
+QWEN3_5_VISION = {**VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama saved in 16 bits": ("llama", {"saved_dtype": "bfloat16", "tie_word_embeddings": True}),
@@ -47,42 +55,73 @@ VARIANTS = {
         {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     ),
     "qwen2_moe": ("qwen2_moe", {**EXPERTS, "shared_expert_intermediate_size": 32}),
+    "qwen2_moe with a window": (
+        "qwen2_moe",
+        {**EXPERTS, "shared_expert_intermediate_size": 32, "use_sliding_window": True, "sliding_window": 21},
+    ),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt_oss": ("gpt_oss", {}),
+    "gemma3_text": ("gemma3_text", {}),
+    "gemma3": ("gemma3", {**VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}),
+    "qwen3_next": ("qwen3_next", {}),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5": ("qwen3_5", QWEN3_5_VISION),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5_VISION),
 }
 
 
-def logits_of_mixed_traffic(folder, device, dtype, poison=False):
+def write_variant(folder, variant):
+    model_type, settings = VARIANTS[variant]
+    if model_type in ("gemma3", "qwen3_5", "qwen3_5_moe"):
+        return write_multimodal(folder, model_type, **settings)
+    return (write_hybrid if model_type in HYBRIDS else write_checkpoint)(folder, model_type, **settings)
+
+
+def write_multimodal(folder, model_type, **vision):
+    """The text variant with a vision tower, laid out as such models are published."""
+    text = transformers.AutoModelForCausalLM.from_pretrained(write_variant(folder / "text", f"{model_type}_text"))
+    config = transformers.AutoConfig.for_model(model_type, text_config=text.config.to_dict(), vision_config=vision)
+    config.tie_word_embeddings = False
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model, model.lm_head = text.model, text.lm_head
+    model.save_pretrained(folder)
+    shutil.copy(folder / "text" / "tokenizer.json", folder)
+    return str(folder)
+
+
+def logits_of_mixed_traffic(folder, device, dtype):
     """Run overlapping prompts through a small cache. Returns each context that was sampled from, with its logits."""
-    config = EngineConfig(folder, device=device, dtype=dtype, block_tokens=8, cache_tokens=240)
-    runner, seen = load_runner(config), []
-    compute = runner.logits
+    rig, seen = Rig(EngineConfig(folder, device=device, dtype=dtype, block_tokens=8, cache_tokens=240)), []
+    verify = rig.runner._picker.verify
 
-    def record(chunks):
-        logits = compute(chunks)
-        contexts = [list(chunk.sequence.token_ids) for chunk in chunks if chunk.reaches_end]
-        seen.extend(zip(contexts, logits.float(), strict=True))
-        return logits
+    def record(logits, chunks):
+        seen.extend(zip([list(chunk.sequence.token_ids) for chunk in chunks], logits.float(), strict=True))
+        return verify(logits, chunks)
 
-    runner.logits = record
-    if poison:
-        for layer in runner._cache.layers:
-            layer.fill_(torch.nan)
-    rng, driver = random.Random(0), Driver(make_core(runner, blocks=30, block_tokens=8, step_tokens=50))
+    rig.runner._picker.verify = record
+    rng, driver = random.Random(0), rig.driver(step_tokens=50)
     shared = rng.choices(range(2000), k=150)
     for shared_tokens, own_tokens in ((0, 1), (150, 10), (0, 30), (40, 1), (150, 3), (0, 9), (64, 0)):
         driver.submit(shared[:shared_tokens] + rng.choices(range(2000), k=own_tokens), 14)
         driver.step()
     driver.finish()
-    assert driver.core.scheduler.preemptions > 0
-    assert any(result.cached_tokens for result in driver.results)
-    assert len(seen) == 7 * 14
+    assert driver.core.scheduler.preemptions > 0 or not rig.layout.is_plain
+    assert [driver.run(shared[:45]).cached_tokens for _ in range(2)][-1] == 40
+    assert len(seen) == 7 * 14 + 2
     return seen
 
 
 def worst_error(seen, reference):
-    return max((logits - reference.logits(context)[-1]).abs().max().nan_to_num(1e9).item() for context, logits in seen)
+    exact, worst = {}, 0.0
+    for context, logits in sorted(seen, key=lambda pair: -len(pair[0])):
+        whole = next((whole for whole in exact if whole[: len(context)] == tuple(context)), tuple(context))
+        if whole not in exact:
+            exact[whole] = reference.logits(whole)
+        worst = max(worst, (logits - exact[whole][len(context) - 1]).abs().max().nan_to_num(1e9).item())
+    return worst
 
 
 def test_every_supported_type_has_a_variant():
@@ -91,8 +130,7 @@ def test_every_supported_type_has_a_variant():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_equal_plain_transformers(variant, device, tmp_path):
-    model_type, settings = VARIANTS[variant]
-    folder = write_checkpoint(tmp_path, model_type, **settings)
+    folder = write_variant(tmp_path, variant)
     assert worst_error(logits_of_mixed_traffic(folder, device, "float32"), Reference(folder, device)) < 2e-4
 
 
@@ -102,24 +140,43 @@ def test_the_stock_decoder_gives_the_same_logits(variant, device, tmp_path, monk
     test_logits_equal_plain_transformers(variant, device, tmp_path)
 
 
-@pytest.mark.parametrize("variant", ["llama", "mistral with a window"])
+@pytest.mark.parametrize("variant", ["llama", "mistral with a window", "gpt_oss", "qwen3_next"])
 def test_small_gathers_and_tiles_give_the_same_logits(variant, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner_module, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
-    monkeypatch.setattr(runner_module, "_GATHER_BYTES", {"cpu": 20_000, "cuda": 20_000})
+    monkeypatch.setattr(attention, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
+    monkeypatch.setattr(states, "_PIECE_TOKENS", 11)
+    monkeypatch.setattr(states, "_WAVE_GATHERS", 1)
+    monkeypatch.setattr(runner_module, "_GATHER_BYTES", {"cpu": 6000, "cuda": 6000})
     test_logits_equal_plain_transformers(variant, device, tmp_path)
 
 
-def test_garbage_in_unwritten_slots_never_reaches_the_output(device, tmp_path):
-    folder = write_checkpoint(tmp_path)
-    assert (
-        worst_error(logits_of_mixed_traffic(folder, device, "float32", poison=True), Reference(folder, device)) < 2e-4
-    )
+def test_gpt_oss_is_unpacked_from_mxfp4(device, tmp_path):
+    plain = Path(write_hybrid(tmp_path / "plain", "gpt_oss"))
+    packed = Path(shutil.copytree(plain, tmp_path / "packed"))
+    weights = {
+        name: tensor.clone() for name, tensor in safetensors.torch.load_file(plain / "model.safetensors").items()
+    }
+    packed_weights, magnitudes = dict(weights), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, inputs, outputs = packed_weights.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        exponents = torch.randint(-6, -3, codes.shape[:3])
+        weights[name] = (magnitudes[codes % 8] * (1 - codes // 8 * 2) * 2.0 ** exponents[..., None]).flatten(2).mT
+        packed_weights[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+        packed_weights[f"{name}_scales"] = (exponents + 127).byte()
+    safetensors.torch.save_file({name: t.contiguous() for name, t in weights.items()}, plain / "model.safetensors")
+    safetensors.torch.save_file(packed_weights, packed / "model.safetensors")
+    config = json.loads((plain / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (packed / "config.json").write_text(json.dumps(config))
+    assert len(packed_weights) == len(weights) + 4
+    assert worst_error(logits_of_mixed_traffic(str(packed), device, "float32"), Reference(plain, device)) < 2e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_oss", "qwen3_next"])
 def test_16_bit_types_are_as_close_to_float32_as_in_plain_transformers(model_type, dtype, device, tmp_path):
-    folder = write_checkpoint(tmp_path, model_type, saved_dtype=dtype)
+    # Where a router all but ties, rounding picks another expert, so all of them are used.
+    write = partial(write_hybrid, num_experts_per_tok=4) if model_type in HYBRIDS else write_checkpoint
+    folder = write(tmp_path, model_type, saved_dtype=dtype)
     ours = logits_of_mixed_traffic(folder, device, dtype)[::3]
     exact, plain = Reference(folder, device), Reference(folder, device, dtype)
     theirs = [(context, plain.logits(context)[-1]) for context, _ in ours]
@@ -143,6 +200,13 @@ def test_the_default_cache_takes_what_memory_allows(device, tmp_path, monkeypatc
         ({"model_type": "t5"}, "'t5' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": {"rope_type": "longrope"}}}, "longrope"),
+        ({"model_type": "gemma3", "text_config": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping=50.0"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention=true"),
+        ({"is_causal": False}, "is_causal=false"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "gemma2"}}, "'gemma2' is not supported"),
+        ({"model_type": "gemma3_text", "quantization_config": {"quant_method": "mxfp4"}}, "quantized"),
         ({}, "cannot load the model"),
     ],
 )

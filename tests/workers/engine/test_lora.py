@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from tests.support.engines import Driver
-from tests.support.models import write_adapter, write_checkpoint
+from tests.support.models import HYBRIDS, write_adapter, write_checkpoint
 from tests.workers.engine.reference import Reference
 from warmroute_proto.errors import StartError
 from warmroute_workers.adapters import SETTINGS_FILE, WEIGHTS_FILE
@@ -25,6 +25,13 @@ VARIANTS = {
     "qwen3": ({"tie_word_embeddings": True}, {}, {"target_modules": ["k_proj", "lm_head"]}),
     "gpt2": ({}, {}, {"target_modules": ["c_attn"], "layers_to_transform": [1]}),
     "qwen3_moe": (EXPERTS, {"target_modules": ["q_proj", "o_proj"]}, {"target_modules": ["v_proj"]}),
+    "gpt_oss": (HYBRIDS["gpt_oss"], {"target_modules": ["q_proj", "o_proj"]}, {"target_modules": ["v_proj"]}),
+    "gemma3_text": (HYBRIDS["gemma3_text"], {}, {"target_modules": ["k_proj", "down_proj"]}),
+    "qwen3_next": (
+        HYBRIDS["qwen3_next"],
+        {"target_modules": ["in_proj_qkvz", "out_proj", "q_proj"]},
+        {"target_modules": ["in_proj_ba", "shared_expert_gate"]},
+    ),
 }
 
 
@@ -52,7 +59,8 @@ def test_output_equals_pefts_alone_and_in_a_batch_with_other_adapters(model_type
     batch = [("a", 20), ("", 40), ("b", 1), ("a", 39), ("b", 33)]
     results = [driver.submit(PROMPT, TOKENS, adapter=name, score_from=at, logprobs=2) for name, at in batch]
     driver.step()
-    assert [result.cached_tokens for result in results] == [16, 32, 0, 32, 32]
+    # A hybrid keeps no window or state at 16 tokens, where no prompt has ended or parted.
+    assert [result.cached_tokens for result in results] == [0 if model_type in HYBRIDS else 16, 32, 0, 32, 32]
     driver.finish()
     for (name, _), result in zip(batch, results, strict=True):
         assert result.token_ids == references[name].greedy(PROMPT, TOKENS)

@@ -1,31 +1,60 @@
-"""Two ways from a step's token ids to its last hidden states, both over the paged cache."""
+"""Two ways from a step's token ids to its hidden states, both over the paged cache.
 
-from typing import Any, Protocol
+A *tap* is the number of a layer whose input a draft head reads. One past the last layer is that layer's output.
+"""
 
-import torch
+from typing import Any, NamedTuple, Protocol
+
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
 
 from warmroute_workers.engine.attention import PagedStep
+from warmroute_workers.engine.delta_net import PagedDeltaNet
+from warmroute_workers.engine.fused import Attention, Mlp, Norm, Rotation
 from warmroute_workers.engine.linear import MakeLinear, replace_linears
+from warmroute_workers.engine.states import StateStep
+
+
+class Hidden(NamedTuple):
+    """Each is [token, hidden]."""
+
+    last: Tensor
+    tapped: list[Tensor]
+    """In the order of the layers."""
 
 
 class Decoder(Protocol):
-    def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep) -> Tensor:
-        """Takes [token] and returns [token, hidden]."""
+    state_floats: int
+    """The size of a recurrent layer's state, if the model has such layers."""
+
+    def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep, states: StateStep) -> Hidden:
+        """Takes [token]."""
 
 
 class StockDecoder:
     """Transformers' own forward pass. It fits any model whose attention goes through `AttentionInterface`."""
 
-    def __init__(self, body: nn.Module, make_linear: MakeLinear) -> None:
+    def __init__(self, body: Any, make_linear: MakeLinear, taps: tuple[int, ...]) -> None:
+        layers, last_norm = (body.h, body.ln_f) if hasattr(body, "ln_f") else (body.layers, body.norm)
+        self.state_floats = 0
+        for layer in layers:
+            if hasattr(layer, "linear_attn"):
+                layer.linear_attn = PagedDeltaNet(layer.linear_attn, make_linear)
+                self.state_floats = layer.linear_attn.state_floats
         replace_linears(body, make_linear)
         self._body = body
+        self._tapped: list[Tensor] = []
+        for tap in taps:
+            [*layers, last_norm][tap].register_forward_pre_hook(self._tap)
 
-    def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep) -> Tensor:
-        output = self._body(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, paged_step=step)
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+    def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep, states: StateStep) -> Hidden:
+        self._tapped = []
+        output = self._body(
+            input_ids=token_ids[None], position_ids=positions[None], use_cache=False, paged_step=step, state_step=states
+        )
+        return Hidden(output.last_hidden_state[0], self._tapped)
+
+    def _tap(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._tapped.append(inputs[0][0])
 
 
 class FusedDecoder:
@@ -36,65 +65,46 @@ class FusedDecoder:
     """
 
     MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+    state_floats = 0
 
-    def __init__(self, body: Any, make_linear: MakeLinear) -> None:
-        self._embed, self._rotary, self._norm = body.embed_tokens, body.rotary_emb, _Norm(body.norm)
+    def __init__(self, body: Any, make_linear: MakeLinear, taps: tuple[int, ...]) -> None:
+        self._embed, self._rotary, self._norm = body.embed_tokens, body.rotary_emb, _norm(body.norm)
+        self._taps = taps
         self._layers = []
         while len(body.layers):  # One at a time, so that no more than one layer's weights exist twice.
-            self._layers.append(_FusedLayer(body.layers.pop(0), body.config, make_linear))
+            self._layers.append(_fuse(body.layers.pop(0), body.config, make_linear))
 
-    def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep) -> Tensor:
-        hidden = self._embed(token_ids)
-        cos, sin = (table[0, :, None] for table in self._rotary(hidden, positions[None]))
-        sin[..., : sin.shape[-1] // 2].neg_()  # With this sign in the table, rotating is a roll.
-        for layer in self._layers:
-            layer.update(hidden, cos, sin, step)
-        return self._norm(hidden)
-
-
-class _Norm:
-    def __init__(self, norm: Any) -> None:
-        self._weight, self._epsilon = norm.weight.data, norm.variance_epsilon
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return rms_norm(rows, rows.shape[-1:], self._weight, self._epsilon)
+    def __call__(self, token_ids: Tensor, positions: Tensor, step: PagedStep, states: StateStep) -> Hidden:
+        hidden, tapped = self._embed(token_ids), []
+        rotation = Rotation.at(positions, self._rotary, hidden)
+        for number, (norm, attention, mlp) in enumerate(self._layers):
+            if number in self._taps:
+                tapped.append(hidden.clone())
+            hidden += attention(norm(hidden), rotation, step)
+            hidden += mlp(hidden)
+        if len(self._layers) in self._taps:
+            tapped.append(hidden)
+        return Hidden(self._norm(hidden), tapped)
 
 
-class _FusedLayer:
-    def __init__(self, layer: Any, config: Any, make_linear: MakeLinear) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self._number, self._scale, self._head_dimensions = (
-            attention.layer_idx,
-            attention.scaling,
-            attention.head_dim,
-        )
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
-        # Qwen has a window for each layer and Mistral one for all. Llama ignores the setting.
-        shared_window = config.sliding_window if config.model_type == "mistral" else None
-        self._window = getattr(attention, "sliding_window", shared_window)
-        self._head_norms = (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
-        self._attention_norm, self._mlp_norm = (
-            _Norm(layer.input_layernorm),
-            _Norm(layer.post_attention_layernorm),
-        )
-        self._query_key_value = make_linear(attention.q_proj, attention.k_proj, attention.v_proj).forward
-        self._attention_out = make_linear(attention.o_proj).forward
-        self._gate_up = make_linear(mlp.gate_proj, mlp.up_proj).forward
-        self._down = make_linear(mlp.down_proj).forward
-        self._activation = nn.SiLU(inplace=True).forward if config.hidden_act == "silu" else mlp.act_fn
+def _norm(norm: Any) -> Norm:
+    return Norm(norm.weight.data, norm.variance_epsilon)
 
-    def update(self, hidden: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> None:
-        """Add this layer's attention and MLP to `hidden`, in place."""
-        heads = self._query_key_value(self._attention_norm(hidden)).unflatten(1, (-1, self._head_dimensions))
-        query_key = heads[:, : self._heads + self._kv_heads]
-        if self._head_norms:
-            for part, norm in zip(query_key.tensor_split([self._heads], dim=1), self._head_norms, strict=True):
-                part.copy_(norm(part))
-        rolled = torch.roll(query_key, self._head_dimensions // 2, dims=-1)
-        query_key.mul_(cos).addcmul_(rolled, sin)
-        query, key_value = heads.tensor_split([self._heads], dim=1)
-        attended = step.attend(self._number, query, key_value.unflatten(1, (2, -1)), self._scale, self._window)
-        hidden += self._attention_out(attended.flatten(1))
 
-        gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, dim=1)
-        hidden += self._down(self._activation(gate) * up)
+def _fuse(layer: Any, config: Any, make_linear: MakeLinear) -> tuple[Norm, Attention, Mlp]:
+    own, mlp = layer.self_attn, layer.mlp
+    # Qwen has a window for each layer and Mistral one for all. Llama ignores the setting.
+    shared_window = config.sliding_window if config.model_type == "mistral" else None
+    attention = Attention(
+        own.layer_idx,
+        query_key_value=make_linear(own.q_proj, own.k_proj, own.v_proj).forward,
+        out=make_linear(own.o_proj).forward,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dimensions=own.head_dim,
+        window=getattr(own, "sliding_window", shared_window),
+        head_norms=(_norm(own.q_norm), _norm(own.k_norm)) if hasattr(own, "q_norm") else (),
+    )
+    gate_up, down = make_linear(mlp.gate_proj, mlp.up_proj).forward, make_linear(mlp.down_proj).forward
+    feed_forward = Mlp(_norm(layer.post_attention_layernorm), gate_up, down, config.hidden_act)
+    return _norm(layer.input_layernorm), attention, feed_forward

@@ -37,7 +37,10 @@ def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> tor
         return torch.float32  # Most CPUs only emulate the 16-bit types, several times more slowly.
     saved = _DTYPES.get(str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), torch.float32)
     lacks_bfloat16 = torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if saved is torch.bfloat16 and lacks_bfloat16 else saved
+    if saved is not torch.bfloat16 or not lacks_bfloat16:
+        return saved
+    # Gemma 3's activations leave the range of float16.
+    return torch.float32 if checkpoint.text_config.get("model_type") == "gemma3_text" else torch.float16
 
 
 def default_cache_bytes(device: torch.device, share: float, step_bytes: int) -> int:

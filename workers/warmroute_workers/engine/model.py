@@ -1,12 +1,14 @@
 """Loads a transformers model with paged attention in place of its own."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from transformers.utils.quantization_config import Mxfp4Config
 
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError, one_line
@@ -15,8 +17,13 @@ from warmroute_workers.engine.attention import paged_attention
 from warmroute_workers.engine.decoders import Decoder, FusedDecoder, StockDecoder
 from warmroute_workers.engine.lora import Lora
 from warmroute_workers.engine.lora_weights import load_lora
+from warmroute_workers.engine.pages import KvShape
 
-SUPPORTED_MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+SUPPORTED_MODEL_TYPES = (
+    *("gemma3", "gemma3_text", "gpt2", "gpt_oss", "llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
+_UNSUPPORTED_SETTINGS = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _ATTENTION_NAME = "warmroute"
 
 
@@ -25,21 +32,24 @@ class Model:
     decoder: Decoder
     head: nn.Module
     """From hidden states to logits."""
+    embeddings: Tensor
     lora: Lora
-    layers: int
-    kv_heads: int
-    head_dimensions: int
+    kv_shape: KvShape
     widest_activation: int
 
 
 def load_model(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, adapters: Iterable[AdapterFiles]
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    adapters: Iterable[AdapterFiles],
+    taps: tuple[int, ...] = (),
 ) -> Model:
-    """Raises StartError."""
-    _check_supported(checkpoint)
+    """Call `check_supported` first. Of a multimodal checkpoint only the language model is kept. Raises StartError."""
     transformers.AttentionInterface.register(_ATTENTION_NAME, paged_attention)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
+    unpacking = {"quantization_config": Mxfp4Config(dequantize=True)} if _is_mxfp4(checkpoint) else {}
     try:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
@@ -47,33 +57,52 @@ def load_model(
             attn_implementation=_ATTENTION_NAME,
             use_safetensors=True,
             output_loading_info=True,
+            **unpacking,
         )
         model, loading = loaded
-        model.requires_grad_(False).eval().to(device)
+        body = getattr(model.base_model, "language_model", model.base_model)
+        nn.ModuleList([body, model.get_output_embeddings()]).requires_grad_(False).eval().to(device)
     except Exception as error:  # Damaged files and full memory come as many types.
         raise StartError(f"cannot load the model in {checkpoint.folder}: {one_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with random numbers.
         raise StartError(f"the model in {checkpoint.folder} lacks {len(missing)} weights, such as {missing[0]}")
     lora = Lora({files.digest: load_lora(files, model) for files in adapters}, device)
-    config = model.config
+    config = body.config
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_dimensions = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     decoder = FusedDecoder if config.model_type in FusedDecoder.MODEL_TYPES else StockDecoder
     return Model(
-        decoder=decoder(model.base_model, lora.make_linear),
+        decoder=decoder(body, lora.make_linear, taps),
         head=lora.make_linear(model.get_output_embeddings()),
+        embeddings=body.get_input_embeddings().weight.data,
         lora=lora,
-        layers=config.num_hidden_layers,
-        kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-        head_dimensions=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        kv_shape=(2, kv_heads, head_dimensions),
         widest_activation=max(getattr(config, "intermediate_size", 0), 4 * config.hidden_size),
     )
 
 
-def _check_supported(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    if (kind := config.get("model_type")) not in SUPPORTED_MODEL_TYPES:
-        raise StartError(f"model type {kind!r} is not supported; these are: {', '.join(SUPPORTED_MODEL_TYPES)}")
-    if config.get("quantization_config"):
-        raise StartError("quantized models are not supported: config.json has a quantization_config")
+def check_supported(checkpoint: Checkpoint) -> None:
+    """Raises StartError."""
+    config = checkpoint.text_config
+    for kind in (checkpoint.config.get("model_type"), config.get("model_type")):
+        if kind not in SUPPORTED_MODEL_TYPES:
+            raise StartError(f"model type {kind!r} is not supported; these are: {', '.join(SUPPORTED_MODEL_TYPES)}")
+    if (checkpoint.config | config).get("quantization_config") and not _is_mxfp4(checkpoint):
+        raise StartError("quantized models are not supported, but for gpt-oss in MXFP4: see quantization_config")
+    for setting in _UNSUPPORTED_SETTINGS:
+        if config.get(setting):
+            raise StartError(f"{setting}={json.dumps(config[setting])} in config.json is not supported")
+    if config.get("is_causal") is False:
+        raise StartError("is_causal=false in config.json is not supported")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if "longrope" in (rope.get("rope_type"), rope.get("type")):
-        raise StartError("rope type 'longrope' is not supported: it changes a prefix's KV as the sequence grows")
+    for each in (rope, *rope.values()):  # Gemma 3 has settings for each kind of layer.
+        if isinstance(each, dict) and "longrope" in (each.get("rope_type"), each.get("type")):
+            raise StartError("rope type 'longrope' is not supported: it changes a prefix's KV as the sequence grows")
+
+
+def _is_mxfp4(checkpoint: Checkpoint) -> bool:
+    """The form in which gpt-oss is published. Its experts are unpacked on loading, which loses nothing."""
+    match checkpoint.config:
+        case {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}:
+            return True
+    return False

@@ -5,6 +5,8 @@ worker. A step touches only the logits of tokens that are biased or have occurre
 """
 
 from array import array
+from copy import copy
+from typing import Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,9 +27,13 @@ class Penalties:
     def __init__(self) -> None:
         self._tallies: WeakKeyDictionary[Sequence, _Tally] = WeakKeyDictionary()
 
-    def apply(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        """`logits` has one row for each sequence, and is left as it is."""
-        tallies = {row: self._tally(sequence) for row, sequence in enumerate(sequences) if _has_any(sequence.sampling)}
+    def apply(self, logits: Tensor, sequences: list[Sequence], pending: list[list[int]]) -> Tensor:
+        """`logits` has one row for each sequence, and is left as it is. `pending` tokens count for this call only."""
+        tallies = {
+            row: self._tally(sequence).followed_by(pending[row])
+            for row, sequence in enumerate(sequences)
+            if _has_any(sequence.sampling)
+        }
         if not tallies:
             return logits
         places = np.concatenate([np.asarray(tally.token_ids) + row * logits.shape[1] for row, tally in tallies.items()])
@@ -66,12 +72,24 @@ class _Tally:
                 self._set(token, _DIVISOR, sampling.repetition_penalty)
 
     def count_output(self, token_ids: list[int]) -> None:
+        self._count(token_ids[self._counted_tokens :])
+        self._counted_tokens = len(token_ids)
+
+    def followed_by(self, tokens: list[int]) -> Self:
+        if not tokens:
+            return self
+        other = copy(self)
+        other.token_ids, other.terms = copy(self.token_ids), copy(self.terms)
+        other._first_terms, other._output_counts = copy(self._first_terms), copy(self._output_counts)
+        other._count(tokens)
+        return other
+
+    def _count(self, tokens: list[int]) -> None:
         sampling = self._sampling
-        for token in token_ids[self._counted_tokens :]:
+        for token in tokens:
             count = self._output_counts[token] = self._output_counts.get(token, 0) + 1
             self._set(token, _DIVISOR, sampling.repetition_penalty)
             self._set(token, _DEDUCTION, sampling.presence_penalty + count * sampling.frequency_penalty)
-        self._counted_tokens = len(token_ids)
 
     def _set(self, token: int, term: int, value: float) -> None:
         if token not in self._first_terms:

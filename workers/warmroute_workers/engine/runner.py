@@ -5,30 +5,33 @@ from itertools import accumulate
 
 import torch
 
+from warmroute_index.layout import Layout
 from warmroute_index.members import Capability
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_workers.adapters import AdapterFiles
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.scheduler import StepLimits
-from warmroute_workers.cache.sequence import Chunk, Sequence
+from warmroute_workers.cache.sequence import Chunk
 from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
-from warmroute_workers.engine.attention import KvCache, PagedStep
+from warmroute_workers.engine.attention import PagedStep, Span
+from warmroute_workers.engine.decoders import Hidden
+from warmroute_workers.engine.eagle.drafter import Drafter
+from warmroute_workers.engine.eagle.files import open_head
+from warmroute_workers.engine.eagle.head import load_head
 from warmroute_workers.engine.logprobs import score
-from warmroute_workers.engine.model import load_model
-from warmroute_workers.engine.penalties import Penalties
-from warmroute_workers.engine.sampler import sample
+from warmroute_workers.engine.model import check_supported, load_model
+from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
+from warmroute_workers.engine.picker import Picker
+from warmroute_workers.engine.states import StateStep
 
 # A long step stalls every stream on the worker, and a CPU is at full speed well before 512 tokens.
 _LIMITS = {"cpu": StepLimits(tokens=512, sequences=64), "cuda": StepLimits(tokens=2048, sequences=256)}
 
 # A CPU should attend to gathered KV while it is still in the processor's cache. A GPU wants few, large calls.
 _GATHER_BYTES = {"cpu": 4 * 2**20, "cuda": 512 * 2**20}
-
-# The kernel computes what a mask hides too, so short tiles of queries waste less.
-_TILE_TOKENS = {"cpu": 256, "cuda": 2048}
 
 
 class TorchRunner:
@@ -44,46 +47,60 @@ class TorchRunner:
         # Some GPUs prefer cuDNN's attention, which compiles again for each context length, so at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.limits = _LIMITS[self.device.type]
-        self._dtype = devices.choose_dtype(config.dtype, self.device, checkpoint)
-        self._model = load_model(checkpoint, self.device, self._dtype, adapters)
-        self._penalties = Penalties()
+        check_supported(checkpoint)
         self.vocab_size = checkpoint.vocab_size
         self.context_tokens = checkpoint.context_tokens
 
-        slot_shape = (2, self._model.kv_heads, self._model.head_dimensions)
-        self._slot_bytes = torch.Size(slot_shape).numel() * self._dtype.itemsize
-        self.budget = Budget(self._count_blocks(config), (1,) * len(plan.layout.groups))
-        shape = (self._model.layers, self.budget.total_pages * config.block_tokens, *slot_shape)
-        storage = devices.allocate(shape, self._dtype, self.device)
-        gather_slots = max(1, _GATHER_BYTES[self.device.type] // self._slot_bytes)
-        self._cache = KvCache(storage, config.block_tokens, gather_slots, _TILE_TOKENS[self.device.type])
+        # A head that does not fit should not wait for the model to load.
+        layers, dtype = len(plan.layer_groups), devices.choose_dtype(config.dtype, self.device, checkpoint)
+        head_files = open_head(config.draft, checkpoint, layers) if config.has_draft_head else None
+        model = self._model = load_model(
+            checkpoint, self.device, dtype, adapters, head_files.taps if head_files else ()
+        )
+        head = load_head(head_files, model, layers) if head_files else None
+        self._picker = Picker()
 
-    def run(self, chunks: list[Chunk]) -> list[list[int]]:
-        drawing = [chunk.sequence for chunk in chunks if chunk.draws_token]
-        with torch.inference_mode():
-            logits = self.logits(chunks)
-            tokens = iter(self._draw(logits, drawing) if drawing else [])
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # A step that samples nothing would be timed as instant.
-        return [[next(tokens)] if chunk.draws_token else [] for chunk in chunks]
+        sizes = LayerSizes(model.kv_shape, model.decoder.state_floats, head.kv_shapes if head else ())
+        geometry = Geometry(plan, sizes, dtype)
+        self.budget = self._budget(config, plan.layout, geometry)
+        self._pages = Pages(geometry, self.budget.total_pages, self.device, _GATHER_BYTES[self.device.type])
+        self._drafter = head and Drafter(head, self._pages, model.lora, plan.layout.draft_mode, config.draft_tokens)
 
     @torch.inference_mode()
-    def logits(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Write the chunks' KV, score their prompts, and return a row for each chunk that draws a token."""
-        token_ids = [token for chunk in chunks for token in chunk.sequence.token_ids[chunk.start : chunk.end]]
-        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
+    def run(self, chunks: list[Chunk]) -> list[list[int]]:
+        for chunk in chunks:
+            for source, target in chunk.copies:
+                self._pages.copy(source, target)
+        states = StateStep(self._pages, chunks)
+        hidden = self._forward(chunks, states)
+        outputs = self._read_out(chunks, hidden.last)
+        states.settle([chunk.end + len(output[1:]) for chunk, output in zip(chunks, outputs, strict=True)])
+        if self._drafter:
+            self._drafter.follow(chunks, hidden, outputs)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # A step that samples nothing would be timed as instant.
+        return outputs
+
+    def _forward(self, chunks: list[Chunk], states: StateStep) -> Hidden:
+        token_ids = [token for c in chunks for token in (*c.sequence.token_ids[c.start : c.end], *c.drafts)]
+        spans = [Span(chunk.sequence.block_tables, chunk.start, chunk.start + chunk.tokens) for chunk in chunks]
+        positions = [position for span in spans for position in range(span.start, span.end)]
         inputs = torch.tensor([token_ids, positions], device=self.device)
-        self._model.lora.assign((chunk.sequence.adapter, chunk.end - chunk.start) for chunk in chunks)
-        hidden = self._model.decoder(inputs[0], inputs[1], PagedStep(self._cache, chunks))
-        rows = []
-        for chunk, row_end in zip(chunks, accumulate(chunk.end - chunk.start for chunk in chunks), strict=True):
+        self._model.lora.assign((chunk.sequence.adapter, chunk.tokens) for chunk in chunks)
+        return self._model.decoder(inputs[0], inputs[1], PagedStep(self._pages, spans), states)
+
+    def _read_out(self, chunks: list[Chunk], hidden: torch.Tensor) -> list[list[int]]:
+        """Score the chunks' prompts, and return their new tokens."""
+        drawing, rows = [], list[int]()
+        for chunk, row_end in zip(chunks, accumulate(chunk.tokens for chunk in chunks), strict=True):
             if chunk.sequence.score_from is not None:
-                self._score_prompt(chunk, hidden[row_end - (chunk.end - chunk.start) : row_end])
+                self._score_prompt(chunk, hidden[row_end - chunk.tokens : row_end])
             if chunk.draws_token:
-                rows.append(row_end - 1)
-        self._model.lora.assign((chunk.sequence.adapter, 1) for chunk in chunks if chunk.draws_token)
-        logits: torch.Tensor = self._model.head(hidden[rows]) if rows else hidden.new_empty((0, self.vocab_size))
-        return logits
+                drawing.append(chunk)
+                rows += range(row_end - len(chunk.drafts) - 1, row_end)
+        self._model.lora.assign((chunk.sequence.adapter, len(chunk.drafts) + 1) for chunk in drawing)
+        outputs = iter(self._picker.verify(self._model.head(hidden[rows]), drawing) if drawing else [])
+        return [next(outputs) if chunk.draws_token else [] for chunk in chunks]
 
     def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> None:
         """In slices no larger than a full batch of draws, which `_step_bytes` has made room for."""
@@ -95,34 +112,31 @@ class TorchRunner:
             top_counts = [sequence.sampling.logprobs or 0] * (end - start)
             sequence.add_prompt_scores(score(logits, sequence.token_ids[start:end], top_counts))
 
-    def _draw(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[int]:
-        tokens = sample(self._penalties.apply(logits, sequences), sequences)
-        if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.logprobs is not None]:
-            top_counts = [sequences[row].sampling.logprobs or 0 for row in rows]
-            scores = score(logits[rows], [tokens[row] for row in rows], top_counts)
-            for row, token_score in zip(rows, scores, strict=True):
-                sequences[row].scores.append(token_score)
-        return tokens
-
-    def _count_blocks(self, config: EngineConfig) -> int:
-        block_bytes = self._slot_bytes * self._model.layers * config.block_tokens
+    def _budget(self, config: EngineConfig, layout: Layout, geometry: Geometry) -> Budget:
         if config.cache_tokens is None:
-            blocks = devices.default_cache_bytes(self.device, config.memory_share, self._step_bytes()) // block_bytes
-            if blocks < 1:
+            spare = devices.default_cache_bytes(self.device, config.memory_share, self._step_bytes(config, geometry))
+            budget = Budget(spare // geometry.page_bytes, geometry.block_pages)
+            if budget.tokens(layout) < 1:
                 raise StartError(f"{self.device} has no memory left for a KV cache once the model is loaded")
-            return blocks
-        blocks, free = config.cache_tokens // config.block_tokens, devices.free_bytes(self.device)
-        if blocks * block_bytes > free:
+            return budget
+        budget = Budget.for_tokens(layout, geometry.block_pages, config.cache_tokens)
+        needed, free = budget.total_pages * geometry.page_bytes, devices.free_bytes(self.device)
+        if needed > free:
             raise StartError(
-                f"--kv-cache-tokens {config.cache_tokens} needs {blocks * block_bytes / 2**30:.1f} GiB, "
+                f"--kv-cache-tokens {config.cache_tokens} needs {needed / 2**30:.1f} GiB, "
                 f"but {self.device} has {free / 2**30:.1f} GiB free"
             )
-        return blocks
+        return budget
 
-    def _step_bytes(self) -> int:
+    def _step_bytes(self, config: EngineConfig, geometry: Geometry) -> int:
         """An upper estimate of what the largest step needs beside the weights and the cache."""
-        activations = 6 * self.limits.tokens * self._model.widest_activation * self._dtype.itemsize
-        mask = self.limits.tokens * self.context_tokens * (self._dtype.itemsize + 2)
-        gathered = _GATHER_BYTES[self.device.type] + self.context_tokens * self._slot_bytes
-        logits = 4 * self.limits.sequences * self.vocab_size * torch.float32.itemsize
-        return activations + mask + gathered + logits
+        item_bytes, float_bytes = geometry.dtype.itemsize, torch.float32.itemsize
+        drafts = config.draft_tokens if config.draft else 0
+        activations = 6 * self.limits.tokens * self._model.widest_activation * item_bytes
+        masks = len(geometry.groups) * self.limits.tokens * self.context_tokens * (item_bytes + 2)
+        gathered = 2 * (_GATHER_BYTES[self.device.type] + self.context_tokens * geometry.slot_bytes)
+        logits = (4 + drafts) * self.limits.sequences * self.vocab_size * float_bytes
+        states = 6 * self.limits.sequences * geometry.state_floats * float_bytes
+        # Until its drafts are verified, a chunk keeps the inputs of every recurrent layer.
+        traces = len(geometry.state_layers) * activations // 2 if drafts else 0
+        return activations + masks + gathered + logits + states + traces

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmroute_proto.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
 from warmroute_workers.draws import draw_key
 
@@ -17,15 +18,16 @@ _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """`logits` has one row for each sequence, and is left as it is."""
+def sample(logits: Tensor, sequences: list[Sequence], ahead: list[int] | None = None) -> list[int]:
+    """`logits` has one row for each sequence, and is left as it is. A row may be `ahead` of the next position."""
     if rows := [row for row, sequence in enumerate(sequences) if sequence.allowed_tokens is not None]:
         logits = _mask(logits, rows, b"".join(sequences[row].allowed_tokens or b"" for row in rows))
     tokens = logits.max(dim=-1).indices
     drawn = [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature >= _MIN_TEMPERATURE]
     for first in range(0, len(drawn), _ROWS_AT_ONCE):  # In slices, since a draw needs many copies of its row.
         rows = drawn[first : first + _ROWS_AT_ONCE]
-        tokens[rows] = _draw(logits[rows].float(), [sequences[row] for row in rows])
+        keys = [draw_key(sequences[row], ahead[row] if ahead else 0) for row in rows]
+        tokens[rows] = _draw(logits[rows].float(), [sequences[row].sampling for row in rows], keys)
     return tokens.tolist()
 
 
@@ -38,14 +40,13 @@ def _mask(logits: Tensor, rows: list[int], bit_masks: bytes) -> Tensor:
     return logits.masked_fill(forbidden, -torch.inf)
 
 
-def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def _draw(logits: Tensor, settings: list[Sampling], keys: list[int]) -> Tensor:
     """Add Gumbel noise and take the maximum.
 
     Unlike a walk along the cumulative distribution, this changes its answer under rounding noise only where
     the two best candidates all but tie. So a seed gives the same tokens cold, warm and in any batch.
     """
     vocab_size = logits.shape[1]
-    settings = [sequence.sampling for sequence in sequences]
     scores = logits / logits.new_tensor([min(s.temperature, 1e30) for s in settings])[:, None]
     top_k = [s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in settings]
     top_p = [s.top_p for s in settings]
@@ -53,8 +54,9 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
         scores, candidates = _keep_top(scores, top_k, top_p)
     else:
         candidates = torch.arange(vocab_size, device=logits.device).expand_as(scores)
-    keys = torch.tensor([draw_key(sequence) for sequence in sequences], device=logits.device)
-    best = (scores + _gumbel_noise(keys, candidates)).max(dim=-1, keepdim=True).indices
+    best = (
+        (scores + _gumbel_noise(torch.tensor(keys, device=logits.device), candidates)).max(dim=-1, keepdim=True).indices
+    )
     return candidates.gather(1, best)[:, 0]
 
 
