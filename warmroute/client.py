@@ -1,7 +1,9 @@
 """Python clients for a router's gRPC service."""
 
+import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self, Unpack
 
 import grpc
@@ -14,15 +16,24 @@ from warmroute_proto.v1.router_pb2_grpc import RouterStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
+Tls = bool | str | os.PathLike[str]
+
 
 class Client:
     """A connection to a router, which threads may share. Every call may raise RequestError.
 
-    `timeout` is a call's deadline in seconds. When it passes, the workers stop.
+    `timeout` is a call's deadline in seconds. When it passes, the workers stop. `tls` is True for a router whose
+    certificate is publicly trusted, or the path of the PEM certificate to trust.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, channel_options(address))
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
+        options, credentials = channel_options(address), _credentials(tls)
+        self._metadata = _metadata(api_key)
+        self._channel = (
+            grpc.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.insecure_channel(address, options)
+        )
         self._stub = RouterStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -37,14 +48,16 @@ class Client:
     def generate(self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(self._stub.Generate(request, timeout=_deadline(timeout)), Generation)
+            return from_message(
+                self._stub.Generate(request, timeout=_deadline(timeout), metadata=self._metadata), Generation
+            )
 
     def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerationChunk, None, None]:
         """Yield output as it comes, then a last chunk with the usage. Closing the generator stops the workers."""
         call = self._stub.GenerateStream(
-            pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout)
+            pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout), metadata=self._metadata
         )
         try:
             with _plain_errors():
@@ -57,30 +70,42 @@ class Client:
         """Say where `generate` would send each prompt now, and why. Nothing runs."""
         request = pb.ExplainRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(self._stub.Explain(request, timeout=_deadline(timeout)), Explanation)
+            return from_message(
+                self._stub.Explain(request, timeout=_deadline(timeout), metadata=self._metadata), Explanation
+            )
 
     def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         """For each prompt, the token ids that `generate` would run."""
         with _plain_errors():
-            reply = self._stub.Tokenize(pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout))
+            reply = self._stub.Tokenize(
+                pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout), metadata=self._metadata
+            )
         return [list(prompt.ids) for prompt in reply.prompts]
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
         with _plain_errors():
-            return str(self._stub.Detokenize(request, timeout=_deadline(timeout)).text)
+            return str(self._stub.Detokenize(request, timeout=_deadline(timeout), metadata=self._metadata).text)
 
     def status(self, *, timeout: float | None = None) -> Status:
         with _plain_errors():
-            return from_message(self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout)), Status)
+            return from_message(
+                self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout), metadata=self._metadata), Status
+            )
 
 
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it. Cancelling a task stops the workers."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
+        options, credentials = channel_options(address), _credentials(tls)
+        self._metadata = _metadata(api_key)
+        self._channel = (
+            grpc.aio.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(address, options)
+        )
         self._stub = RouterStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -97,13 +122,15 @@ class AsyncClient:
     ) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(await self._stub.Generate(request, timeout=_deadline(timeout)), Generation)
+            return from_message(
+                await self._stub.Generate(request, timeout=_deadline(timeout), metadata=self._metadata), Generation
+            )
 
     async def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerationChunk, None]:
         call = self._stub.GenerateStream(
-            pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout)
+            pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout), metadata=self._metadata
         )
         try:
             with _plain_errors():
@@ -117,12 +144,14 @@ class AsyncClient:
     ) -> Explanation:
         request = pb.ExplainRequest(**request_fields(prompts, options))
         with _plain_errors():
-            return from_message(await self._stub.Explain(request, timeout=_deadline(timeout)), Explanation)
+            return from_message(
+                await self._stub.Explain(request, timeout=_deadline(timeout), metadata=self._metadata), Explanation
+            )
 
     async def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         with _plain_errors():
             reply = await self._stub.Tokenize(
-                pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout)
+                pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout), metadata=self._metadata
             )
         return [list(prompt.ids) for prompt in reply.prompts]
 
@@ -130,11 +159,26 @@ class AsyncClient:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
         with _plain_errors():
-            return str((await self._stub.Detokenize(request, timeout=_deadline(timeout))).text)
+            return str((await self._stub.Detokenize(request, timeout=_deadline(timeout), metadata=self._metadata)).text)
 
     async def status(self, *, timeout: float | None = None) -> Status:
         with _plain_errors():
-            return from_message(await self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout)), Status)
+            return from_message(
+                await self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout), metadata=self._metadata),
+                Status,
+            )
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
+    if isinstance(tls, bool):
+        return grpc.ssl_channel_credentials() if tls else None
+    return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise ValueError("api_key must be printable ASCII")  # gRPC's own error would quote it.
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -71,6 +71,7 @@ class Publisher:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._lagging = True
         if self.worker_id is not None:
             with suppress(IndexStoreError):  # The lease then runs out by itself.
                 await self._store.leave(self.worker_id)

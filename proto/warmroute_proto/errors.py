@@ -42,6 +42,18 @@ class SlowReaderError(ServingError):
     code = "RESOURCE_EXHAUSTED"
 
 
+class OverloadedError(ServingError):
+    """Too much is waiting. Nothing of the request has run, so it can be sent again."""
+
+    code = "RESOURCE_EXHAUSTED"
+    openai_code = "rate_limit_exceeded"
+
+
+class UnauthenticatedError(ServingError):
+    code = "UNAUTHENTICATED"
+    openai_code = "invalid_api_key"
+
+
 class EngineError(ServingError):
     """A worker failed while running the request."""
 

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 from collections import deque
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import grpc
@@ -39,10 +40,17 @@ def listen(host: str, port: int, purpose: str) -> socket.socket:
         raise StartError(f"cannot listen for {purpose} on {join_address(host, port)}: {cause}") from None
 
 
-def grpc_server(host: str, port: int, purpose: str) -> tuple[grpc.aio.Server, int]:
+def grpc_server(
+    host: str,
+    port: int,
+    purpose: str,
+    credentials: grpc.ServerCredentials | None = None,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port. Raises StartError."""
     listen(host, port, purpose).close()  # gRPC's own error does not say why a bind failed.
     server = grpc.aio.server(
+        interceptors=interceptors,
         options=[
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
             # Without this, two servers share a port in silence.
@@ -50,12 +58,15 @@ def grpc_server(host: str, port: int, purpose: str) -> tuple[grpc.aio.Server, in
             # A long prefill is silent, and a client that pings through it must not be cut off.
             ("grpc.http2.max_ping_strikes", 0),
             *_keepalive_options(_PING_MS, _PING_ANSWER_MS),
-        ]
+        ],
     )
+    address = join_address(host, port)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        return server, server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(
+            address
+        )
     except RuntimeError:
-        raise StartError(f"cannot listen for {purpose} on {join_address(host, port)}") from None
+        raise StartError(f"cannot listen for {purpose} on {address}") from None
 
 
 def channel_options(address: str, *, internal: bool = False) -> list[tuple[str, int]]:
@@ -64,7 +75,7 @@ def channel_options(address: str, *, internal: bool = False) -> list[tuple[str, 
         ("grpc.max_reconnect_backoff_ms", 1_000),
         # A new channel connects at once, whatever an earlier one to that address has been through.
         ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.enable_http_proxy", int(not internal and not _is_loopback(address))),
+        ("grpc.enable_http_proxy", int(not internal and not is_loopback(address))),
         *_keepalive_options(*((_WORKER_PING_MS, _WORKER_PING_ANSWER_MS) if internal else (_PING_MS, _PING_ANSWER_MS))),
     ]
 
@@ -78,7 +89,7 @@ def _keepalive_options(interval_ms: int, answer_ms: int) -> list[tuple[str, int]
     ]
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -6,10 +6,15 @@ from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Any
 
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.transport import MAX_MESSAGE_BYTES
+from warmroute_router.admission import Admission
+from warmroute_router.json_limits import check_json_limits
 
 KEEP_ALIVE_SECONDS = 15.0
 """Proxies commonly cut a stream that has been silent for 60 s."""
+
+_UPLOAD_PAUSE_SECONDS = 60.0
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -25,24 +30,46 @@ class HttpError(Exception):
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, admission: Admission) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
+        self.header_pairs: list[tuple[bytes, bytes]] = scope["headers"]
+        self.tenant = Tenant()
+        """Set by the front end before a route runs."""
         self.is_streaming = False
+        self._admission = admission
         self._receive, self._send = receive, send
 
     async def read_body(self) -> bytes:
-        """Raises HttpError."""
-        body = bytearray()
-        while True:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise HttpError(HTTPStatus.BAD_REQUEST, "the body was cut short")
-            body += message.get("body", b"")
-            if len(body) > MAX_MESSAGE_BYTES:
+        """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
+        declared = next((int(value) for name, value in self.header_pairs if name == b"content-length"), 0)
+        parts, size = [], 0
+        with self._admission.place() as place:
+            while max(declared, size) <= MAX_MESSAGE_BYTES:
+                message = await self._receive_part()
+                parts.append(message.get("body", b""))
+                place.hold(len(parts[-1]))
+                size += len(parts[-1])
+                if size <= MAX_MESSAGE_BYTES and not message.get("more_body"):
+                    break
+            else:
                 raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
-            if not message.get("more_body"):
-                return bytes(body)
+        body = b"".join(parts)
+        try:
+            check_json_limits(body)
+        except ValueError as error:
+            raise HttpError(HTTPStatus.BAD_REQUEST, f"the body is too complex: {error}") from None
+        return body
+
+    async def _receive_part(self) -> Mapping[str, Any]:
+        try:
+            async with asyncio.timeout(_UPLOAD_PAUSE_SECONDS):
+                message = await self._receive()
+        except TimeoutError:
+            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, f"the body paused for {_UPLOAD_PAUSE_SECONDS:g} s") from None
+        if message["type"] == "http.disconnect":
+            raise HttpError(HTTPStatus.BAD_REQUEST, "the body was cut short")
+        return message
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Once the body is read, run `work`, and cancel it if the caller goes away."""

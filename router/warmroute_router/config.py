@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from warmroute_proto.api_keys import ApiKey
+
 
 @dataclass(frozen=True)
 class RouterConfig:
@@ -14,3 +16,11 @@ class RouterConfig:
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     http_port: int = 8000
+    api_keys: tuple[ApiKey, ...] = ()
+    """Without any, everyone is admitted."""
+    cluster_secret: str = field(default="", repr=False)
+    tls_cert: str = ""
+    """A PEM file, for both front ends."""
+    tls_key: str = ""
+    """Empty if the certificate's file has the key too."""
+    max_waiting_requests: int = 8192

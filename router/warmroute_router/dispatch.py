@@ -4,6 +4,7 @@ Nothing here awaits, so between two events each prompt is waiting for placement,
 """
 
 import time
+from collections import defaultdict
 from dataclasses import replace
 
 from warmroute_proto.errors import ServingError, UnavailableError
@@ -28,7 +29,8 @@ class Dispatcher:
     def __init__(self, placement: Placement, fleet: Fleet) -> None:
         self.placement = placement
         self.fleet = fleet
-        self.totals = Totals()
+        self.totals: defaultdict[str | None, Totals] = defaultdict(Totals)
+        """By the tenant's name, and under None for all."""
         self._waiting: dict[Ticket, _PromptRun] = {}
 
     def enqueue(self, runs: list["_PromptRun"]) -> None:
@@ -111,6 +113,15 @@ class _PromptRun:
             self.stop(cancel=False)
             self._request.finish_prompt()
 
+    def on_worker_draining(self) -> None:
+        prompt = self.ticket.prompt
+        tokens = prompt.tokens + prompt.sampling.max_tokens
+        members = (worker.member for worker in self._dispatcher.placement.workers)
+        if any(min(tokens, m.context_tokens) <= m.cache_tokens and not prompt.missing_on(m) for m in members):
+            self._attempts -= 1  # No prompt is to blame for a planned stop.
+            self.stop(cancel=True)
+            self.on_worker_lost()
+
     def on_worker_lost(self) -> None:
         self.stop(cancel=False)
         if self._attempts == MAX_ATTEMPTS:
@@ -130,7 +141,8 @@ class _PromptRun:
                 problem = f"cannot enforce the schema: {problem.removeprefix(_GRAMMAR_FAULT)}"
             raise type(update.error)(f"{field}: {problem}")
         if update.count and self.tally.report(update.count):
-            self._dispatcher.totals = add_to_totals(self._dispatcher.totals, self.tally.usage)
+            for name in (None, self.ticket.prompt.tenant_name):
+                self._dispatcher.totals[name] = add_to_totals(self._dispatcher.totals[name], self.tally.usage)
         if self._score_from is not None:
             self._score_from += len(update.prompt_scores)
             self._request.reply.add_prompt_scores(self._index, update.prompt_scores)

@@ -20,13 +20,16 @@ _SWEEP_SECONDS = 5.0
 
 
 class Fleet:
-    def __init__(self, store: IndexStore, placement: Placement, cluster: str, tokenizer_digest: str) -> None:
+    def __init__(
+        self, store: IndexStore, placement: Placement, cluster: str, tokenizer_digest: str, secret: str
+    ) -> None:
         self.links: dict[WorkerState, WorkerLink] = {}
         self.index_reachable = True
         self._store = store
         self._placement = placement
         self._cluster = cluster
         self._tokenizer_digest = tokenizer_digest
+        self._secret = secret
         self._change = asyncio.Event()
         self._listed: list[Member] = []
         self._problems: dict[str, str] = {}  # By address, why a listed worker is not in use.
@@ -94,12 +97,15 @@ class Fleet:
 
     async def _follow(self, listed: Member) -> None:
         try:
-            async with open_link(listed.address) as link:
+            async with open_link(listed.address, self._secret) as link:
                 # The record may be stale, and another worker may have taken the address.
                 problem = self._find_mismatch(link.member)
                 if problem is None:
                     await self._use(link)
-            self._note_problem(listed, problem or "it closed the stream")
+            if link.is_draining:
+                self._listed = [member for member in self._listed if member != listed]
+            else:
+                self._note_problem(listed, problem or "it closed the stream")
         except LinkError as error:
             self._note_problem(listed, str(error))
         finally:
@@ -114,16 +120,20 @@ class Fleet:
         self.links[worker] = link
         self._problems.pop(link.member.address, None)
         logger.info("worker %r at %r joined", link.member.name, link.member.address)
-        self._announce_change()
+        self.announce_change()
+
+        def withdraw() -> None:
+            if self.links.pop(worker, None):
+                self._placement.remove_worker(worker)
+                self.announce_change()
+
         try:
-            await link.pump(store_report)
+            await link.pump(store_report, on_draining=withdraw)
         finally:
-            self._placement.remove_worker(worker)
-            del self.links[worker]
-            self._announce_change()
+            withdraw()
             link.abandon_jobs()
 
-    def _announce_change(self) -> None:
+    def announce_change(self) -> None:
         self._change.set()
         self._change = asyncio.Event()
 

@@ -1,17 +1,21 @@
 """The gRPC front end: router.proto, with reflection and health."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from warmroute_proto.errors import ServingError
+from warmroute_proto.api_keys import Tenant
+from warmroute_proto.errors import ServingError, UnauthenticatedError
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_proto.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
+from warmroute_router.access import Access
 from warmroute_router.grpc_requests import decode_prompts, decode_request
 from warmroute_router.request import Request
 from warmroute_router.router import Router
@@ -21,8 +25,29 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Router"].full_name
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def add_grpc_front(server: grpc.aio.Server, router: Router) -> None:
-    add_RouterServicer_to_server(_RouterService(router), server)
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses every call without a key, reflection included, before its message is read. Health checks pass."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                self._access.identify(details.invocation_metadata)
+        except UnauthenticatedError as error:
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(details)
+
+
+async def _refuse(error: ServingError, _requests: object, context: _Context) -> None:
+    await context.abort(grpc.StatusCode[error.code], str(error))
+
+
+def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> None:
+    add_RouterServicer_to_server(_RouterService(router, access), server)
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
 
@@ -30,30 +55,38 @@ def add_grpc_front(server: grpc.aio.Server, router: Router) -> None:
 class _RouterService(RouterServicer):
     """When a caller cancels or its deadline passes, gRPC cancels the handler, which stops the workers."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, access: Access) -> None:
         self._router = router
+        self._access = access
+
+    def _tenant(self, context: _Context) -> Tenant:
+        return self._access.identify(context.invocation_metadata() or ())
+
+    def _decode(self, request: pb.GenerateRequest | pb.ExplainRequest, context: _Context) -> Request:
+        decoded = decode_request(request)
+        return decoded if self._access.is_open else replace(decoded, tenant=self._tenant(context))
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
         async with (
             _errors_as_status(context),
-            self._router.generate(decode_request(request), streamed=False) as reply,
+            self._router.generate(self._decode(request, context), streamed=False) as reply,
         ):
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: _Context) -> None:
         async with (
             _errors_as_status(context),
-            self._router.generate(decode_request(request), streamed=True) as reply,
+            self._router.generate(self._decode(request, context), streamed=True) as reply,
         ):
             async for chunk in reply.chunks():
                 await context.write(await reply.render(to_message, chunk, pb.GenerateResponse))
 
     async def Explain(self, request: pb.ExplainRequest, context: _Context) -> pb.ExplainResponse:
         async with _errors_as_status(context):
-            return to_message(await self._router.explain(decode_request(request)), pb.ExplainResponse)
+            return to_message(await self._router.explain(self._decode(request, context)), pb.ExplainResponse)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:
-        return to_message(self._router.status(), pb.GetStatusResponse)
+        return to_message(self._router.status(self._tenant(context)), pb.GetStatusResponse)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
@@ -81,7 +114,9 @@ class _HealthService(health_pb2_grpc.HealthServicer):
         while True:
             response = self._health_of(request.service)
             await context.write(response)
-            while response == self._health_of(request.service):
+            if self._router.is_draining:  # A watcher must not keep the router from stopping.
+                return
+            while response == self._health_of(request.service) and not self._router.is_draining:
                 await self._router.fleet.changed()
 
     def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:

@@ -9,6 +9,7 @@ from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.replies import ToolCall, from_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.intake import MAX_CHOICES
+from warmroute_router.json_limits import MAX_ITEMS, check_json_limits
 from warmroute_router.request import Chat, Content, Message, Request, SamplingOptions
 
 
@@ -22,6 +23,8 @@ def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
 def decode_prompts(prompts: Sequence[pb.Prompt]) -> list[Content]:
     if len(prompts) > MAX_CHOICES:  # Millions of empty prompts fit a message, and would stall the loop.
         raise InvalidRequestError(f"prompts: there are {len(prompts)}; the limit is {MAX_CHOICES}")
+    if sum(len(prompt.chat.messages) + len(prompt.chat.tools) for prompt in prompts) > MAX_ITEMS // 8:
+        raise InvalidRequestError(f"prompts: a request may have {MAX_ITEMS // 8} messages and tools in all")
     return [_decode_prompt(number, prompt) for number, prompt in enumerate(prompts)]
 
 
@@ -62,6 +65,7 @@ def _decode_chat(field: str, chat: pb.Chat) -> Chat:
 
 def _json_object(field: str, text: str) -> dict[str, Any]:
     try:
+        check_json_limits(text.encode())
         return msgspec.json.decode(text, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{field}: must be a JSON object: {error}") from None

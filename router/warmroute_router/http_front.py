@@ -7,9 +7,11 @@ from http import HTTPStatus
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily
 
+from warmroute_proto.errors import ServingError
 from warmroute_proto.replies import to_json
+from warmroute_router.access import Access
 from warmroute_router.asgi import Exchange, HttpError, Receive, Scope, Send
-from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes, send_error
+from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes, send_error, send_serving_error
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,8 @@ _COUNTERS = {
     "mispredictions": "Prompts whose count of cached tokens differed from the prediction.",
 }
 _GET, _POST = ("GET", "HEAD"), ("POST",)
+_PUBLIC_PATHS = ("/health", "/ready", "/metrics")
+"""These hold no tenant's data."""
 
 _Handler = Callable[[Exchange], Awaitable[None]]
 
@@ -37,8 +41,9 @@ class _TotalsCollector:
 
 
 class HttpFront:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, access: Access) -> None:
         self._router = router
+        self._access = access
         self._registry = CollectorRegistry()
         self._registry.register(_TotalsCollector(router))
         openai = OpenAiRoutes(router)
@@ -55,11 +60,15 @@ class HttpFront:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._router.admission)
         try:
+            if exchange.path not in _PUBLIC_PATHS:
+                exchange.tenant = self._access.identify(exchange.header_pairs)
             await self._find_handler(exchange)(exchange)
         except HttpError as error:
             await send_error(exchange, error)
+        except ServingError as error:
+            await send_serving_error(exchange, error, {})
         except Exception:
             logger.exception("%r failed", exchange.path)
             await send_error(exchange, HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the router failed; see its log"))
@@ -83,7 +92,7 @@ class HttpFront:
         await exchange.respond(to_json({"status": "ready"}))
 
     async def _status(self, exchange: Exchange) -> None:
-        await exchange.respond(to_json(self._router.status()))
+        await exchange.respond(to_json(self._router.status(exchange.tenant)))
 
     async def _metrics(self, exchange: Exchange) -> None:
         await exchange.respond(generate_latest(self._registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from warmroute_index.members import Capability, Member
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, PromptTooLongError, UnknownModelError, quote
 from warmroute_proto.jobs import Sampling
@@ -21,6 +22,9 @@ from warmroute_router.tokenizing import TextTokenizer
 
 MAX_CHOICES = 16_384
 """Prompts times samples in one request."""
+
+MAX_REQUEST_TOKENS = 2**23
+"""In all prompts of one request."""
 
 
 class Intake:
@@ -52,8 +56,9 @@ class Intake:
         if self._rules.leaves_length_open(options):
             plain = replace(plain, max_tokens=request.default_max_tokens)
 
-        prompts, key = [], cache_key(request.cache_salt)
+        prompts, key = [], cache_key(request.tenant, request.cache_salt)
         is_hybrid = not all(member.layout.is_plain for member in members)
+        total_tokens = 0
         for number, content in enumerate(request.prompts):
             field = _field_of(number, content)
             if isinstance(content, Chat):
@@ -64,8 +69,18 @@ class Intake:
                 prompt = self._prepare_plain(field, content, plain, request)
             # Without a seed, equal prompts in one request must not give equal output.
             seeded = replace(prompt.sampling, seed=secrets.randbits(63) if options.seed is None else options.seed)
-            prompts.append(replace(prompt, sampling=seeded, samples=samples, cache_key=key, adapter=adapter))
+            prompts.append(
+                replace(
+                    prompt,
+                    sampling=seeded,
+                    samples=samples,
+                    cache_key=key,
+                    tenant_name=request.tenant.name,
+                    adapter=adapter,
+                )
+            )
             self._check_fit(field, prompts[-1], members)
+            check_request_tokens(total_tokens := total_tokens + prompt.tokens)
         return prompts
 
     def tokenize(self, number: int, content: Content, *, add_special_tokens: bool) -> Sequence[int]:
@@ -143,7 +158,7 @@ class Intake:
 
     def _token_ids(self, field: str, content: str | Sequence[int], add_special_tokens: bool) -> Sequence[int]:
         if isinstance(content, str):
-            if self.tokenizer.fewest_tokens(content) >= self.context_tokens:
+            if self.tokenizer.surely_exceeds(content, self.context_tokens):
                 raise PromptTooLongError(
                     f"{field}: {len(content)} characters exceed the model's context of {self.context_tokens} tokens"
                 )
@@ -155,6 +170,7 @@ class Intake:
         return content
 
     def _check_ids(self, field: str, token_ids: Sequence[int]) -> None:
+        check_request_tokens(len(token_ids))
         if token_ids and (min(token_ids) < 0 or max(token_ids) >= self._vocab_size):
             at, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < self._vocab_size)
             raise InvalidRequestError(f"{field}[{at}]: {describe_unknown_token(token, self._vocab_size)}")
@@ -180,13 +196,21 @@ class Intake:
                 raise PromptTooLongError(f"{field}: {prompt.tokens} tokens{output} do not fit {room} of {limit} tokens")
 
 
+def check_request_tokens(tokens: int) -> None:
+    if tokens > MAX_REQUEST_TOKENS:
+        raise PromptTooLongError(f"prompts: a request may have {MAX_REQUEST_TOKENS} tokens in all")
+
+
 def adapter_names(members: Sequence[Member]) -> list[str]:
     return sorted({adapter.name for member in members for adapter in member.adapters})
 
 
-def cache_key(salt: str) -> str:
-    """What stands for a salt in hashes and on the way to workers. The salt itself stays here."""
-    return hashlib.sha256(b"salt\0" + salt.encode()).hexdigest()[:32] if salt else ""
+def cache_key(tenant: Tenant, salt: str) -> str:
+    """What stands for a tenant and a salt in hashes and on the way to workers. The salt itself stays here."""
+    if not tenant.cache and not salt:
+        return ""
+    owner = f"tenant\0{tenant.cache}\0" if tenant.cache else ""  # A name has no NUL, so no salt can pose as one.
+    return hashlib.sha256(f"{owner}salt\0{salt}".encode()).hexdigest()[:32]
 
 
 def _field_of(number: int, content: Content) -> str:

@@ -12,7 +12,7 @@ from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
 
 MAX_UNREAD_TOKENS = 2**18
-"""How far a stream's reader may fall behind. The router never makes a worker wait for one caller."""
+"""How far a stream's reader may fall behind, top logprobs included. A worker never waits for one caller."""
 
 _INLINE_ENTRIES = 4096
 """Building more tokens and logprobs than this at once would hold up other streams, so a thread does it."""
@@ -25,7 +25,12 @@ _SampleKey = tuple[int, int]
 class Reply:
     """Read it once: by `chunks` if it is `streamed`, else by `whole`. Both raise the request's ServingError."""
 
-    def __init__(self, prompts: list[Prompt], tokenizer: TextTokenizer, *, streamed: bool) -> None:
+    def __init__(
+        self, prompts: list[Prompt], tokenizer: TextTokenizer, *, streamed: bool, on_started: Callable[[], None]
+    ) -> None:
+        """`on_started` is called once every prompt has output."""
+        self._on_started = on_started
+        self._silent_prompts = set(range(len(prompts)))
         self._streamed = streamed
         self._prompts = [PromptOutput(prompt, tokenizer) for prompt in prompts]
         self._builders = {
@@ -46,9 +51,16 @@ class Reply:
         """Raises SlowReaderError."""
         self._unread.setdefault((prompt_index, delta.sample), []).append(delta)
         self._unread_tokens += len(delta.token_ids)
+        if delta.scores:
+            self._unread_tokens += sum(len(score.top) for score in delta.scores)
+        if prompt_index in self._silent_prompts:
+            self._silent_prompts.remove(prompt_index)
+            if not self._silent_prompts:
+                self._on_started()
         if self._streamed:
             self._news.set()
             if self._unread_tokens > MAX_UNREAD_TOKENS:
+                self._unread = {}  # The reader may never come back for it.
                 raise SlowReaderError(f"more than {MAX_UNREAD_TOKENS} tokens of the stream were left unread")
 
     def end(self, outcome: Usage | ServingError) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmroute_index.members import Capability, Member
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.jobs import Sampling
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import count_ids
@@ -73,6 +74,7 @@ class Request:
     """For text. A chat's template writes its own."""
     default_max_tokens: int = 128
     """For text and token ids, if the generation config has none. A chat runs to its end."""
+    tenant: Tenant = field(default_factory=Tenant)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class Prompt:
     """None if the output is plain text."""
     grammar_field: str = "sampling.json_schema"
     """The field that errors about the grammar name."""
+    tenant_name: str = ""
 
     @property
     def tokens(self) -> int:

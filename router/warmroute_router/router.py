@@ -9,14 +9,16 @@ from typing import TypeVar
 
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status
+from warmroute_router.admission import Admission
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch import Dispatcher, RequestRun
 from warmroute_router.explain import explain_prompt
 from warmroute_router.fleet import Fleet
-from warmroute_router.intake import Intake, adapter_names
+from warmroute_router.intake import Intake, adapter_names, check_request_tokens
 from warmroute_router.matching import Chains, hash_prompt, look_up
 from warmroute_router.placement import POLICIES, Match, Placement, Ticket, chain_kind
 from warmroute_router.reply import Reply
@@ -39,26 +41,36 @@ class Router:
         self._intake = Intake(checkpoint, config.served_names)
         self.context_tokens = self._intake.context_tokens
         self._placement = Placement(POLICIES[config.policy])
-        self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest)
+        self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest, config.cluster_secret)
         self._dispatcher = Dispatcher(self._placement, self.fleet)
+        self.admission = Admission(config.max_waiting_requests)
+        self.is_draining = False
 
     @property
     def is_ready(self) -> bool:
-        return bool(self._placement.workers)
+        return bool(self._placement.workers) and not self.is_draining
+
+    def start_draining(self) -> None:
+        self.is_draining = True
+        self.fleet.announce_change()
 
     @asynccontextmanager
     async def generate(self, request: Request, *, streamed: bool) -> AsyncIterator[Reply]:
         """Raises ServingError. Leaving the block, for whatever reason, stops the request on its workers."""
-        prompts, matches, _ = await self._prepare(request)
-        run = RequestRun(self._dispatcher, prompts, matches, Reply(prompts, self._intake.tokenizer, streamed=streamed))
-        try:
-            run.start()
-            yield run.reply
-        finally:
-            run.cancel()
+        with self.admission.place() as place:
+            prompts, matches, _ = await self._prepare(request)
+            place.hold(sum(len(prompt.token_ids) for prompt in prompts))
+            reply = Reply(prompts, self._intake.tokenizer, streamed=streamed, on_started=place.leave)
+            run = RequestRun(self._dispatcher, prompts, matches, reply)
+            try:
+                run.start()
+                yield reply
+            finally:
+                run.cancel()
 
     async def explain(self, request: Request) -> Explanation:
-        prompts, matches, index_answered = await self._prepare(request)
+        with self.admission.place():
+            prompts, matches, index_answered = await self._prepare(request)
         tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
         previews, explanations = self._placement.preview(tickets, time.monotonic()), []
         for ticket in tickets:
@@ -73,25 +85,30 @@ class Router:
         self._intake.find_adapter(request.model, self._members)
 
         def compute() -> list[list[int]]:
-            return [
-                list(self._intake.tokenize(number, content, add_special_tokens=request.add_special_tokens))
-                for number, content in enumerate(request.prompts)
-            ]
+            prompts, total_tokens = [], 0
+            for number, content in enumerate(request.prompts):
+                prompts.append(
+                    list(self._intake.tokenize(number, content, add_special_tokens=request.add_special_tokens))
+                )
+                check_request_tokens(total_tokens := total_tokens + len(prompts[-1]))
+            return prompts
 
-        return await _spare_the_loop(compute, _estimate_work(request))
+        with self.admission.place():
+            return await _spare_the_loop(compute, _estimate_work(request))
 
     async def detokenize(self, token_ids: Sequence[int], model: str) -> str:
         self._intake.find_adapter(model, self._members)
         return await _spare_the_loop(lambda: self._intake.detokenize(token_ids), len(token_ids) * _WORK_PER_CHARACTER)
 
-    def status(self) -> Status:
+    def status(self, tenant: Tenant | None = None) -> Status:
+        """The totals are a tenant's own, or else everyone's."""
         return Status(
             cluster=self._config.cluster,
             models=list(self._config.served_names),
             policy=self._config.policy,
             index_reachable=self.fleet.index_reachable,
             workers=[describe_worker(worker) for worker in self._placement.workers],
-            totals=self._dispatcher.totals,
+            totals=self._dispatcher.totals[tenant.name if tenant else None],
             adapters=adapter_names(self._members),
         )
 

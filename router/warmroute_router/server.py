@@ -1,8 +1,9 @@
 """One router, from binding its ports to closing them."""
 
 import asyncio
+import logging
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
@@ -13,11 +14,15 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.background import in_background
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
-from warmroute_proto.transport import grpc_server, join_address, listen
+from warmroute_proto.transport import grpc_server, is_loopback, join_address, listen
+from warmroute_router.access import Access
 from warmroute_router.config import RouterConfig
-from warmroute_router.grpc_front import add_grpc_front
+from warmroute_router.grpc_front import KeyCheck, add_grpc_front
 from warmroute_router.http_front import HttpFront
 from warmroute_router.router import Router
+from warmroute_router.tls import grpc_credentials
+
+logger = logging.getLogger(__name__)
 
 _IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that none reuses a connection just as we close it."""
@@ -28,6 +33,8 @@ class RunningRouter:
     router: Router
     grpc_address: str
     http_url: str
+    drain: Callable[[float], Awaitable[None]]
+    """Take no new call, and wait for the others, for at most this many seconds."""
 
 
 @asynccontextmanager
@@ -35,7 +42,9 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
     """Serve until the block is left. Raises StartError; the quick checks come before any download."""
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "HTTP (--http-port)"))
-        server, grpc_port = grpc_server(config.host, config.grpc_port, "gRPC (--grpc-port)")
+        access, credentials = Access(config.api_keys), grpc_credentials(config)
+        interceptors = [] if access.is_open else [KeyCheck(access)]
+        server, grpc_port = grpc_server(config.host, config.grpc_port, "gRPC (--grpc-port)", credentials, interceptors)
         stack.push_async_callback(server.stop, None)
         try:
             store = IndexStore(config.redis_url, config.cluster)
@@ -46,37 +55,52 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             await router.fleet.start()
         except IndexStoreError as error:
             raise StartError(str(error)) from None
-        add_grpc_front(server, router)
+        add_grpc_front(server, router, access)
         await server.start()
         stack.push_async_callback(server.stop, None)  # Callers must go before the links that serve them.
-        await stack.enter_async_context(_serve_http(HttpFront(router), http_socket))
         http_address = join_address(config.host, http_socket.getsockname()[1])
-        yield RunningRouter(router, join_address(config.host, grpc_port), f"http://{http_address}")
+        http = _HttpServer(HttpFront(router, access), http_socket, config)
+        stack.push_async_callback(http.stop, 0)
+        if access.is_open and not is_loopback(http_address):
+            logger.warning("listening on %s without --api-key: anyone who can connect can use the model", config.host)
+
+        async def drain(seconds: float) -> None:
+            router.start_draining()
+            await asyncio.gather(server.stop(seconds), http.stop(seconds))
+
+        scheme = "https" if credentials else "http"
+        yield RunningRouter(router, join_address(config.host, grpc_port), f"{scheme}://{http_address}", drain)
 
 
 class _HttpServer(uvicorn.Server):
+    """Serves from the moment it is made, and closes `http_socket` when it stops."""
+
+    def __init__(self, front: HttpFront, http_socket: socket.socket, config: RouterConfig) -> None:
+        super().__init__(
+            uvicorn.Config(
+                front,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="error",
+                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+                access_log=False,
+                ssl_certfile=config.tls_cert or None,
+                ssl_keyfile=config.tls_key or None,
+            )
+        )
+        self._serving = asyncio.create_task(self.serve([socket.socket(fileno=http_socket.detach())]))
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals belong to whoever runs the router."""
         yield
 
-
-@asynccontextmanager
-async def _serve_http(front: HttpFront, http_socket: socket.socket) -> AsyncIterator[None]:
-    config = uvicorn.Config(
-        front,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="error",
-        timeout_graceful_shutdown=1,
-        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-        access_log=False,
-    )
-    server = _HttpServer(config)
-    serving = asyncio.create_task(server.serve([http_socket.dup()]))  # The server closes the socket it is given.
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        await serving
+    async def stop(self, seconds: float) -> None:
+        """Requests that are not over after this long are cut off."""
+        self.should_exit = True
+        await asyncio.wait([self._serving], timeout=seconds)
+        self.force_exit = True
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.shield(self._serving)

@@ -8,6 +8,10 @@ from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
 _NORMALIZER_SHRINKAGE = 3
 """Unicode normalization joins at most about this many characters into one."""
 
+_SLICE_CHARACTERS = 2**17
+_USUAL_TOKEN_CHARACTERS = 6
+"""Few texts that fit have more than this for each token, so few are tokenized twice."""
+
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
@@ -26,9 +30,19 @@ class TextTokenizer:
         self._lead_ids = self.encode("a", add_special_tokens=False)
         self._token_bytes: dict[int, bytes] = {}
 
-    def fewest_tokens(self, text: str) -> int:
-        """A bound that costs nothing, to refuse a huge text without tokenizing it."""
-        return len(text) // self._max_token_characters
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text has more tokens than this, found without the time and memory to tokenize a huge one whole."""
+        if len(text) // self._max_token_characters >= tokens:
+            return True
+        if len(text) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * tokens):
+            return False
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
+            # A cut adds tokens only within the one token that it splits.
+            tokens -= len(self.encode(piece, add_special_tokens=False)) - self._max_token_characters
+            if tokens < 0:
+                return True
+        return False
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.

@@ -99,7 +99,7 @@ class Cluster:
             await self.add_worker(f"worker-{number}", **engine)
         return (await self.add_router()).client
 
-    async def add_worker(self, name, *, port=0, cluster="test", adjust=lambda core: None, **engine):
+    async def add_worker(self, name, *, port=0, cluster="test", secret="", adjust=lambda core: None, **engine):
         settings = {"model": self.model, "simulated": True, "time_model": QUICK, "cache_tokens": 65536, **engine}
         loaded = {}
 
@@ -110,16 +110,18 @@ class Cluster:
             return result
 
         stack = AsyncExitStack()
-        config = WorkerConfig(EngineConfig(**settings), self.redis.url, cluster, name, port=port)
+        config = WorkerConfig(EngineConfig(**settings), self.redis.url, cluster, name, port=port, cluster_secret=secret)
         running = await stack.enter_async_context(run_worker(config, load=load))
         self.workers[name] = Worker(running, stack=stack, **loaded)
         if cluster == "test":
             await until(lambda: all(name in router.workers for router in self.routers))
         return self.workers[name]
 
-    async def add_router(self, *, policy="warm", cluster="test", model=None):
+    async def add_router(self, *, policy="warm", cluster="test", model=None, **settings):
         stack = AsyncExitStack()
-        config = RouterConfig(model or self.model, ("toy", "alias"), self.redis.url, cluster, policy, "127.0.0.1", 0, 0)
+        config = RouterConfig(
+            model or self.model, ("toy", "alias"), self.redis.url, cluster, policy, "127.0.0.1", 0, 0, **settings
+        )
         running = await stack.enter_async_context(run_router(config))
         client = await stack.enter_async_context(AsyncClient(running.grpc_address))
         self.routers.append(Router(running, client, stack))

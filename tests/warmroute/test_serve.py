@@ -21,7 +21,11 @@ def actors(command):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_no_process_outlives_serve(toy_model, ending):
-    with Command("serve", toy_model, "--simulated", *FREE_PORTS) as serve, Client(serve.grpc_address()) as client:
+    env = {"WARMROUTE_DRAIN_SECONDS": "0.5"}
+    with (
+        Command("serve", toy_model, "--simulated", *FREE_PORTS, env=env) as serve,
+        Client(serve.grpc_address()) as client,
+    ):
         stream = client.stream("hello", max_tokens=10**6, **GREEDY)
         next(stream)
         assert len(actors(serve)) == 2

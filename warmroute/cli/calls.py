@@ -38,15 +38,13 @@ _request_flags = flags.together(
 @click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), help="Give up after this many seconds.")
 @flags.address_flags
 @flags.json_flag
-def generate(
-    prompts: tuple[str, ...], token_ids: bool, host: str, grpc_port: int, as_json: bool, **options: Any
-) -> None:
+def generate(prompts: tuple[str, ...], token_ids: bool, as_json: bool, **options: Any) -> None:
     """Continue each PROMPT, all in one request. A PROMPT of - is read from standard input.
 
     The text goes to standard output and the usage to standard error.
     """
     contents = _read_prompts(prompts, token_ids)
-    with _connect(host, grpc_port) as client:
+    with _connect(options) as client:
         if as_json:
             click.echo(to_json(client.generate(contents, **options)))
         elif len(contents) == 1 and options["n"] in (None, 1):
@@ -59,15 +57,13 @@ def generate(
 @_request_flags
 @flags.address_flags
 @flags.json_flag
-def explain(
-    prompts: tuple[str, ...], token_ids: bool, host: str, grpc_port: int, as_json: bool, **options: Any
-) -> None:
+def explain(prompts: tuple[str, ...], token_ids: bool, as_json: bool, **options: Any) -> None:
     """Show where each PROMPT would go, and why.
 
     Lists each worker's match, its price, and why the match ends where it does. Nothing is run.
     """
     contents = _read_prompts(prompts, token_ids)
-    with _connect(host, grpc_port) as client:
+    with _connect(options) as client:
         explanation = client.explain(contents, timeout=_QUICK_CALL_SECONDS, **options)
     if as_json:
         click.echo(to_json(explanation))
@@ -78,9 +74,9 @@ def explain(
 @click.command()
 @flags.address_flags
 @flags.json_flag
-def status(host: str, grpc_port: int, as_json: bool) -> None:
+def status(as_json: bool, **options: Any) -> None:
     """Show a router's workers, their load and their caches."""
-    with _connect(host, grpc_port) as client:
+    with _connect(options) as client:
         state = client.status(timeout=_QUICK_CALL_SECONDS)
     if as_json:
         click.echo(to_json(state))
@@ -89,16 +85,22 @@ def status(host: str, grpc_port: int, as_json: bool) -> None:
 
 
 @contextmanager
-def _connect(host: str, port: int) -> Iterator[Client]:
-    address = join_address(host, port)
+def _connect(options: dict[str, Any]) -> Iterator[Client]:
+    """Takes the address flags out of `options`."""
+    address, keys = join_address(options.pop("host"), options.pop("grpc_port")), options.pop("api_keys")
+    authority, is_tls = options.pop("tls_ca"), options.pop("tls")
     try:
-        with Client(address) as client:
+        with Client(address, api_key=keys[0].secret if keys else None, tls=authority or is_tls) as client:
             yield client
     except RequestError as error:
         if error.code() is grpc.StatusCode.UNAVAILABLE and "failed to connect" in error.details():
             raise click.ClickException(
                 f"no router answers at {address}; start one with `warmroute serve`, or set --host and --grpc-port"
+                if "refused" in error.details()
+                else f"cannot connect to {address}; check --tls and --tls-ca against the router: {error.details()}"
             ) from None
+        if error.code() is grpc.StatusCode.UNAUTHENTICATED and not keys:
+            raise click.ClickException("this router needs --api-key, or WARMROUTE_API_KEY") from None
         raise click.ClickException(str(error)) from None
 
 

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
+from warmroute_proto.api_keys import ApiKey
+from warmroute_router.config import RouterConfig
 from warmroute_router.placement import POLICIES
 
 Command = Callable[..., Any]
@@ -57,6 +60,35 @@ def _split_adapters(
     return tuple((name, path) for name, _, path in pairs)
 
 
+def _read_keys(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> tuple[ApiKey, ...]:
+    keys = []
+    for number, value in enumerate(values, start=1):
+        for place, text in _key_file(value[1:]) if value.startswith("@") else [(f"key {number}", value)]:
+            try:
+                keys.append(ApiKey.parse(text))
+            except ValueError as error:
+                raise click.BadParameter(f"{place}: {error}") from None
+    return tuple(keys)
+
+
+def _key_file(path: str) -> list[tuple[str, str]]:
+    try:
+        lines = [line.strip() for line in Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines()]
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {path}: {error.strerror}") from None
+    except (UnicodeError, RuntimeError):
+        raise click.BadParameter(f"cannot read {path} as UTF-8 text") from None
+    keys = [(f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line and line[0] != "#"]
+    if not keys:  # Serving without a key is never what was meant.
+        raise click.BadParameter(f"{path} has no key")
+    return keys
+
+
+def from_variables(settings: Decorator) -> dict[str, Any]:
+    """The values of flags that a command does not offer, from their variables or their defaults."""
+    return click.command()(settings(lambda: None)).make_context("", []).params
+
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(
@@ -74,7 +106,38 @@ router_flags = together(
     flag("--grpc-port", type=PORT, default=50051, help="0 takes a free port."),
     flag("--http-port", type=PORT, default=8000, help="0 takes a free port."),
     flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
+    flag(
+        "--api-key",
+        "api_keys",
+        metavar="[NAME=]KEY|@FILE",
+        multiple=True,
+        callback=_read_keys,
+        help="Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
+        "May be repeated. A FILE has one key on each line.",
+    ),
 )
+
+secret_flag = flag("--cluster-secret", default="", help="Workers admit only routers that have the same one.")
+
+drain_flag = flag(
+    "--drain-seconds",
+    type=click.FloatRange(0, 86_400),
+    default=120,
+    help="After SIGTERM, how long running requests may take.",
+)
+
+edge_flags = together(
+    flag("--tls-cert", metavar="FILE", default="", help="Serve gRPC and HTTP over TLS, with this PEM certificate."),
+    flag("--tls-key", metavar="FILE", default="", help="The certificate's key, unless its file has that too."),
+    flag(
+        "--max-waiting",
+        type=click.IntRange(min=1),
+        default=RouterConfig.max_waiting_requests,
+        help="Refuse requests while this many have no output yet.",
+    ),
+    drain_flag,
+)
+"""`serve` takes these as variables only, which keeps its help short."""
 
 engine_flags = together(
     flag(
@@ -127,4 +190,7 @@ engine_flags = together(
 address_flags = together(
     flag("--host", default="127.0.0.1", help="The router's host."),
     flag("--grpc-port", type=PORT, default=50051, help="The router's gRPC port."),
+    flag("--api-key", "api_keys", metavar="KEY|@FILE", multiple=True, callback=_read_keys, help="The first is sent."),
+    flag("--tls", is_flag=True, help="The router has TLS, with a publicly trusted certificate."),
+    flag("--tls-ca", type=click.Path(exists=True, dir_okay=False), help="The router has TLS; trust this certificate."),
 )

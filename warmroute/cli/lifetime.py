@@ -5,31 +5,47 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cache
 from typing import Any
 
 import click
 import uvloop
 
-from warmroute_proto.errors import StartError
+from warmroute_proto.errors import EngineError, StartError
 
 
 def progress(message: str) -> None:
     click.echo(message, err=True)
 
 
-def run_until_signalled(work: Coroutine[Any, Any, None], *, signal_is_success: bool) -> None:
-    """The first signal cancels `work`, whose clean-up is bounded. Later signals do not cut that short."""
+class Lifetime:
+    def __init__(self) -> None:
+        self.drain: Callable[[], Awaitable[None]] | None = None
+        """What SIGTERM awaits before the command stops. The command sets it once it serves."""
+
+
+def run_until_signalled(
+    work: Coroutine[Any, Any, None], *, signal_is_success: bool, lifetime: Lifetime | None = None
+) -> None:
+    """A signal cancels `work`, whose clean-up is bounded. Later signals do not cut that short.
+
+    A first SIGTERM drains before that, until it is done or another signal comes.
+    """
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     received: list[int] = []
 
     async def main() -> None:
         task = asyncio.ensure_future(work)
 
+        stop = cache(task.cancel)  # Only the first call cancels.
+
         def on_signal(number: int) -> None:
-            if not received:
-                received.append(number)
-                task.cancel()
+            received.append(number)
+            if received == [signal.SIGTERM] and lifetime and lifetime.drain:
+                asyncio.ensure_future(lifetime.drain()).add_done_callback(lambda _: stop())
+            else:
+                stop()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
@@ -43,5 +59,5 @@ def run_until_signalled(work: Coroutine[Any, Any, None], *, signal_is_success: b
 
     try:
         uvloop.run(main())
-    except StartError as error:
+    except (StartError, EngineError) as error:
         raise click.ClickException(str(error)) from None

@@ -4,12 +4,13 @@ Each imports its server only when it runs, which keeps the other commands quick 
 """
 
 import asyncio
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from warmroute.cli import flags
-from warmroute.cli.lifetime import progress, run_until_signalled
+from warmroute.cli.lifetime import Lifetime, progress, run_until_signalled
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
 from warmroute_workers.config import EngineConfig, WorkerConfig
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from warmroute_router.server import RunningRouter
 
 
-@click.command()
+@click.command(
+    epilog="These flags of `warmroute router` are variables here: WARMROUTE_TLS_CERT, WARMROUTE_TLS_KEY, "
+    "WARMROUTE_MAX_WAITING and WARMROUTE_DRAIN_SECONDS."
+)
 @click.argument("model")
 @flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
 @flags.router_flags
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 @flags.engine_flags
 @flags.naming_flags
 @flags.redis_flag(required=False)
+@flags.secret_flag
 def serve(**given: Any) -> None:
     """Run a router and its workers on this machine.
 
@@ -33,21 +38,27 @@ def serve(**given: Any) -> None:
     """
     from warmroute.local.cluster import run_local_cluster
 
+    given |= flags.from_variables(flags.edge_flags)
+    lifetime = Lifetime()
+
     async def run() -> None:
         config = _router_config(given)
         async with run_local_cluster(config, _engine_config(given), given["workers"], progress) as cluster:
+            lifetime.drain = partial(cluster.router.drain, given["drain_seconds"])
             private_redis = None if given["redis_url"] else cluster.redis_url
             _announce(config, cluster.router, private_redis, simulated=given["simulated"])
             await cluster.pool.wait()
             raise StartError("the process that runs the workers has ended")
 
-    run_until_signalled(run(), signal_is_success=True)
+    run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
 
 
 @click.command()
 @click.argument("model")
 @flags.redis_flag(required=True)
 @flags.router_flags
+@flags.edge_flags
+@flags.secret_flag
 @flags.naming_flags
 def router(**given: Any) -> None:
     """Run one router. Any number may share a Redis.
@@ -56,14 +67,17 @@ def router(**given: Any) -> None:
     """
     from warmroute_router.server import run_router
 
+    lifetime = Lifetime()
+
     async def run() -> None:
         config = _router_config(given)
         async with run_router(config) as running:
+            lifetime.drain = partial(running.drain, given["drain_seconds"])
             progress(f"Workers in cluster {config.cluster!r} so far: {len(running.router.fleet.links)}")
             _announce(config, running)
             await asyncio.Future()
 
-    run_until_signalled(run(), signal_is_success=True)
+    run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
 
 
 @click.command()
@@ -74,6 +88,8 @@ def router(**given: Any) -> None:
 @flags.flag("--port", type=flags.PORT, default=0, help="0 takes a free port.")
 @flags.device_flag(numbered=True)
 @flags.engine_flags
+@flags.secret_flag
+@flags.drain_flag
 @flags.naming_flags
 def worker(**given: Any) -> None:
     """Run one worker, without Ray.
@@ -81,6 +97,8 @@ def worker(**given: Any) -> None:
     MODEL is a Hugging Face model name or a folder.
     """
     from warmroute_workers.worker import run_worker
+
+    lifetime = Lifetime()
 
     async def run() -> None:
         config = WorkerConfig(
@@ -90,13 +108,15 @@ def worker(**given: Any) -> None:
             name=given["name"],
             host=given["host"],
             port=given["port"],
+            cluster_secret=given["cluster_secret"],
         )
         async with run_worker(config, progress=progress) as running:
+            lifetime.drain = partial(running.drain, given["drain_seconds"])
             progress(running.member.describe())
             click.echo(f"Serving cluster {config.cluster!r} at {running.member.address}")
             await running.watch()
 
-    run_until_signalled(run(), signal_is_success=True)
+    run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
 
 
 def _announce(
@@ -105,6 +125,7 @@ def _announce(
     host, _, port = running.grpc_address.rpartition(":")
     target = "" if host in ("127.0.0.1", "0.0.0.0") else f" --host {host.strip('[]')}"
     target += "" if port == "50051" else f" --grpc-port {port}"
+    target += " --tls-ca CA_FILE" * bool(config.tls_cert) + " --api-key KEY" * bool(config.api_keys)
     lines = [
         f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}. Ctrl-C stops it.",
         f"  gRPC   {running.grpc_address}",
@@ -134,6 +155,11 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         host=given["host"],
         grpc_port=given["grpc_port"],
         http_port=given["http_port"],
+        api_keys=given["api_keys"],
+        cluster_secret=given["cluster_secret"],
+        tls_cert=given["tls_cert"],
+        tls_key=given["tls_key"],
+        max_waiting_requests=given["max_waiting"],
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import sys
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Callable
@@ -44,6 +45,7 @@ async def run_local_cluster(
     What can fail quickly comes first and says nothing, so that such a failure is the only line.
     """
     async with AsyncExitStack() as stack:
+        router = replace(router, cluster_secret=router.cluster_secret or secrets.token_hex(32))
         if not router.redis_url:
             router = replace(router, redis_url=await stack.enter_async_context(run_redis()))
         # The router starts before the pool, and also stops before it.
@@ -58,7 +60,9 @@ async def run_local_cluster(
         env = {**os.environ, "HF_HUB_OFFLINE": "1"}
         command = (sys.executable, "-P", "-m", "warmroute.local.pool_main", pool_stack.enter_context(ray_folder()))
         pool = await pool_stack.enter_async_context(run_child(*command, env=env))
-        config = PoolConfig(WorkerConfig(engine, router.redis_url, router.cluster), workers)
+        config = PoolConfig(
+            WorkerConfig(engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret), workers
+        )
         members = await _start_workers(pool, config, progress)
         await _wait_for_links(running, members)
         yield LocalCluster(running, router.redis_url, pool)

@@ -47,6 +47,8 @@ class WorkerConfig:
     """None takes the host name and the port."""
     host: str = "127.0.0.1"
     port: int = 0
+    cluster_secret: str = field(default="", repr=False)
+    """Empty admits every caller, which only a worker on loopback may do."""
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class EngineCore:
         self.cache = scheduler.cache
         self.runner = runner
         self.adapters = adapters
+        self.warm_up_seconds = 0.0
         self.cache_tokens = self.cache.capacity_tokens
         self._max_sequence_tokens = min(runner.context_tokens, self.cache_tokens)
         self._detokenizers = {False: detokenizer, True: detokenizer.keeping_special_tokens()}
@@ -112,7 +113,9 @@ class EngineCore:
         self.cache.grow(sequence, tokens)
         chunks = [Chunk(sequence, 0, tokens, reserved_end=tokens)]
         self.runner.run(chunks)  # The first run pays for one-off set-up.
+        started = self._clock()
         self._run(chunks)
+        self.warm_up_seconds = self._clock() - started
         self.cache.release(sequence)
 
     def submit(self, owner: int, submit: Submit) -> None:
@@ -200,7 +203,11 @@ class EngineCore:
             sequence.longest_tokens = min(self._max_sequence_tokens, len(prompt) + sampling.max_tokens)
             sequence.generation_prompt_at = min(submit.generation_prompt_at, len(prompt))
             text = TextStream(self._detokenizers[sampling.keep_special_tokens], sampling.stop)
-            grammar = self._grammars.start(sampling.grammar, sampling.stop_token_ids) if sampling.grammar else None
+            grammar = (
+                self._grammars.start(sampling.grammar, sampling.stop_token_ids, submit.cache_key)
+                if sampling.grammar
+                else None
+            )
             outputs[sequence] = Output(sequence, text, grammar)
         return outputs
 

@@ -5,8 +5,15 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from warmroute_proto.errors import EngineError
 from warmroute_proto.jobs import Command, Submit
 from warmroute_workers.core import EngineCore, Progress
+
+MIN_HANG_SECONDS = 30.0
+_HANG_WARM_UPS = 200
+"""On a slow device a full step at a long context may take this many times the short one that ran at start."""
+
+_TICK_SECONDS = 0.5
 
 
 class EngineThread:
@@ -19,7 +26,10 @@ class EngineThread:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
         self.ended: asyncio.Future[None] = self._loop.create_future()
-        """Done once the thread has ended, with the exception if it crashed."""
+        """Done once the thread has ended, with the exception if it crashed, or once it is taken to hang."""
+        self._turns = 0
+        self._is_in_turn = False
+        self._watchdog = asyncio.create_task(self._watch_for_hang())
         threading.Thread(target=self._main, name="engine", daemon=True).start()
 
     def send(self, owner: int, commands: list[Command]) -> None:
@@ -40,19 +50,39 @@ class EngineThread:
         self._stopping = True
         self._inbox.put(lambda: None)
         await asyncio.wait([self.ended])
+        self._watchdog.cancel()
+
+    async def _watch_for_hang(self) -> None:
+        """By ticks and not by the clock, so that a paused process is not taken for a hung one."""
+        limit_seconds = max(MIN_HANG_SECONDS, _HANG_WARM_UPS * self._core.warm_up_seconds)
+        stuck_seconds, turns = 0.0, self._turns
+        while stuck_seconds < limit_seconds:
+            await asyncio.sleep(_TICK_SECONDS)
+            stuck_seconds = stuck_seconds + _TICK_SECONDS if self._is_in_turn and turns == self._turns else 0.0
+            turns = self._turns
+        self._stopping = True
+        self._end(EngineError(f"the engine has hung: one step has taken more than {limit_seconds:.0f} s"))
+
+    def _end(self, error: BaseException | None) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error) if error else self.ended.set_result(None)
 
     def _main(self) -> None:
         try:
             while not self._stopping:
                 self._turn()
         except BaseException as error:
-            self._loop.call_soon_threadsafe(self.ended.set_exception, error)
+            self._loop.call_soon_threadsafe(self._end, error)
         else:
-            self._loop.call_soon_threadsafe(self.ended.set_result, None)
+            self._loop.call_soon_threadsafe(self._end, None)
 
     def _turn(self) -> None:
-        if self._core.is_idle or not self._inbox.empty():
-            self._inbox.get()()
+        self._is_in_turn = False
+        command = self._inbox.get() if self._core.is_idle or not self._inbox.empty() else None
+        self._turns += 1
+        self._is_in_turn = True
+        if command:
+            command()
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
             self._report()  # Other routers should see new load now, not after the step.

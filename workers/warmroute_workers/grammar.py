@@ -57,11 +57,12 @@ class GrammarCompiler:
         # The samples of a request, and an agent's turns, bring the same grammar again and again.
         self._compile = lru_cache(_CACHED_GRAMMARS)(self._compile_afresh)
 
-    def start(self, grammar: str, stop_token_ids: Iterable[int]) -> Grammar:
-        matcher = self._compile(grammar).deep_copy()
+    def start(self, grammar: str, stop_token_ids: Iterable[int], cache_key: str = "") -> Grammar:
+        matcher = self._compile(grammar, cache_key).deep_copy()
         return Grammar(matcher, (*self._eos_token_ids, *stop_token_ids), self._drawable)
 
-    def _compile_afresh(self, grammar: str) -> LLMatcher:
+    def _compile_afresh(self, grammar: str, _cache_key: str) -> LLMatcher:
+        """The key keeps tenants apart in the cache, where a quick answer would give away another's schema."""
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         _raise_if_failed(matcher)
         return matcher

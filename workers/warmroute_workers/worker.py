@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from warmroute_index.errors import IndexStoreError
@@ -12,7 +12,7 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.background import in_background
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
-from warmroute_proto.transport import grpc_server, join_address
+from warmroute_proto.transport import grpc_server, is_loopback, join_address
 from warmroute_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from warmroute_workers.config import EngineConfig, WorkerConfig
 from warmroute_workers.loading import LoadedEngine, load_engine
@@ -27,8 +27,14 @@ class RunningWorker:
     service: WorkerService
 
     async def watch(self) -> None:
-        """Waits for as long as all is well, and raises if the engine's thread crashes."""
+        """Waits for as long as all is well, and raises if the engine's thread crashes or hangs."""
         await asyncio.shield(self.service.engine.ended)
+
+    async def drain(self, seconds: float) -> None:
+        """Take no new job, and wait for the others to end or move, for at most this long."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.service.drain()
 
 
 @asynccontextmanager
@@ -41,6 +47,8 @@ async def run_worker(
     """Serve until the block is left. Raises StartError; the quick checks come before the slow load."""
     if config.host in _WILDCARD_HOSTS:
         raise StartError(f"a worker's --host is the address that routers call, so it cannot be {config.host!r}")
+    if not config.cluster_secret and not is_loopback(join_address(config.host, config.port)):
+        raise StartError(f"a worker on {config.host} needs --cluster-secret, or anyone who can connect could use it")
     async with AsyncExitStack() as stack:
         try:
             store = IndexStore(config.redis_url, config.cluster)
@@ -53,7 +61,7 @@ async def run_worker(
             progress(f"Loading {config.engine.model}")
             engine = await in_background(lambda: load(config.engine))
             member = _describe(config, engine, port)
-            service = WorkerService(engine.core, member, store)
+            service = WorkerService(engine.core, member, store, config.cluster_secret)
             stack.push_async_callback(service.engine.stop)
             add_WorkerServicer_to_server(service, server)
             stack.push_async_callback(service.publisher.stop)

@@ -7,10 +7,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commands(_message.Message):
-    __slots__ = ("commands",)
+    __slots__ = ("commands", "proof")
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     commands: _containers.RepeatedCompositeFieldContainer[Command]
-    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
+    proof: bytes
+    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("submit", "cancel")
@@ -94,14 +96,18 @@ class Cancel(_message.Message):
     def __init__(self, job_id: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("member", "updates", "report")
+    __slots__ = ("member", "updates", "report", "proof", "draining")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     member: bytes
     updates: _containers.RepeatedCompositeFieldContainer[Update]
     report: Report
-    def __init__(self, member: _Optional[bytes] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    proof: bytes
+    draining: bool
+    def __init__(self, member: _Optional[bytes] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., proof: _Optional[bytes] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("job_id", "count", "deltas", "error", "prompt_scores")

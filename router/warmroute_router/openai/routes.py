@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -21,11 +22,13 @@ MODELS_PATH = "/v1/models"
 
 _STATUSES = {
     "INVALID_ARGUMENT": HTTPStatus.BAD_REQUEST,
+    "UNAUTHENTICATED": HTTPStatus.UNAUTHORIZED,
     "NOT_FOUND": HTTPStatus.NOT_FOUND,
     "RESOURCE_EXHAUSTED": HTTPStatus.TOO_MANY_REQUESTS,
     "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
     "INTERNAL": HTTPStatus.INTERNAL_SERVER_ERROR,
 }
+_HEADERS = {"UNAUTHENTICATED": [(b"www-authenticate", b"Bearer")], "RESOURCE_EXHAUSTED": [(b"retry-after", b"1")]}
 _CHAT_RENAMES = {"prompt[0].chat": "messages", "prompt[0]": "messages", "logprobs": "top_logprobs"}
 _DONE = b"[DONE]"
 
@@ -97,7 +100,7 @@ class OpenAiRoutes:
     ) -> None:
         model = request.model or self._router.served_names[0]
         shape = kind(model, has_logprobs=request.sampling.logprobs is not None, streams_usage=body.streams_usage)
-        async with self._router.generate(request, streamed=body.stream) as reply:
+        async with self._router.generate(replace(request, tenant=exchange.tenant), streamed=body.stream) as reply:
             if not body.stream:
                 return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
             reply.raise_if_failed()  # While a status can still be sent.
@@ -118,11 +121,16 @@ async def send_error(exchange: Exchange, error: HttpError, param: str | None = N
         await exchange.respond(body, error.status, headers=error.headers)
 
 
+async def send_serving_error(exchange: Exchange, error: ServingError, renames: dict[str, str]) -> None:
+    param, message = name_field(error, renames)
+    as_http = HttpError(_STATUSES[error.code], message, _HEADERS.get(error.code, ()))
+    await send_error(exchange, as_http, param, error.openai_code)
+
+
 @asynccontextmanager
 async def _errors_as_replies(exchange: Exchange, renames: dict[str, str]) -> AsyncIterator[None]:
     """`renames` is read when an error comes, so the block may still add to it."""
     try:
         yield
     except ServingError as error:
-        param, message = name_field(error, renames)
-        await send_error(exchange, HttpError(_STATUSES[error.code], message), param, error.openai_code)
+        await send_serving_error(exchange, error, renames)

@@ -1,0 +1,35 @@
+"""API keys as operators write them: `KEY`, `NAME=KEY`, or `GROUP/NAME=KEY` for names that share a cache."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Self
+
+DEFAULT_NAME = "default"
+
+# A base64 key may end in "=", which does not make it a name.
+_NAMED = re.compile(r"(?:([\w.@-]{1,64})/)?([\w.@-]{1,64})=(=*[^=].*)", re.ASCII | re.DOTALL)
+_SECRET = re.compile(r"[!-~]+")
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str = ""
+    """Empty if the router asks for no key."""
+    cache: str = ""
+    """Tenants with equal values hit each other's blocks."""
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    tenant: Tenant
+    secret: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises ValueError, whose message never holds the key."""
+        named = _NAMED.fullmatch(text)
+        group, name, secret = named.groups() if named else (None, DEFAULT_NAME, text)
+        if not _SECRET.fullmatch(secret):
+            raise ValueError("a key must be printable ASCII without spaces, and not empty")
+        # The slash keeps a group apart from a name that is spelt the same.
+        return cls(Tenant(name, f"{group}/" if group else name), secret)

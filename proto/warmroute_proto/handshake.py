@@ -1,0 +1,42 @@
+"""How a router and a worker show each other that they have the cluster's secret, without sending it.
+
+1. The router's call carries a random challenge, and the worker's reply headers carry another.
+2. The router's first message holds its proof, and the worker's greeting holds its own.
+
+A proof covers both challenges and the worker's address, so it can be neither replayed nor passed on to another
+worker. This admits; it does not encrypt.
+"""
+
+import hmac
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+CHALLENGE_HEADER = "warmroute-challenge"
+
+Role = Literal["router", "worker"]
+
+
+def new_challenge() -> str:
+    return secrets.token_hex(16)
+
+
+def find_challenge(headers: Iterable[tuple[str, str | bytes]] | None) -> str:
+    """Empty if the other end has no secret."""
+    return next((str(value) for name, value in headers or () if name == CHALLENGE_HEADER), "")
+
+
+@dataclass(frozen=True)
+class Handshake:
+    secret: str = field(repr=False)
+    worker_address: str
+    router_challenge: str
+    worker_challenge: str
+
+    def proof(self, role: Role) -> bytes:
+        message = "\n".join((role, self.worker_address, self.router_challenge, self.worker_challenge))
+        return hmac.digest(self.secret.encode(errors="surrogateescape"), message.encode(), "sha256")
+
+    def is_proved(self, role: Role, proof: bytes) -> bool:
+        return hmac.compare_digest(self.proof(role), proof)
