@@ -20,7 +20,7 @@ Prompts = Prompt | Sequence[Prompt]
 
 
 class Options(TypedDict, total=False):
-    """The fields of `Sampling` in router.proto, and the request's `model` and `cache_salt`. None is unset."""
+    """The fields of `Sampling` in router.proto, and the request's own fields. None is unset."""
 
     max_tokens: int | None
     temperature: float | None
@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     keep_special_tokens: bool | None
     model: str | None
     cache_salt: str | None
+    priority: int | None
 
 
 class RequestError(grpc.RpcError):

@@ -128,6 +128,32 @@ class Load:
         return self + type(self)(-other.sequences, -other.prefill_tokens, -other.context_tokens)
 
 
+@dataclass(frozen=True)
+class Speeds:
+    """What an engine's steps take. The defaults stand for an 8B model on an H100."""
+
+    step_seconds: float = 6e-3
+    prefill_token_seconds: float = 27e-6
+    prefill_pair_seconds: float = 1e-9
+    """For each prefill token and each token before it."""
+    decode_context_seconds: float = 43e-9
+    """For each context token of a decoding sequence."""
+
+    @classmethod
+    def at_prefill_rate(cls, tokens_per_second: float) -> Self:
+        """A guess from one figure, which includes the pairs. The rest keeps the proportions of the defaults."""
+        scale = 1 / tokens_per_second / cls.prefill_token_seconds
+        return cls(scale * cls.step_seconds, 1 / tokens_per_second, 0.0, scale * cls.decode_context_seconds)
+
+    def prefill_seconds(self, start: float, end: float) -> float:
+        """For the tokens between two positions of a prompt."""
+        return (end - start) * (self.prefill_token_seconds + (start + end) / 2 * self.prefill_pair_seconds)
+
+    def decode_seconds(self, sequences: int, context_tokens: int) -> float:
+        """For one step. Each sequence's token is as much arithmetic as a prefill token."""
+        return self.step_seconds + sequences * self.prefill_token_seconds + context_tokens * self.decode_context_seconds
+
+
 @dataclass(frozen=True, slots=True)
 class Gauges:
     used_tokens: int = 0
@@ -139,6 +165,8 @@ class Gauges:
     """For each place in a run of drafts, how many were verified since the worker started."""
     accepted_tokens: tuple[int, ...] = ()
     """How many of those stood."""
+    speeds: Speeds | None = None
+    """None until the worker has timed enough to be compared with others."""
 
 
 @dataclass(frozen=True, slots=True)

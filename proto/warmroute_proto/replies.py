@@ -153,6 +153,7 @@ class Status:
     workers: list[WorkerStatus]
     totals: Totals
     adapters: list[str]
+    waiting_prompts: int = 0
 
 
 def to_message(value: object, kind: type[_Message]) -> _Message:

@@ -16,6 +16,7 @@ from warmroute_proto.jobs import (
     Sample,
     Sampling,
     Score,
+    Speeds,
     Submit,
     Update,
 )
@@ -91,6 +92,10 @@ def encode_report(report: Report) -> pb.Report:
 
 def decode_report(message: pb.Report) -> Report:
     others, gauges = message.others, message.gauges
+    speeds = None
+    if gauges.HasField("speeds"):
+        s = gauges.speeds
+        speeds = Speeds(s.step_seconds, s.prefill_token_seconds, s.prefill_pair_seconds, s.decode_context_seconds)
     return Report(
         worker_id=message.worker_id,
         others=Load(others.sequences, others.prefill_tokens, others.context_tokens),
@@ -101,6 +106,7 @@ def decode_report(message: pb.Report) -> Report:
             gauges.preemptions,
             drafted_tokens=tuple(gauges.drafted_tokens),
             accepted_tokens=tuple(gauges.accepted_tokens),
+            speeds=speeds,
         ),
     )
 

@@ -3,6 +3,7 @@
 Nothing here awaits, so between two events each prompt is waiting for placement, on one worker, or over.
 """
 
+import asyncio
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -13,9 +14,11 @@ from warmroute_proto.replies import Totals
 from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.fleet import Fleet
 from warmroute_router.link import WorkerLink
-from warmroute_router.placement import Match, Offer, Placement, Ticket
+from warmroute_router.offers import Offer
+from warmroute_router.placement import Placement
 from warmroute_router.reply import Reply
 from warmroute_router.request import Prompt
+from warmroute_router.tickets import Match, Ticket
 from warmroute_router.usage import PromptTally, add_to_totals, sum_usage
 
 MAX_ATTEMPTS = 3
@@ -32,18 +35,43 @@ class Dispatcher:
         self.totals: defaultdict[str | None, Totals] = defaultdict(Totals)
         """By the tenant's name, and under None for all."""
         self._waiting: dict[Ticket, _PromptRun] = {}
+        self._alarm: asyncio.Handle | None = None
+        self._is_due = False
+        fleet.on_opening = self._assign_soon
 
     def enqueue(self, runs: list["_PromptRun"]) -> None:
         self._waiting.update({run.ticket: run for run in runs})
         self.placement.arrive(run.ticket for run in runs)
-        for assignment in self.placement.assign(time.monotonic()):
+        self._assign()
+
+    def note_first_token(self, ticket: Ticket) -> None:
+        self.placement.prefilled(ticket, time.monotonic())
+        self._assign_soon()
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self._waiting.pop(ticket, None)
+        self.placement.release(ticket, time.monotonic())
+        self._assign_soon()
+
+    def _assign(self) -> None:
+        now = time.monotonic()
+        assignments = self.placement.assign(now)
+        self._set_alarm(None if self.placement.wake_at is None else self.placement.wake_at - now)
+        for assignment in assignments:
             # A prompt without a worker ends its request, and so withdraws the request's other prompts.
             if run := self._waiting.pop(assignment.ticket, None):
                 run.begin(assignment.offer)
 
-    def withdraw(self, ticket: Ticket) -> None:
-        self._waiting.pop(ticket, None)
-        self.placement.release(ticket)
+    def _assign_soon(self) -> None:
+        """Not at once: one message of a worker, or one cancelled request, brings many changes."""
+        if self._waiting and not self._is_due:
+            self._set_alarm(0.0)
+
+    def _set_alarm(self, seconds: float | None) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._is_due = seconds == 0
+        self._alarm = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._assign)
 
 
 class RequestRun:
@@ -82,6 +110,7 @@ class _PromptRun:
         self._dispatcher = request.dispatcher
         self._index = index
         self._attempts = 0
+        self._is_prefilling = False
         self._score_from = ticket.prompt.score_from  # The first prompt token whose score is still to come.
         self._job: tuple[WorkerLink, int] | None = None
         # For each unfinished sample, what another worker would need to carry on.
@@ -92,6 +121,7 @@ class _PromptRun:
             self._request.fail(UnavailableError(self._describe_lack_of_workers()))
             return
         self._attempts += 1
+        self._is_prefilling = True
         self.tally.begin_attempt(offer.worker.member.name, offer.predicted_tokens)
         link = self._dispatcher.fleet.links[offer.worker]
         samples = tuple(Sample(sample, bytes(delivered)) for sample, delivered in self._delivered.items())
@@ -146,8 +176,9 @@ class _PromptRun:
         if self._score_from is not None:
             self._score_from += len(update.prompt_scores)
             self._request.reply.add_prompt_scores(self._index, update.prompt_scores)
-        if update.deltas:
-            self._dispatcher.placement.prefilled(self.ticket)
+        if update.deltas and self._is_prefilling:
+            self._is_prefilling = False
+            self._dispatcher.note_first_token(self.ticket)
         for delta in update.deltas:
             self.tally.completion_tokens += len(delta.token_ids)
             self._delivered[delta.sample] += pack_ids(delta.token_ids)

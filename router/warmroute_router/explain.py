@@ -4,7 +4,7 @@ from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import DraftMode, GroupKind
 from warmroute_proto.replies import PromptExplanation, WorkerMatch
 from warmroute_proto.token_ids import unpack_ids
-from warmroute_router.placement import Offer
+from warmroute_router.offers import Offer
 from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -10,7 +11,8 @@ from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.jobs import Report
 from warmroute_router.link import LinkError, WorkerLink, open_link
-from warmroute_router.placement import Placement, WorkerState
+from warmroute_router.placement import Placement
+from warmroute_router.worker_state import WorkerState
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ class Fleet:
     ) -> None:
         self.links: dict[WorkerState, WorkerLink] = {}
         self.index_reachable = True
+        self.on_opening: Callable[[], None] = lambda: None
+        """Called when a waiting prompt may have somewhere new to go, or nowhere any more."""
         self._store = store
         self._placement = placement
         self._cluster = cluster
@@ -115,7 +119,8 @@ class Fleet:
         worker = self._placement.add_worker(link.member, link.first_report)
 
         def store_report(report: Report) -> None:
-            worker.report = report
+            if worker.take_report(report):
+                self.on_opening()
 
         self.links[worker] = link
         self._problems.pop(link.member.address, None)
@@ -136,6 +141,7 @@ class Fleet:
     def announce_change(self) -> None:
         self._change.set()
         self._change = asyncio.Event()
+        self.on_opening()
 
     def _find_mismatch(self, member: Member) -> str | None:
         if member.cluster != self._cluster:

@@ -17,7 +17,8 @@ def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
     options = {field.name: value for field, value in request.sampling.ListFields()}
     if "json_schema" in options:
         options["json_schema"] = _json_object("sampling.json_schema", options["json_schema"])
-    return Request(decode_prompts(request.prompts), SamplingOptions(**options), request.model, request.cache_salt)
+    prompts = decode_prompts(request.prompts)
+    return Request(prompts, SamplingOptions(**options), request.model, request.cache_salt, priority=request.priority)
 
 
 def decode_prompts(prompts: Sequence[pb.Prompt]) -> list[Content]:

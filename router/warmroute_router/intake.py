@@ -77,6 +77,7 @@ class Intake:
                     cache_key=key,
                     tenant_name=request.tenant.name,
                     adapter=adapter,
+                    priority=request.priority,
                 )
             )
             self._check_fit(field, prompts[-1], members)

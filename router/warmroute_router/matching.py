@@ -7,8 +7,8 @@ from collections.abc import Collection
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.hashing import chain, index_keys, packed_encoding
 from warmroute_index.store import IndexStore, Query
-from warmroute_router.placement import ChainKind, Match
 from warmroute_router.request import Prompt
+from warmroute_router.tickets import ChainKind, Match
 
 logger = logging.getLogger(__name__)
 

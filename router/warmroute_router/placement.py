@@ -1,90 +1,37 @@
-"""Chooses a worker for each prompt. A state machine without I/O: prompts, reports and the time go in.
+"""Chooses a worker for each prompt, and a moment. A state machine without I/O: prompts, reports and the time go in.
 
 Rules:
 
 - A ticket `arrive`s, gets its worker from a later `assign`, and is `release`d exactly where its job ends, by
   whatever path. Load is the sum over live tickets, so it returns to zero.
 - A worker's load is this router's exact count plus what the worker reports of other routers.
-- Blocks of prompts already sent to a worker count as held there, since the worker makes a prompt wait for them.
-- A hybrid worker may match more of a prompt than it can resume from. Running the prompt there makes it keep that
-  place, so among the workers with the best true hit, the longest match is preferred.
-- The prompts of one request are placed in an order of their own, so the caller's order changes nothing.
+- A prompt that could not start on its cheapest worker waits here instead of there. Shorter and more urgent prompts
+  can then pass it, and it is priced again whenever something changes.
+- The prompts of one request get their workers together and for good, in an order of their own. So neither the
+  caller's order nor the timing of the workers changes what is cached.
 """
 
 import math
-import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
-from warmroute_index.hashing import KEY_BYTES
-from warmroute_index.hit_rule import chain_hit_tokens
-from warmroute_index.layout import Layout
 from warmroute_index.members import Member
 from warmroute_proto.jobs import Load, Report
-from warmroute_proto.replies import Price
-from warmroute_router.pricing import Work, price
-from warmroute_router.request import Prompt
+from warmroute_router.offers import Candidate, Market, Offer
+from warmroute_router.tickets import Ticket
+from warmroute_router.waiting import Share, Waiter, WaitingRoom
+from warmroute_router.worker_state import WorkerState
 
-_UNTIMED_TOKENS_PER_SECOND = 1000.0
+_LEAD_STEPS, _LEAST_LEAD_SECONDS = 4, 0.05
+"""A prompt is sent this long before its worker runs out of prefill, so that holding never leaves a worker idle."""
 
+_MAX_PRICED_WAITERS = 32
+"""How many may be priced in vain in one round. It bounds the router's work under a deep backlog."""
 
-class ChainKind(NamedTuple):
-    """All that workers may differ in when they hash one prompt."""
-
-    layout: Layout
-    adapter_digest: str = ""
-
-
-def chain_kind(member: Member, adapter: str) -> ChainKind | None:
-    """None if the worker can hold no block of a prompt for this adapter."""
-    digest = member.adapter_digest(adapter)
-    return ChainKind(member.layout, digest) if member.prefix_caching and digest is not None else None
-
-
-@dataclass(frozen=True)
-class Match:
-    """What the index said about one prompt."""
-
-    chains: Mapping[ChainKind, bytes] = field(default_factory=dict)
-    """The prompt's index keys, end to end."""
-    units: Mapping[bytes, int] = field(default_factory=dict)
-    """By worker id, how many of those keys the worker's full attention holds."""
-    resume_units: Mapping[bytes, int] = field(default_factory=dict)
-    """By worker id, the hit on a hybrid layout, which also needs a window or a state."""
-
-
-@dataclass(eq=False)
-class WorkerState:
-    member: Member
-    report: Report
-    own_load: Load = field(default_factory=Load)
-    sent_keys: Counter[bytes] = field(default_factory=Counter)
-    last_cold_at: float = -math.inf
-
-    @property
-    def load(self) -> Load:
-        return self.own_load + self.report.others
-
-
-@dataclass(frozen=True, eq=False)
-class Ticket:
-    """One attempt to run a prompt."""
-
-    prompt: Prompt
-    match: Match
-    delivered_tokens: int = 0
-    """The most that any of its samples got from earlier attempts."""
-
-
-@dataclass(frozen=True)
-class Offer:
-    worker: WorkerState
-    matched_tokens: int
-    predicted_tokens: int
-    price: Price | None
-    """None if the worker cannot take the prompt."""
+_RECHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -94,39 +41,46 @@ class Assignment:
     """None if no worker can take the prompt."""
 
 
-class Policy(Protocol):
-    def __call__(self, offers: list[Offer], turn: int) -> Offer:
-        """Pick among priced offers. `turn` counts the prompts placed so far."""
+class Policy(NamedTuple):
+    choose: Callable[[Ticket, list[Offer], int], Offer]
+    """Picks among priced offers. The number counts the prompts placed so far."""
+    holds: bool = False
 
 
-def _cheapest(offers: list[Offer], turn: int) -> Offer:
+def _cheapest(ticket: Ticket, offers: list[Offer], turn: int) -> Offer:
     # Among equals, new prefixes take turns, so that every cache keeps its blocks equally long.
     return min(offers, key=lambda offer: (offer.price and offer.price.total_seconds, offer.worker.last_cold_at))
 
 
-def _round_robin(offers: list[Offer], turn: int) -> Offer:
+def _round_robin(ticket: Ticket, offers: list[Offer], turn: int) -> Offer:
     return offers[turn % len(offers)]
 
 
-POLICIES: Mapping[str, Policy] = {"warm": _cheapest, "round-robin": _round_robin}
+POLICIES: Mapping[str, Policy] = {"warm": Policy(_cheapest, holds=True), "round-robin": Policy(_round_robin)}
 
 
 @dataclass
 class _Placed:
     worker: WorkerState
     load: Load
-    sent_keys: list[bytes]
-    shared_key: bytes
+    chain: bytes
 
 
 class Placement:
     def __init__(self, policy: Policy) -> None:
         self.workers: list[WorkerState] = []
+        self.wake_at: float | None = None
+        """When `assign` wants to be called again if nothing happens before. None while nothing waits."""
         self._policy = policy
         self._turn = 0
-        self._waiting: dict[Ticket, None] = {}
+        self._arrivals: list[dict[Ticket, None]] = []
+        self._room = WaitingRoom()
+        self._waiters: dict[Ticket, Waiter] = {}
         self._placed: dict[Ticket, _Placed] = {}
-        self._readers: Counter[bytes] = Counter()  # Prompts in flight, by the key at which their best match ends.
+
+    @property
+    def waiting_prompts(self) -> int:
+        return len(self._waiters)
 
     def add_worker(self, member: Member, report: Report) -> WorkerState:
         """Later reports are stored in the returned state."""
@@ -135,145 +89,206 @@ class Placement:
         return worker
 
     def remove_worker(self, worker: WorkerState) -> None:
-        self.workers.remove(worker)
+        self.workers = [other for other in self.workers if other is not worker]
+        for waiter in dict.fromkeys(self._waiters.values()):
+            if isinstance(share := waiter.work, Share) and next(iter(share.offers.values())).worker is worker:
+                self._arrivals.append(dict.fromkeys(share.offers))
+                for ticket in self._arrivals[-1]:
+                    self._stop_waiting(ticket)
 
     def arrive(self, tickets: Iterable[Ticket]) -> None:
         """Queue the prompts of one request."""
-        self._waiting.update(dict.fromkeys(self._in_order(tickets)))
+        self._arrivals.append(dict.fromkeys(tickets))
 
     def preview(self, tickets: Iterable[Ticket], now: float) -> dict[Ticket, tuple[list[Offer], Offer | None]]:
         """Each prompt's offers and the one that it would take, if the request came now. This changes nothing."""
-        turn, cold_times = self._turn, [worker.last_cold_at for worker in self.workers]
-        previews = {}
+        turn, market, previews = self._turn, Market(self.workers, now), {}
+        before = [(worker.last_cold_at, worker.turnover, worker.prefills.done_at) for worker in self.workers]
         for ticket in self._in_order(tickets):
-            offers = self.offers(ticket)
-            previews[ticket] = offers, self._place(ticket, offers, now)
+            offers = market.offers(Candidate(ticket, self.workers))
+            previews[ticket] = offers, (offer := self._choose(ticket, offers))
+            if offer:
+                self._send(ticket, offer, market)
         for ticket in previews:
-            self.release(ticket)
+            self.release(ticket, now)
         self._turn = turn
-        for worker, cold_at in zip(self.workers, cold_times, strict=True):
-            worker.last_cold_at = cold_at
+        for worker, state in zip(self.workers, before, strict=True):
+            worker.last_cold_at, worker.turnover, worker.prefills.done_at = state
         return previews
 
     def assign(self, now: float) -> list[Assignment]:
-        """Place the waiting prompts. Jobs must be submitted in the order returned."""
-        waiting, self._waiting = self._waiting, {}
-        return [Assignment(ticket, self._place(ticket, self.offers(ticket), now)) for ticket in waiting]
+        """Call this after every change, and at `wake_at`. Jobs must be submitted in the order returned."""
+        self.wake_at = None
+        if not self._arrivals and not self._room:
+            return []
+        market, assignments = Market(self.workers, now), []
+        arrivals, self._arrivals = self._arrivals, []
+        for tickets in arrivals:
+            assignments += self._admit(list(tickets), market)
+        if self._room:
+            assignments += self._call_waiters(market)
+        if self._room:
+            moments = (self._open_at(worker, market) for worker in self.workers)
+            self.wake_at = min([now + _RECHECK_SECONDS, *(moment for moment in moments if moment > now)])
+        return assignments
 
-    def prefilled(self, ticket: Ticket) -> None:
+    def prefilled(self, ticket: Ticket, now: float) -> None:
+        """Note a prompt's first token. Later calls change nothing."""
         placed = self._placed[ticket]
         if placed.load.prefill_tokens:
             done = Load(prefill_tokens=placed.load.prefill_tokens)
             placed.load -= done
             placed.worker.own_load -= done
+            placed.worker.prefills.reach(ticket, now)
 
-    def release(self, ticket: Ticket) -> None:
-        self._waiting.pop(ticket, None)
+    def release(self, ticket: Ticket, now: float) -> None:
+        for tickets in self._arrivals:
+            tickets.pop(ticket, None)
+        if ticket in self._waiters:
+            self._stop_waiting(ticket)
         if placed := self._placed.pop(ticket, None):
-            placed.worker.own_load -= placed.load
-            _count_out(placed.worker.sent_keys, placed.sent_keys)
-            _count_out(self._readers, [placed.shared_key])
+            worker = placed.worker
+            worker.own_load -= placed.load
+            worker.sent_keys.remove(placed.chain)
+            worker.prefills.discard(ticket, now)
+            if self._room and not placed.load.prefill_tokens:
+                for waiter in islice(self._room.in_order(now), _MAX_PRICED_WAITERS):
+                    if isinstance(waiter.work, Candidate) and (holding := waiter.work.holdings.get(worker)):
+                        holding.keep(placed.chain)
 
-    def offers(self, ticket: Ticket) -> list[Offer]:
-        # One speed for all: between equal workers, the noise in their timings must not decide.
-        speeds = [speed for worker in self.workers if (speed := worker.report.gauges.prefill_tokens_per_second)]
-        speed = statistics.fmean(speeds) if speeds else _UNTIMED_TOKENS_PER_SECOND
-        matches = [_match_on(worker, ticket) for worker in self.workers]
-        longest = max(matches, key=lambda offer: offer.matched_tokens, default=None)
-        if longest is None:
-            return []
-        readers = self._readers[_last_matched_key(longest, ticket)] if longest.matched_tokens else 0
-        room, best_hit_tokens = self._room_to_ask(ticket), max(offer.predicted_tokens for offer in matches)
-        return [
-            _priced(offer, ticket, best_hit_tokens, readers, speed)
-            if room <= offer.worker.member.max_sequence_tokens and not ticket.prompt.missing_on(offer.worker.member)
-            else offer
-            for offer in matches
-        ]
+    def _admit(self, tickets: list[Ticket], market: Market) -> list[Assignment]:
+        """Send new prompts, or put them in the waiting room."""
+        if len(tickets) > 1 and self._policy.holds:
+            return self._admit_together(tickets, market)
+        assignments = []
+        for ticket in self._in_order(tickets):
+            candidate = Candidate(ticket, self.workers)
+            offers = market.offers(candidate)
+            offer = self._choose(ticket, offers)
+            if offer and self._policy.holds and (self._room or not self._can_start(ticket, offer, market)):
+                seconds = min(market.prefill_seconds(ticket, other) for other in offers if other.price)
+                self._waiters[ticket] = self._room.enter(candidate, ticket.prompt.priority, market.now, seconds)
+            else:
+                assignments.append(self._send(ticket, offer, market))
+        return assignments
+
+    def _admit_together(self, tickets: list[Ticket], market: Market) -> list[Assignment]:
+        shares: dict[WorkerState, Share] = {}
+        refusals = []
+        for ticket, (_, offer) in self.preview(tickets, market.now).items():
+            if offer is None:
+                refusals.append(Assignment(ticket, None))
+            else:
+                share = shares.setdefault(offer.worker, Share({}, 0.0))
+                share.offers[ticket] = offer
+                share.seconds += market.prefill_seconds(ticket, offer)
+        for share in shares.values():
+            waiter = self._room.enter(share, tickets[0].prompt.priority, market.now, share.seconds)
+            self._waiters.update(dict.fromkeys(share.offers, waiter))
+        return refusals
+
+    def _call_waiters(self, market: Market) -> list[Assignment]:
+        """Go down the line. A prompt that stays counts as queued on its worker for those behind it."""
+        now, assignments, in_vain = market.now, [], 0
+        open_workers = {worker for worker in self.workers if self._open_at(worker, market) <= now}
+        # A worker that lacks room for one prompt may take a smaller one, unless that is less urgent.
+        least_priority: dict[WorkerState, int] = {}
+        for waiter in self._room.in_order(now):
+            if in_vain == _MAX_PRICED_WAITERS or (self.workers and not open_workers):
+                break
+            promotions = waiter.promotions(now)
+            priority = waiter.priority - promotions
+            while next_up := self._next_of(waiter, market):
+                ticket, offer = next_up
+                if offer and not (
+                    offer.worker in open_workers
+                    and priority <= least_priority.get(offer.worker, priority)
+                    and self._can_start(ticket, offer, market, is_overdue=promotions > 0)
+                ):
+                    self._count_ahead(waiter, ticket, offer, market)
+                    least_priority.setdefault(offer.worker, priority)
+                    if promotions:
+                        open_workers.discard(offer.worker)
+                    in_vain += isinstance(waiter.work, Candidate)
+                    break
+                self._stop_waiting(ticket)
+                assignments.append(self._send(ticket, offer, market))
+                if offer and isinstance(waiter.work, Share):
+                    waiter.work.seconds -= market.prefill_seconds(ticket, offer)
+                if offer and self._open_at(offer.worker, market) > now:
+                    open_workers.discard(offer.worker)
+        return assignments
+
+    def _next_of(self, waiter: Waiter, market: Market) -> tuple[Ticket, Offer | None] | None:
+        """The waiter's next prompt, if it has one left, and where that would go now."""
+        work = waiter.work
+        if isinstance(work, Share):
+            return next(iter(work.offers.items()), None)
+        if work.ticket not in self._waiters:
+            return None
+        work.follow(self.workers)
+        return work.ticket, self._choose(work.ticket, market.offers(work))
+
+    def _count_ahead(self, waiter: Waiter, ticket: Ticket, offer: Offer, market: Market) -> None:
+        stall, work = market.stalls[offer.worker], waiter.work
+        stall.ahead_seconds += work.seconds if isinstance(work, Share) else market.prefill_seconds(ticket, offer)
+        stall.ahead_tokens += offer.worker.unpinned_tokens(ticket)
+
+    def _open_at(self, worker: WorkerState, market: Market) -> float:
+        """Other routers' prompts do not count here, or the busier router would shut the other out."""
+        load = worker.own_load
+        step_seconds = market.stalls[worker].speeds.decode_seconds(load.sequences, load.context_tokens)
+        return worker.prefills.done_at - max(_LEAD_STEPS * step_seconds, _LEAST_LEAD_SECONDS)
+
+    def _can_start(self, ticket: Ticket, offer: Offer, market: Market, *, is_overdue: bool = False) -> bool:
+        worker = offer.worker
+        if self._open_at(worker, market) > market.now:
+            return False
+        # Other routers may take all room that comes free, so in the end a prompt must queue at the worker.
+        return (is_overdue and not worker.prefills) or worker.may_have_room(ticket, offer.predicted_tokens)
+
+    def _stop_waiting(self, ticket: Ticket) -> None:
+        waiter = self._waiters.pop(ticket)
+        if isinstance(waiter.work, Share):
+            del waiter.work.offers[ticket]
+            if waiter.work.offers:
+                return
+        self._room.leave(waiter)
 
     def _in_order(self, tickets: Iterable[Ticket]) -> list[Ticket]:
-        """The warmest first, before colder ones load its worker."""
+        """Warm prompts go before colder ones load their workers, and by turns, so that no holder looks the busiest."""
+        ids = [worker.report.worker_id for worker in self.workers]
+        ranked = []
+        for ticket in tickets:
+            units, holder = max(((ticket.match.units.get(id_, 0), at) for at, id_ in enumerate(ids)), default=(0, 0))
+            ranked.append((-units, -ticket.prompt.tokens, ticket.prompt.token_ids, holder, ticket))
+        ranked.sort(key=lambda entry: entry[:3])
+        seen: Counter[int] = Counter()
+        rounds = {}
+        for minus_units, _, _, holder, ticket in ranked:
+            seen[holder] += 1
+            rounds[ticket] = seen[holder] if minus_units else math.inf
+        return sorted(rounds, key=rounds.__getitem__)
 
-        def order(ticket: Ticket) -> tuple[int, int, bytes]:
-            held = max((ticket.match.units.get(worker.report.worker_id, 0) for worker in self.workers), default=0)
-            return -held, -ticket.prompt.tokens, ticket.prompt.token_ids
-
-        return sorted(tickets, key=order)
-
-    def _room_to_ask(self, ticket: Ticket) -> int:
-        """Room for all of `max_tokens` if any worker has it, so that placement does not cut an output short."""
-        prompt = ticket.prompt
-        wanted = prompt.tokens + prompt.sampling.max_tokens
-        for worker in self.workers:
-            member = worker.member
-            # A request that may fill the context has set no real limit, and must not shun every smaller cache.
-            if wanted < member.context_tokens and wanted <= member.cache_tokens and not prompt.missing_on(member):
-                return wanted
-        return prompt.least_room_tokens + ticket.delivered_tokens
-
-    def _place(self, ticket: Ticket, offers: list[Offer], now: float) -> Offer | None:
+    def _choose(self, ticket: Ticket, offers: list[Offer]) -> Offer | None:
         priced = [offer for offer in offers if offer.price]
-        if not priced:
-            return None
-        offer = self._policy(priced, self._turn)
+        return self._policy.choose(ticket, priced, self._turn) if priced else None
+
+    def _send(self, ticket: Ticket, offer: Offer | None, market: Market) -> Assignment:
+        if offer is None:
+            return Assignment(ticket, None)
         self._turn += 1
         worker, prompt = offer.worker, ticket.prompt
         uncached_tokens = prompt.tokens - offer.predicted_tokens
         load = Load(prompt.samples, uncached_tokens + ticket.delivered_tokens, prompt.samples * prompt.tokens)
-        # Also the keys that another prompt in flight has brought, since that one may be cancelled.
-        chain = _chain_for(worker, ticket)
-        first = ticket.match.units.get(worker.report.worker_id, 0) * KEY_BYTES
-        keys = [chain[at : at + KEY_BYTES] for at in range(first, len(chain), KEY_BYTES)]
+        placed = self._placed[ticket] = _Placed(worker, load, ticket.chain_on(worker.member))
         worker.own_load += load
-        worker.sent_keys.update(keys)
+        worker.sent_keys.add(placed.chain)
+        worker.prefills.add(ticket, market.prefill_seconds(ticket, offer), market.now)
         if uncached_tokens > offer.predicted_tokens:
-            worker.last_cold_at = now
-        shared_key = _last_matched_key(max(offers, key=lambda other: other.matched_tokens), ticket)
-        self._readers[shared_key] += 1
-        self._placed[ticket] = _Placed(worker, load, keys, shared_key)
-        return offer
-
-
-def _match_on(worker: WorkerState, ticket: Ticket) -> Offer:
-    layout, chain, worker_id = worker.member.layout, _chain_for(worker, ticket), worker.report.worker_id
-    units = indexed_units = ticket.match.units.get(worker_id, 0)
-    while chain[units * KEY_BYTES : (units + 1) * KEY_BYTES] in worker.sent_keys:
-        units += 1
-    matched_tokens = units * layout.hash_unit_tokens
-    predicted_tokens = ticket.match.resume_units.get(worker_id, 0) * layout.hash_unit_tokens
-    # A prompt that is still being computed keeps a window or a state for one that waits for it.
-    if units and (layout.is_plain or units > indexed_units):
-        predicted_tokens = max(
-            predicted_tokens, chain_hit_tokens(layout, ticket.prompt.reusable_tokens, matched_tokens)
-        )
-    return Offer(worker, max(matched_tokens, predicted_tokens), predicted_tokens, price=None)
-
-
-def _priced(offer: Offer, ticket: Ticket, best_hit_tokens: int, readers: int, tokens_per_second: float) -> Offer:
-    worker, prompt = offer.worker, ticket.prompt
-    copied_tokens, seeded_tokens = best_hit_tokens - offer.predicted_tokens, 0
-    if not copied_tokens and not worker.member.layout.is_plain:
-        future_hit = chain_hit_tokens(worker.member.layout, prompt.reusable_tokens, offer.matched_tokens)
-        seeded_tokens = max(0, future_hit - offer.predicted_tokens)
-    uncached_tokens = prompt.tokens - offer.predicted_tokens
-    work = Work(uncached_tokens, prompt.sampling.max_tokens, copied_tokens, readers, seeded_tokens)
-    # A worker that keeps nothing has nothing to evict.
-    kept_tokens = worker.report.gauges.used_tokens if worker.member.prefix_caching else 0
-    return replace(offer, price=price(work, worker.load, worker.member.cache_tokens - kept_tokens, tokens_per_second))
-
-
-def _last_matched_key(offer: Offer, ticket: Ticket) -> bytes:
-    end = offer.matched_tokens // offer.worker.member.layout.hash_unit_tokens * KEY_BYTES
-    return _chain_for(offer.worker, ticket)[:end][-KEY_BYTES:]
-
-
-def _count_out(counts: Counter[bytes], keys: list[bytes]) -> None:
-    for key in keys:
-        counts[key] -= 1
-        if not counts[key]:
-            del counts[key]
-
-
-def _chain_for(worker: WorkerState, ticket: Ticket) -> bytes:
-    kind = chain_kind(worker.member, ticket.prompt.adapter)
-    return ticket.match.chains.get(kind, b"") if kind else b""
+            worker.last_cold_at = market.now
+        fading = math.exp(-uncached_tokens / sum(other.member.cache_tokens for other in self.workers))
+        for other in self.workers:
+            other.turnover *= fading
+        worker.turnover += uncached_tokens / worker.member.cache_tokens
+        return Assignment(ticket, offer)

@@ -1,55 +1,70 @@
-"""What a prompt would cost on a worker, in seconds.
+"""What a prompt would cost on a worker, in seconds of waiting for a first token: its own, and other prompts'.
 
-Each term is first counted in prefill tokens, which makes the weights ratios that hold on any hardware.
+The weights are ratios of times, so they hold on any hardware.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from warmroute_proto.jobs import Load
+from warmroute_proto.jobs import Load, Speeds
 from warmroute_proto.replies import Price
 
-_PREFILL_SURCHARGE = 7
-"""Waiting in a queue delays one prompt. A prefill also delays all that runs beside it or queues behind it, and
-takes cache from others, so it is charged this many times more on top of its own time."""
+_PREFILL_SURCHARGE = 2
+"""Waiting in a queue delays one prompt. A prefill also delays those that come while it runs, and those behind them."""
 
-_CONTEXT_TOKENS_PER_PREFILL_TOKEN = 512
-"""Reading this much context in a decode step takes about as long as one token of prefill. The ratio is near
-this both for a 135M model on a CPU core and in the time model of an 8B model on a GPU."""
+_OUTPUT_WEIGHT = 1 / 16
+"""A delay in mid-output is spread over hundreds of tokens, so it counts for less than one before the first."""
 
-_MAX_EXPECTED_STEPS = 128
+_MAX_EXPECTED_STEPS = 256
 """`max_tokens` is only a bound. Expect half of it, and no more than this."""
 
-_EVICTION_WEIGHT = 2
-"""An evicted token costs a repeated prefill if it is wanted again; expect that of one in four."""
+_ROOM_WAIT = 2
+"""A full worker prefills about half of the time, and frees room as fast as that fills it."""
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a prompt would need from one worker."""
+class Demand(NamedTuple):
+    """What a prompt asks of any worker."""
 
-    uncached_tokens: int
+    prompt_tokens: int
     max_tokens: int
-    copied_tokens: int
-    """The part of `uncached_tokens` that another worker holds."""
+    best_hit_tokens: int
     readers: int
-    """How many prompts in flight read that part."""
-    seeded_tokens: int = 0
-    """The part of `uncached_tokens` that later prompts will hit only if this one runs here. It has no surcharge."""
+    """How many prompts in flight read its longest match."""
+    heat: float
+    """The share of all context in flight that those reads are."""
 
 
-def price(work: Work, load: Load, room_tokens: int, tokens_per_second: float) -> Price:
-    """`room_tokens` is the part of the worker's cache that holds nothing."""
-    # A copy of a prefix that many prompts are reading will serve as many again, and they share its surcharge.
-    surcharged_tokens = work.uncached_tokens - work.copied_tokens * (1 - 1 / max(1, work.readers)) - work.seeded_tokens
-    step_tokens = load.sequences + load.context_tokens / _CONTEXT_TOKENS_PER_PREFILL_TOKEN
-    evicted_tokens = min(work.uncached_tokens, max(0, load.prefill_tokens + work.uncached_tokens - room_tokens))
-    queue, prefill, decode, eviction = (
-        tokens / tokens_per_second
-        for tokens in (
-            load.prefill_tokens,
-            work.uncached_tokens + _PREFILL_SURCHARGE * surcharged_tokens,
-            min(work.max_tokens / 2, _MAX_EXPECTED_STEPS) * step_tokens,
-            _EVICTION_WEIGHT * evicted_tokens,
-        )
-    )
+class Supply(NamedTuple):
+    """What one worker has for that prompt."""
+
+    hit_tokens: int
+    seeded_tokens: int
+    """Uncached tokens that later prompts will hit only if this one runs here. They have no surcharge."""
+    load: Load
+    queue_seconds: float
+    lacking_tokens: int
+    """The room that running sequences must free before the prompt can start."""
+    empty_tokens: int
+    """The part of the cache that holds nothing."""
+    turnover: float
+
+
+def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Price:
+    """What falls on later prompts is priced at the `typical` speeds, since those may run anywhere."""
+    tokens, hit_tokens, load = demand.prompt_tokens, supply.hit_tokens, supply.load
+    own_seconds = speeds.prefill_seconds(hit_tokens, tokens)
+    queue = supply.queue_seconds + _ROOM_WAIT * supply.lacking_tokens * speeds.prefill_token_seconds
+
+    # A copy of a prefix that many prompts are reading will serve as many again, and they share what it costs.
+    shared_tokens = (demand.best_hit_tokens - hit_tokens) * (1 - 1 / max(1, demand.readers))
+    lost_seconds = typical.prefill_seconds(hit_tokens + shared_tokens + supply.seeded_tokens, tokens)
+    prefill = own_seconds + _PREFILL_SURCHARGE * lost_seconds
+
+    # The readers of a hot prefix all come to one worker, so there the slower steps add up and count in full.
+    steps = min(demand.max_tokens / 2, _MAX_EXPECTED_STEPS)
+    output_seconds = steps * speeds.decode_seconds(load.sequences, load.context_tokens)
+    decode = max(_OUTPUT_WEIGHT, demand.heat) * output_seconds + _OUTPUT_WEIGHT * load.sequences * own_seconds
+
+    # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
+    evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / (tokens - hit_tokens)
+    eviction = max(0.0, evicting_share) * supply.turnover * lost_seconds
     return Price(queue + prefill + decode + eviction, queue, prefill, decode, eviction)

@@ -75,6 +75,7 @@ class Request:
     default_max_tokens: int = 128
     """For text and token ids, if the generation config has none. A chat runs to its end."""
     tenant: Tenant = field(default_factory=Tenant)
+    priority: int = 0
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Prompt:
     grammar_field: str = "sampling.json_schema"
     """The field that errors about the grammar name."""
     tenant_name: str = ""
+    priority: int = 0
+    """Among prompts that wait at the router, the lowest goes first."""
 
     @property
     def tokens(self) -> int:

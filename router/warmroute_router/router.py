@@ -20,10 +20,11 @@ from warmroute_router.explain import explain_prompt
 from warmroute_router.fleet import Fleet
 from warmroute_router.intake import Intake, adapter_names, check_request_tokens
 from warmroute_router.matching import Chains, hash_prompt, look_up
-from warmroute_router.placement import POLICIES, Match, Placement, Ticket, chain_kind
+from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.reply import Reply
 from warmroute_router.request import Chat, Prompt, Request
 from warmroute_router.status import describe_worker
+from warmroute_router.tickets import Match, Ticket, chain_kind
 
 # Work for the event loop of about a millisecond, in token ids. Anything larger goes to a thread.
 _INLINE_WORK = 16_384
@@ -110,6 +111,7 @@ class Router:
             workers=[describe_worker(worker) for worker in self._placement.workers],
             totals=self._dispatcher.totals[tenant.name if tenant else None],
             adapters=adapter_names(self._members),
+            waiting_prompts=self._placement.waiting_prompts,
         )
 
     @property

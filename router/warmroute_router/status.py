@@ -3,7 +3,7 @@
 from warmroute_index.layout import DraftMode
 from warmroute_proto.replies import DraftStatus, WorkerStatus
 from warmroute_router.intake import adapter_names
-from warmroute_router.placement import WorkerState
+from warmroute_router.worker_state import WorkerState
 
 
 def describe_worker(worker: WorkerState) -> WorkerStatus:

@@ -97,10 +97,9 @@ async def test_cancel_while_waiting_for_room(cluster):
     running = client.stream(prompt(0, 20_000), **ENDLESS)
     await anext(running)
     waiting = start(client, prompt(1, 20_000), **ENDLESS)
-    worker = cluster.workers["worker-0"]
-    await until(lambda: len(worker.core._jobs) == 2)
+    await until(lambda: cluster.routers[0].waiting_prompts == 1)
     waiting.cancel()
-    await until(lambda: len(worker.core._jobs) == 1)
+    await until(lambda: cluster.routers[0].waiting_prompts == 0)
     await running.aclose()
     await assert_stopped(cluster)
     assert (await client.status()).totals.prompts == 1

@@ -10,8 +10,9 @@ from warmroute_index.layout import Layout
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.matching import hash_prompt
-from warmroute_router.placement import POLICIES, ChainKind, Match, Placement, Ticket
+from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.request import Prompt
+from warmroute_router.tickets import ChainKind, Match, Ticket
 
 KIND = ChainKind(Layout.full_attention(16))
 
@@ -32,7 +33,10 @@ def ticket(token_ids, max_tokens=16, **held_blocks):
 
 def place(placement, *tickets, now=0):
     placement.arrive(tickets)
-    offers = {assignment.ticket: assignment.offer for assignment in placement.assign(now)}
+    offers = {}
+    while now is not None:
+        offers |= {assignment.ticket: assignment.offer for assignment in placement.assign(now)}
+        now = placement.wake_at
     return [offers[t] and (offers[t].worker.member.name, offers[t].predicted_tokens) for t in tickets]
 
 
@@ -64,16 +68,16 @@ def test_new_prefixes_take_turns_among_idle_workers_whatever_hits_come_between()
     for now in range(0, 8, 2):
         for offset, sent in enumerate((ticket(prompt(now, 100)), ticket(prompt(99, 100), b=6))):
             homes.append(place(placement, sent, now=now + offset)[0][0])
-            placement.release(sent)
+            placement.release(sent, 0)
     assert homes[::2] == ["a", "b", "a", "b"]
 
 
 def test_blocks_of_a_prompt_in_flight_count_as_held_until_it_ends():
     placement, first, second = placement_of("ab"), ticket(prompt(0, 1000)), ticket([*prompt(0, 900), 5])
     assert place(placement, first, second) == [("a", 0), ("a", 896)]
-    placement.release(first)
-    placement.release(second)
-    assert [offer.matched_tokens for offer in placement.offers(second)] == [0, 0]
+    placement.release(first, 0)
+    placement.release(second, 0)
+    assert [offer.matched_tokens for offer in placement.preview([second], 0)[second][0]] == [0, 0]
 
 
 @pytest.mark.parametrize("max_tokens", [100, 256, 4096])
@@ -129,12 +133,14 @@ def test_load_returns_to_zero_after_any_history():
     for now in range(500):
         live.append(ticket(prompt(rng.randrange(3), rng.randint(1, 200)), a=rng.randint(0, 1)))
         place(placement, live[-1], now=now)
-        placement.prefilled(rng.choice(live))
+        placement.prefilled(rng.choice(live), 0)
         if rng.random() < 0.8:
             ended = live.pop(rng.randrange(len(live)))
-            placement.release(ended)
-            placement.release(ended)
+            placement.release(ended, 0)
+            placement.release(ended, 0)
     assert sum(worker.load.sequences for worker in placement.workers) == len(live)
     for ended in live:
-        placement.release(ended)
-    assert [(worker.load, worker.sent_keys) for worker in placement.workers] == [(Load(), Counter())] * 3
+        placement.release(ended, 0)
+    assert [(w.load, len(w.sent_keys), w.sent_tokens, len(w.prefills)) for w in placement.workers] == [
+        (Load(), 0, 0, 0)
+    ] * 3

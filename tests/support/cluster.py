@@ -78,9 +78,13 @@ class Router:
         return {worker.name: worker for worker in self.running.router.status().workers}
 
     @property
+    def waiting_prompts(self):
+        return self.running.router.status().waiting_prompts
+
+    @property
     def is_idle(self):
         states = self.running.router.fleet.links
-        return all(state.load == Load() and not state.sent_keys for state in states)
+        return not self.waiting_prompts and all(state.load == Load() and not state.sent_keys for state in states)
 
     async def stop(self):
         await self.stack.aclose()

@@ -35,6 +35,7 @@ _request_flags = flags.together(
 @click.option("--stop", multiple=True, help="End before this string. May be repeated.")
 @click.option("--stop-token-id", "stop_token_ids", type=int, multiple=True, help="End at this token. May be repeated.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the model's end-of-sequence token.")
+@click.option("--priority", type=int, help="Among waiting prompts, the lowest goes first.  [default: 0]")
 @click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), help="Give up after this many seconds.")
 @flags.address_flags
 @flags.json_flag

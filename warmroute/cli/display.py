@@ -46,6 +46,8 @@ def show_status(status: Status) -> None:
         click.echo(
             "\n" + format_table(("worker", "drafts", "drafted", "accepted", "mean length", "by position"), drafts)
         )
+    if status.waiting_prompts:
+        click.echo(f"\nWaiting at this router: {status.waiting_prompts:,} prompts")
     if status.adapters:
         click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
     totals = status.totals

@@ -14,17 +14,15 @@ from warmroute_proto.errors import EngineError, InvalidRequestError, ServingErro
 from warmroute_proto.jobs import Count, Delta, Gauges, Load, Sampling, Score, Submit, Update
 from warmroute_proto.token_ids import unpack_ids
 from warmroute_workers.cache.scheduler import Scheduler
-from warmroute_workers.cache.sequence import Chunk, Sequence, count_tokens
+from warmroute_workers.cache.sequence import Chunk, Sequence
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.job_checks import check_job
 from warmroute_workers.ngram import NgramDrafter
 from warmroute_workers.output import Output
+from warmroute_workers.speed_meter import TIMED_PREFILL_TOKENS, SpeedMeter, count_work
 from warmroute_workers.text import Detokenizer, TextStream
 
 logger = logging.getLogger(__name__)
-
-_TIMED_PREFILL_TOKENS = 64
-_TIMING_DECAY = 0.8
 
 
 class Runner(Protocol):
@@ -99,7 +97,7 @@ class EngineCore:
         self._jobs: dict[tuple[int, int], _Job] = {}
         self._job_of: dict[Sequence, _Job] = {}
         self._outgoing: list[Outgoing] = []
-        self._timed_tokens = self._timed_seconds = 0.0
+        self._meter = SpeedMeter()
 
     @property
     def is_idle(self) -> bool:
@@ -107,7 +105,7 @@ class EngineCore:
 
     def warm_up(self) -> None:
         """Run a throwaway prompt. It shows a broken model at start, and gives routers a first speed."""
-        tokens = min(_TIMED_PREFILL_TOKENS, self._max_sequence_tokens, self.scheduler.limits.tokens)
+        tokens = min(TIMED_PREFILL_TOKENS, self._max_sequence_tokens, self.scheduler.limits.tokens)
         sequence = Sequence([0] * tokens, tokens, packed_encoding(), Sampling(max_tokens=1))
         self.cache.admit(sequence, 0, tokens, tokens)
         self.cache.grow(sequence, tokens)
@@ -180,10 +178,11 @@ class EngineCore:
         gauges = Gauges(
             used_tokens=self.cache.as_tokens(self.cache.pool.used_pages),
             pinned_tokens=self.cache.as_tokens(self.cache.pool.pinned_pages),
-            prefill_tokens_per_second=self._timed_tokens / self._timed_seconds if self._timed_seconds else 0.0,
+            prefill_tokens_per_second=self._meter.prefill_tokens_per_second,
             preemptions=self.scheduler.preemptions,
             drafted_tokens=tuple(self._drafted_tokens),
             accepted_tokens=tuple(self._accepted_tokens),
+            speeds=self._meter.speeds,
         )
         loads = {owner: Load(*total) for owner, total in totals.items()}
         return Progress(outgoing, self.cache.take_events(), loads, gauges)
@@ -214,10 +213,7 @@ class EngineCore:
     def _run(self, chunks: list[Chunk]) -> list[list[int]]:
         started = self._clock()
         new_tokens = self.runner.run(chunks)
-        tokens = count_tokens(chunks)
-        if tokens - len(chunks) >= _TIMED_PREFILL_TOKENS or not self._timed_seconds:
-            self._timed_tokens = self._timed_tokens * _TIMING_DECAY + tokens
-            self._timed_seconds = self._timed_seconds * _TIMING_DECAY + self._clock() - started
+        self._meter.record(count_work(chunks), self._clock() - started)
         return new_tokens
 
     def _postprocess(self, chunks: list[Chunk], new_tokens: list[list[int]]) -> None:

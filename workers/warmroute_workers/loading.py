@@ -9,19 +9,17 @@ from warmroute_proto.errors import StartError, one_line
 from warmroute_workers.adapters import open_adapters
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
-from warmroute_workers.cache.scheduler import Scheduler, StepLimits
+from warmroute_workers.cache.scheduler import Scheduler
 from warmroute_workers.cache_layout import plan_cache
 from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.core import EngineCore, Runner
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.ngram import NgramDrafter
-from warmroute_workers.simulated import SimulatedRunner
+from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS, SIMULATED_LIMITS, SimulatedRunner
 from warmroute_workers.text import Detokenizer
 
-_SIMULATED_CACHE_TOKENS = 430_000
 _SIMULATED_STATE_TOKENS = 512
 """A simulated recurrent state takes the memory of this many tokens of attention."""
-_SIMULATED_LIMITS = StepLimits(tokens=8192, sequences=1024)
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class LoadedEngine:
 
 def load_engine(config: EngineConfig) -> LoadedEngine:
     """Raises StartError."""
-    cache_tokens = config.cache_tokens or (_SIMULATED_CACHE_TOKENS if config.simulated else None)
+    cache_tokens = config.cache_tokens or (SIMULATED_CACHE_TOKENS if config.simulated else None)
     if cache_tokens is not None and cache_tokens < config.block_tokens:
         raise StartError(f"--kv-cache-tokens {cache_tokens} is less than one block of {config.block_tokens}")
     adapter_files = open_adapters(config.adapters)
@@ -45,10 +43,10 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     plan = plan_cache(checkpoint, config)
     if config.simulated:
         runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.time_model)
-        budget = _simulated_budget(plan.layout, config.cache_tokens or _SIMULATED_CACHE_TOKENS)
+        budget = _simulated_budget(plan.layout, config.cache_tokens or SIMULATED_CACHE_TOKENS)
         # The digest keeps made-up tokens out of a cluster of real workers.
         digest = f"simulated-{checkpoint.config_digest()}"
-        limits, kind, device = _SIMULATED_LIMITS, "simulated", "none"
+        limits, kind, device = SIMULATED_LIMITS, "simulated", "none"
     else:
         from warmroute_workers.engine.runner import TorchRunner  # Only this kind of worker pays for torch.
 

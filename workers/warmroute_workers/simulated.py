@@ -6,22 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from warmroute_proto.jobs import Speeds
 from warmroute_proto.token_ids import pack_ids
+from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk, Sequence
 from warmroute_workers.draws import draw_key
+from warmroute_workers.speed_meter import count_work
+
+SIMULATED_CACHE_TOKENS = 430_000
+SIMULATED_LIMITS = StepLimits(tokens=8192, sequences=1024)
 
 
 @dataclass(frozen=True)
-class TimeModel:
-    """The defaults stand for an 8B model on an H100."""
-
-    step_seconds: float = 6e-3
-    prefill_token_seconds: float = 27e-6
-    prefill_pair_seconds: float = 1e-9
-    """For each prefill token and each token before it."""
-    decode_context_seconds: float = 43e-9
-    """For each context token of a decoding sequence."""
-
+class TimeModel(Speeds):
     def seconds(self, chunks: list[Chunk]) -> float:
         seconds = self.step_seconds
         for chunk in chunks:
@@ -32,6 +29,7 @@ class TimeModel:
                 mean_before = (chunk.start + chunk.end - 1) / 2
                 seconds += tokens * (self.prefill_token_seconds + mean_before * self.prefill_pair_seconds)
         return seconds
+        return count_work(chunks).seconds(self)
 
 
 class SimulatedRunner:

@@ -182,17 +182,31 @@ class Load(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class Gauges(_message.Message):
-    __slots__ = ("used_tokens", "pinned_tokens", "prefill_tokens_per_second", "preemptions", "drafted_tokens", "accepted_tokens")
+    __slots__ = ("used_tokens", "pinned_tokens", "prefill_tokens_per_second", "preemptions", "drafted_tokens", "accepted_tokens", "speeds")
     USED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PINNED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SPEEDS_FIELD_NUMBER: _ClassVar[int]
     used_tokens: int
     pinned_tokens: int
     prefill_tokens_per_second: float
     preemptions: int
     drafted_tokens: _containers.RepeatedScalarFieldContainer[int]
     accepted_tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, used_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[_Iterable[int]] = ..., accepted_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    speeds: Speeds
+    def __init__(self, used_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[_Iterable[int]] = ..., accepted_tokens: _Optional[_Iterable[int]] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ...) -> None: ...
+
+class Speeds(_message.Message):
+    __slots__ = ("step_seconds", "prefill_token_seconds", "prefill_pair_seconds", "decode_context_seconds")
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_PAIR_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_CONTEXT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    step_seconds: float
+    prefill_token_seconds: float
+    prefill_pair_seconds: float
+    decode_context_seconds: float
+    def __init__(self, step_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_pair_seconds: _Optional[float] = ..., decode_context_seconds: _Optional[float] = ...) -> None: ...

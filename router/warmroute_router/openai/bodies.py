@@ -1,6 +1,6 @@
 """The bodies of OpenAI requests as typed models, and the `Request` that each stands for."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -10,6 +10,8 @@ from warmroute_router.request import Chat, Content, Message, Request, SamplingOp
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for completions."""
+
+Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class _StreamOptions(msgspec.Struct):
@@ -112,6 +114,7 @@ class GenerationBody(msgspec.Struct, kw_only=True):
 
     model: str = ""
     cache_salt: str = ""
+    priority: Priority = 0
     stream: bool = False
     stream_options: _StreamOptions | None = None
     max_tokens: int | None = None
@@ -154,7 +157,15 @@ class CompletionBody(GenerationBody, kw_only=True):
             logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         )
         prompts = _split_prompts(self.prompt)
-        return Request(prompts, options, self.model, self.cache_salt, self.add_special_tokens, _COMPLETION_TOKENS)
+        return Request(
+            prompts,
+            options,
+            self.model,
+            self.cache_salt,
+            self.add_special_tokens,
+            _COMPLETION_TOKENS,
+            priority=self.priority,
+        )
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -167,7 +178,7 @@ class ChatBody(GenerationBody, kw_only=True):
             raise InvalidRequestError("top_logprobs: needs logprobs to be true")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         options = self._options(max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
-        return Request([chat], options, self.model, self.cache_salt)
+        return Request([chat], options, self.model, self.cache_salt, priority=self.priority)
 
 
 class TokenizeBody(msgspec.Struct):

@@ -23,6 +23,8 @@ class CacheManager:
         self.pool = self.catalog.pool
         self.retention = Retention(layout, budget, self.catalog) if prefix_caching and not layout.is_plain else None
         self._block_pages = budget.block_pages
+        self.is_simple = layout == Layout.full_attention(layout.hash_unit_tokens)
+        """Whether there is one full-attention group, with a hash for each block and no draft layers."""
         groups = list(enumerate(layout.groups))
         self._attention = [(number, group) for number, group in groups if group.kind is not GroupKind.RECURRENT]
         self._windows = [(number, group) for number, group in groups if group.kind is GroupKind.SLIDING_WINDOW]
@@ -41,7 +43,14 @@ class CacheManager:
             return 0
         sequence.extend_digests(self.layout)
         find = self.catalog.find
-        return hit_tokens(self.layout, sequence.hit_rule_tokens, lambda group, end: bool(find(sequence, group, end)))
+        # A long prompt has thousands of blocks, and asking for them one by one would take most of an admission.
+        unbroken_units = len(self.pool.find_run(0, sequence.digests)) if self.is_simple else 0
+        return hit_tokens(
+            self.layout,
+            sequence.hit_rule_tokens,
+            lambda group, end: bool(find(sequence, group, end)),
+            unbroken_tokens=unbroken_units * self.layout.hash_unit_tokens,
+        )
 
     def admit(self, sequence: Sequence, hit: int, tokens: int, step_tokens: int) -> bool:
         """Pin the blocks of the hit, if the cache also has room to reach `tokens` in steps of `step_tokens`."""
@@ -70,6 +79,8 @@ class CacheManager:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give the sequence blocks for its first `tokens`, all or none."""
+        if self.is_simple and tokens <= len(sequence.block_tables[0]) * self.layout.hash_unit_tokens:
+            return True
         missing = [
             (table, blocks, self._block_pages[number])
             for number, group in self._attention
@@ -84,6 +95,8 @@ class CacheManager:
     def advance(self, sequence: Sequence, computed_tokens: int) -> None:
         """Note that more tokens have KV, and offer what they completed for reuse."""
         before, sequence.computed_tokens = sequence.computed_tokens, computed_tokens
+        if self.is_simple and before // (unit := self.layout.hash_unit_tokens) == len(sequence.token_ids) // unit:
+            return  # Most steps end no block.
         self._release_sources(sequence)
         if self.prefix_caching:
             sequence.extend_digests(self.layout)
@@ -119,6 +132,8 @@ class CacheManager:
         if group.kind is GroupKind.RECURRENT:
             return [], self.catalog.find(sequence, number, hit)
         size, drop = group.block_tokens, self.layout.drop_tokens(group)
+        if self.is_simple:
+            return self.pool.find_run(number, sequence.digests[: hit // size]), None
         first = window_start(group, hit) // size
         table: list[Block] = [()] * first
         table += [covering(sequence, number, (position + 1) * size) for position in range(first, hit // size)]

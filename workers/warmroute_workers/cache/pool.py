@@ -10,7 +10,9 @@ A block without a pin or a name is dissolved. A name belongs to one block at mos
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat, takewhile
+from typing import cast
 
 Block = tuple[int, ...]
 """The numbers of its pages."""
@@ -42,6 +44,11 @@ class BlockPool:
 
     def find(self, name: BlockName) -> Block | None:
         return self._by_name.get(name)
+
+    def find_run(self, group: int, digests: Iterable[bytes]) -> list[Block]:
+        """The blocks with these names, up to the first name that has none."""
+        found = map(self._by_name.get, zip(repeat(group), digests))
+        return cast(list[Block], list(takewhile(bool, found)))
 
     def is_pinned(self, block: Block) -> bool:
         return block in self._pins

@@ -41,6 +41,7 @@ class Scheduler:
         # After a step, a draft head writes the KV of the new token and of its own guesses.
         self._head_tokens = 0 if cache.layout.draft_mode is DraftMode.NONE else draft_tokens + 1
         self.preemptions = 0
+        self._is_settled = False  # Whether the last step was planned without a preemption or an admission.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: OrderedDict[Sequence, None] = OrderedDict()
 
@@ -68,11 +69,31 @@ class Scheduler:
             if sequence in self._running:
                 chunks.append(chunk)
                 budget -= chunk.tokens
+        continuing = len(chunks)
         if self._waiting and budget and self.preemptions == preemptions:
             self._admit(chunks, budget)
+        self._is_settled = self.preemptions == preemptions and len(chunks) == continuing
         if retention := self.cache.retention:  # Last, since saved states take only the room that is left.
             return [replace(c, saves=saves) if (saves := retention.plan_saves(c)) else c for c in chunks]
         return chunks
+
+    def count_like_steps(self, chunks: list[Chunk]) -> int:
+        """How many steps, from the one just planned on, only give each of its sequences one more token.
+
+        Unless a sequence is added or removed meanwhile, they may run as one: append that many tokens to each
+        sequence, and `cache.advance` it once. They stop where a block fills or an output must end.
+        """
+        if not (chunks and self._is_settled and self.cache.is_simple) or self.draft_tokens:
+            return 1
+        # A full block's hash exists a step before its KV does, and a waiting sequence may be after that block.
+        size = self.cache.layout.hash_unit_tokens
+        steps = stop = size - bool(self._waiting)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if chunk.start < sequence.prompt_tokens or chunk.start + 1 != len(sequence.token_ids):
+                return 1
+            steps = min(steps, stop - chunk.start % size, sequence.longest_tokens - chunk.end)
+        return max(1, steps)
 
     def _admit(self, chunks: list[Chunk], budget: int) -> None:
         in_progress: dict[bytes, Sequence] = {}
