@@ -76,8 +76,11 @@ def write_description(folder, *, tokenizer=None, generation=None, **config):
     return str(folder)
 
 
-def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", **settings):
-    """Random weights, large enough that attention matters, with biases and norms that are not neutral."""
+def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", embedding_scale=1, **settings):
+    """Random weights, large enough that attention matters, with biases and norms that are not neutral.
+
+    With an `embedding_scale` of 100 the last token mostly decides the next, which a draft head can learn.
+    """
     import torch
     import transformers
 
@@ -93,6 +96,7 @@ def write_checkpoint(folder, model_type="llama", *, saved_dtype="float32", **set
             parameter.data = torch.linspace(-6, -1, len(parameter))
         elif parameter.dim() == 1 or name.endswith("_bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
+    model.get_input_embeddings().weight.data *= embedding_scale
     model.to(getattr(torch, saved_dtype)).save_pretrained(folder)
     toy_tokenizer().save(str(folder / "tokenizer.json"))
     return str(folder)

@@ -10,6 +10,7 @@ from tests.support.engines import Driver, make_core
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache_layout import plan_cache
+from warmroute_workers.config import NGRAM
 from warmroute_workers.engine.runner import TorchRunner
 
 
@@ -68,14 +69,26 @@ class Rig:
     def __init__(self, config):
         self.config, self.runner = config, load_runner(config)
         self.layout = plan_cache(Checkpoint.open(config.model), config).layout
+        self.verified = []
+        """For each chunk with drafts since the last `driver`: how many it had, and the tokens that came of it."""
+        run = self.runner.run
+
+        def record(chunks):
+            outputs = run(chunks)
+            self.verified += [(len(c.drafts), output) for c, output in zip(chunks, outputs, strict=True) if c.drafts]
+            return outputs
+
+        self.runner.run = record
 
     def driver(self, cache_tokens=None, step_tokens=512):
         """Its memory is all NaN, which shows any read of what the sequence has not written."""
         self.runner._pages.memory.view(torch.int16).fill_(-1)
+        self.verified = []
         budget = Budget.for_tokens(
             self.layout, self.runner.budget.block_pages, cache_tokens or self.config.cache_tokens
         )
-        drafts = self.config.draft_tokens if self.config.draft else 0
-        return Driver(
-            make_core(self.runner, layout=self.layout, budget=budget, step_tokens=step_tokens, draft_tokens=drafts)
-        )
+        drafting = {
+            "draft_tokens": self.config.draft_tokens * bool(self.config.draft),
+            "ngrams": self.config.draft == NGRAM,
+        }
+        return Driver(make_core(self.runner, layout=self.layout, budget=budget, step_tokens=step_tokens, **drafting))
