@@ -7,6 +7,7 @@ Rules:
   there makes it keep that place, so among the workers with the best true hit, the longest match is preferred.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +70,9 @@ class Candidate:
         self.holdings: dict[WorkerState, Holding] = {}
         self._workers: list[WorkerState] = []
         self.follow(workers)
+
+    def can_use_any(self, workers: Iterable[WorkerState]) -> bool:
+        return any(self.holdings[worker].is_able for worker in workers)
 
     def follow(self, workers: list[WorkerState]) -> None:
         """Workers may come and go while the prompt waits."""

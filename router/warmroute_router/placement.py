@@ -209,7 +209,7 @@ class Placement:
                     least_priority.setdefault(offer.worker, priority)
                     if promotions:
                         open_workers.discard(offer.worker)
-                    in_vain += isinstance(waiter.work, Candidate)
+                    in_vain += isinstance(waiter.work, Candidate) and waiter.work.can_use_any(open_workers)
                     break
                 self._stop_waiting(ticket)
                 assignments.append(self._send(ticket, offer, market))

@@ -1,8 +1,10 @@
 """Where a live cluster puts its load, and that the load ends at zero on every path."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 
+import aiohttp
 import grpc
 import pytest
 
@@ -58,6 +60,66 @@ async def test_unrelated_prompts_spread_evenly_while_prefill_is_stalled(cluster)
     assert in_flight(cluster.routers[0]) == [2, 2, 2, 2]
     for call in calls:
         call.cancel()
+    await assert_stopped(cluster)
+
+
+async def test_a_list_of_32_warm_prompts_spread_over_four_workers_all_hit(cluster):
+    client, prompts = await cluster.start(4), [prompt(label, 129) for label in range(32)]
+    cold = await client.generate(prompts, max_tokens=1)
+    assert Counter(usage.worker for usage in cold.usage.prompts) == dict.fromkeys(cluster.workers, 8)
+    warm = await client.generate(prompts, max_tokens=8)
+    assert {(usage.cached_tokens, usage.predicted_cached_tokens) for usage in warm.usage.prompts} == {(128, 128)}
+
+
+async def test_sixteen_cold_prompts_compute_their_shared_prefix_once_on_each_worker_used(cluster):
+    client = await cluster.start(4)
+    usages = (await client.generate([[*prompt(0, 2048), tail] for tail in range(16)], max_tokens=64)).usage.prompts
+    assert sorted(u.worker for u in usages if u.cached_tokens != 2048) == sorted({u.worker for u in usages})
+    assert all(usage.cached_tokens == usage.predicted_cached_tokens for usage in usages)
+
+
+async def test_waiting_prompts_go_by_priority_through_every_api(cluster):
+    client, router = await cluster.start(1, cache_tokens=3000), cluster.routers[0]
+    cluster.workers["worker-0"].gate.close()
+    blocker, ended = start(client, prompt(0, 2000), **ENDLESS), []
+    await until(lambda: in_flight(router) == [1])
+
+    async def call(priority, route):
+        # No two of these fit the cache together, so they end in the order in which they were sent.
+        token_ids = prompt(priority + 5, 1600)
+        if route == "grpc":
+            await client.generate(token_ids, max_tokens=1, priority=priority)
+        else:
+            async with aiohttp.ClientSession(router.running.http_url, raise_for_status=True) as session:
+                await session.post(route, json={"prompt": token_ids, "max_tokens": 1, "priority": priority})
+        ended.append(priority)
+
+    async with asyncio.TaskGroup() as calls:
+        for number, order in enumerate([(2, "grpc"), (1, "/v1/completions"), (0, "grpc"), (-1, "grpc")], start=1):
+            calls.create_task(call(*order))
+            await until(lambda number=number: router.waiting_prompts == number)
+        blocker.cancel()
+        cluster.workers["worker-0"].gate.open()
+    assert ended == [-1, 0, 1, 2]
+
+
+async def test_a_waiting_prompt_takes_a_new_worker_and_fails_with_the_last(cluster):
+    client, router = await cluster.start(1, cache_tokens=3000), cluster.routers[0]
+    cluster.workers["worker-0"].gate.close()
+    blocker = start(client, prompt(0, 2000), **ENDLESS)
+    await until(lambda: in_flight(router) == [1])
+    waiting = start(client, prompt(1, 2000), max_tokens=1)
+    await until(lambda: router.waiting_prompts == 1)
+    await cluster.add_worker("worker-1")
+    assert (await waiting)[1].prompts[0].worker == "worker-1"
+    await cluster.workers.pop("worker-1").stop()
+    await until(lambda: len(router.workers) == 1)
+    waiting = start(client, prompt(2, 2000), max_tokens=1)
+    await until(lambda: router.waiting_prompts == 1)
+    router.running.router.fleet._followers[cluster.workers["worker-0"].member.address].cancel()
+    for call in (waiting, blocker):
+        with pytest.raises(RequestError, match="UNAVAILABLE"):
+            await call
     await assert_stopped(cluster)
 
 

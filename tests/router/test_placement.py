@@ -1,43 +1,21 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import astuple, replace
 
 import pytest
 
-from tests.index.blocks import member
+from tests.index.blocks import keys, member, prefixes
 from tests.support.cluster import prompt
-from warmroute_index.layout import Layout
-from warmroute_proto.jobs import Gauges, Load, Report, Sampling
+from tests.support.placements import SPEEDS, assign, drain, place, placement_of, ticket
+from warmroute_index.layout import CacheGroup, GroupKind, Layout
+from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.matching import hash_prompt
-from warmroute_router.placement import POLICIES, Placement
+from warmroute_router.placement import POLICIES
 from warmroute_router.request import Prompt
+from warmroute_router.sent_chains import SentChains
 from warmroute_router.tickets import ChainKind, Match, Ticket
-
-KIND = ChainKind(Layout.full_attention(16))
-
-
-def placement_of(names, policy="warm"):
-    placement = Placement(POLICIES[policy])
-    for name in names:
-        roomy = member(name, cache_tokens=10**6, context_tokens=10**6)
-        placement.add_worker(roomy, Report(name.encode(), Load(), Gauges(prefill_tokens_per_second=1000)))
-    return placement
-
-
-def ticket(token_ids, max_tokens=16, **held_blocks):
-    request = Prompt(pack_ids(token_ids), Sampling(max_tokens))
-    units = {name.encode(): blocks for name, blocks in held_blocks.items()}
-    return Ticket(request, Match(hash_prompt(request, [KIND]), units))
-
-
-def place(placement, *tickets, now=0):
-    placement.arrive(tickets)
-    offers = {}
-    while now is not None:
-        offers |= {assignment.ticket: assignment.offer for assignment in placement.assign(now)}
-        now = placement.wake_at
-    return [offers[t] and (offers[t].worker.member.name, offers[t].predicted_tokens) for t in tickets]
 
 
 def test_the_longest_match_wins_and_the_prediction_follows_the_hit_rule():
@@ -53,7 +31,7 @@ def test_round_robin_takes_turns_and_still_predicts():
 def test_load_from_other_routers_outweighs_a_short_match_but_not_a_long_one():
     for blocks, expected in ((1, "b"), (60, "a")):
         placement = placement_of("ab")
-        placement.workers[0].report = Report(b"a", Load(1, 2000, 2000), Gauges())
+        placement.workers[0].report = Report(b"a", Load(1, 2000, 2000), Gauges(speeds=SPEEDS))
         assert place(placement, ticket(prompt(0, 1000), a=blocks))[0][0] == expected
 
 
@@ -128,19 +106,106 @@ def test_the_order_of_a_requests_prompts_changes_nothing(policy):
     assert len(outcomes) == 1
 
 
-def test_load_returns_to_zero_after_any_history():
-    rng, placement, live = random.Random(0), placement_of("abc"), []
-    for now in range(500):
-        live.append(ticket(prompt(rng.randrange(3), rng.randint(1, 200)), a=rng.randint(0, 1)))
-        place(placement, live[-1], now=now)
-        placement.prefilled(rng.choice(live), 0)
-        if rng.random() < 0.8:
-            ended = live.pop(rng.randrange(len(live)))
-            placement.release(ended, 0)
-            placement.release(ended, 0)
-    assert sum(worker.load.sequences for worker in placement.workers) == len(live)
-    for ended in live:
-        placement.release(ended, 0)
-    assert [(w.load, len(w.sent_keys), w.sent_tokens, len(w.prefills)) for w in placement.workers] == [
-        (Load(), 0, 0, 0)
-    ] * 3
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("seed", range(5))
+def test_after_any_history_each_prompt_was_sent_once_and_load_returns_to_zero(policy, seed):
+    rng, placement, now = random.Random(seed), placement_of("abc", policy, cache_tokens=1000), 0.0
+    workers, waiting, running = list(placement.workers), [], []
+    for _ in range(200):
+        now += rng.expovariate(5)
+        tickets = [
+            ticket(prompt(rng.randrange(3), rng.randint(1, 600)), priority=rng.randint(0, 1), a=rng.randint(0, 1))
+            for _ in range(rng.choice([1, 1, 3]))
+        ]
+        placement.arrive(tickets)
+        waiting += tickets
+        if rng.random() < 0.05:
+            placement.remove_worker(gone := rng.choice(placement.workers))
+            workers.append(placement.add_worker(gone.member, gone.report))
+        if rng.random() < 0.3:
+            placement.release(waiting.pop(rng.randrange(len(waiting))), now)
+        for assignment in placement.assign(now):
+            assert assignment.offer.worker in placement.workers
+            waiting.remove(assignment.ticket)
+            running.append(assignment.ticket)
+        assert (placement.waiting_prompts, placement.wake_at is None) == (len(waiting), not waiting)
+        assert sum(worker.load.sequences for worker in workers) == len(running)
+        while running and rng.random() < 0.6:
+            placement.prefilled(rng.choice(running), now)
+            placement.release(ended := running.pop(rng.randrange(len(running))), now)
+            placement.release(ended, now)
+    for ended in waiting + running:
+        placement.release(ended, now)
+    assert (placement.assign(now), placement.waiting_prompts, placement.wake_at) == ([], 0, None)
+    assert {(w.load, len(w.sent_keys), w.sent_tokens, len(w.prefills)) for w in workers} == {(Load(), 0, 0, 0)}
+
+
+@pytest.mark.parametrize("max_tokens", [1, 16, 4096])
+@pytest.mark.parametrize("tokens", [33, 1025])
+@pytest.mark.parametrize("distinct", [4, 32])
+def test_a_list_of_32_warm_prompts_on_four_workers_all_hit(distinct, tokens, max_tokens):
+    homes = ["abcd"[number % 4] for number in range(32)]
+    tickets = [
+        ticket([*prompt(number % distinct, tokens - 1), number], max_tokens, **{home: tokens // 16})
+        for number, home in enumerate(homes)
+    ]
+    assert place(placement_of("abcd"), *tickets) == [(home, tokens - 1) for home in homes]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 4096])
+@pytest.mark.parametrize("as_one_request", [True, False])
+def test_sixteen_cold_prompts_compute_their_shared_prefix_once_on_each_worker_used(as_one_request, max_tokens):
+    placement, tickets = placement_of("abcd"), [ticket([*prompt(0, 2048), tail], max_tokens) for tail in range(16)]
+    if as_one_request:
+        sent = place(placement, *tickets)
+    else:
+        sent = list((assign(placement, 0, *tickets) | drain(placement, 0)).values())
+    assert sorted(worker for worker, hit in sent if hit != 2048) == sorted({worker for worker, _ in sent})
+
+
+def with_speeds(**slowness):
+    placement = placement_of(slowness)
+    for worker, factor in zip(placement.workers, slowness.values(), strict=True):
+        speeds = factor and Speeds(*(factor * seconds for seconds in astuple(SPEEDS)))
+        worker.report = replace(worker.report, gauges=Gauges(speeds=speeds))
+    return placement
+
+
+@pytest.mark.parametrize(
+    ("slowness", "share_of_b"), [(3, 10), (1, 20), (1.2, 20), (None, 20)], ids=["slow", "equal", "noise", "untimed"]
+)
+def test_shares_follow_the_speeds_that_workers_report(slowness, share_of_b):
+    sent = place(with_speeds(a=1, b=slowness), *(ticket(prompt(label, 500)) for label in range(40)))
+    assert Counter(worker for worker, _ in sent)["b"] == pytest.approx(share_of_b, abs=1)
+
+
+def test_a_slower_workers_cache_is_used_even_when_the_faster_one_is_idle():
+    placement, homes = with_speeds(a=1, b=2), Counter()
+    for worker in placement.workers:
+        worker.member = replace(worker.member, cache_tokens=4000)
+        worker.report = replace(worker.report, gauges=replace(worker.report.gauges, used_tokens=4000))
+    for now in range(100):
+        homes[place(placement, sent := ticket(prompt(now, 500)), now=now)[0][0]] += 1
+        placement.release(sent, now + 1)
+    assert 15 < homes["b"] < 40
+
+
+def test_on_hybrids_a_true_hit_wins_and_without_one_the_longest_match():
+    layout = Layout((CacheGroup(GroupKind.FULL, 16), CacheGroup(GroupKind.RECURRENT, 16)), 16)
+    request = Prompt(pack_ids(prompt(0, 1000)), Sampling(16))
+    for resume_units, expected in (({b"c": 20}, ("c", 320)), ({}, ("b", 0))):
+        match = Match(hash_prompt(request, [ChainKind(layout)]), {b"a": 30, b"b": 60, b"c": 20}, resume_units)
+        assert place(placement_of("abc", layout=layout), Ticket(request, match)) == [expected]
+
+
+def test_sent_chains_agree_with_a_set_of_all_prefixes():
+    rng, sent, paths = random.Random(0), SentChains(), []
+    for _ in range(500):
+        if paths and rng.random() < 0.48:
+            sent.remove(keys(paths.pop(rng.randrange(len(paths)))))
+        else:
+            paths.append("".join(rng.choices("aaab", k=rng.randint(0, 12))))
+            sent.add(keys(paths[-1]))
+        held, probe = {prefix for path in paths for prefix in prefixes(path)}, "".join(rng.choices("aaab", k=10))
+        assert (sent.distinct_units, sent.shared_units(keys(probe))) == (len(held), len(held & {*prefixes(probe)}))
+        assert sent.count_readers(keys(probe), 3) == sum(path.startswith(probe[:3]) for path in paths)

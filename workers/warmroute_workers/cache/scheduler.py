@@ -14,7 +14,7 @@ Rules:
 
 from bisect import bisect_left
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import DraftMode
@@ -74,7 +74,7 @@ class Scheduler:
             self._admit(chunks, budget)
         self._is_settled = self.preemptions == preemptions and len(chunks) == continuing
         if retention := self.cache.retention:  # Last, since saved states take only the room that is left.
-            return [replace(c, saves=saves) if (saves := retention.plan_saves(c)) else c for c in chunks]
+            return [c._replace(saves=saves) if (saves := retention.plan_saves(c)) else c for c in chunks]
         return chunks
 
     def count_like_steps(self, chunks: list[Chunk]) -> int:

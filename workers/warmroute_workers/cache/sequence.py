@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from warmroute_index.hashing import ROOT, Encoding, chain
 from warmroute_index.layout import Layout
@@ -87,8 +88,7 @@ class Sequence:
             self.digests += chain(rest, self.encoding, unit, layout.lookahead_tokens, parent)
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The tokens from `start` up to `end` that a sequence runs in one step."""
 
     sequence: Sequence

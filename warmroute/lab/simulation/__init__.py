@@ -1,0 +1,1 @@
+"""The real placement, scheduler and block manager under a virtual clock."""
