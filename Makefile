@@ -7,7 +7,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.p
 # Two files at a time, each on one thread. Most slow tests wait for one process to start.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: help setup demo test test-tools test-gpu lint protos bench
+.PHONY: help setup demo test test-tools test-faults test-gpu lint protos bench
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -34,6 +34,10 @@ test: $(READY) ## Run the tests that need only Python
 
 test-tools: $(READY) .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
 	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest $(PARALLEL) tests/tools --fail-on-skip
+
+SEED ?= 0
+test-faults: $(READY) ## Keep 10,000 requests right through 50 faults; SEED=N picks other ones
+	$(BIN)/python -m pytest tests/faults -k no_request_fails -s --faults 50 --fault-requests 10000 --fault-seed $(SEED)
 
 test-gpu: $(READY) ## Run the engine's correctness tests on a GPU, without Redis or Ray
 	$(BIN)/python -m pytest tests/workers/engine --device cuda --fail-on-skip

@@ -8,6 +8,9 @@ from tests.support.models import write_description
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the engine's tests run")
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--fault-seed", type=int, default=0, help="for the fault run")
+    parser.addoption("--faults", type=int, default=6, help="how many the fault run injects, at least")
+    parser.addoption("--fault-requests", type=int, default=300, help="how many the fault run sends, at least")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -78,7 +78,9 @@ class IndexStore:
             )
             pool.make_connection()  # Opens nothing yet, but checks the URL's options.
         except (TypeError, ValueError, RedisError) as error:
-            raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {error}") from None
+            # Without its "@", a URL's password is taken for the port, and the error would quote it.
+            cause = "the port is not a number" if "Port" in str(error) else error
+            raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {cause}") from None
         self._redis = redis.Redis.from_pool(pool)
         # The braces are a hash tag, which keeps both keys in one slot.
         prefix = f"warmroute:{FORMAT_VERSION}:{{{quote(cluster, safe='/')}}}"

@@ -1,12 +1,13 @@
 """The gRPC front end: router.proto, with reflection and health."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import Descriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -14,13 +15,14 @@ from warmroute_proto.api_keys import Tenant
 from warmroute_proto.errors import ServingError, UnauthenticatedError
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
-from warmroute_proto.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
+from warmroute_proto.v1.router_pb2_grpc import RouterServicer
 from warmroute_router.access import Access
-from warmroute_router.grpc_requests import decode_prompts, decode_request
+from warmroute_router.grpc_requests import decode_prompts, decode_request, parse_message
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Router"].full_name
+_SERVICE = pb.DESCRIPTOR.services_by_name["Router"]
+SERVICE_NAME = _SERVICE.full_name
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -47,7 +49,14 @@ async def _refuse(error: ServingError, _requests: object, context: _Context) -> 
 
 
 def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> None:
-    add_RouterServicer_to_server(_RouterService(router, access), server)
+    service = _RouterService(router, access)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in _SERVICE.methods:
+        # With gRPC's own parsing, a bad message would end as UNKNOWN, and a bloated one would be parsed.
+        kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+        handle = partial(_handle, getattr(service, method.name), method.input_type)
+        handlers[method.name] = kind(handle, response_serializer=methodcaller("SerializeToString"))
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
 
@@ -67,35 +76,26 @@ class _RouterService(RouterServicer):
         return decoded if self._access.is_open else replace(decoded, tenant=self._tenant(context))
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
-        async with (
-            _errors_as_status(context),
-            self._router.generate(self._decode(request, context), streamed=False) as reply,
-        ):
+        async with self._router.generate(self._decode(request, context), streamed=False) as reply:
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: _Context) -> None:
-        async with (
-            _errors_as_status(context),
-            self._router.generate(self._decode(request, context), streamed=True) as reply,
-        ):
+        async with self._router.generate(self._decode(request, context), streamed=True) as reply:
             async for chunk in reply.chunks():
                 await context.write(await reply.render(to_message, chunk, pb.GenerateResponse))
 
     async def Explain(self, request: pb.ExplainRequest, context: _Context) -> pb.ExplainResponse:
-        async with _errors_as_status(context):
-            return to_message(await self._router.explain(self._decode(request, context)), pb.ExplainResponse)
+        return to_message(await self._router.explain(self._decode(request, context)), pb.ExplainResponse)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:
         return to_message(self._router.status(self._tenant(context)), pb.GetStatusResponse)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
-        async with _errors_as_status(context):
-            prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))
-            return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
+        prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))
+        return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
-        async with _errors_as_status(context):
-            return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids, request.model))
+        return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids, request.model))
 
 
 class _HealthService(health_pb2_grpc.HealthServicer):
@@ -125,9 +125,11 @@ class _HealthService(health_pb2_grpc.HealthServicer):
         return health_pb2.HealthCheckResponse(status="SERVING" if self._router.is_ready else "NOT_SERVING")
 
 
-@asynccontextmanager
-async def _errors_as_status(context: _Context) -> AsyncIterator[None]:
+async def _handle(
+    method: Callable[[Any, _Context], Awaitable[Any]], kind: Descriptor, data: bytes, context: _Context
+) -> Any:
+    """The one place where errors get their gRPC status."""
     try:
-        yield
+        return await method(parse_message(data, kind), context)
     except ServingError as error:
-        await context.abort(grpc.StatusCode[error.code], str(error))
+        await _refuse(error, data, context)

@@ -4,13 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.replies import ToolCall, from_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.intake import MAX_CHOICES
-from warmroute_router.json_limits import MAX_ITEMS, check_json_limits
+from warmroute_router.json_limits import check_json_limits
+from warmroute_router.protobuf_limits import check_protobuf_limits
 from warmroute_router.request import Chat, Content, Message, Request, SamplingOptions
+
+
+def parse_message(data: bytes, descriptor: Descriptor) -> Any:
+    try:
+        check_protobuf_limits(data, descriptor)
+        return GetMessageClass(descriptor).FromString(data)
+    except (ValueError, DecodeError) as error:
+        raise InvalidRequestError(f"the request is not a usable {descriptor.name}: {error}") from None
 
 
 def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
@@ -24,8 +36,6 @@ def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
 def decode_prompts(prompts: Sequence[pb.Prompt]) -> list[Content]:
     if len(prompts) > MAX_CHOICES:  # Millions of empty prompts fit a message, and would stall the loop.
         raise InvalidRequestError(f"prompts: there are {len(prompts)}; the limit is {MAX_CHOICES}")
-    if sum(len(prompt.chat.messages) + len(prompt.chat.tools) for prompt in prompts) > MAX_ITEMS // 8:
-        raise InvalidRequestError(f"prompts: a request may have {MAX_ITEMS // 8} messages and tools in all")
     return [_decode_prompt(number, prompt) for number, prompt in enumerate(prompts)]
 
 

@@ -36,7 +36,7 @@ def served(tmp_path_factory):
     flags += ["--served-model-name", SMOL, "--served-model-name", "toy", "--device", "cpu", "--kv-cache-tokens", 8192]
     with Command("serve", SMOL, *flags, *FREE_PORTS) as serve, Client(serve.grpc_address()) as client:
         url = serve.wait_for(r"OpenAI +(\S+)")[1]
-        yield SimpleNamespace(grpc=client, address=serve.grpc_address(), url=url, adapters=adapters)
+        yield SimpleNamespace(grpc=client, address=serve.grpc_address(), url=url, adapters=adapters, command=serve)
 
 
 @pytest.fixture(scope="module")
@@ -202,3 +202,26 @@ def test_the_examples_in_the_docs_run(served, page):
     assert not any('"error"' in output for output in outputs)
     for promised in re.findall(r"```text\n(.*?)```", text, re.DOTALL):
         assert promised in outputs
+
+
+def test_greedy_and_seeded_output_survive_a_worker_that_is_killed_in_mid_stream(served):
+    """This comes last, since it leaves the cluster a worker short."""
+    common = {"max_tokens": 40, "ignore_eos": True, "frequency_penalty": 0.5}
+    settings = [{"temperature": 0, **common}, {"temperature": 0.9, "seed": 7, **common}]
+    text = "Killed: " + TEXT * 4
+    undisturbed = [served.grpc.generate(text, **options).choices[0] for options in settings]
+
+    streams = [served.grpc.stream(text, **options) for options in settings]
+    chunks = [[next(stream)] for stream in streams]
+    (busy,) = [worker for worker in served.grpc.status().workers if worker.in_flight]
+    port = int(busy.address.rpartition(":")[2])
+    (process,) = [p for p in served.command.family() if any(c.laddr.port == port for c in p.net_connections("tcp"))]
+    assert busy.in_flight == 2
+    process.kill()
+
+    for expected, stream, received in zip(undisturbed, streams, chunks, strict=True):
+        received += stream
+        pieces, usage = [piece for chunk in received for piece in chunk.choices], received[-1].usage
+        assert [token for piece in pieces for token in piece.token_ids] == expected.token_ids
+        assert "".join(piece.text for piece in pieces) == expected.text
+        assert (usage.completion_tokens, usage.cached_tokens) == (40, (usage.prompt_tokens - 1) // 16 * 16)

@@ -72,10 +72,6 @@ local function split_at(holders, id, size)
   return before, after
 end
 
-local function set_holders(key, holders)
-  if holders == '' then redis.call('HDEL', ENTRIES, key) else redis.call('HSET', ENTRIES, key, holders) end
-end
-
 -- Applies one batch exactly once. ARGV: worker id, batch number, lease in ms, the keys end to end, each with its
 -- tag if it has one, and the prefix of their fields. Returns 0 if an earlier batch is missing, and 1 otherwise.
 local function apply_batch(is_store)
@@ -84,11 +80,31 @@ local function apply_batch(is_store)
   if not last or sequence > last + 1 then return 0 end
   if sequence <= last then return 1 end
   local tag = tag_bytes(prefix)
-  for at = 1, #items, KEY_BYTES + tag do
-    local key = prefix .. string.sub(items, at, at + KEY_BYTES - 1)
-    local before, after = split_at(redis.call('HGET', ENTRIES, key) or '', id, ID_BYTES + tag)
-    local holder = is_store and id .. string.sub(items, at + KEY_BYTES, at + KEY_BYTES + tag - 1) or ''
-    set_holders(key, before .. holder .. after)
+  local size = KEY_BYTES + tag
+  -- A call costs more than a field, so fields go in slices. A slice must fit Lua's stack.
+  for first = 1, #items, 1024 * size do
+    local fields, holders = {}, {}
+    for at = first, math.min(first + 1024 * size - 1, #items), size do
+      local n = #fields + 1
+      fields[n] = prefix .. string.sub(items, at, at + KEY_BYTES - 1)
+      holders[n] = not is_store and '' or tag == 0 and id or id .. string.sub(items, at + KEY_BYTES, at + size - 1)
+    end
+    local changed, emptied = {}, {}
+    for i, others in ipairs(redis.call('HMGET', ENTRIES, unpack(fields))) do
+      local value = holders[i]
+      if others then
+        local before, after = split_at(others, id, ID_BYTES + tag)
+        value = before .. value .. after
+      end
+      if value == '' then
+        emptied[#emptied + 1] = fields[i]
+      else
+        local n = #changed
+        changed[n + 1], changed[n + 2] = fields[i], value
+      end
+    end
+    if #changed > 0 then redis.call('HSET', ENTRIES, unpack(changed)) end
+    if #emptied > 0 then redis.call('HDEL', ENTRIES, unpack(emptied)) end
   end
   redis.call('HSET', MEMBERS, 'sequence:' .. id, sequence)
   renew_lease(id, ARGV[3])

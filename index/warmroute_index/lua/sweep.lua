@@ -21,7 +21,11 @@ for i = 1, #entries, 2 do
       local holder = string.sub(holders, at, at + size - 1)
       if not retired[string.sub(holder, 1, ID_BYTES)] then kept[#kept + 1] = holder end
     end
-    if #kept * size < #holders then set_holders(key, table.concat(kept)) end
+    if #kept == 0 then
+      redis.call('HDEL', ENTRIES, key)
+    elseif #kept * size < #holders then
+      redis.call('HSET', ENTRIES, key, table.concat(kept))
+    end
   end
 end
 
