@@ -113,10 +113,11 @@ def compare_ngram() -> bool:
     assert on.answers == off.answers
     ratios = sorted(slow / fast for slow, fast in zip(off.seconds[1:], on.seconds[1:], strict=True))
     ratio = statistics.median(ratios)
+    verdict = "met" if ratio >= NGRAM_TARGET else "MISSED"
     speeds = [f"{EDIT_TOKENS / statistics.median(each.seconds[1:]):.0f}" for each in (on, off)]
     print(
         f"ngram on {SMOL}: {' against '.join(speeds)} tokens/s, acceptance length {on.acceptance_length}, {ratio:.2f}x "
-        f"(rounds {ratios[0]:.2f} to {ratios[-1]:.2f}), target {NGRAM_TARGET}x: {'met' if ratio >= NGRAM_TARGET else 'MISSED'}"
+        f"(rounds {ratios[0]:.2f} to {ratios[-1]:.2f}), target {NGRAM_TARGET}x: {verdict}"
     )
     return ratio >= NGRAM_TARGET
 

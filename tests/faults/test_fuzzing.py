@@ -123,6 +123,7 @@ async def test_http_requests(running, pytestconfig):
     assert min(statuses[200], statuses[400]) > statuses.total() / 10
 
 
+@pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
 async def test_grpc_requests(running, pytestconfig):
     rng, codes = random.Random(pytestconfig.getoption("fault_seed")), Counter()
     methods = pb.DESCRIPTOR.services_by_name["Router"].methods_by_name

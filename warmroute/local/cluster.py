@@ -16,11 +16,11 @@ from warmroute.local.pool_events import Failed, Joined, Launched, PoolEvent
 from warmroute.local.redis_server import run_redis
 from warmroute_index.members import Member
 from warmroute_proto.background import in_background
-from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
 from warmroute_router.server import RunningRouter, run_router
 from warmroute_workers.config import EngineConfig, PoolConfig, WorkerConfig
+from warmroute_workers.downloads import download_files
 from warmroute_workers.local_ray import ray_folder
 
 _LINK_SECONDS = 30.0
@@ -53,7 +53,7 @@ async def run_local_cluster(
         running = await stack.enter_async_context(run_router(router))
         if not engine.simulated:
             progress(f"Finding the weights of {engine.model}")
-            await in_background(lambda: Checkpoint.open(engine.model, weights=True))
+        await in_background(lambda: download_files(engine))
 
         progress("Starting Ray")
         # The files are here by now, and each worker asking the hub again could get another revision.

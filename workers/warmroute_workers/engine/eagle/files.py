@@ -17,9 +17,9 @@ from torch import Tensor
 
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError, one_line
-from warmroute_proto.files import find_folder, read_json
+from warmroute_proto.files import read_json
+from warmroute_workers.downloads import HEAD_PICKLES, HEAD_SAFETENSORS, find_head
 
-_SAFETENSORS, _PICKLES = "model*.safetensors", "pytorch_model*.bin"
 _LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -86,9 +86,7 @@ class HeadFiles:
 
 def open_head(source: str, target: Checkpoint, target_layers: int) -> HeadFiles:
     """`source` is a folder or a hub name. Raises StartError."""
-    folder = find_folder(source, ["config.json", _SAFETENSORS], "draft head")
-    if not any(folder.glob(_SAFETENSORS)):
-        folder = find_folder(source, ["config.json", _PICKLES], "draft head")
+    folder = find_head(source)
     try:
         config = _flatten(read_json(folder / "config.json"))
         settings = _read_settings(config)
@@ -147,9 +145,9 @@ def _check_fit(settings: Settings, target: Checkpoint) -> None:
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
-    paths = sorted(folder.glob(_SAFETENSORS)) or sorted(folder.glob(_PICKLES))
+    paths = sorted(folder.glob(HEAD_SAFETENSORS)) or sorted(folder.glob(HEAD_PICKLES))
     if not paths:
-        raise UnfitHeadError(f"it has no weights ({_SAFETENSORS} or {_PICKLES})")
+        raise UnfitHeadError(f"it has no weights ({HEAD_SAFETENSORS} or {HEAD_PICKLES})")
     tensors = {}
     for path in paths:
         for name, tensor in _read_file(path).items():
