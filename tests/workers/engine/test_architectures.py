@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -172,11 +171,9 @@ def test_gpt_oss_is_unpacked_from_mxfp4(device, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_16_bit_types_are_as_close_to_float32_as_in_plain_transformers(model_type, dtype, device, tmp_path):
-    # Where a router all but ties, rounding picks another expert, so all of them are used.
-    write = partial(write_hybrid, num_experts_per_tok=4) if model_type in HYBRIDS else write_checkpoint
-    folder = write(tmp_path, model_type, saved_dtype=dtype)
+    folder = write_checkpoint(tmp_path, model_type, saved_dtype=dtype)
     ours = logits_of_mixed_traffic(folder, device, dtype)[::3]
     exact, plain = Reference(folder, device), Reference(folder, device, dtype)
     theirs = [(context, plain.logits(context)[-1]) for context, _ in ours]

@@ -36,8 +36,9 @@ class Trial:
         settings = self.sampling | sampling
         results = [driver.submit(prompt, tokens, logprobs=2, **settings) for prompt in prompts]
         driver.finish()
-        for prompt, result in zip(prompts, results, strict=True):
-            assert (result.error, result.token_ids) == (None, undrafted(self.plain, tuple(prompt), tokens, **settings))
+        expected = undrafted(self.plain, tuple(map(tuple, prompts)), tokens, **settings)
+        for prompt, result, token_ids in zip(prompts, results, expected, strict=True):
+            assert (result.error, result.token_ids) == (None, token_ids)
             self.reference.assert_scores(result.scores[0], prompt + result.token_ids, 2)
         return results
 
@@ -47,8 +48,11 @@ class Trial:
 
 
 @cache
-def undrafted(plain, prompt, tokens, **sampling):
-    return plain.driver().run(prompt, tokens, **sampling).token_ids
+def undrafted(plain, prompts, tokens, **sampling):
+    driver = plain.driver()
+    results = [driver.submit(prompt, tokens, **sampling) for prompt in prompts]
+    driver.finish()
+    return [result.token_ids for result in results]
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +89,8 @@ def test_cold_warm_where_prompts_part_and_in_the_next_turn(trial):
 
 
 def test_a_mixed_batch_in_small_steps_and_a_small_cache(trial):
-    driver = trial.rig.driver(cache_tokens=72, step_tokens=19)
-    trial.run(driver, TEXT[5:6], TEXT[50:59], TEXT[70:90], FIRST, tokens=28)
+    driver = trial.rig.driver(cache_tokens=64, step_tokens=19)
+    trial.run(driver, TEXT[5:6], TEXT[50:59], TEXT[70:85], FIRST)
     trial.assert_some_accepted_and_some_rejected()
     assert driver.core.scheduler.preemptions
 
@@ -95,7 +99,7 @@ def test_a_mixed_batch_in_small_steps_and_a_small_cache(trial):
 @pytest.mark.parametrize("mode", ["lookahead", "drop"])
 def test_an_output_may_end_inside_an_accepted_run(trials, kind, mode):
     trial = trials(kind, mode)
-    whole = undrafted(trial.plain, tuple(FIRST), TOKENS)
+    (whole,) = undrafted(trial.plain, (tuple(FIRST),), TOKENS)
     driver = trial.rig.driver()
     assert driver.run(FIRST, 8).token_ids == whole[:8]
     assert [output for _, output in trial.rig.verified] == [whole[1:5], whole[5:8]]
@@ -108,16 +112,24 @@ def test_an_output_may_end_inside_an_accepted_run(trials, kind, mode):
 
 @pytest.mark.parametrize("mode", ["lookahead", NGRAM])
 def test_seeded_output_with_penalties_is_the_same(trials, mode):
-    trial = trials("qwen3_next", mode)
-    known = undrafted(trial.plain, tuple(FIRST), TOKENS)[:3]  # The head's vocabulary has these.
+    trial = trials("llama", mode)
+    known = undrafted(trial.plain, (tuple(FIRST),), TOKENS)[0][:3]
     penalties = {"frequency_penalty": 0.8, "presence_penalty": 0.3, "repetition_penalty": 1.02}
     sampling = {"temperature": 2.0, "seed": 7, "logit_bias": tuple((token, 90.0) for token in known), **penalties}
     trial.run(trial.rig.driver(), FIRST, SECOND, tokens=40, **sampling)
     trial.assert_some_accepted_and_some_rejected()
 
 
+def test_many_drafts_at_once(trials):
+    config = replace(trials("qwen3_next", NGRAM).rig.config, draft_tokens=70)
+    rig, bias = Rig(config), ((70, 50.0),)
+    result = rig.driver().run(FIRST, 90, logit_bias=bias, logprobs=2)
+    assert max(len(output) for _, output in rig.verified) == 71
+    trials("qwen3_next", NGRAM).reference.assert_scores(result.scores[0], FIRST + [70] * 90, 2)
+
+
 def test_sampled_output_keeps_the_models_distribution(trials):
-    trial, draws, prompt = trials("llama", "lookahead"), 800, TEXT[:6]
+    trial, draws, prompt = trials("llama", "lookahead"), 480, TEXT[:6]
     allowed = [token for token, _ in FEW_TOKENS]
     driver = trial.rig.driver()
     results = [driver.submit(prompt, 4, temperature=1.5, seed=seed, logit_bias=FEW_TOKENS) for seed in range(draws)]

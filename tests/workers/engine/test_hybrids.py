@@ -93,6 +93,22 @@ def test_prompt_logprobs_are_the_same_warm(hybrid):
     hybrid.reference.assert_scores(result.prompt_scores, PROMPT, 2)
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_next"])
+def test_bfloat16_resumes_as_close_to_float32_as_plain_transformers_runs(kind, device, tmp_path):
+    # Where a router all but ties, rounding picks another expert, so all of them are used.
+    folder = write_hybrid(tmp_path, kind, saved_dtype="bfloat16", num_experts_per_tok=4)
+    driver = Rig(EngineConfig(folder, device=device, dtype="bfloat16", cache_tokens=400)).driver()
+    driver.run(PROMPT[:33])
+    result = driver.run(PROMPT, 0, score_from=33)
+    exact, plain = (
+        Reference(folder, device, dtype).logits(PROMPT).log_softmax(dim=-1).cpu()[range(32, 74), PROMPT[33:]]
+        for dtype in ("float32", "bfloat16")
+    )
+    ours = exact.new_tensor([score.logprob for score in result.prompt_scores])
+    assert result.cached_tokens == 32
+    assert (ours - exact).abs().mean() < 2 * (plain - exact).abs().mean()
+
+
 @pytest.mark.parametrize(("block_tokens", "hash_unit_tokens", "hit"), [(1536, 32, 64), (3, 1, 74)])
 def test_a_state_fits_blocks_of_any_size(block_tokens, hash_unit_tokens, hit, device, tmp_path):
     folder = write_hybrid(tmp_path, "qwen3_next")

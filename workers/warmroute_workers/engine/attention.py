@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from warmroute_workers.cache.pool import Block
-from warmroute_workers.engine.pages import Pages
+from warmroute_workers.engine.pages import KvPlace, Pages
 
 Slots = NDArray[np.int64]
 """[page of a block, token]."""
@@ -101,14 +101,19 @@ class PagedStep:
         self._pages.write_kv(place, plan.written, key_value)
         if sinks is not None:
             query = _with_sink_scores(query, sinks / scale)
-        output = torch.empty_like(query, memory_format=torch.contiguous_format)
-        for part in plan.parts:
-            context = self._pages.read_kv(place, part.slots)
-            if sinks is not None:
-                context = _with_sink_keys(context, part.spans)
-            attend = _attend_tile if part.is_tile else _attend_batch
-            output[part.rows] = attend(query[part.rows], context, part, scale)
+        if len(plan.parts) == 1 and isinstance(plan.parts[0].rows, slice):
+            output = self._attend_part(plan.parts[0], place, query, scale, view)
+        else:
+            output = torch.empty_like(query, memory_format=torch.contiguous_format)
+            for part in plan.parts:
+                output[part.rows] = self._attend_part(part, place, query[part.rows], scale, view)
         return output if sinks is None else output[..., :dimensions]
+
+    def _attend_part(self, part: _Part, place: KvPlace, query: Tensor, scale: float, view: _View) -> Tensor:
+        context = self._pages.read_kv(place, part.slots)
+        if view.has_sinks:
+            context = _with_sink_keys(context, part.spans)
+        return (_attend_tile if part.is_tile else _attend_batch)(query, context, part, scale)
 
     def _plan(self, view: _View) -> _Plan:
         kept = self._pages.geometry.groups[view.group].window_tokens

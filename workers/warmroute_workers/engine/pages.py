@@ -101,13 +101,13 @@ class Pages:
         self._page_bits.index_copy_(1, targets, self._page_bits.index_select(1, sources))
 
     def write_kv(self, place: KvPlace, slots: Sequence[Tensor], key_value: Tensor) -> None:
-        parts: Sequence[Tensor] = (key_value,)
-        if place.shape != self.geometry.kv_shape:
-            spare = len(place.lanes) * math.prod(self.geometry.kv_shape) - math.prod(place.shape)
-            parts = pad(key_value.flatten(1), (0, spare)).unflatten(1, (-1, *self.geometry.kv_shape)).unbind(1)
+        if place.shape == self.geometry.kv_shape:
+            self._write_lane(place.lanes[0], slots, key_value)
+            return
+        spare = len(place.lanes) * math.prod(self.geometry.kv_shape) - math.prod(place.shape)
+        parts = pad(key_value.flatten(1), (0, spare)).unflatten(1, (-1, *self.geometry.kv_shape)).unbind(1)
         for lane, part in zip(place.lanes, parts, strict=True):
-            page, plane = divmod(lane, len(self._planes))
-            self._planes[plane].index_copy_(0, slots[page], part)
+            self._write_lane(lane, slots, part)
 
     def read_kv(self, place: KvPlace, slots: Sequence[Tensor]) -> Tensor:
         """The result is valid until the next call."""
@@ -132,6 +132,10 @@ class Pages:
         padding = parts[0].new_zeros((len(cells), cells.shape[1] * self._cells.shape[1] - self.geometry.state_floats))
         states = torch.cat([*(part.flatten(1) for part in parts), padding], dim=1)
         self._cells.index_copy_(0, cells.flatten(), states.view(cells.numel(), -1))
+
+    def _write_lane(self, lane: int, slots: Sequence[Tensor], key_value: Tensor) -> None:
+        page, plane = divmod(lane, len(self._planes))
+        self._planes[plane].index_copy_(0, slots[page], key_value)
 
     def _read_lane(self, lane: int, slots: Sequence[Tensor], out: Tensor | None) -> Tensor:
         page, plane = divmod(lane, len(self._planes))
