@@ -120,12 +120,13 @@ def test_logits_stay_right_after_a_hit_whose_continuation_differs(kind, shape, m
     driver, seen = watch(folder, head.write(tmp_path, {TAPS: [0, 1, 2]}), device, mode)
     # They part right at the end of a block, where the head's last KV would know of the wrong next token.
     first, second, third = (TEXT[:24] + TEXT[start : start + 11] for start in (50, 100, 150))
-    driver.run(first, 4)
+    driver.run(first, 1)
     driver.run(second, 0)
     results = [driver.submit(prompt, 4) for prompt in (third, first)]
     driver.finish()
     assert 16 <= results[0].cached_tokens < 24 <= results[1].cached_tokens
-    assert_logits([guess for guess in seen if len(guess[0]) == len(first) + 1], head, model)
+    # The second step counts too, since by then a block that ran again has been merged with its cached twin.
+    assert_logits([guess for guess in seen if len(guess[0]) <= len(first) + 2], head, model)
 
 
 @pytest.mark.parametrize("mode", ["lookahead", "drop"])
