@@ -1,8 +1,8 @@
 """Hit rate, throughput and acceptance with drafting off and on. Live, through the engine's whole step, on one thread.
 
 `heads`: generated checkpoints of each kind get requests of 1,000 tokens in and 200 out, one at a time, with a
-shared prefix of 500. A random model has no pattern to learn, so each head is trained on these very answers. Its
-acceptance shows that drafts work, and says nothing about a real model's head.
+shared prefix of 500. The models are random but easy to predict, and each head is trained on other, short prompts.
+Its acceptance shows that drafts work, and says nothing about a real model's head.
 
 `ngram`: a real model renames a variable in code that it was given, which is mostly copying.
 
@@ -80,8 +80,10 @@ def compare_heads(folder: Path) -> bool:
     rows, gaps = [], []
     for name, (kind, settings) in MODELS.items():
         click.echo(f"Training a head for {name}", err=True)
-        model = (write_hybrid if kind in HYBRIDS else write_checkpoint)(folder / kind, kind, **settings)
-        head = train_head(model, folder / f"{kind}-head", prompts=prompts, answer_tokens=ANSWER_TOKENS, steps=80)
+        model = (write_hybrid if kind in HYBRIDS else write_checkpoint)(
+            folder / kind, kind, embedding_scale=100, **settings
+        )
+        head = train_head(model, folder / f"{kind}-head")
         config = EngineConfig(model, threads=1, cache_tokens=16_384)
         contenders = {"off": contender(config)}
         contenders |= {mode: contender(config, draft=head, draft_cache=mode) for mode in ("lookahead", "drop")}

@@ -93,12 +93,11 @@ async def measure_growth(cluster: Cluster) -> list[bool]:
         for size in (usual, GROWTH * usual):
             async with fresh_router(cluster) as (router, client):
                 pid, costs = router.process.pid, []
-                idle_mib = memory_mib(pid, "VmRSS")
                 for _ in range(ROUNDS):
                     before = cpu_seconds(pid)
                     await run(client, size)
                     costs.append(cpu_seconds(pid) - before)
-                figures.append((statistics.median(costs), memory_mib(pid, "VmHWM") - idle_mib))
+                figures.append((statistics.median(costs), memory_mib(pid, "VmHWM")))
         (seconds, mib), (more_seconds, more_mib) = figures
         label = f"{GROWTH * usual} against {usual} {name}"
         met.append(
@@ -106,7 +105,7 @@ async def measure_growth(cluster: Cluster) -> list[bool]:
                 f"{label}, CPU {more_seconds * 1e3:.0f} and {seconds * 1e3:.1f} ms", more_seconds / seconds, GROWTH, "x"
             )
         )
-        met.append(verdict(f"{label}, peak above idle {more_mib:.1f} and {mib:.1f} MiB", more_mib / mib, GROWTH, "x"))
+        met.append(verdict(f"{label}, peak memory {more_mib:.1f} and {mib:.1f} MiB", more_mib / mib, GROWTH, "x"))
     return met
 
 
