@@ -25,6 +25,7 @@ class Capability(StrEnum):
 
     LOGPROBS = "logprobs"
     GRAMMAR = "grammar"
+    FORWARD = "forward"
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,23 @@ class Member:
     adapters: tuple[Adapter, ...] = ()
     capabilities: frozenset[str] = frozenset()
     """Values of `Capability`, kept as strings so that a newer worker's record stays readable."""
+    served_names: tuple[str, ...] = ()
+    """What a vLLM server calls the model."""
+    follows_events: bool = True
+    """False if what it holds is only guessed from what was sent to it."""
+    placed_by_messages: tuple[str, ...] = ()
+    """The shapes of forwarded request that its server renders unlike a router."""
+    notes: tuple[str, ...] = ()
+    """What its server lacks, and the cure."""
 
     @property
     def max_sequence_tokens(self) -> int:
         """The longest prompt plus output that the worker can run."""
         return min(self.context_tokens, self.cache_tokens)
+
+    @property
+    def forwards(self) -> bool:
+        return Capability.FORWARD in self.capabilities
 
     def adapter_digest(self, name: str) -> str | None:
         """Empty for the base model, whose name here is empty too, and None for an adapter that the worker lacks."""
@@ -64,7 +77,10 @@ class Member:
 
     def describe(self) -> str:
         where = "simulated, so its output means nothing" if self.engine == "simulated" else f"on {self.device}"
-        return f"{self.name} is ready: {where}, with {self.cache_tokens:,} tokens of KV cache"
+        if self.engine == "vllm":
+            where = f"vLLM, in blocks of {self.layout.scheduler_block_tokens}"
+        ready = f"{self.name} is ready: {where}, with {self.cache_tokens:,} tokens of KV cache"
+        return "\n".join([ready, *(f"{self.name}: {note}" for note in self.notes)])
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)

@@ -49,6 +49,7 @@ class Publisher:
         self._heartbeat_seconds = heartbeat_seconds
         self._ledger = Ledger(member.layout)
         self._sequence = 0
+        self._needs_new_ledger = self._needs_new_id = False
         self._joined_at = 0.0
         self._recent_republishes = 0
         self._changed = asyncio.Event()
@@ -61,7 +62,9 @@ class Publisher:
 
     async def start(self) -> None:
         """Join the cluster. Raises IndexStoreError if that fails; later faults are ridden out."""
+        self._take_in_queued()
         await self._join()
+        self._needs_new_id = False
         self._tasks = [
             asyncio.create_task(self._publish_forever()),
             asyncio.create_task(self._sweep_forever()),
@@ -83,6 +86,19 @@ class Publisher:
             self._recorded_events += len(events)
             self._changed.set()
 
+    def describe(self, member: Member) -> None:
+        """Use this record from the next join on. Under another layout, all that was recorded is void."""
+        if member.layout != self._member.layout:
+            self.start_over()
+        self._member = member
+
+    def start_over(self) -> None:
+        """Hold nothing, under a new id."""
+        self._queued.clear()
+        self._needs_new_ledger = True
+        self._recorded_events += 1
+        self._changed.set()
+
     async def settled(self) -> None:
         """Wait until the index has all that was recorded, unless Redis is slow, full or down."""
         if self._lagging:
@@ -100,7 +116,7 @@ class Publisher:
             try:
                 await self._publish_round()
             except HistoryLostError as error:
-                await self._start_over(error)
+                await self._republish(error)
             except IndexStoreError as error:
                 await self._pause(error)
 
@@ -108,6 +124,9 @@ class Publisher:
         self._changed.clear()
         self._take_in_queued()
         round_events = self._recorded_events
+        if self._needs_new_id:
+            await self._join()
+            self._needs_new_id = False
         while batch := self._ledger.next_batch(_BATCH_BLOCKS):
             await self._send(batch)
         self._published_events, self._lagging = round_events, False
@@ -123,6 +142,8 @@ class Publisher:
                 self._trouble = None
 
     def _take_in_queued(self) -> None:
+        if self._needs_new_ledger:
+            self._ledger, self._needs_new_ledger, self._needs_new_id = Ledger(self._member.layout), False, True
         for event in self._queued:
             self._ledger.record(event)
         self._queued.clear()
@@ -151,7 +172,7 @@ class Publisher:
         assert self.worker_id is not None
         await self._store.heartbeat(self.worker_id, self._sequence)
 
-    async def _start_over(self, cause: HistoryLostError) -> None:
+    async def _republish(self, cause: HistoryLostError) -> None:
         logger.info("republishing the cache: %s", cause)
         self._lagging = True
         stable_seconds = _STABLE_HEARTBEATS * self._heartbeat_seconds

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,15 +47,23 @@ class Checkpoint:
     generation_config: dict[str, Any]
 
     @classmethod
-    def open(cls, model: str, *, weights: bool = False) -> Self:
+    def open(cls, model: str, *, weights: bool = False, revision: str | None = None) -> Self:
         """Find `model`, a folder or a hub name. Weights are downloaded only if asked for."""
         patterns = [*_DESCRIPTION_FILES, _WEIGHT_FILES, _WEIGHT_INDEX] if weights else _DESCRIPTION_FILES
-        folder = find_folder(model, patterns, "model")
+        folder = find_folder(model, patterns, "model", revision)
         if not (folder / "config.json").is_file():
             raise StartError(f"model {model!r} has no config.json")
         if weights and not any(folder.glob(_WEIGHT_FILES)):
             raise StartError(f"model {model!r} has no weights in safetensors format ({_WEIGHT_FILES})")
         return cls(folder, read_json(folder / "config.json"), _optional_json(folder / "generation_config.json"))
+
+    @classmethod
+    def describe(cls, model: str, tokenizer: str | None, revision: str | None) -> Self:
+        """Without weights, and from `tokenizer` if that is given. `model` is then read only for a missing config."""
+        if tokenizer is None:
+            return cls.open(model, revision=revision)
+        folder = find_folder(tokenizer, _DESCRIPTION_FILES, "tokenizer", revision)
+        return replace(cls.open(str(folder) if (folder / "config.json").is_file() else model), folder=folder)
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -1,6 +1,15 @@
 """Errors, typed by whose fault they are. Every message is one line that names the cause."""
 
-from typing import ClassVar
+import json
+from typing import ClassVar, Self
+
+_UPSTREAM_CHARACTERS = 4096
+_UPSTREAM_CODES = {
+    **dict.fromkeys((400, 413, 422), "INVALID_ARGUMENT"),
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    **dict.fromkeys((502, 503, 504), "UNAVAILABLE"),
+}
 
 
 class StartError(Exception):
@@ -10,7 +19,7 @@ class StartError(Exception):
 class ServingError(Exception):
     """A request failed. `code` is the name of its gRPC status."""
 
-    code: ClassVar[str] = "INTERNAL"
+    code: str = "INTERNAL"
     openai_code: ClassVar[str | None] = None
     """Where OpenAI has a name for the fault that clients act on."""
 
@@ -58,8 +67,30 @@ class EngineError(ServingError):
     """A worker failed while running the request."""
 
 
+class UpstreamError(ServingError):
+    """A vLLM server refused or failed the request. Its HTTP status and its message are passed on."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = _UPSTREAM_CODES.get(status, "INTERNAL")
+
+    @classmethod
+    def from_body(cls, body: bytes, status: int | None = None) -> Self:
+        """An error inside a stream has its status in the body."""
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError):
+            fields = None
+        error = fields.get("error", fields) if isinstance(fields, dict) else None
+        details = error if isinstance(error, dict) else {"message": error}
+        message, code = details.get("message") or body.decode(errors="replace"), status or details.get("code")
+        line = " ".join(str(message)[:_UPSTREAM_CHARACTERS].split()) or f"vLLM answered with status {code}"
+        return cls(line, code if isinstance(code, int) and 400 <= code < 600 else 502)
+
+
 def error_from_code(code: str, message: str) -> ServingError:
-    kinds = {kind.code: kind for kind in ServingError.__subclasses__()}
+    kinds = {kind.code: kind for kind in ServingError.__subclasses__() if kind is not UpstreamError}
     return kinds.get(code, EngineError)(message)
 
 

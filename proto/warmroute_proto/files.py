@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from warmroute_proto.errors import StartError, one_line
@@ -19,7 +19,7 @@ class _SlowDownloadBar(tqdm):
         super().__init__(*args, **{**settings, "delay": 1.0, "leave": False})  # type: ignore[no-untyped-call]
 
 
-def find_folder(source: str, patterns: list[str], subject: str) -> Path:
+def find_folder(source: str, patterns: list[str], subject: str, revision: str | None = None) -> Path:
     """`source` is a folder, or a hub name from which `patterns` are fetched. Errors start with `subject`."""
     folder = os.path.expanduser(source)
     if os.path.isdir(folder):
@@ -27,7 +27,10 @@ def find_folder(source: str, patterns: list[str], subject: str) -> Path:
     if source.startswith(("/", ".", "~")):
         raise StartError(f"{subject} folder {source!r} does not exist")
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns, tqdm_class=_SlowDownloadBar))
+        settings: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "tqdm_class": _SlowDownloadBar}
+        return Path(huggingface_hub.snapshot_download(source, **settings))
+    except RevisionNotFoundError:
+        raise StartError(f"{subject} {source!r} has no revision {revision!r}") from None
     except GatedRepoError:
         raise StartError(f"{subject} {source!r} is gated: accept its terms on the hub and set HF_TOKEN") from None
     except (HFValidationError, RepositoryNotFoundError):

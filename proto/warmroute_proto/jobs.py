@@ -41,6 +41,24 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
+class Forward:
+    """An HTTP request for a worker to pass to its vLLM server."""
+
+    target: str
+    """The path, with any query."""
+    body: bytes
+    headers: tuple[tuple[str, str], ...] = ()
+    model: str = ""
+    """As the caller named it."""
+    shape: str = ""
+    """Requests of one shape are taken to be all rendered as the server does, or all in another way."""
+    token_ids: bytes = b""
+    """Packed, as the router renders the request. Empty if it did not."""
+    outline: bytes = b""
+    """Packed stand-ins for ids, made of the messages alone."""
+
+
+@dataclass(frozen=True, slots=True)
 class Submit:
     job_id: int
     prompt: bytes
@@ -57,6 +75,8 @@ class Submit:
     """
     generation_prompt_at: int = 0
     """Where a chat's generation prompt starts, or 0. The next turn may differ from there on."""
+    forward: Forward | None = None
+    """If given, this is what runs. The rest only describes its load."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +118,15 @@ class Delta:
 
 
 @dataclass(frozen=True, slots=True)
+class Relayed:
+    """A piece of the reply to a `Forward`. Only the first has a status and a content type."""
+
+    body: bytes
+    status: int = 0
+    content_type: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Update:
     """News of one job. The job is over after an error, or once each sample has a finish reason."""
 
@@ -107,6 +136,8 @@ class Update:
     error: ServingError | None = None
     prompt_scores: tuple[Score, ...] = ()
     """For the next prompt tokens from `score_from` on: each once, in order, and all before the first delta."""
+    relayed: Relayed | None = None
+    """A forwarded job's deltas are empty, and only mark the end of its prefill and its own end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +192,9 @@ class Gauges:
     prefill_tokens_per_second: float = 0.0
     """0 until the worker has timed a prefill."""
     preemptions: int = 0
+    malformed_events: int = 0
+    """Of a vLLM server, like the next."""
+    ignored_events: int = 0
     drafted_tokens: tuple[int, ...] = ()
     """For each place in a run of drafts, how many were verified since the worker started."""
     accepted_tokens: tuple[int, ...] = ()

@@ -113,6 +113,15 @@ class DraftStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class VllmStatus:
+    cache_known_from: str
+    placed_by_messages: list[str]
+    malformed_events: int
+    ignored_events: int
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStatus:
     name: str
     model: str
@@ -133,6 +142,7 @@ class WorkerStatus:
     cache_groups: list[str]
     hit_step_tokens: int
     draft: DraftStatus | None
+    vllm: VllmStatus | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +152,7 @@ class Totals:
     cached_tokens: int = 0
     predicted_cached_tokens: int = 0
     mispredictions: int = 0
+    placed_by_messages: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 import msgspec
 
-from warmroute_proto.errors import error_from_code
+from warmroute_proto.errors import ServingError, UpstreamError, error_from_code
 from warmroute_proto.jobs import (
     Cancel,
     Command,
     Count,
     Delta,
+    Forward,
     Gauges,
     Load,
+    Relayed,
     Report,
     Sample,
     Sampling,
@@ -29,6 +31,8 @@ def encode_command(command: Command) -> pb.Command:
         return pb.Command(cancel=pb.Cancel(job_id=command.job_id))
     fields = msgspec.to_builtins(command, builtin_types=(bytes,))
     fields["sampling"]["logit_bias"] = dict(command.sampling.logit_bias)
+    if command.forward:
+        fields["forward"]["headers"] = dict(command.forward.headers)
     return pb.Command(submit=fields)
 
 
@@ -60,29 +64,33 @@ def decode_command(message: pb.Command) -> Command:
         adapter=submit.adapter,
         score_from=submit.score_from if submit.HasField("score_from") else None,
         generation_prompt_at=submit.generation_prompt_at,
+        forward=_decode_forward(submit.forward) if submit.HasField("forward") else None,
     )
 
 
 def encode_update(update: Update) -> pb.Update:
+    piece = update.relayed
     return pb.Update(
         job_id=update.job_id,
         count=pb.Count(cached_tokens=update.count.cached_tokens) if update.count else None,
         deltas=[_encode_delta(delta) for delta in update.deltas],
-        error=pb.Error(code=update.error.code, message=str(update.error)) if update.error else None,
+        error=_encode_error(update.error) if update.error else None,
         prompt_scores=_encode_scores(update.prompt_scores),
+        relayed=pb.Relayed(body=piece.body, status=piece.status, content_type=piece.content_type) if piece else None,
     )
 
 
 def decode_update(message: pb.Update) -> Update:
-    count = None
+    count, piece = None, message.relayed
     if message.HasField("count"):
         count = Count(message.count.cached_tokens if message.count.HasField("cached_tokens") else None)
     return Update(
         job_id=message.job_id,
         count=count,
         deltas=tuple(_decode_delta(delta) for delta in message.deltas),
-        error=error_from_code(message.error.code, message.error.message) if message.HasField("error") else None,
+        error=_decode_error(message.error) if message.HasField("error") else None,
         prompt_scores=_decode_scores(message.prompt_scores),
+        relayed=Relayed(piece.body, piece.status, piece.content_type) if message.HasField("relayed") else None,
     )
 
 
@@ -104,11 +112,28 @@ def decode_report(message: pb.Report) -> Report:
             gauges.pinned_tokens,
             gauges.prefill_tokens_per_second,
             gauges.preemptions,
+            malformed_events=gauges.malformed_events,
+            ignored_events=gauges.ignored_events,
             drafted_tokens=tuple(gauges.drafted_tokens),
             accepted_tokens=tuple(gauges.accepted_tokens),
             speeds=speeds,
         ),
     )
+
+
+def _decode_forward(m: pb.Forward) -> Forward:
+    return Forward(m.target, m.body, tuple(sorted(m.headers.items())), m.model, m.shape, m.token_ids, m.outline)
+
+
+def _encode_error(error: ServingError) -> pb.Error:
+    status = error.status if isinstance(error, UpstreamError) else 0
+    return pb.Error(code=error.code, message=str(error), http_status=status)
+
+
+def _decode_error(error: pb.Error) -> ServingError:
+    if error.http_status:
+        return UpstreamError(error.message, error.http_status)
+    return error_from_code(error.code, error.message)
 
 
 def _encode_delta(delta: Delta) -> pb.Delta:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 from warmroute_proto.api_keys import Tenant
 from warmroute_proto.transport import MAX_MESSAGE_BYTES
@@ -24,7 +25,7 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 class HttpError(Exception):
     """A fault in the HTTP request itself, before any of its fields."""
 
-    def __init__(self, status: HTTPStatus, message: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+    def __init__(self, status: int, message: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
 
@@ -37,8 +38,13 @@ class Exchange:
         self.tenant = Tenant()
         """Set by the front end before a route runs."""
         self.is_streaming = False
+        self._query_string: bytes = scope["query_string"]
         self._admission = admission
         self._receive, self._send = receive, send
+
+    @property
+    def query(self) -> str:
+        return quote(self._query_string, safe="%&+,/:;=?@")
 
     async def read_body(self) -> bytes:
         """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
@@ -86,7 +92,7 @@ class Exchange:
     async def respond(
         self,
         body: bytes,
-        status: HTTPStatus = HTTPStatus.OK,
+        status: int = HTTPStatus.OK,
         content_type: str = "application/json",
         headers: Iterable[tuple[bytes, bytes]] = (),
     ) -> None:
@@ -107,7 +113,9 @@ class Exchange:
             comments.cancel()
 
     async def send_events(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
-        body = b"".join([b"data: %b\n\n" % event for event in events])
+        await self.send_bytes(b"".join([b"data: %b\n\n" % event for event in events]), is_last=is_last)
+
+    async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
     async def _keep_alive(self) -> None:
@@ -115,6 +123,6 @@ class Exchange:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
-    async def _start(self, status: HTTPStatus, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
+    async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [(b"content-type", content_type.encode()), *headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

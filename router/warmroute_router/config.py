@@ -24,3 +24,6 @@ class RouterConfig:
     tls_key: str = ""
     """Empty if the certificate's file has the key too."""
     max_waiting_requests: int = 8192
+    tokenizer: str | None = None
+    """Where to read the tokenizer and configs, if not from `model`."""
+    revision: str | None = None

@@ -8,11 +8,12 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 
-from warmroute_proto.errors import ServingError, UnavailableError
+from warmroute_proto.errors import ServingError, UnavailableError, UpstreamError
 from warmroute_proto.jobs import Sample, Update
-from warmroute_proto.replies import Totals
+from warmroute_proto.replies import PromptUsage, Totals
 from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.fleet import Fleet
+from warmroute_router.forwarding.relay import Relay
 from warmroute_router.link import WorkerLink
 from warmroute_router.offers import Offer
 from warmroute_router.placement import Placement
@@ -48,6 +49,10 @@ class Dispatcher:
         self.placement.prefilled(ticket, time.monotonic())
         self._assign_soon()
 
+    def count(self, prompt: Prompt, usage: PromptUsage, *, by_messages: bool = False) -> None:
+        for name in (None, prompt.tenant_name):
+            self.totals[name] = add_to_totals(self.totals[name], usage, by_messages=by_messages)
+
     def withdraw(self, ticket: Ticket) -> None:
         self._waiting.pop(ticket, None)
         self.placement.release(ticket, time.monotonic())
@@ -75,7 +80,9 @@ class Dispatcher:
 
 
 class RequestRun:
-    def __init__(self, dispatcher: Dispatcher, prompts: list[Prompt], matches: list[Match], reply: Reply) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, prompts: list[Prompt], matches: list[Match], reply: Reply | Relay
+    ) -> None:
         self.dispatcher = dispatcher
         self.reply = reply
         self._runs = [
@@ -145,6 +152,8 @@ class _PromptRun:
 
     def on_worker_draining(self) -> None:
         prompt = self.ticket.prompt
+        if prompt.forward or (prompt.sampling.grammar and self._job and self._job[0].member.forwards):
+            return  # No other vLLM server could carry on from where this one is.
         tokens = prompt.tokens + prompt.sampling.max_tokens
         members = (worker.member for worker in self._dispatcher.placement.workers)
         if any(min(tokens, m.context_tokens) <= m.cache_tokens and not prompt.missing_on(m) for m in members):
@@ -164,6 +173,8 @@ class _PromptRun:
         self._dispatcher.enqueue([self])
 
     def _apply(self, update: Update) -> None:
+        if isinstance(update.error, UpstreamError):
+            raise update.error
         if update.error:
             field, problem = f"prompts[{self._index}]", str(update.error)
             if problem.startswith(_GRAMMAR_FAULT):
@@ -171,11 +182,9 @@ class _PromptRun:
                 problem = f"cannot enforce the schema: {problem.removeprefix(_GRAMMAR_FAULT)}"
             raise type(update.error)(f"{field}: {problem}")
         if update.count and self.tally.report(update.count):
-            for name in (None, self.ticket.prompt.tenant_name):
-                self._dispatcher.totals[name] = add_to_totals(self._dispatcher.totals[name], self.tally.usage)
+            self._dispatcher.count(self.ticket.prompt, self.tally.usage)
         if self._score_from is not None:
             self._score_from += len(update.prompt_scores)
-            self._request.reply.add_prompt_scores(self._index, update.prompt_scores)
         if update.deltas and self._is_prefilling:
             self._is_prefilling = False
             self._dispatcher.note_first_token(self.ticket)
@@ -184,7 +193,7 @@ class _PromptRun:
             self._delivered[delta.sample] += pack_ids(delta.token_ids)
             if delta.finish_reason:
                 del self._delivered[delta.sample]
-            self._request.reply.add(self._index, delta)
+        self._request.reply.take(self._index, update)
 
     def _describe_lack_of_workers(self) -> str:
         if self._attempts:

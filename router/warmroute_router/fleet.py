@@ -29,6 +29,8 @@ class Fleet:
         self.index_reachable = True
         self.on_opening: Callable[[], None] = lambda: None
         """Called when a waiting prompt may have somewhere new to go, or nowhere any more."""
+        self.newest_member: Member | None = None
+        """Of the worker that joined last, even if it has gone."""
         self._store = store
         self._placement = placement
         self._cluster = cluster
@@ -119,10 +121,11 @@ class Fleet:
         worker = self._placement.add_worker(link.member, link.first_report)
 
         def store_report(report: Report) -> None:
+            worker.member = link.member
             if worker.take_report(report):
                 self.on_opening()
 
-        self.links[worker] = link
+        self.links[worker], self.newest_member = link, link.member
         self._problems.pop(link.member.address, None)
         logger.info("worker %r at %r joined", link.member.name, link.member.address)
         self.announce_change()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
@@ -11,7 +12,9 @@ from warmroute_proto.errors import ServingError
 from warmroute_proto.replies import to_json
 from warmroute_router.access import Access
 from warmroute_router.asgi import Exchange, HttpError, Receive, Scope, Send
-from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes, send_error, send_serving_error
+from warmroute_router.forwarding.apis import APIS, CHAT
+from warmroute_router.forwarding.routes import forward, send_api_error
+from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens that workers did not have to compute.",
     "predicted_cached_tokens": "Prompt tokens that the router expected to be cached.",
     "mispredictions": "Prompts whose count of cached tokens differed from the prediction.",
+    "placed_by_messages": "Forwarded requests that were placed by their messages, for want of the server's token ids.",
 }
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 _PUBLIC_PATHS = ("/health", "/ready", "/metrics")
@@ -46,10 +50,11 @@ class HttpFront:
         self._access = access
         self._registry = CollectorRegistry()
         self._registry.register(_TotalsCollector(router))
-        openai = OpenAiRoutes(router)
+        self._openai = openai = OpenAiRoutes(router)
         self._routes: dict[str, tuple[tuple[str, ...], _Handler]] = {
             "/v1/completions": (_POST, openai.completions),
-            "/v1/chat/completions": (_POST, openai.chat_completions),
+            **{path: (_POST, partial(forward, router, api)) for path, api in APIS.items()},
+            CHAT.path: (_POST, self._chat_completions),
             MODELS_PATH: (_GET, openai.models),
             "/tokenize": (_POST, openai.tokenize),
             "/detokenize": (_POST, openai.detokenize),
@@ -65,13 +70,13 @@ class HttpFront:
             if exchange.path not in _PUBLIC_PATHS:
                 exchange.tenant = self._access.identify(exchange.header_pairs)
             await self._find_handler(exchange)(exchange)
-        except HttpError as error:
-            await send_error(exchange, error)
-        except ServingError as error:
-            await send_serving_error(exchange, error, {})
+        except (HttpError, ServingError) as error:
+            await send_api_error(exchange, error)
         except Exception:
             logger.exception("%r failed", exchange.path)
-            await send_error(exchange, HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the router failed; see its log"))
+            await send_api_error(
+                exchange, HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the router failed; see its log")
+            )
 
     def _find_handler(self, exchange: Exchange) -> _Handler:
         path = MODELS_PATH if exchange.path.startswith(f"{MODELS_PATH}/") else exchange.path
@@ -82,6 +87,12 @@ class HttpFront:
             allow = (b"allow", ", ".join(methods).encode())
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", [allow])
         return handler
+
+    async def _chat_completions(self, exchange: Exchange) -> None:
+        if self._router.forwards:
+            await forward(self._router, CHAT, exchange)
+        else:
+            await self._openai.chat_completions(exchange)
 
     async def _health(self, exchange: Exchange) -> None:
         await exchange.respond(to_json({"status": "alive"}))

@@ -97,12 +97,20 @@ class Intake:
         self._check_ids("token_ids", token_ids)
         return self.tokenizer.decode(token_ids)
 
+    def model_names(self, members: Sequence[Member]) -> list[str]:
+        """Ours for the base model, then those of vLLM servers."""
+        return list(dict.fromkeys([*self._served_names, *(name for member in members for name in member.served_names)]))
+
+    def context_on(self, members: Sequence[Member]) -> int:
+        """A vLLM server may have been given another context than the model's config has."""
+        return max((member.context_tokens for member in members), default=self.context_tokens)
+
     def find_adapter(self, model: str, members: Sequence[Member]) -> str:
         """The adapter that `model` names, or "" for the base model."""
-        if not model or model in self._served_names:
+        if not model or model in (names := self.model_names(members)):
             return ""
         if model not in (adapters := adapter_names(members)):
-            served = ", ".join(map(repr, (*self._served_names, *adapters)))
+            served = ", ".join(map(repr, (*names, *adapters)))
             raise UnknownModelError(f"model: {quote(model)} is not served here; use {served}")
         return model
 
@@ -188,7 +196,7 @@ class Intake:
                 f"{prompt.grammar_field}: these {members[0].engine} workers cannot enforce a grammar"
             )
         rooms = {
-            "the model's context": self.context_tokens,
+            "the model's context": self.context_on(able),
             "the largest worker's KV cache": max((member.cache_tokens for member in able), default=None),
         }
         for room, limit in rooms.items():

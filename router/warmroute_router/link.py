@@ -62,6 +62,7 @@ class WorkerLink:
             prompt.adapter,
             prompt.score_from,
             prompt.generation_prompt_at,
+            prompt.forward,
         )
         self._outbox.put(wire.encode_command(submit))
         return job_id
@@ -83,6 +84,8 @@ class WorkerLink:
                 if step.draining and not self.is_draining:
                     self.is_draining = True
                     on_draining()
+                if step.member:
+                    self.member = Member.from_json(step.member)
                 on_report(wire.decode_report(step.report))
                 for update in step.updates:
                     if listener := self._listeners.get(update.job_id):

@@ -1,11 +1,12 @@
 """Where the workers' streams for one request merge, and wait for the caller."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from warmroute_proto.errors import ServingError, SlowReaderError
-from warmroute_proto.jobs import Delta, Score
+from warmroute_proto.jobs import Delta, Update
 from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
 from warmroute_router.choices import ChoiceBuilder, PromptOutput
 from warmroute_router.request import Prompt
@@ -44,11 +45,13 @@ class Reply:
         self._outcome: Usage | ServingError | None = None
         self._news = asyncio.Event()
 
-    def add_prompt_scores(self, prompt_index: int, scores: Iterable[Score]) -> None:
-        self._prompts[prompt_index].scores += scores
-
-    def add(self, prompt_index: int, delta: Delta) -> None:
+    def take(self, prompt_index: int, update: Update) -> None:
         """Raises SlowReaderError."""
+        self._prompts[prompt_index].scores += update.prompt_scores
+        for delta in update.deltas:
+            self._add(prompt_index, delta)
+
+    def _add(self, prompt_index: int, delta: Delta) -> None:
         self._unread.setdefault((prompt_index, delta.sample), []).append(delta)
         self._unread_tokens += len(delta.token_ids)
         if delta.scores:
@@ -66,6 +69,12 @@ class Reply:
     def end(self, outcome: Usage | ServingError) -> None:
         self._outcome = outcome
         self._news.set()
+
+    async def until_news(self, seconds: float) -> None:
+        """Wait for the first output or the end, but no longer than that."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._news.wait()
 
     def raise_if_failed(self) -> None:
         if isinstance(self._outcome, ServingError):

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmroute_index.members import Capability, Member
 from warmroute_proto.api_keys import Tenant
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.jobs import Forward, Sampling
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import count_ids
 from warmroute_router.chat.output import OutputFormat
@@ -98,6 +98,8 @@ class Prompt:
     tenant_name: str = ""
     priority: int = 0
     """Among prompts that wait at the router, the lowest goes first."""
+    forward: Forward | None = None
+    """If given, this is what runs, and `token_ids` only place it."""
 
     @property
     def tokens(self) -> int:

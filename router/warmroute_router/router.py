@@ -1,6 +1,7 @@
 """The one request path, which every front end calls. Start here to follow a request."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,6 +19,8 @@ from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch import Dispatcher, RequestRun
 from warmroute_router.explain import explain_prompt
 from warmroute_router.fleet import Fleet
+from warmroute_router.forwarding.calls import Call, PreparedCall, prepare_call
+from warmroute_router.forwarding.relay import Relay
 from warmroute_router.intake import Intake, adapter_names, check_request_tokens
 from warmroute_router.matching import Chains, hash_prompt, look_up
 from warmroute_router.placement import POLICIES, Placement
@@ -31,6 +34,9 @@ _INLINE_WORK = 16_384
 _WORK_PER_CHARACTER = 8
 _WORK_PER_PROMPT = 256
 
+_RECHECK_CALLS = 7
+"""One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""
+
 _Result = TypeVar("_Result")
 
 
@@ -40,12 +46,12 @@ class Router:
         self._store = store
         self.served_names = config.served_names
         self._intake = Intake(checkpoint, config.served_names)
-        self.context_tokens = self._intake.context_tokens
         self._placement = Placement(POLICIES[config.policy])
         self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest, config.cluster_secret)
         self._dispatcher = Dispatcher(self._placement, self.fleet)
         self.admission = Admission(config.max_waiting_requests)
         self.is_draining = False
+        self._forwarded_calls = itertools.count()
 
     @property
     def is_ready(self) -> bool:
@@ -54,6 +60,15 @@ class Router:
     def start_draining(self) -> None:
         self.is_draining = True
         self.fleet.announce_change()
+
+    @property
+    def forwards(self) -> bool:
+        """Whether the workers are vLLM servers, or were when there last were any."""
+        return self.fleet.newest_member is not None and self.fleet.newest_member.forwards
+
+    @property
+    def context_tokens(self) -> int:
+        return self._intake.context_on(self._members)
 
     @asynccontextmanager
     async def generate(self, request: Request, *, streamed: bool) -> AsyncIterator[Reply]:
@@ -68,6 +83,31 @@ class Router:
                 yield reply
             finally:
                 run.cancel()
+
+    @asynccontextmanager
+    async def forward(self, call: Call) -> AsyncIterator[tuple[Relay, bool]]:
+        """Like `generate`, for a request that goes whole to a vLLM server. The flag tells if it asks for a stream."""
+        if not (members := self._members):
+            raise UnavailableError(self.fleet.describe_lack_of_workers())
+        rechecks_ids = not next(self._forwarded_calls) % _RECHECK_CALLS
+
+        def compute() -> tuple[PreparedCall, list[Chains]]:
+            prepared = prepare_call(call, self._intake, members, rechecks_ids=rechecks_ids)
+            return prepared, _hash_for(members, [prepared.prompt])
+
+        with self.admission.place() as place:
+            place.hold(len(call.body))
+            prepared, chains = await asyncio.to_thread(compute)
+            matches, _ = await self._look_up([prepared.prompt], chains)
+            relay = Relay(hides_usage=prepared.hides_usage, on_started=place.leave)
+            run = RequestRun(self._dispatcher, [prepared.prompt], matches, relay)
+            try:
+                run.start()
+                yield relay, prepared.is_streamed
+            finally:
+                run.cancel()
+                if relay.usage:
+                    self._dispatcher.count(prepared.prompt, relay.usage, by_messages=prepared.is_placed_by_messages)
 
     async def explain(self, request: Request) -> Explanation:
         with self.admission.place():
@@ -105,7 +145,7 @@ class Router:
         """The totals are a tenant's own, or else everyone's."""
         return Status(
             cluster=self._config.cluster,
-            models=list(self._config.served_names),
+            models=self._intake.model_names(self._members),
             policy=self._config.policy,
             index_reachable=self.fleet.index_reachable,
             workers=[describe_worker(worker) for worker in self._placement.workers],
@@ -124,12 +164,19 @@ class Router:
 
         def compute() -> tuple[list[Prompt], list[Chains]]:
             prompts = self._intake.prepare(request, members)
-            kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
-            return prompts, [hash_prompt(prompt, kinds) for prompt in prompts]
+            return prompts, _hash_for(members, prompts)
 
         prompts, chains = await _spare_the_loop(compute, _estimate_work(request))
+        return prompts, *await self._look_up(prompts, chains)
+
+    async def _look_up(self, prompts: list[Prompt], chains: list[Chains]) -> tuple[list[Match], bool]:
         matches = await look_up(self._store, prompts, chains) if self.fleet.index_reachable else None
-        return prompts, matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
+        return matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
+
+
+def _hash_for(members: list[Member], prompts: list[Prompt]) -> list[Chains]:
+    kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
+    return [hash_prompt(prompt, kinds) for prompt in prompts]
 
 
 async def _spare_the_loop(compute: Callable[[], _Result], work: float) -> _Result:

@@ -50,7 +50,8 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             store = IndexStore(config.redis_url, config.cluster)
             stack.push_async_callback(store.close)
             await store.roster()
-            router = await in_background(lambda: Router(config, Checkpoint.open(config.model), store))
+            source = config.model, config.tokenizer, config.revision
+            router = await in_background(lambda: Router(config, Checkpoint.describe(*source), store))
             stack.push_async_callback(router.fleet.stop)
             await router.fleet.start()
         except IndexStoreError as error:

@@ -1,7 +1,7 @@
 """What `status` says of a worker."""
 
 from warmroute_index.layout import DraftMode
-from warmroute_proto.replies import DraftStatus, WorkerStatus
+from warmroute_proto.replies import DraftStatus, VllmStatus, WorkerStatus
 from warmroute_router.intake import adapter_names
 from warmroute_router.worker_state import WorkerState
 
@@ -28,6 +28,18 @@ def describe_worker(worker: WorkerState) -> WorkerStatus:
         cache_groups=[group.kind.value for group in member.layout.groups],
         hit_step_tokens=member.layout.alignment_tokens,
         draft=_describe_drafting(worker),
+        vllm=_describe_server(worker) if member.engine == "vllm" else None,
+    )
+
+
+def _describe_server(worker: WorkerState) -> VllmStatus:
+    member, gauges = worker.member, worker.report.gauges
+    return VllmStatus(
+        cache_known_from="events" if member.follows_events else "requests",
+        placed_by_messages=list(member.placed_by_messages),
+        malformed_events=gauges.malformed_events,
+        ignored_events=gauges.ignored_events,
+        notes=list(member.notes),
     )
 
 

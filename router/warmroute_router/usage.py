@@ -53,11 +53,14 @@ def sum_usage(tallies: Iterable[PromptTally]) -> Usage:
     )
 
 
-def add_to_totals(totals: Totals, prompt: PromptUsage) -> Totals:
+def add_to_totals(totals: Totals, prompt: PromptUsage, *, by_messages: bool = False) -> Totals:
+    """The prediction for a request placed `by_messages` is only an estimate, so it cannot be a misprediction."""
+    is_wrong = not by_messages and prompt.cached_tokens not in (None, prompt.predicted_cached_tokens)
     return Totals(
         prompts=totals.prompts + 1,
         prompt_tokens=totals.prompt_tokens + prompt.prompt_tokens,
         cached_tokens=totals.cached_tokens + (prompt.cached_tokens or 0),
         predicted_cached_tokens=totals.predicted_cached_tokens + prompt.predicted_cached_tokens,
-        mispredictions=totals.mispredictions + (prompt.cached_tokens not in (None, prompt.predicted_cached_tokens)),
+        mispredictions=totals.mispredictions + is_wrong,
+        placed_by_messages=totals.placed_by_messages + by_messages,
     )

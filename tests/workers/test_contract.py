@@ -3,11 +3,13 @@
 import asyncio
 from collections import defaultdict
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
 from tests.support.cluster import prompt
 from tests.support.models import write_adapter, write_checkpoint, write_simulated_adapter
+from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute_index.hashing import chain, index_keys, packed_encoding
 from warmroute_index.store import IndexStore, Query
@@ -17,16 +19,30 @@ from warmroute_router.link import open_link
 from warmroute_router.request import Prompt
 
 
-@pytest.fixture(scope="module", params=["simulated", "torch"])
-def engine(request, tmp_path_factory):
-    if request.param == "simulated":
-        return {}
+@pytest.fixture(scope="module", params=["simulated", "torch", "vllm"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def torch_engine(tmp_path_factory):
     return {"simulated": False, "device": "cpu", "model": write_checkpoint(tmp_path_factory.mktemp("llama"))}
 
 
 @pytest.fixture
-async def worker(cluster, engine):
-    return await cluster.add_worker("w", **engine)
+def engine(request, kind):
+    return request.getfixturevalue("torch_engine") if kind == "torch" else {}
+
+
+@pytest.fixture
+def add_worker(cluster, kind):
+    """A bridge's server is the simulated engine behind vLLM's interfaces."""
+    return partial(add_vllm, cluster) if kind == "vllm" else cluster.add_worker
+
+
+@pytest.fixture
+async def worker(add_worker, engine):
+    return await add_worker("w", **engine)
 
 
 class Job:
@@ -146,7 +162,9 @@ async def test_a_prompt_without_output_is_still_cached(worker):
     assert (cold.token_ids, cold.finish_reasons) == ({0: [], 1: []}, {0: "length", 1: "length"})
 
 
-async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(worker):
+async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(request, add_worker, kind):
+    # A bridge can do what vLLM can, which takes more than a simulated engine behind it.
+    worker = await add_worker("w", **({} if kind == "simulated" else request.getfixturevalue("torch_engine")))
     async with connect(worker) as peer:
         scored = await peer.run([5, 6, 7], logprobs=2, score_from=1)
         held = await peer.run([5], grammar="start: <[7]> <[9]>")
@@ -154,15 +172,15 @@ async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(work
         assert worker.member.capabilities == frozenset()
         assert scored.error.code == held.error.code == "INVALID_ARGUMENT"
     else:
-        assert worker.member.capabilities == {"logprobs", "grammar"}
+        assert worker.member.capabilities - {"forward"} == {"logprobs", "grammar"}
         assert [score.top[0][0] for score in scored.scores] == scored.token_ids[0]
         assert [len(score.top) for score in scored.prompt_scores] == [2, 2]
         assert (held.token_ids, held.finish_reasons) == ({0: [7, 9]}, {0: "stop"})
 
 
-async def test_an_adapter_is_listed_and_has_its_own_tokens_and_cache(cluster, engine, tmp_path):
+async def test_an_adapter_is_listed_and_has_its_own_tokens_and_cache(add_worker, engine, tmp_path):
     folder = write_adapter(tmp_path, engine["model"], strength=0.3) if engine else write_simulated_adapter(tmp_path)
-    worker = await cluster.add_worker("w", adapters=(("a", folder),), **engine)
+    worker = await add_worker("w", adapters=(("a", folder),), **engine)
     async with connect(worker) as peer:
         assert [adapter.name for adapter in peer.link.member.adapters] == ["a"]
         base, cold, warm, unknown = [await peer.run(prompt(0, 20), adapter=name) for name in ("", "a", "a", "b")]

@@ -1,11 +1,11 @@
 """Replies as text for people."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from warmroute_proto.replies import DraftStatus, Explanation, Generation, GenerationChunk, Status, Usage
+from warmroute_proto.replies import DraftStatus, Explanation, Generation, GenerationChunk, Status, Usage, VllmStatus
 
 
 def show_stream(chunks: Iterable[GenerationChunk]) -> None:
@@ -31,7 +31,7 @@ def show_status(status: Status) -> None:
     rows = [
         (
             worker.name,
-            "simulated" if worker.engine == "simulated" else f"{worker.engine} on {worker.device}",
+            worker.engine if worker.engine in ("simulated", "vllm") else f"{worker.engine} on {worker.device}",
             worker.in_flight,
             worker.queued_prefill_tokens,
             worker.kv_used_tokens,
@@ -48,6 +48,8 @@ def show_status(status: Status) -> None:
         )
     if status.waiting_prompts:
         click.echo(f"\nWaiting at this router: {status.waiting_prompts:,} prompts")
+    if remarks := [f"{worker.name}: {remark}" for worker in status.workers for remark in _remarks(worker.vllm)]:
+        click.echo("\n" + "\n".join(map(_printable, remarks)))
     if status.adapters:
         click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
     totals = status.totals
@@ -55,6 +57,7 @@ def show_status(status: Status) -> None:
     click.echo(
         f"\nThrough this router: {totals.prompts:,} prompts, {totals.cached_tokens:,} of {totals.prompt_tokens:,} "
         f"prompt tokens cached{share}, {totals.mispredictions:,} mispredicted"
+        + (f", {totals.placed_by_messages:,} placed by their messages" if totals.placed_by_messages else "")
     )
 
 
@@ -95,6 +98,17 @@ def _draft_row(worker: str, draft: DraftStatus) -> tuple[str | int, ...]:
     by_position = " ".join(f"{share:.0%}" for share in draft.acceptance_per_position)
     rate, length = f"{draft.acceptance_rate:.0%}", f"{draft.mean_acceptance_length:.2f}"
     return worker, method, draft.drafted_tokens, rate, length, by_position
+
+
+def _remarks(server: VllmStatus | None) -> Iterator[str]:
+    if server is None:
+        return
+    yield from server.notes
+    if server.placed_by_messages:
+        shapes = ", ".join(server.placed_by_messages)
+        yield f"its token ids differ from the router's, so these are placed by their messages: {shapes}"
+    if server.malformed_events or server.ignored_events:
+        yield f"skipped {server.malformed_events:,} malformed events, and {server.ignored_events:,} of other tiers"
 
 
 def _show_usage(usage: Usage) -> None:

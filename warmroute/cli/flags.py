@@ -183,7 +183,7 @@ engine_flags = together(
         "--draft-cache",
         type=click.Choice(["lookahead", "drop"]),
         help="How an EAGLE head's KV is cached: hashes cover the next token, or hits lose a block.  "
-        "[default: lookahead]",
+        "With --vllm, give drop if the servers do that.  [default: lookahead]",
     ),
 )
 

@@ -4,6 +4,7 @@ Each imports its server only when it runs, which keeps the other commands quick 
 """
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,12 @@ import click
 
 from warmroute.cli import flags
 from warmroute.cli.lifetime import Lifetime, progress, run_until_signalled
+from warmroute.cli.vllm_flags import tokenizer_flags, vllm_flags, vllm_servers
+from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
 from warmroute_workers.config import EngineConfig, WorkerConfig
+from warmroute_workers.vllm.config import BridgeConfig
 
 if TYPE_CHECKING:
     from warmroute_router.server import RunningRouter
@@ -28,21 +32,32 @@ if TYPE_CHECKING:
 @flags.router_flags
 @flags.device_flag(numbered=False)
 @flags.engine_flags
+@vllm_flags
 @flags.naming_flags
 @flags.redis_flag(required=False)
 @flags.secret_flag
 def serve(**given: Any) -> None:
-    """Run a router and its workers on this machine.
+    """Run a router and its workers on this machine, or a router in front of vLLM servers.
 
     MODEL is a Hugging Face model name or a folder.
     """
-    from warmroute.local.cluster import run_local_cluster
-
+    servers = vllm_servers(given)
     given |= flags.from_variables(flags.edge_flags)
     lifetime = Lifetime()
 
-    async def run() -> None:
+    async def run_in_front_of_vllm() -> None:
+        from warmroute.local.bridges import run_bridged_cluster
+
         config = _router_config(given)
+        async with run_bridged_cluster(config, servers, progress) as cluster:
+            lifetime.drain = partial(cluster.router.drain, given["drain_seconds"])
+            _announce(config, cluster.router, None if given["redis_url"] else cluster.redis_url)
+            await cluster.watch()
+
+    async def run() -> None:
+        from warmroute.local.cluster import run_local_cluster
+
+        config = replace(_router_config(given), tokenizer=None, revision=None)
         async with run_local_cluster(config, _engine_config(given), given["workers"], progress) as cluster:
             lifetime.drain = partial(cluster.router.drain, given["drain_seconds"])
             private_redis = None if given["redis_url"] else cluster.redis_url
@@ -50,7 +65,7 @@ def serve(**given: Any) -> None:
             await cluster.pool.wait()
             raise StartError("the process that runs the workers has ended")
 
-    run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
+    run_until_signalled(run_in_front_of_vllm() if servers else run(), signal_is_success=True, lifetime=lifetime)
 
 
 @click.command()
@@ -58,6 +73,7 @@ def serve(**given: Any) -> None:
 @flags.redis_flag(required=True)
 @flags.router_flags
 @flags.edge_flags
+@tokenizer_flags
 @flags.secret_flag
 @flags.naming_flags
 def router(**given: Any) -> None:
@@ -88,19 +104,33 @@ def router(**given: Any) -> None:
 @flags.flag("--port", type=flags.PORT, default=0, help="0 takes a free port.")
 @flags.device_flag(numbered=True)
 @flags.engine_flags
+@vllm_flags
 @flags.secret_flag
 @flags.drain_flag
 @flags.naming_flags
 def worker(**given: Any) -> None:
-    """Run one worker, without Ray.
+    """Run one worker, without Ray, or a bridge to one vLLM server.
 
     MODEL is a Hugging Face model name or a folder.
     """
-    from warmroute_workers.worker import run_worker
+    servers, lifetime = vllm_servers(given), Lifetime()
+    if len(servers) > 1:
+        raise click.UsageError("a worker takes one --vllm; run one for each server")
 
-    lifetime = Lifetime()
+    async def run_as_bridge() -> None:
+        from warmroute_workers.vllm.bridge import run_bridge
+
+        names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
+        config = BridgeConfig(servers[0], cluster=_cluster(given), **{name: given[name] for name in names})
+        async with run_bridge(config) as bridge:
+            lifetime.drain = partial(bridge.drain, given["drain_seconds"])
+            for member in bridge.members:
+                _announce_worker(member)
+            await bridge.watch()
 
     async def run() -> None:
+        from warmroute_workers.worker import run_worker
+
         config = WorkerConfig(
             engine=_engine_config(given),
             redis_url=given["redis_url"],
@@ -112,11 +142,15 @@ def worker(**given: Any) -> None:
         )
         async with run_worker(config, progress=progress) as running:
             lifetime.drain = partial(running.drain, given["drain_seconds"])
-            progress(running.member.describe())
-            click.echo(f"Serving cluster {config.cluster!r} at {running.member.address}")
+            _announce_worker(running.member)
             await running.watch()
 
-    run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
+    run_until_signalled(run_as_bridge() if servers else run(), signal_is_success=True, lifetime=lifetime)
+
+
+def _announce_worker(member: Member) -> None:
+    progress(member.describe())
+    click.echo(f"Serving cluster {member.cluster!r} at {member.address}")
 
 
 def _announce(
@@ -160,6 +194,8 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         tls_cert=given["tls_cert"],
         tls_key=given["tls_key"],
         max_waiting_requests=given["max_waiting"],
+        tokenizer=given["tokenizer"],
+        revision=given["revision"],
     )
 
 

@@ -1,6 +1,5 @@
 """Starts and stops the parts of a local cluster in order."""
 
-import asyncio
 import os
 import secrets
 import sys
@@ -12,6 +11,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from warmroute.local.child import run_child
+from warmroute.local.links import wait_for_links
 from warmroute.local.pool_events import Failed, Joined, Launched, PoolEvent
 from warmroute.local.redis_server import run_redis
 from warmroute_index.members import Member
@@ -22,8 +22,6 @@ from warmroute_router.server import RunningRouter, run_router
 from warmroute_workers.config import EngineConfig, PoolConfig, WorkerConfig
 from warmroute_workers.downloads import download_files
 from warmroute_workers.local_ray import ray_folder
-
-_LINK_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ async def run_local_cluster(
             WorkerConfig(engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret), workers
         )
         members = await _start_workers(pool, config, progress)
-        await _wait_for_links(running, members)
+        await wait_for_links(running, members)
         yield LocalCluster(running, router.redis_url, pool)
 
 
@@ -85,13 +83,3 @@ async def _start_workers(pool: Process, config: PoolConfig, progress: Callable[[
             case Failed(reason=reason):
                 raise StartError(reason)
     return members
-
-
-async def _wait_for_links(running: RunningRouter, members: list[Member]) -> None:
-    fleet = running.router.fleet
-    try:
-        async with asyncio.timeout(_LINK_SECONDS):
-            while not {worker.member for worker in fleet.links}.issuperset(members):
-                await fleet.changed()
-    except TimeoutError:
-        raise StartError(fleet.describe_lack_of_workers()) from None

@@ -17,8 +17,11 @@ class Output:
         self._finish_reason = self._look_ahead(sequence.token_ids[sequence.prompt_tokens :])
         sequence.draws_tokens = self._finish_reason is None
 
-    def extend(self, tokens: list[int]) -> Delta | None:
-        """Append the tokens of a step that reached the sequence's end. None if there is nothing to send yet."""
+    def extend(self, tokens: list[int], finish_reason: str | None = None) -> Delta | None:
+        """Append the tokens of a step that reached the sequence's end. None if there is nothing to send yet.
+
+        `finish_reason` ends the sample after them, if nothing else does.
+        """
         sequence = self._sequence
         pieces: list[Piece] = []
         for token in tokens:
@@ -32,6 +35,9 @@ class Output:
             if self._finish_reason:
                 pieces.append(self._text.close())
                 break
+        if finish_reason and not self._finish_reason:
+            pieces.append(self._text.close())
+            self._finish_reason = finish_reason
         return self._delta(pieces)
 
     def _look_ahead(self, tokens: list[int]) -> str | None:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import Protocol
 
 import grpc
 
@@ -12,29 +13,57 @@ from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
 from warmroute_proto import wire
 from warmroute_proto.handshake import CHALLENGE_HEADER, Handshake, find_challenge, new_challenge
-from warmroute_proto.jobs import Load, Report
+from warmroute_proto.jobs import Command, Gauges, Load, Report
 from warmroute_proto.transport import Outbox
 from warmroute_proto.v1 import worker_pb2 as pb
 from warmroute_proto.v1.worker_pb2_grpc import WorkerServicer
-from warmroute_workers.core import EngineCore, Outgoing, Progress
-from warmroute_workers.engine_thread import EngineThread
+from warmroute_workers.core import Outgoing, Progress
 
 _HANDSHAKE_SECONDS = 5.0
 
 
+class Engine(Protocol):
+    """What runs jobs. It answers through the service's `on_progress`. An *owner* stands for one router's stream."""
+
+    def send(self, owner: int, commands: list[Command]) -> None: ...
+
+    def cancel_all(self, owner: int) -> None: ...
+
+
 class WorkerService(WorkerServicer):
-    def __init__(self, core: EngineCore, member: Member, store: IndexStore, secret: str = "") -> None:
+    engine: Engine
+    """To be set before routers can connect."""
+
+    def __init__(self, member: Member, store: IndexStore, secret: str = "") -> None:
         self._secret = secret
         self._is_draining = False
         self._no_streams = asyncio.Event()
         self._no_streams.set()
-        self._member = member
-        self._latest = core.take_progress()
+        self.member = member
+        self._latest = Progress([], [], {}, Gauges())
+        self._refusal: asyncio.Future[str] = asyncio.Future()
         self._owners = itertools.count()
         self._outboxes: dict[int, Outbox[pb.Update]] = {}
         self._endings: set[asyncio.Task[None]] = set()
-        self.publisher = Publisher(store, member, on_new_id=self._report_to_all)
-        self.engine = EngineThread(core, self._on_progress)
+        self.publisher = Publisher(store, member, on_new_id=self.report_to_all)
+
+    def describe(self, member: Member) -> None:
+        """Change what the worker says of itself. With a new layout it holds nothing."""
+        if member != self.member:
+            self.member = member
+            self.publisher.describe(member)
+            self.report_to_all()
+
+    def suspend(self, reason: str) -> None:
+        """Drop every job and end every router's stream, and turn routers away until `resume`."""
+        if not self._refusal.done():
+            self._refusal.set_result(reason)
+        for owner in self._outboxes:
+            self.engine.cancel_all(owner)
+
+    def resume(self) -> None:
+        if self._refusal.done():
+            self._refusal = asyncio.Future()
 
     async def Connect(
         self,
@@ -48,36 +77,52 @@ class WorkerService(WorkerServicer):
             )
         if self._is_draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is stopping")
+        refusal = self._refusal
+        if not refusal.done():
+            await self._serve_router(request_iterator, context, proof)
+        if refusal.done():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, refusal.result())
+
+    async def _serve_router(
+        self,
+        messages: AsyncIterator[pb.Commands],
+        context: grpc.aio.ServicerContext[pb.Commands, pb.Step],
+        proof: bytes,
+    ) -> None:
         owner = next(self._owners)
         self._outboxes[owner] = Outbox()
         self._no_streams.clear()
+        reader = asyncio.create_task(self._read_commands(owner, messages))
         writer = asyncio.create_task(self._write_steps(owner, context, proof))
         pulse = asyncio.create_task(self._report_each_second(owner))
         try:
-            async for message in request_iterator:
-                self.engine.send(owner, [wire.decode_command(command) for command in message.commands])
+            await asyncio.wait([reader, self._refusal], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            if reader.done():
+                reader.result()
         finally:
             del self._outboxes[owner]
             self.engine.cancel_all(owner)
             if not self._outboxes:
                 self._no_streams.set()
-            writer.cancel()
-            pulse.cancel()
-            await asyncio.gather(writer, pulse, return_exceptions=True)
+            for task in (reader, writer, pulse):
+                task.cancel()
+            await asyncio.gather(reader, writer, pulse, return_exceptions=True)
 
-    async def drain(self) -> None:
-        """Leave the cluster, and wait until every router has finished or moved its jobs."""
+    async def drain(self, seconds: float) -> None:
+        """Leave the cluster, and wait until every router has finished or moved its jobs, for at most this long."""
         self._is_draining = True
-        self._report_to_all()
-        await self.publisher.stop()
-        await self._no_streams.wait()
+        self.report_to_all()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.publisher.stop()
+                await self._no_streams.wait()
 
     async def _admit(
         self, requests: AsyncIterator[pb.Commands], context: grpc.aio.ServicerContext[pb.Commands, pb.Step]
     ) -> bytes | None:
         """This worker's proof, if the caller has given its own."""
         handshake = Handshake(
-            self._secret, self._member.address, find_challenge(context.invocation_metadata()), new_challenge()
+            self._secret, self.member.address, find_challenge(context.invocation_metadata()), new_challenge()
         )
         if handshake.router_challenge:
             await context.send_initial_metadata([(CHALLENGE_HEADER, handshake.worker_challenge)])
@@ -86,6 +131,10 @@ class WorkerService(WorkerServicer):
                     if handshake.is_proved("router", (await anext(requests, pb.Commands())).proof):
                         return handshake.proof("worker")
         return None
+
+    async def _read_commands(self, owner: int, messages: AsyncIterator[pb.Commands]) -> None:
+        async for message in messages:
+            self.engine.send(owner, [wire.decode_command(command) for command in message.commands])
 
     async def _report_each_second(self, owner: int) -> None:
         """A router takes silence for a hang."""
@@ -96,24 +145,27 @@ class WorkerService(WorkerServicer):
     async def _write_steps(
         self, owner: int, context: grpc.aio.ServicerContext[pb.Commands, pb.Step], proof: bytes
     ) -> None:
-        outbox = self._outboxes[owner]
-        await context.write(pb.Step(member=self._member.to_json(), report=self._report_for(owner), proof=proof))
+        outbox, told = self._outboxes[owner], self.member
+        await context.write(pb.Step(member=self.member.to_json(), report=self._report_for(owner), proof=proof))
         while True:
             updates = await outbox.take()
-            await context.write(pb.Step(updates=updates, report=self._report_for(owner), draining=self._is_draining))
+            step = pb.Step(updates=updates, report=self._report_for(owner), draining=self._is_draining)
+            if self.member is not told:
+                step.member, told = self.member.to_json(), self.member
+            await context.write(step)
 
     def _report_for(self, owner: int) -> pb.Report:
         others = sum((load for other, load in self._latest.loads.items() if other != owner), Load())
         return wire.encode_report(Report(self.publisher.worker_id or b"", others, self._latest.gauges))
 
-    def _report_to_all(self) -> None:
+    def report_to_all(self) -> None:
         for outbox in self._outboxes.values():
             outbox.wake()
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         self.publisher.record(progress.events)
         if progress.loads != self._latest.loads:
-            self._report_to_all()
+            self.report_to_all()
         self._latest = progress
         self._send([item for item in progress.outgoing if not item.ends_job])
         if endings := [item for item in progress.outgoing if item.ends_job]:

@@ -266,7 +266,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft")
+    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft", "vllm")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +286,7 @@ class WorkerStatus(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     HIT_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
+    VLLM_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
     address: str
@@ -305,7 +306,22 @@ class WorkerStatus(_message.Message):
     cache_groups: _containers.RepeatedScalarFieldContainer[str]
     hit_step_tokens: int
     draft: DraftStatus
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ...) -> None: ...
+    vllm: VllmStatus
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ..., vllm: _Optional[_Union[VllmStatus, _Mapping]] = ...) -> None: ...
+
+class VllmStatus(_message.Message):
+    __slots__ = ("cache_known_from", "placed_by_messages", "malformed_events", "ignored_events", "notes")
+    CACHE_KNOWN_FROM_FIELD_NUMBER: _ClassVar[int]
+    PLACED_BY_MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    MALFORMED_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    IGNORED_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    cache_known_from: str
+    placed_by_messages: _containers.RepeatedScalarFieldContainer[str]
+    malformed_events: int
+    ignored_events: int
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, cache_known_from: _Optional[str] = ..., placed_by_messages: _Optional[_Iterable[str]] = ..., malformed_events: _Optional[int] = ..., ignored_events: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DraftStatus(_message.Message):
     __slots__ = ("method", "cache_mode", "drafted_tokens", "accepted_tokens", "acceptance_rate", "mean_acceptance_length", "acceptance_per_position")
@@ -326,18 +342,20 @@ class DraftStatus(_message.Message):
     def __init__(self, method: _Optional[str] = ..., cache_mode: _Optional[str] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., acceptance_rate: _Optional[float] = ..., mean_acceptance_length: _Optional[float] = ..., acceptance_per_position: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("prompts", "prompt_tokens", "cached_tokens", "predicted_cached_tokens", "mispredictions")
+    __slots__ = ("prompts", "prompt_tokens", "cached_tokens", "predicted_cached_tokens", "mispredictions", "placed_by_messages")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MISPREDICTIONS_FIELD_NUMBER: _ClassVar[int]
+    PLACED_BY_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     prompts: int
     prompt_tokens: int
     cached_tokens: int
     predicted_cached_tokens: int
     mispredictions: int
-    def __init__(self, prompts: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., mispredictions: _Optional[int] = ...) -> None: ...
+    placed_by_messages: int
+    def __init__(self, prompts: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., mispredictions: _Optional[int] = ..., placed_by_messages: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
     __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts")

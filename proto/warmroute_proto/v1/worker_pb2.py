@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmroute_proto/v1/worker.proto\x12\x13warmroute.worker.v1\"I\n\x08\x43ommands\x12.\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1c.warmroute.worker.v1.Command\x12\r\n\x05proof\x18\x02 \x01(\x0c\"o\n\x07\x43ommand\x12-\n\x06submit\x18\x01 \x01(\x0b\x32\x1b.warmroute.worker.v1.SubmitH\x00\x12-\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1b.warmroute.worker.v1.CancelH\x00\x42\x06\n\x04kind\"\xf1\x01\n\x06Submit\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x01(\x0c\x12\x11\n\tcache_key\x18\x03 \x01(\t\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.warmroute.worker.v1.Sampling\x12,\n\x07samples\x18\x05 \x03(\x0b\x32\x1b.warmroute.worker.v1.Sample\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x17\n\nscore_from\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14generation_prompt_at\x18\x08 \x01(\rB\r\n\x0b_score_from\"\x9c\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\n \x01(\x01\x12@\n\nlogit_bias\x18\x0b \x03(\x0b\x32,.warmroute.worker.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x1b\n\x13keep_special_tokens\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"*\n\x06Sample\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tdelivered\x18\x02 \x01(\x0c\"\x18\n\x06\x43\x61ncel\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\"\x92\x01\n\x04Step\x12\x0e\n\x06member\x18\x01 \x01(\x0c\x12,\n\x07updates\x18\x02 \x03(\x0b\x32\x1b.warmroute.worker.v1.Update\x12+\n\x06report\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Report\x12\r\n\x05proof\x18\x08 \x01(\x0c\x12\x10\n\x08\x64raining\x18\t \x01(\x08\"\xcd\x01\n\x06Update\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12)\n\x05\x63ount\x18\x02 \x01(\x0b\x32\x1a.warmroute.worker.v1.Count\x12*\n\x06\x64\x65ltas\x18\x03 \x03(\x0b\x32\x1a.warmroute.worker.v1.Delta\x12)\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1a.warmroute.worker.v1.Error\x12\x31\n\rprompt_scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"5\n\x05\x43ount\x12\x1a\n\rcached_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"{\n\x05\x44\x65lta\x12\x0e\n\x06sample\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12*\n\x06scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"?\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"s\n\x06Report\x12\x11\n\tworker_id\x18\x01 \x01(\x0c\x12)\n\x06others\x18\x02 \x01(\x0b\x32\x19.warmroute.worker.v1.Load\x12+\n\x06gauges\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Gauges\"I\n\x04Load\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x02 \x01(\x04\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\"\xca\x01\n\x06Gauges\x12\x13\n\x0bused_tokens\x18\x01 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x02 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x03 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x0e \x03(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0f \x03(\x04\x12+\n\x06speeds\x18\x05 \x01(\x0b\x32\x1b.warmroute.worker.v1.Speeds\"{\n\x06Speeds\x12\x14\n\x0cstep_seconds\x18\x01 \x01(\x01\x12\x1d\n\x15prefill_token_seconds\x18\x02 \x01(\x01\x12\x1c\n\x14prefill_pair_seconds\x18\x03 \x01(\x01\x12\x1e\n\x16\x64\x65\x63ode_context_seconds\x18\x04 \x01(\x01\x32Q\n\x06Worker\x12G\n\x07\x43onnect\x12\x1d.warmroute.worker.v1.Commands\x1a\x19.warmroute.worker.v1.Step(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmroute_proto/v1/worker.proto\x12\x13warmroute.worker.v1\"I\n\x08\x43ommands\x12.\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1c.warmroute.worker.v1.Command\x12\r\n\x05proof\x18\x02 \x01(\x0c\"o\n\x07\x43ommand\x12-\n\x06submit\x18\x01 \x01(\x0b\x32\x1b.warmroute.worker.v1.SubmitH\x00\x12-\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1b.warmroute.worker.v1.CancelH\x00\x42\x06\n\x04kind\"\xa0\x02\n\x06Submit\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x01(\x0c\x12\x11\n\tcache_key\x18\x03 \x01(\t\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.warmroute.worker.v1.Sampling\x12,\n\x07samples\x18\x05 \x03(\x0b\x32\x1b.warmroute.worker.v1.Sample\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x12\x17\n\nscore_from\x18\x07 \x01(\rH\x00\x88\x01\x01\x12-\n\x07\x66orward\x18\x0c \x01(\x0b\x32\x1c.warmroute.worker.v1.Forward\x12\x1c\n\x14generation_prompt_at\x18\x08 \x01(\rB\r\n\x0b_score_from\"\xd5\x01\n\x07\x46orward\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12:\n\x07headers\x18\x03 \x03(\x0b\x32).warmroute.worker.v1.Forward.HeadersEntry\x12\r\n\x05model\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x01(\t\x12\x11\n\ttoken_ids\x18\x06 \x01(\x0c\x12\x0f\n\x07outline\x18\x07 \x01(\x0c\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9c\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\n \x01(\x01\x12@\n\nlogit_bias\x18\x0b \x03(\x0b\x32,.warmroute.worker.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x1b\n\x13keep_special_tokens\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"*\n\x06Sample\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tdelivered\x18\x02 \x01(\x0c\"\x18\n\x06\x43\x61ncel\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\"\x92\x01\n\x04Step\x12\x0e\n\x06member\x18\x01 \x01(\x0c\x12,\n\x07updates\x18\x02 \x03(\x0b\x32\x1b.warmroute.worker.v1.Update\x12+\n\x06report\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Report\x12\r\n\x05proof\x18\x08 \x01(\x0c\x12\x10\n\x08\x64raining\x18\t \x01(\x08\"\xfc\x01\n\x06Update\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12)\n\x05\x63ount\x18\x02 \x01(\x0b\x32\x1a.warmroute.worker.v1.Count\x12*\n\x06\x64\x65ltas\x18\x03 \x03(\x0b\x32\x1a.warmroute.worker.v1.Delta\x12)\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x1a.warmroute.worker.v1.Error\x12\x31\n\rprompt_scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\x12-\n\x07relayed\x18\x06 \x01(\x0b\x32\x1c.warmroute.worker.v1.Relayed\"=\n\x07Relayed\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x0e\n\x06status\x18\x02 \x01(\r\x12\x14\n\x0c\x63ontent_type\x18\x03 \x01(\t\"5\n\x05\x43ount\x12\x1a\n\rcached_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"{\n\x05\x44\x65lta\x12\x0e\n\x06sample\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12*\n\x06scores\x18\x05 \x03(\x0b\x32\x1a.warmroute.worker.v1.Score\"?\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\";\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x13\n\x0bhttp_status\x18\x03 \x01(\r\"s\n\x06Report\x12\x11\n\tworker_id\x18\x01 \x01(\x0c\x12)\n\x06others\x18\x02 \x01(\x0b\x32\x19.warmroute.worker.v1.Load\x12+\n\x06gauges\x18\x03 \x01(\x0b\x32\x1b.warmroute.worker.v1.Gauges\"I\n\x04Load\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x02 \x01(\x04\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\"\xfc\x01\n\x06Gauges\x12\x13\n\x0bused_tokens\x18\x01 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x02 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x03 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\x12\x18\n\x10malformed_events\x18\x0c \x01(\x04\x12\x16\n\x0eignored_events\x18\r \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x0e \x03(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0f \x03(\x04\x12+\n\x06speeds\x18\x05 \x01(\x0b\x32\x1b.warmroute.worker.v1.Speeds\"{\n\x06Speeds\x12\x14\n\x0cstep_seconds\x18\x01 \x01(\x01\x12\x1d\n\x15prefill_token_seconds\x18\x02 \x01(\x01\x12\x1c\n\x14prefill_pair_seconds\x18\x03 \x01(\x01\x12\x1e\n\x16\x64\x65\x63ode_context_seconds\x18\x04 \x01(\x01\x32Q\n\x06Worker\x12G\n\x07\x43onnect\x12\x1d.warmroute.worker.v1.Commands\x1a\x19.warmroute.worker.v1.Step(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmroute_proto.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_FORWARD_HEADERSENTRY']._loaded_options = None
+  _globals['_FORWARD_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_COMMANDS']._serialized_start=56
@@ -38,35 +40,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMMAND']._serialized_start=131
   _globals['_COMMAND']._serialized_end=242
   _globals['_SUBMIT']._serialized_start=245
-  _globals['_SUBMIT']._serialized_end=486
-  _globals['_SAMPLING']._serialized_start=489
-  _globals['_SAMPLING']._serialized_end=901
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=840
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=888
-  _globals['_SAMPLE']._serialized_start=903
-  _globals['_SAMPLE']._serialized_end=945
-  _globals['_CANCEL']._serialized_start=947
-  _globals['_CANCEL']._serialized_end=971
-  _globals['_STEP']._serialized_start=974
-  _globals['_STEP']._serialized_end=1120
-  _globals['_UPDATE']._serialized_start=1123
-  _globals['_UPDATE']._serialized_end=1328
-  _globals['_COUNT']._serialized_start=1330
-  _globals['_COUNT']._serialized_end=1383
-  _globals['_DELTA']._serialized_start=1385
-  _globals['_DELTA']._serialized_end=1508
-  _globals['_SCORE']._serialized_start=1510
-  _globals['_SCORE']._serialized_end=1573
-  _globals['_ERROR']._serialized_start=1575
-  _globals['_ERROR']._serialized_end=1613
-  _globals['_REPORT']._serialized_start=1615
-  _globals['_REPORT']._serialized_end=1730
-  _globals['_LOAD']._serialized_start=1732
-  _globals['_LOAD']._serialized_end=1805
-  _globals['_GAUGES']._serialized_start=1808
-  _globals['_GAUGES']._serialized_end=2010
-  _globals['_SPEEDS']._serialized_start=2012
-  _globals['_SPEEDS']._serialized_end=2135
-  _globals['_WORKER']._serialized_start=2137
-  _globals['_WORKER']._serialized_end=2218
+  _globals['_SUBMIT']._serialized_end=533
+  _globals['_FORWARD']._serialized_start=536
+  _globals['_FORWARD']._serialized_end=749
+  _globals['_FORWARD_HEADERSENTRY']._serialized_start=703
+  _globals['_FORWARD_HEADERSENTRY']._serialized_end=749
+  _globals['_SAMPLING']._serialized_start=752
+  _globals['_SAMPLING']._serialized_end=1164
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1103
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1151
+  _globals['_SAMPLE']._serialized_start=1166
+  _globals['_SAMPLE']._serialized_end=1208
+  _globals['_CANCEL']._serialized_start=1210
+  _globals['_CANCEL']._serialized_end=1234
+  _globals['_STEP']._serialized_start=1237
+  _globals['_STEP']._serialized_end=1383
+  _globals['_UPDATE']._serialized_start=1386
+  _globals['_UPDATE']._serialized_end=1638
+  _globals['_RELAYED']._serialized_start=1640
+  _globals['_RELAYED']._serialized_end=1701
+  _globals['_COUNT']._serialized_start=1703
+  _globals['_COUNT']._serialized_end=1756
+  _globals['_DELTA']._serialized_start=1758
+  _globals['_DELTA']._serialized_end=1881
+  _globals['_SCORE']._serialized_start=1883
+  _globals['_SCORE']._serialized_end=1946
+  _globals['_ERROR']._serialized_start=1948
+  _globals['_ERROR']._serialized_end=2007
+  _globals['_REPORT']._serialized_start=2009
+  _globals['_REPORT']._serialized_end=2124
+  _globals['_LOAD']._serialized_start=2126
+  _globals['_LOAD']._serialized_end=2199
+  _globals['_GAUGES']._serialized_start=2202
+  _globals['_GAUGES']._serialized_end=2454
+  _globals['_SPEEDS']._serialized_start=2456
+  _globals['_SPEEDS']._serialized_end=2579
+  _globals['_WORKER']._serialized_start=2581
+  _globals['_WORKER']._serialized_end=2662
 # @@protoc_insertion_point(module_scope)

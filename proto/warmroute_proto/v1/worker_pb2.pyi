@@ -23,7 +23,7 @@ class Command(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("job_id", "prompt", "cache_key", "sampling", "samples", "adapter", "score_from", "generation_prompt_at")
+    __slots__ = ("job_id", "prompt", "cache_key", "sampling", "samples", "adapter", "score_from", "forward", "generation_prompt_at")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class Submit(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
     GENERATION_PROMPT_AT_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     prompt: bytes
@@ -39,8 +40,34 @@ class Submit(_message.Message):
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
     adapter: str
     score_from: int
+    forward: Forward
     generation_prompt_at: int
-    def __init__(self, job_id: _Optional[int] = ..., prompt: _Optional[bytes] = ..., cache_key: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., adapter: _Optional[str] = ..., score_from: _Optional[int] = ..., generation_prompt_at: _Optional[int] = ...) -> None: ...
+    def __init__(self, job_id: _Optional[int] = ..., prompt: _Optional[bytes] = ..., cache_key: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., adapter: _Optional[str] = ..., score_from: _Optional[int] = ..., forward: _Optional[_Union[Forward, _Mapping]] = ..., generation_prompt_at: _Optional[int] = ...) -> None: ...
+
+class Forward(_message.Message):
+    __slots__ = ("target", "body", "headers", "model", "shape", "token_ids", "outline")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    body: bytes
+    headers: _containers.ScalarMap[str, str]
+    model: str
+    shape: str
+    token_ids: bytes
+    outline: bytes
+    def __init__(self, target: _Optional[str] = ..., body: _Optional[bytes] = ..., headers: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., shape: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., outline: _Optional[bytes] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "grammar", "keep_special_tokens")
@@ -110,18 +137,30 @@ class Step(_message.Message):
     def __init__(self, member: _Optional[bytes] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., proof: _Optional[bytes] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("job_id", "count", "deltas", "error", "prompt_scores")
+    __slots__ = ("job_id", "count", "deltas", "error", "prompt_scores", "relayed")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     count: Count
     deltas: _containers.RepeatedCompositeFieldContainer[Delta]
     error: Error
     prompt_scores: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(self, job_id: _Optional[int] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[Delta, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
+    relayed: Relayed
+    def __init__(self, job_id: _Optional[int] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[Delta, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., relayed: _Optional[_Union[Relayed, _Mapping]] = ...) -> None: ...
+
+class Relayed(_message.Message):
+    __slots__ = ("body", "status", "content_type")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    status: int
+    content_type: str
+    def __init__(self, body: _Optional[bytes] = ..., status: _Optional[int] = ..., content_type: _Optional[str] = ...) -> None: ...
 
 class Count(_message.Message):
     __slots__ = ("cached_tokens",)
@@ -154,12 +193,14 @@ class Score(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "http_status")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    HTTP_STATUS_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    http_status: int
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., http_status: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("worker_id", "others", "gauges")
@@ -182,11 +223,13 @@ class Load(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class Gauges(_message.Message):
-    __slots__ = ("used_tokens", "pinned_tokens", "prefill_tokens_per_second", "preemptions", "drafted_tokens", "accepted_tokens", "speeds")
+    __slots__ = ("used_tokens", "pinned_tokens", "prefill_tokens_per_second", "preemptions", "malformed_events", "ignored_events", "drafted_tokens", "accepted_tokens", "speeds")
     USED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PINNED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MALFORMED_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    IGNORED_EVENTS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SPEEDS_FIELD_NUMBER: _ClassVar[int]
@@ -194,10 +237,12 @@ class Gauges(_message.Message):
     pinned_tokens: int
     prefill_tokens_per_second: float
     preemptions: int
+    malformed_events: int
+    ignored_events: int
     drafted_tokens: _containers.RepeatedScalarFieldContainer[int]
     accepted_tokens: _containers.RepeatedScalarFieldContainer[int]
     speeds: Speeds
-    def __init__(self, used_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[_Iterable[int]] = ..., accepted_tokens: _Optional[_Iterable[int]] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ...) -> None: ...
+    def __init__(self, used_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., malformed_events: _Optional[int] = ..., ignored_events: _Optional[int] = ..., drafted_tokens: _Optional[_Iterable[int]] = ..., accepted_tokens: _Optional[_Iterable[int]] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ...) -> None: ...
 
 class Speeds(_message.Message):
     __slots__ = ("step_seconds", "prefill_token_seconds", "prefill_pair_seconds", "decode_context_seconds")

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from warmroute_proto.errors import InvalidRequestError, ServingError
+from warmroute_proto.errors import InvalidRequestError, ServingError, UpstreamError
 from warmroute_router.asgi import HttpError
 
 # Fields of OpenAI, vLLM and SGLang that would change the output, with the values at which they do not.
@@ -31,13 +31,17 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_fields(body: bytes) -> dict[str, Any]:
-    """A body's fields, without those that are null. Raises HttpError and InvalidRequestError."""
+def decode_object(body: bytes) -> dict[str, Any]:
+    """Raises HttpError."""
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"the body must be a JSON object: {error}") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
+
+
+def read_fields(body: bytes) -> dict[str, Any]:
+    """A body's fields, without those that are null. Raises HttpError and InvalidRequestError."""
+    fields = {name: value for name, value in decode_object(body).items() if value is not None}
     for name, value in fields.items():
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
             raise InvalidRequestError(f"{name}: not supported; leave it out")
@@ -60,7 +64,7 @@ def typed_fields() -> Iterator[None]:
 def name_field(error: ServingError, renames: dict[str, str]) -> tuple[str | None, str]:
     """The OpenAI field that an error of the request path is about, if any, and the message with that name."""
     field, colon, problem = str(error).partition(": ")
-    if not colon or " " in field:
+    if not colon or " " in field or isinstance(error, UpstreamError):
         return None, str(error)
     field = re.sub(r"^sampling\.|^prompts\[0\]\.chat\.", "", field)
     field = re.sub(r"^prompts(\[\d+\])?(\.text|\.token_ids)?", r"prompt\1", field)

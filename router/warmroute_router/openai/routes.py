@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, quote
+from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, UpstreamError, quote
 from warmroute_proto.replies import to_json
-from warmroute_router.asgi import Exchange, HttpError
+from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
 from warmroute_router.openai import bodies
 from warmroute_router.openai.fields import name_field, read_fields, typed_fields
 from warmroute_router.openai.shapes import ChatShape, CompletionShape, Shape
@@ -103,6 +103,8 @@ class OpenAiRoutes:
         async with self._router.generate(replace(request, tenant=exchange.tenant), streamed=body.stream) as reply:
             if not body.stream:
                 return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
+            if self._router.forwards:  # A vLLM server may yet refuse what the router has let pass.
+                await reply.until_news(KEEP_ALIVE_SECONDS)
             reply.raise_if_failed()  # While a status can still be sent.
             async with exchange.event_stream():
                 await exchange.send_events(shape.opening_events(request.sampling.n or 1))
@@ -110,6 +112,11 @@ class OpenAiRoutes:
                     if events := await reply.render(shape.events, chunk.choices, chunk.usage):
                         await exchange.send_events(events)
         return await exchange.send_events([_DONE], is_last=True)
+
+
+def as_http_error(error: ServingError, message: str) -> HttpError:
+    status = error.status if isinstance(error, UpstreamError) else _STATUSES[error.code]
+    return HttpError(status, message, _HEADERS.get(error.code, ()))
 
 
 async def send_error(exchange: Exchange, error: HttpError, param: str | None = None, code: str | None = None) -> None:
@@ -121,16 +128,11 @@ async def send_error(exchange: Exchange, error: HttpError, param: str | None = N
         await exchange.respond(body, error.status, headers=error.headers)
 
 
-async def send_serving_error(exchange: Exchange, error: ServingError, renames: dict[str, str]) -> None:
-    param, message = name_field(error, renames)
-    as_http = HttpError(_STATUSES[error.code], message, _HEADERS.get(error.code, ()))
-    await send_error(exchange, as_http, param, error.openai_code)
-
-
 @asynccontextmanager
 async def _errors_as_replies(exchange: Exchange, renames: dict[str, str]) -> AsyncIterator[None]:
     """`renames` is read when an error comes, so the block may still add to it."""
     try:
         yield
     except ServingError as error:
-        await send_serving_error(exchange, error, renames)
+        param, message = name_field(error, renames)
+        await send_error(exchange, as_http_error(error, message), param, error.openai_code)

@@ -37,6 +37,7 @@ class _Options(msgspec.Struct):
     logprobs: int | bool = False
     echo: bool = False
     cache_salt: str = ""
+    structured_outputs: dict[str, str] = {}
 
 
 class PromptReader:
@@ -77,6 +78,7 @@ class PromptReader:
             stop_token_ids=(*options.stop_token_ids, *(() if options.ignore_eos else self._eos_token_ids)),
             logit_bias=tuple(options.logit_bias.items()),
             logprobs=logprobs,
+            grammar=options.structured_outputs.get("grammar", ""),
         )
         samples = tuple(Sample(index) for index in range(options.n))
         score_from = 1 if options.echo and logprobs is not None else None

@@ -1,0 +1,56 @@
+"""A request's *outline*: its conversation as bytes, which stand in for token ids where we cannot know those.
+
+Every four bytes count as one id, which is about the length of a token. So an outline is hashed, looked up and priced
+like any prompt, and a later turn's outline starts with the earlier one's. What clients change from turn to turn,
+without changing the prompt, is left out.
+"""
+
+import hashlib
+from collections.abc import Iterator
+
+import msgspec
+
+from warmroute_proto.token_ids import ID_BYTES
+from warmroute_router.forwarding.chats import BILLING_LINE, Fields
+
+_FIELDS = ("chat_template_kwargs", "tools", "instructions", "system", "messages", "input")
+"""In the order in which templates print them."""
+_INCIDENTAL = frozenset({"annotations", "cache_control", "id", "logprobs", "signature", "status", "type"})
+
+_MESSAGE_STEP_BYTES = 32 * ID_BYTES
+"""A message is padded to a multiple of this, so that with the usual block sizes even a short one has a hash."""
+_MEDIA_BYTES = 512 * ID_BYTES
+"""The length of an image's data says nothing about its tokens."""
+
+
+def outline_of(fields: Fields) -> bytes:
+    parts = []
+    for name in _FIELDS:
+        value = fields.get(name) or []
+        if name == "input" and isinstance(value, str):
+            value = [{"role": "user", "content": value}]
+        for item in value if isinstance(value, list) and name in ("messages", "input") else [value]:
+            text = b"\0".join(_tool_texts(item) if name == "tools" else _texts(item))
+            parts.append(text + bytes(-len(text) % _MESSAGE_STEP_BYTES))
+    return b"".join([*parts, bytes(ID_BYTES)])  # The last id of a prompt never counts towards a hit.
+
+
+def _tool_texts(tools: object) -> Iterator[bytes]:
+    for tool in tools if isinstance(tools, list) else [tools]:
+        yield msgspec.json.encode({**tool, "cache_control": None} if isinstance(tool, dict) else tool, order="sorted")
+
+
+def _texts(value: object, key: str = "") -> Iterator[bytes]:
+    """Values without their keys, so that a text reads the same as a string and as a list of one part."""
+    if isinstance(value, dict):
+        for name in sorted(value.keys() - _INCIDENTAL):
+            yield from _texts(value[name], name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, key)
+    elif isinstance(value, str) and (key in ("data", "url", "image_url", "file_data")):
+        yield hashlib.shake_128(value.encode()).digest(_MEDIA_BYTES if len(value) > _MEDIA_BYTES else len(value))
+    elif value is not None:
+        text = str(value)
+        if text := text.partition("\n")[2] if text.startswith(BILLING_LINE) else text:
+            yield text.encode()

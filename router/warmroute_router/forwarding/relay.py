@@ -1,0 +1,120 @@
+"""Where a server's reply to a forwarded request waits for the caller. It passes unchanged but for `usage.prompts`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from warmroute_proto.errors import ServingError, SlowReaderError, UnavailableError, UpstreamError
+from warmroute_proto.jobs import Relayed, Update
+from warmroute_proto.replies import PromptUsage, Usage
+from warmroute_proto.sse import EventSplitter, split_event
+from warmroute_router.forwarding.apis import ServerUsage, find_usage, with_usage_field
+
+MAX_UNREAD_BYTES = 64 * 2**20
+"""How far a stream's reader may fall behind."""
+
+
+class Relay:
+    """Read it once: by `events` and then `last_events`, or by `whole`. All raise the request's ServingError."""
+
+    def __init__(self, *, hides_usage: bool, on_started: Callable[[], None]) -> None:
+        self._on_started = on_started
+        self.usage: PromptUsage | None = None
+        """Known once all is read, if the server has given it."""
+        self._hides_usage = hides_usage
+        self._head = Relayed(b"")
+        self._unread = bytearray()
+        self._has_begun = False
+        self._held: list[bytes] = []
+        self._outcome: Usage | ServingError | None = None
+        self._news = asyncio.Event()
+
+    @property
+    def _is_stream(self) -> bool:
+        return self._head.status == 200 and self._head.content_type.startswith("text/event-stream")
+
+    def take(self, _prompt_index: int, update: Update) -> None:
+        """Raises ServingError."""
+        if update.deltas:
+            self._on_started()
+        if (piece := update.relayed) is None:
+            return
+        if piece.status:  # A second head is another worker's, which starts from the beginning.
+            if self._has_begun:
+                raise UnavailableError("the worker was lost in the middle of its reply")
+            self._head, self._unread = piece, bytearray()
+        self._unread += piece.body
+        self._news.set()
+        if self._is_stream and len(self._unread) > MAX_UNREAD_BYTES:
+            raise SlowReaderError(f"more than {MAX_UNREAD_BYTES} bytes of the stream were left unread")
+
+    def end(self, outcome: Usage | ServingError) -> None:
+        self._outcome = outcome
+        self._news.set()
+
+    async def turns_out_a_stream(self, patience_seconds: float | None) -> bool:
+        """Wait until that is clear, or take it for one when patience runs out."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience_seconds):
+                while not self._is_stream and self._outcome is None:
+                    await self._next_news()
+                return self._is_stream
+        return True
+
+    def whole(self) -> Relayed:
+        self._raise_if_failed()
+        body = bytes(self._unread)
+        if self._head.status == 200 and (usage := find_usage(body, is_event=False)):
+            body = self._annotate(body, usage)
+        return Relayed(body, self._head.status, self._head.content_type)
+
+    async def events(self) -> AsyncIterator[bytes]:
+        """Whole events only, so that a comment may go between any two.
+
+        Those from the usage on are left for `last_events`: a caller takes them as the cue for its next turn, and by
+        the job's end this turn is in the index.
+        """
+        splitter = EventSplitter()
+        while self._outcome is None or (self._unread and self._is_stream):
+            if not (self._unread and self._is_stream):
+                await self._next_news()
+                continue
+            unread, self._unread, self._has_begun = bytes(self._unread), bytearray(), True
+            ready: list[bytes] = []
+            for event in splitter.push(unread):
+                is_held = self._held or find_usage(split_event(event)[1], is_event=True)
+                (self._held if is_held else ready).append(event)
+            if ready:
+                yield _join(ready)
+
+    def last_events(self) -> bytes:
+        self._raise_if_failed()
+        if not self._is_stream:
+            raise UpstreamError.from_body(bytes(self._unread), self._head.status)
+        events = []
+        for event in self._held:
+            head, data = split_event(event)
+            if usage := find_usage(data, is_event=True):
+                event = b"%bdata: %b" % (head, self._annotate(data, usage))
+            if not (usage and self._hides_usage):
+                events.append(event)
+        return _join(events)
+
+    def _annotate(self, data: bytes, usage: ServerUsage) -> bytes:
+        assert isinstance(self._outcome, Usage)
+        placed, tokens = self._outcome.prompts[0], usage.all_prompt_tokens
+        predicted_tokens = min(placed.predicted_cached_tokens, tokens)
+        self.usage = PromptUsage(tokens, usage.cached_tokens, predicted_tokens, placed.worker)
+        return with_usage_field(data, "prompts", [self.usage])
+
+    async def _next_news(self) -> None:
+        self._news.clear()
+        await self._news.wait()
+
+    def _raise_if_failed(self) -> None:
+        if isinstance(self._outcome, ServingError):
+            raise self._outcome
+
+
+def _join(events: list[bytes]) -> bytes:
+    return b"".join([event + b"\n\n" for event in events])

@@ -1,0 +1,73 @@
+"""The few lines of vLLM's /metrics that the bridge uses."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from prometheus_client.parser import text_string_to_metric_families
+
+_SETTINGS = "vllm:cache_config_info"
+_USAGE = "vllm:kv_cache_usage_perc"
+_PREEMPTIONS = "vllm:num_preemptions_total"
+_PREFILL_TOKENS = "vllm:request_prefill_kv_computed_tokens_sum"
+_PREFILL_SECONDS = "vllm:request_prefill_time_seconds_sum"
+
+_TIMED_PREFILL_TOKENS = 1024
+"""Before so many, the time is mostly that of warming up."""
+
+
+@dataclass(frozen=True)
+class RankMetrics:
+    settings: dict[str, str] = field(default_factory=dict)
+    values: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def block_tokens(self) -> int | None:
+        return self._count("block_size")
+
+    @property
+    def hash_unit_tokens(self) -> int | None:
+        unit = self._count("prefix_match_unit")
+        return unit if unit and self.block_tokens and not self.block_tokens % unit else None
+
+    @property
+    def prefix_caching(self) -> bool:
+        return self.settings.get("enable_prefix_caching") != "False"
+
+    @property
+    def pinned_share(self) -> float:
+        return self.values.get(_USAGE, 0.0)
+
+    @property
+    def preemptions(self) -> int:
+        return int(self.values.get(_PREEMPTIONS, 0))
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        tokens, seconds = self.values.get(_PREFILL_TOKENS, 0.0), self.values.get(_PREFILL_SECONDS, 0.0)
+        return tokens / seconds if tokens >= _TIMED_PREFILL_TOKENS and seconds else 0.0
+
+    def cache_tokens(self, ranks: int) -> int:
+        """0 if unknown. The number of blocks is summed over the ranks, and the number of tokens is not."""
+        blocks = (self._count("num_gpu_blocks") or 0) // ranks
+        return self._count("kv_cache_size_tokens") or blocks * (self.block_tokens or 0)
+
+    def _count(self, name: str) -> int | None:
+        value = self.settings.get(name, "")
+        return int(value) or None if value.isdecimal() else None
+
+
+def parse_metrics(text: str) -> dict[int, RankMetrics]:
+    """By data-parallel rank."""
+    ranks: defaultdict[int, RankMetrics] = defaultdict(RankMetrics)
+    for line in text.splitlines():
+        if line.startswith((_SETTINGS, _USAGE, _PREEMPTIONS, _PREFILL_TOKENS, _PREFILL_SECONDS)):
+            with suppress(ValueError):
+                (sample,) = next(iter(text_string_to_metric_families(line))).samples
+                rank = ranks[int(sample.labels.get("engine") or 0)]
+                if sample.name == _SETTINGS:
+                    rank.settings.update(sample.labels)
+                elif 0 <= sample.value < math.inf:
+                    rank.values[sample.name] = sample.value
+    return dict(ranks)

@@ -1,0 +1,60 @@
+"""The prompts that the bridge has passed on lately. They tell where a store belongs when its parent is unknown."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from warmroute_index.hashing import Encoding, chain, packed_encoding
+from warmroute_index.layout import Layout
+from warmroute_proto.token_ids import ID_BYTES, count_ids
+
+_FINISHED_PROMPTS = 32
+"""Events can come after the reply, as when they have to be replayed."""
+
+
+@dataclass(eq=False)
+class SentPrompt:
+    token_ids: bytes
+    adapter: str = ""
+    cache_key: str = ""
+    _chains: dict[tuple[int, int], list[bytes]] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        return count_ids(self.token_ids)
+
+    @property
+    def encoding(self) -> Encoding:
+        return packed_encoding(adapter=self.adapter, cache_key=self.cache_key)
+
+    def digests(self, layout: Layout) -> list[bytes]:
+        cut = layout.hash_unit_tokens, layout.lookahead_tokens
+        if cut not in self._chains:
+            self._chains[cut] = chain(self.token_ids, self.encoding, *cut)
+        return self._chains[cut]
+
+
+class RecentPrompts:
+    def __init__(self) -> None:
+        self._running: set[SentPrompt] = set()
+        self._finished: deque[SentPrompt] = deque(maxlen=_FINISHED_PROMPTS)
+
+    @contextmanager
+    def running(self, prompt: SentPrompt) -> Iterator[None]:
+        self._running.add(prompt)
+        try:
+            yield
+        finally:
+            self._running.remove(prompt)
+            self._finished.append(prompt)
+
+    def find(self, token_ids: bytes, adapter: str, step_tokens: int) -> Iterator[tuple[SentPrompt, int]]:
+        """Each prompt that has these packed ids at a positive multiple of `step_tokens`, with that position."""
+        step = step_tokens * ID_BYTES
+        for prompt in (*self._running, *self._finished):
+            at = prompt.token_ids.find(token_ids, step) if prompt.adapter == adapter else -1
+            while at > 0:
+                if not at % step:
+                    yield prompt, at // ID_BYTES
+                at = prompt.token_ids.find(token_ids, at - at % step + step)
