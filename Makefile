@@ -7,7 +7,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.p
 # Two files at a time, each on one thread. Most slow tests wait for one process to start.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: help setup demo test test-tools test-faults test-gpu lint protos bench
+.PHONY: help setup demo test test-tools test-faults test-gpu test-vllm lint protos bench
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -41,6 +41,9 @@ test-faults: $(READY) ## Keep 10,000 requests right through 50 faults; SEED=N pi
 
 test-gpu: $(READY) ## Run the engine's correctness tests on a GPU, without Redis or Ray
 	$(BIN)/python -m pytest tests/workers/engine --device cuda --fail-on-skip
+
+test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their program
+	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm
 
 lint: $(READY) ## Check style, types, import contracts and the generated stubs
 	$(BIN)/ruff check .

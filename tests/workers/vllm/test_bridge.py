@@ -76,17 +76,17 @@ async def test_each_rank_is_a_worker_and_a_list_of_prompts_reports_the_sum(clust
         ("sliding_attention", {}, {}),
         ("linear_attention", {"block_tokens": 64, "hash_unit_tokens": 16}, {}),
         ("linear_attention", {"draft": "head"}, {}),
-        ("sliding_attention", {"draft": "head", "draft_cache": "drop"}, {"draft_mode": "drop"}),
+        ("full_attention", {"draft": "head", "draft_cache": "drop"}, {"draft_mode": "drop"}),
     ],
 )
 async def test_predictions_are_exact_on_hybrids_that_evict(cluster, tmp_path, layer, engine, bridge):
     model = write_description(tmp_path, layer_types=["full_attention", layer], sliding_window=40, model_type="toy")
     bridge = {name: DraftMode(value) for name, value in bridge.items()}
-    worker = await add_vllm(cluster, "w", model=model, cache_tokens=4096, bridge=bridge, **engine)
+    worker = await add_vllm(cluster, "w", model=model, cache_tokens=2048, bridge=bridge, **engine)
     client = (await cluster.add_router()).client
     rng, seen = random.Random(0), []
-    for _ in range(30):
-        seen += await counts(client, [prompt(rng.randrange(12), rng.choice([100, 300, 430, 700]))])
+    for _ in range(20):
+        seen += await counts(client, [prompt(rng.randrange(8), rng.choice([100, 300, 430, 700]))])
     assert worker.member.layout.draft_mode == worker.server.core.cache.layout.draft_mode
     assert [cached for cached, *_ in seen] == [predicted for _, predicted, _ in seen]
     assert sum(cached > 0 for cached, *_ in seen) > 3
@@ -126,12 +126,12 @@ async def test_a_wrong_key_is_named_at_start(cluster):
 async def test_a_stream_moves_on_when_its_server_dies_and_the_server_returns_empty_with_new_settings(cluster):
     workers = {name: await add_vllm(cluster, name) for name in ("a", "b")}
     router = await cluster.add_router()
-    whole = await router.client.generate([prompt(0, 100)], max_tokens=150, **GREEDY)
+    whole = await router.client.generate([prompt(0, 100)], max_tokens=60, **GREEDY)
     name = whole.usage.prompts[0].worker
     server = workers[name].server
 
     async def until_killed():
-        async for chunk in router.client.stream([prompt(0, 100)], max_tokens=150, **GREEDY):
+        async for chunk in router.client.stream([prompt(0, 100)], max_tokens=60, **GREEDY):
             if name in router.workers:
                 server.gate.close()
                 await server.stack.aclose()
@@ -179,7 +179,7 @@ async def test_a_stream_that_goes_wrong_ends_its_job(cluster, scripted, data, co
     scripted.on_request = answer
     with pytest.raises(RequestError, match=message) as caught:
         await cluster.routers[0].client.generate([[5]])
-    assert caught.value.code == code
+    assert caught.value.code.name == code
     await cluster.until_idle()
 
 

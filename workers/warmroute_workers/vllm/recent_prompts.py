@@ -49,6 +49,9 @@ class RecentPrompts:
             self._running.remove(prompt)
             self._finished.append(prompt)
 
+    def is_running(self, prompt: SentPrompt) -> bool:
+        return prompt in self._running
+
     def find(self, token_ids: bytes, adapter: str, step_tokens: int) -> Iterator[tuple[SentPrompt, int]]:
         """Each prompt that has these packed ids at a positive multiple of `step_tokens`, with that position."""
         step = step_tokens * ID_BYTES

@@ -1,6 +1,7 @@
 """A guess at a server's cache from what was sent to it: an LRU cache of the same size, for what events cannot show."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.layout import Layout
@@ -26,7 +27,11 @@ class SentBlocks:
         ends = range(self._stride_units, len(digests) + 1, self._stride_units)[: self._capacity]
         for end in ends:
             if digests[end - 1] not in self._held:
-                stores = self._stores(digests, end)
+                stores = [
+                    block
+                    for number in range(len(self.layout.groups))
+                    for block in whole_blocks(self.layout, number, digests, end - self._stride_units, end)
+                ]
                 self._held[digests[end - 1]] = [BlockRemoved(store.digests[-1], store.group) for store in stores]
                 events += stores
         for end in reversed(ends):  # A tail goes before its head.
@@ -39,14 +44,12 @@ class SentBlocks:
     def _evict(self, keep: int) -> list[CacheEvent]:
         return [removal for _ in range(len(self._held) - keep) for removal in self._held.popitem(last=False)[1]]
 
-    def _stores(self, digests: list[bytes], end: int) -> list[BlockStored]:
-        unit, stores = self.layout.hash_unit_tokens, []
-        for number, group in enumerate(self.layout.groups):
-            units = group.block_tokens // unit
-            stores += [
-                BlockStored(
-                    tuple(digests[at : at + units]), digests[at - 1] if at else None, number, (at + units) * unit
-                )
-                for at in range(end - self._stride_units, end, units)
-            ]
-        return stores
+
+def whole_blocks(layout: Layout, number: int, digests: Sequence[bytes], start: int, end: int) -> list[BlockStored]:
+    """The blocks of one group that lie between two places in a prompt's hashes."""
+    unit = layout.hash_unit_tokens
+    units = layout.groups[number].block_tokens // unit
+    return [
+        BlockStored(tuple(digests[at : at + units]), digests[at - 1] if at else None, number, (at + units) * unit)
+        for at in range(start, end, units)
+    ]
