@@ -3,15 +3,17 @@
 import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+
+import numpy as np
 
 from warmroute_index.members import Capability, Member
 from warmroute_proto.api_keys import Tenant
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, PromptTooLongError, UnknownModelError, quote
 from warmroute_proto.jobs import Sampling
-from warmroute_proto.token_ids import pack_ids
+from warmroute_proto.token_ids import ID_BYTES, count_ids, pack_ids, unpack_ids
 from warmroute_router.chat.grammar import GrammarWriter, json_rule
 from warmroute_router.chat.output import CALL_OPEN, THINK_CLOSE, OutputFormat, Thinking
 from warmroute_router.chat.template import ChatTemplate
@@ -64,9 +66,9 @@ class Intake:
             if isinstance(content, Chat):
                 if options.echo:
                     raise InvalidRequestError("sampling.echo: a chat cannot be echoed; send its token ids")
-                prompt = self._prepare_chat(field, content, sampling, schema_rule, is_hybrid)
+                prompt = self._prepare_chat(field, content, key, sampling, schema_rule, is_hybrid)
             else:
-                prompt = self._prepare_plain(field, content, plain, request)
+                prompt = self._prepare_plain(field, content, key, plain, request)
             # Without a seed, equal prompts in one request must not give equal output.
             seeded = replace(prompt.sampling, seed=secrets.randbits(63) if options.seed is None else options.seed)
             prompts.append(
@@ -86,15 +88,19 @@ class Intake:
 
     def tokenize(self, number: int, content: Content, *, add_special_tokens: bool) -> Sequence[int]:
         """The ids that `prepare` would run, also if they are none or somewhat too many."""
+        return unpack_ids(self.pack(number, content, None, add_special_tokens=add_special_tokens))
+
+    def pack(self, number: int, content: Content, key: str | None, *, add_special_tokens: bool) -> bytes:
+        """The same, packed. Text is remembered under the cache key, if one is given."""
         field = _field_of(number, content)
         if isinstance(content, Chat):
             with _within(field):
                 tool_rules(content)
                 content, add_special_tokens = self._template.render(content), False
-        return self._token_ids(field, content or (), add_special_tokens)
+        return self._token_ids(field, content or (), key, add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        self._check_ids("token_ids", token_ids)
+        self._token_ids("token_ids", token_ids)
         return self.tokenizer.decode(token_ids)
 
     def model_names(self, members: Sequence[Member]) -> list[str]:
@@ -115,25 +121,25 @@ class Intake:
         return model
 
     def _prepare_plain(
-        self, field: str, content: str | Sequence[int] | None, sampling: Sampling, request: Request
+        self, field: str, content: str | Sequence[int] | None, key: str, sampling: Sampling, request: Request
     ) -> Prompt:
-        token_ids = self._token_ids(field, content, request.add_special_tokens) if content else ()
-        prompt = Prompt(pack_ids(token_ids), sampling)
+        token_ids = self._token_ids(field, content, key, request.add_special_tokens) if content else b""
+        prompt = Prompt(token_ids, sampling)
         if not request.sampling.echo:
             return prompt
         score_from = request.sampling.score_from or 0
-        if not 0 <= score_from <= len(token_ids):
+        if not 0 <= score_from <= prompt.tokens:
             raise InvalidRequestError(
-                f"sampling.score_from: {score_from} is outside a prompt of {len(token_ids)} tokens"
+                f"sampling.score_from: {score_from} is outside a prompt of {prompt.tokens} tokens"
             )
         return replace(
             prompt,
-            echo=content if isinstance(content, str) else self.tokenizer.decode(token_ids),
+            echo=content if isinstance(content, str) else self.tokenizer.decode(unpack_ids(token_ids)),
             score_from=None if sampling.logprobs is None else max(score_from, 1),  # Nothing predicts a first token.
         )
 
     def _prepare_chat(
-        self, field: str, chat: Chat, sampling: Sampling, schema_rule: str | None, is_hybrid: bool
+        self, field: str, chat: Chat, key: str, sampling: Sampling, schema_rule: str | None, is_hybrid: bool
     ) -> Prompt:
         with _within(field):
             tools, text = tool_rules(chat), self._template.render(chat)
@@ -146,9 +152,9 @@ class Intake:
                 raise InvalidRequestError("continue_final_message: enforced output cannot start in mid-message")
         markers = {CALL_OPEN: bool(tools.tools), THINK_CLOSE: thinking is not Thinking.NEVER}
         hides_marker = any(is_used and marker in self.tokenizer.special_tokens for marker, is_used in markers.items())
-        token_ids = self._token_ids(field, text, add_special_tokens=False)
+        token_ids = self._token_ids(field, text, key)
         return Prompt(
-            token_ids=pack_ids(token_ids),
+            token_ids=token_ids,
             generation_prompt_at=self._tokens_before(opening, token_ids) if opening else 0,
             sampling=replace(
                 sampling, grammar=grammar, keep_special_tokens=sampling.keep_special_tokens or hides_marker
@@ -159,30 +165,39 @@ class Intake:
             grammar_field="sampling.json_schema" if schema_rule else f"{field}.tools",
         )
 
-    def _tokens_before(self, ending: str, token_ids: Sequence[int]) -> int:
+    def _tokens_before(self, ending: str, token_ids: bytes) -> int:
         """How many of the ids hold nothing of the text's `ending`. If it shares a token, at least one fewer."""
-        ending_ids = self.tokenizer.encode(ending, add_special_tokens=False)
-        start = max(0, len(token_ids) - len(ending_ids))
-        return start if list(token_ids[start:]) == list(ending_ids) else max(0, start - 1)
+        ending_ids = pack_ids(self.tokenizer.encode(ending, add_special_tokens=False))
+        start = max(0, count_ids(token_ids) - count_ids(ending_ids))
+        return start if token_ids[start * ID_BYTES :] == ending_ids else max(0, start - 1)
 
-    def _token_ids(self, field: str, content: str | Sequence[int], add_special_tokens: bool) -> Sequence[int]:
-        if isinstance(content, str):
-            if self.tokenizer.surely_exceeds(content, self.context_tokens):
-                raise PromptTooLongError(
-                    f"{field}: {len(content)} characters exceed the model's context of {self.context_tokens} tokens"
-                )
-            try:
-                content = self.tokenizer.encode(content, add_special_tokens=add_special_tokens)
-            except TypeError:
-                raise InvalidRequestError(f"{field}: the text holds half of a surrogate pair") from None
-        self._check_ids(field, content)
-        return content
+    def _token_ids(
+        self, field: str, content: str | Sequence[int], key: str | None = None, add_special_tokens: bool = False
+    ) -> bytes:
+        if not isinstance(content, str):
+            check_request_tokens(len(content))
+            with suppress(ValueError):
+                if self._are_known(token_ids := pack_ids(content)):
+                    return token_ids
+            raise self._unknown_id_error(field, content)
+        if self.tokenizer.surely_exceeds(content, self.context_tokens):
+            raise PromptTooLongError(
+                f"{field}: {len(content)} characters exceed the model's context of {self.context_tokens} tokens"
+            )
+        try:
+            token_ids = self.tokenizer.encode_packed(content, key, add_special_tokens=add_special_tokens)
+        except TypeError:
+            raise InvalidRequestError(f"{field}: the text holds half of a surrogate pair") from None
+        if not self._are_known(token_ids):  # A tokenizer may have more ids than its model.
+            raise self._unknown_id_error(field, unpack_ids(token_ids))
+        return token_ids
 
-    def _check_ids(self, field: str, token_ids: Sequence[int]) -> None:
-        check_request_tokens(len(token_ids))
-        if token_ids and (min(token_ids) < 0 or max(token_ids) >= self._vocab_size):
-            at, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < self._vocab_size)
-            raise InvalidRequestError(f"{field}[{at}]: {describe_unknown_token(token, self._vocab_size)}")
+    def _are_known(self, token_ids: bytes) -> bool:
+        return bool(np.frombuffer(token_ids, "<u4").max(initial=0) < self._vocab_size)
+
+    def _unknown_id_error(self, field: str, token_ids: Sequence[int]) -> InvalidRequestError:
+        at, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < self._vocab_size)
+        return InvalidRequestError(f"{field}[{at}]: {describe_unknown_token(token, self._vocab_size)}")
 
     def _check_fit(self, field: str, prompt: Prompt, members: Sequence[Member]) -> None:
         if not prompt.tokens:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_proto.token_ids import pack_ids
+from warmroute_router.piece_cache import PieceCache
 
 _NORMALIZER_SHRINKAGE = 3
 """Unicode normalization joins at most about this many characters into one."""
@@ -29,6 +31,8 @@ class TextTokenizer:
         self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, self._tokenizer.get_vocab()))
         self._lead_ids = self.encode("a", add_special_tokens=False)
         self._token_bytes: dict[int, bytes] = {}
+        self._pieces = PieceCache(self._tokenizer)
+        self._wrapping = self._find_wrapping()
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Whether a text has more tokens than this, found without the time and memory to tokenize a huge one whole."""
@@ -49,6 +53,13 @@ class TextTokenizer:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def encode_packed(self, text: str, owner: str | None, *, add_special_tokens: bool) -> bytes:
+        """Like `encode`, but skips the work on text that this owner has sent before. None owns and keeps nothing."""
+        wrapping = self._wrapping if add_special_tokens else (b"", b"")
+        if owner is None or wrapping is None:
+            return pack_ids(self.encode(text, add_special_tokens=add_special_tokens))
+        return self._pieces.encode(text, owner).join(wrapping)
+
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
         return text
@@ -58,6 +69,14 @@ class TextTokenizer:
         if token_id not in self._token_bytes:
             self._token_bytes[token_id] = self._find_bytes(token_id)
         return self._token_bytes[token_id]
+
+    def _find_wrapping(self) -> tuple[bytes, bytes] | None:
+        """The special ids that go before and behind a text, if that is all that adding them does."""
+        wrapped = self._tokenizer.encode("a")
+        inner = [at for at, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+        if not inner or wrapped.ids[inner[0] : inner[-1] + 1] != self._lead_ids:
+            return None
+        return pack_ids(wrapped.ids[: inner[0]]), pack_ids(wrapped.ids[inner[-1] + 1 :])
 
     def _find_bytes(self, token_id: int) -> bytes:
         # Behind another token, so that a leading space is kept.

@@ -1,6 +1,10 @@
+from itertools import pairwise
+
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from tests.support.models import TOY_EOS, toy_tokenizer, write_description
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_proto.jobs import Sampling
@@ -35,6 +39,24 @@ def test_each_prompt_gets_its_own_seed_unless_one_is_given(toy_model):
 def test_text_gets_one_bos_and_ids_get_none(tmp_path):
     text, ids = prepare(write_description(tmp_path, tokenizer=toy_tokenizer(adds_bos=True)), ["hi", [7, 8]])
     assert (unpack_ids(text.token_ids).count(0), text.tokens, unpack_ids(ids.token_ids)) == (1, 3, (7, 8))
+
+
+@pytest.mark.parametrize("template", ["<s> $A </s>", "$A </s> </s>", "$A <s> $A"])
+def test_cached_text_gets_the_special_tokens_of_a_full_tokenization(tmp_path, template):
+    tokenizer = toy_tokenizer()
+    tokenizer.post_processor = TemplateProcessing(single=template, special_tokens=[("<s>", 0), ("</s>", 1)])
+    text = "many words " * 200
+    prompts = prepare(write_description(tmp_path, tokenizer=tokenizer), [text, text])
+    assert [list(unpack_ids(prompt.token_ids)) for prompt in prompts] == [tokenizer.encode(text).ids] * 2
+
+
+def test_tenants_and_salts_do_not_share_tokenized_text(toy_model):
+    intake, used_bytes = Intake(Checkpoint.open(toy_model), ("toy",)), [0]
+    ann, bob = Tenant("ann", "ann"), Tenant("bob", "bob")
+    for tenant, salt in [(ann, ""), (ann, ""), (bob, ""), (bob, "x")]:
+        intake.prepare(Request(["many words " * 200], tenant=tenant, cache_salt=salt), [])
+        used_bytes.append(intake.tokenizer._pieces.used_bytes)
+    assert [after > before for before, after in pairwise(used_bytes)] == [True, False, True, True]
 
 
 def test_a_salt_travels_only_as_a_hex_key(toy_model):

@@ -11,7 +11,7 @@ from warmroute_index.members import Member
 from warmroute_proto.api_keys import Tenant
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.jobs import Forward, Sampling
-from warmroute_proto.token_ids import ID_BYTES, pack_ids
+from warmroute_proto.token_ids import ID_BYTES
 from warmroute_proto.transport import MAX_MESSAGE_BYTES
 from warmroute_router.asgi import HttpError
 from warmroute_router.forwarding.apis import CHAT, Api
@@ -76,7 +76,7 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
     shape = call.api.name + (" with tools" if fields.get("tools") else "")
     is_doubted = any(shape in member.placed_by_messages for member in members)
     room_tokens = max(member.max_sequence_tokens for member in members) - 1
-    token_ids = _render(call.api, fields, intake) if rechecks_ids or not is_doubted else b""
+    token_ids = _render(call.api, fields, key, intake) if rechecks_ids or not is_doubted else b""
     if len(token_ids) > room_tokens * ID_BYTES:  # The server has the last word on what is too long.
         token_ids = b""
     outline = outline_of(fields)[: room_tokens * ID_BYTES] if call.api.to_chat else b""
@@ -118,10 +118,10 @@ def _refuse_what_breaks_routing(fields: Fields, known: _Known) -> None:
         raise InvalidRequestError(f"n: must be from 1 to {MAX_SAMPLES}, not {known.n}")
 
 
-def _render(api: Api, fields: Fields, intake: Intake) -> bytes:
+def _render(api: Api, fields: Fields, key: str, intake: Intake) -> bytes:
     """Empty if we cannot. That is no fault of the request, which the server may well take."""
     if api.to_chat:
         with suppress(InvalidRequestError, msgspec.ValidationError):
             chat = api.to_chat({name: value for name, value in fields.items() if value is not None})
-            return pack_ids(intake.tokenize(0, chat, add_special_tokens=False))
+            return intake.pack(0, chat, key, add_special_tokens=False)
     return b""

@@ -1,0 +1,113 @@
+"""What the live benchmarks share: real programs on loopback, stand-in vLLM servers, and verdicts."""
+
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+HOST, NAME = "127.0.0.1", "stand-in"
+_START_SECONDS = 90
+
+
+class StandIn(NamedTuple):
+    port: int
+    events_port: int
+    replay_port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def command(self, model: str, **settings: object) -> list[str]:
+        flags = as_flags(host=HOST, served_model_name=NAME, **self._asdict(), **settings)
+        return [sys.executable, "-m", "warmroute.lab.stand_in", model, *flags]
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+def plan_stand_ins(count: int) -> list[StandIn]:
+    ports = free_ports(3 * count)
+    return [StandIn(*ports[number::count]) for number in range(count)]
+
+
+def as_flags(**values: object) -> list[str]:
+    return [word for name, value in values.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def peer_flags(servers: Sequence[StandIn], port: int, metrics_port: int) -> list[str]:
+    """Those that vllm-router and smg have in common."""
+    return [
+        *as_flags(host=HOST, port=port, prometheus_host=HOST, prometheus_port=metrics_port),
+        *as_flags(worker_startup_check_interval=1, log_level="error"),
+        *("--worker-urls", *(server.url for server in servers)),
+    ]
+
+
+def kv_aware_flags(servers: Sequence[StandIn], block_tokens: int) -> list[str]:
+    """vllm-router's exact mode."""
+    flags = as_flags(policy="kv_aware", kv_event_model=NAME, kv_event_block_size=block_tokens)
+    for server in servers:
+        flags += ["--kv-event-source", f"{server.url}=tcp://{HOST}:{server.events_port}"]
+        flags += ["--kv-event-replay-source", f"{server.url}=tcp://{HOST}:{server.replay_port}"]
+    return flags
+
+
+@contextmanager
+def running(commands: Sequence[list[str]], urls: Sequence[str]) -> Iterator[list[int]]:
+    """Start each command, wait until each URL completes a prompt, and give the process ids."""
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        processes = [subprocess.Popen(command, stdout=log, stderr=log) for command in commands]
+        stack.callback(_stop, processes)
+        deadline = time.monotonic() + _START_SECONDS
+        while not all(map(_completes, urls)):
+            if time.monotonic() > deadline or any(process.poll() is not None for process in processes):
+                log.seek(0)
+                raise click.ClickException(f"{', '.join(urls)} did not start:\n{log.read()[-2000:]}")
+            time.sleep(0.3)
+        yield [process.pid for process in processes]
+
+
+def cpu_seconds(*pids: int) -> float:
+    """Of all threads, from Linux's /proc, in finer steps than the usual ticks."""
+    paths = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+    return sum(int(path.read_text().split()[0]) for path in paths) / 1e9
+
+
+def verdict(label: str, figures: Sequence[float], target: float, unit: str = "x") -> bool:
+    """Print the median of some rounds, with their spread, against an upper bound."""
+    figure = statistics.median(figures)
+    spread = f" ({min(figures):.2f} to {max(figures):.2f})" if len(figures) > 1 else ""
+    outcome = "met" if figure <= target else "MISSED"
+    print(f"{label}: {figure:.2f}{unit}{spread}, target at most {target:g}{unit}: {outcome}", flush=True)
+    return figure <= target
+
+
+def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        process.kill()
+        process.wait()
+
+
+def _completes(url: str) -> bool:
+    body = f'{{"model": "{NAME}", "prompt": "Hello", "max_tokens": 1}}'.encode()
+    request = urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5):
+        return True
+    return False
