@@ -7,11 +7,12 @@ import click
 from warmroute.cli.calls import explain, generate, status
 from warmroute.cli.demo import demo
 from warmroute.cli.lab import bench, simulate
+from warmroute.cli.scale import scale
 from warmroute.cli.servers import router, serve, worker
 
 
 @click.group(
-    commands=[demo, serve, router, worker, generate, status, explain, simulate, bench],
+    commands=[demo, serve, router, worker, scale, generate, status, explain, simulate, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(package_name="warmroute")

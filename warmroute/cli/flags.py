@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from warmroute_proto.api_keys import ApiKey
+from warmroute_proto.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
 from warmroute_router.placement import POLICIES
 
@@ -126,6 +127,8 @@ drain_flag = flag(
     help="After SIGTERM, how long running requests may take.",
 )
 
+log_flag = flag("--log-format", type=click.Choice(LOG_FORMATS), default="plain", help="json makes each line an object.")
+
 edge_flags = together(
     flag("--tls-cert", metavar="FILE", default="", help="Serve gRPC and HTTP over TLS, with this PEM certificate."),
     flag("--tls-key", metavar="FILE", default="", help="The certificate's key, unless its file has that too."),
@@ -136,6 +139,7 @@ edge_flags = together(
         help="Refuse requests while this many have no output yet.",
     ),
     drain_flag,
+    log_flag,
 )
 """`serve` takes these as variables only, which keeps its help short."""
 

@@ -13,14 +13,26 @@ import click
 import uvloop
 
 from warmroute_proto.errors import EngineError, StartError
+from warmroute_proto.logs import configure_logs, logs_are_json
+
+logger = logging.getLogger("warmroute")
 
 
 def progress(message: str) -> None:
-    click.echo(message, err=True)
+    announce(message, err=True)
+
+
+def announce(message: str, *, err: bool = False) -> None:
+    """Text for people, which becomes a line of the log where programs read that."""
+    if logs_are_json():
+        logger.info("%s", message)
+    else:
+        click.echo(message, err=err)
 
 
 class Lifetime:
-    def __init__(self) -> None:
+    def __init__(self, log_format: str = "plain") -> None:
+        self.log_format = log_format
         self.drain: Callable[[], Awaitable[None]] | None = None
         """What SIGTERM awaits before the command stops. The command sets it once it serves."""
 
@@ -32,7 +44,7 @@ def run_until_signalled(
 
     A first SIGTERM drains before that, until it is done or another signal comes.
     """
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    configure_logs(lifetime.log_format if lifetime else "plain")
     received: list[int] = []
 
     async def main() -> None:
@@ -60,4 +72,7 @@ def run_until_signalled(
     try:
         uvloop.run(main())
     except (StartError, EngineError) as error:
+        if logs_are_json():
+            logger.error("%s", error)
+            sys.exit(1)
         raise click.ClickException(str(error)) from None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from warmroute.cli import flags
-from warmroute.cli.lifetime import Lifetime, progress, run_until_signalled
+from warmroute.cli.lifetime import Lifetime, announce, progress, run_until_signalled
 from warmroute.cli.vllm_flags import tokenizer_flags, vllm_flags, vllm_servers
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 
 @click.command(
     epilog="These flags of `warmroute router` are variables here: WARMROUTE_TLS_CERT, WARMROUTE_TLS_KEY, "
-    "WARMROUTE_MAX_WAITING and WARMROUTE_DRAIN_SECONDS."
+    "WARMROUTE_MAX_WAITING, WARMROUTE_DRAIN_SECONDS and WARMROUTE_LOG_FORMAT."
 )
 @click.argument("model")
 @flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
+@flags.flag("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster: its head's HOST:PORT, or auto.")
 @flags.router_flags
 @flags.device_flag(numbered=False)
 @flags.engine_flags
@@ -43,7 +44,7 @@ def serve(**given: Any) -> None:
     """
     servers = vllm_servers(given)
     given |= flags.from_variables(flags.edge_flags)
-    lifetime = Lifetime()
+    lifetime = Lifetime(given["log_format"])
 
     async def run_in_front_of_vllm() -> None:
         from warmroute.local.bridges import run_bridged_cluster
@@ -58,12 +59,12 @@ def serve(**given: Any) -> None:
         from warmroute.local.cluster import run_local_cluster
 
         config = replace(_router_config(given), tokenizer=None, revision=None)
-        async with run_local_cluster(config, _engine_config(given), given["workers"], progress) as cluster:
+        pool = {"ray_address": given["ray"], "log_format": given["log_format"]}
+        async with run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool) as cluster:
             lifetime.drain = partial(cluster.router.drain, given["drain_seconds"])
-            private_redis = None if given["redis_url"] else cluster.redis_url
+            private_redis = None if given["redis_url"] or given["ray"] else cluster.redis_url
             _announce(config, cluster.router, private_redis, simulated=given["simulated"])
-            await cluster.pool.wait()
-            raise StartError("the process that runs the workers has ended")
+            await cluster.pool.watch(progress)
 
     run_until_signalled(run_in_front_of_vllm() if servers else run(), signal_is_success=True, lifetime=lifetime)
 
@@ -83,7 +84,7 @@ def router(**given: Any) -> None:
     """
     from warmroute_router.server import run_router
 
-    lifetime = Lifetime()
+    lifetime = Lifetime(given["log_format"])
 
     async def run() -> None:
         config = _router_config(given)
@@ -107,13 +108,14 @@ def router(**given: Any) -> None:
 @vllm_flags
 @flags.secret_flag
 @flags.drain_flag
+@flags.log_flag
 @flags.naming_flags
 def worker(**given: Any) -> None:
     """Run one worker, without Ray, or a bridge to one vLLM server.
 
     MODEL is a Hugging Face model name or a folder.
     """
-    servers, lifetime = vllm_servers(given), Lifetime()
+    servers, lifetime = vllm_servers(given), Lifetime(given["log_format"])
     if len(servers) > 1:
         raise click.UsageError("a worker takes one --vllm; run one for each server")
 
@@ -150,7 +152,7 @@ def worker(**given: Any) -> None:
 
 def _announce_worker(member: Member) -> None:
     progress(member.describe())
-    click.echo(f"Serving cluster {member.cluster!r} at {member.address}")
+    announce(f"Serving cluster {member.cluster!r} at {member.address}")
 
 
 def _announce(
@@ -168,7 +170,7 @@ def _announce(
         *([f"  Redis  {redis_url}"] if redis_url else []),
         f'  Try    warmroute generate{target} "The capital of France is"',
     ]
-    click.echo("\n".join(lines))
+    announce("\n".join(lines))
 
 
 def _served_names(given: dict[str, Any]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from warmroute_workers.vllm.config import VllmServer
 
 _FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "tokenizer", "revision"}
 _FOR_OUR_ENGINES = {
-    *("workers", "device", "simulated", "dtype", "adapters", "draft", "draft_tokens"),
+    *("workers", "ray", "device", "simulated", "dtype", "adapters", "draft", "draft_tokens"),
     *("block_size", "hash_unit", "kv_cache_tokens", "no_prefix_caching"),
 }
 

@@ -1,14 +1,16 @@
-"""A private Redis on a free loopback port. It stores nothing on disk, since the index is derived state."""
+"""A private Redis on a free port. It stores nothing on disk, since the index is derived state."""
 
 import asyncio
 import logging
+import secrets
 import shutil
+import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 from warmroute.local.child import run_child
 from warmroute_proto.errors import StartError
-from warmroute_proto.transport import listen
+from warmroute_proto.transport import join_address, listen
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +36,10 @@ async def find_redis_server() -> str:
         raise StartError("found no Redis 7 or later: put redis-server on PATH, or give --redis URL") from None
 
 
-def redis_arguments(port: int) -> list[str]:
+def redis_arguments(port: int, host: str = "127.0.0.1") -> list[str]:
     return [
         "--bind",
-        "127.0.0.1",
+        host,
         "--port",
         str(port),
         "--save",
@@ -48,35 +50,42 @@ def redis_arguments(port: int) -> list[str]:
 
 
 @asynccontextmanager
-async def run_redis() -> AsyncIterator[str]:
-    """Yields the server's URL. Raises StartError."""
-    program = await find_redis_server()
-    with listen("127.0.0.1", 0, "Redis") as probe:
+async def run_redis(shared_host: str | None = None) -> AsyncIterator[str]:
+    """Yields the server's URL. It listens on loopback, or on `shared_host` behind a password. Raises StartError."""
+    host, login, command = shared_host or "127.0.0.1", "", [await find_redis_server()]
+    with listen(host, 0, "Redis") as probe:
         port = probe.getsockname()[1]
-    started = asyncio.Event()
-    keeper = asyncio.create_task(_keep_running(program, port, started))
-    keeper.add_done_callback(lambda _: started.set())
-    try:
-        await started.wait()
-        if keeper.done():
-            keeper.result()
-        yield f"redis://127.0.0.1:{port}"
-    finally:
-        keeper.cancel()
-        await asyncio.gather(keeper, return_exceptions=True)
+    with ExitStack() as stack:
+        if shared_host:  # Arguments show in `ps`, and only this user can read the file.
+            password = secrets.token_hex(32)
+            settings = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix="warmroute", suffix=".conf"))
+            print("requirepass", password, file=settings, flush=True)
+            login = f":{password}@"
+            command.append(settings.name)
+        started = asyncio.Event()
+        keeper = asyncio.create_task(_keep_running([*command, *redis_arguments(port, host)], started))
+        keeper.add_done_callback(lambda _: started.set())
+        try:
+            await started.wait()
+            if keeper.done():
+                keeper.result()
+            yield f"redis://{login}{join_address(host, port)}"
+        finally:
+            keeper.cancel()
+            await asyncio.gather(keeper, return_exceptions=True)
 
 
-async def _keep_running(program: str, port: int, started: asyncio.Event) -> None:
+async def _keep_running(command: list[str], started: asyncio.Event) -> None:
     """Start the server again whenever it dies. The workers then refill it."""
     while True:
         last_line = b""
-        async with run_child("/bin/sh", "-c", _WATCHER, "sh", program, *redis_arguments(port)) as process:
+        async with run_child("/bin/sh", "-c", _WATCHER, "sh", *command) as process:
             assert process.stdout is not None
             async for last_line in process.stdout:
                 if _READY in last_line.lower():
                     started.set()
         if not started.is_set():
-            raise StartError(f"{program} did not start: {last_line.decode(errors='replace').strip()}")
+            raise StartError(f"{command[0]} did not start: {last_line.decode(errors='replace').strip()}")
         await asyncio.sleep(_RESTART_SECONDS)
         logger.warning("the private Redis has ended; starting it again")
 

@@ -57,3 +57,4 @@ class PoolConfig:
     """The pattern for every worker. The pool sets names, devices and shares."""
     workers: int | None = None
     """None takes one per GPU, or two on a CPU."""
+    log_format: str = "plain"

@@ -26,22 +26,10 @@ def ray_folder() -> tempfile.TemporaryDirectory[str]:
 
 @contextmanager
 def local_ray(folder: str) -> Iterator[None]:
-    """Call this before anything imports Ray, which reads some of these variables on import.
-
-    `folder` comes from `ray_folder`. It is removed here too, in case the process that made it has been killed.
-    """
-    if "ray" in sys.modules:
-        raise RuntimeError("Ray was imported before its network settings were made")
-    os.environ.update(
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux, this keeps Ray on loopback.
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would upload the working folder.
-        RAY_AUTH_MODE="token",  # Loopback is open to every user of the machine.
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
-    )
+    """`folder` comes from `ray_folder`. It is removed here too, in case the process that made it has been killed."""
+    keep_ray_private()
     import ray
 
-    _disable_api_server()
     try:
         ray.init(
             address="local",
@@ -57,6 +45,29 @@ def local_ray(folder: str) -> Iterator[None]:
     finally:
         ray.shutdown()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def keep_ray_private() -> None:
+    """The settings for nodes that this process is about to start."""
+    prepare_ray()
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux, this keeps Ray on loopback.
+        RAY_AUTH_MODE="token",  # Loopback is open to every user of the machine.
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    _disable_api_server()
+
+
+def prepare_ray() -> None:
+    """The settings for any use of Ray. Call this before anything imports Ray, which reads them on import."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its network settings were made")
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would upload the working folder.
+        RAY_ENABLE_AUTO_CONNECT="0",  # Else a call after the shutdown would start a Ray with default settings.
+        RAY_DISABLE_WORKER_LOG_PREFIX="1",  # A worker's line names its worker, and may be JSON.
+    )
 
 
 def _disable_api_server() -> None:

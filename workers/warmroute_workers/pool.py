@@ -1,100 +1,89 @@
 """Workers as Ray actors. Ray places and restarts them; requests never pass through it."""
 
-import asyncio
-import logging
-import os
-import threading
-from concurrent.futures import Future
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import ray
-import uvloop
 from ray.exceptions import RayError
 
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError, one_line
-from warmroute_workers.config import PoolConfig, WorkerConfig
-from warmroute_workers.pool_plan import plan_pool
-from warmroute_workers.worker import run_worker
-
-logger = logging.getLogger(__name__)
+from warmroute_workers.actor import WorkerActor
+from warmroute_workers.pool_plan import PlannedWorker
 
 _LEAVE_SECONDS = 3.0
-
-
-class WorkerActor:
-    """Starts serving when it is made, so an actor that Ray restarts joins again by itself."""
-
-    def __init__(self, config: WorkerConfig) -> None:
-        self._outcome: Future[Member | str] = Future()
-        self._stop: Future[None] = Future()
-        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve(config)), daemon=True)
-        self._thread.start()
-
-    def outcome(self) -> Member | str:
-        """Wait for the worker's record, or for the reason why it cannot start."""
-        return self._outcome.result()
-
-    def leave(self) -> None:
-        self._stop.set_result(None)
-        self._thread.join()
-
-    async def _serve(self, config: WorkerConfig) -> None:
-        try:
-            async with run_worker(config) as worker:
-                self._outcome.set_result(worker.member)
-                await next(asyncio.as_completed([worker.watch(), asyncio.wrap_future(self._stop)]))
-        except StartError as error:
-            if not ray.get_runtime_context().was_current_actor_reconstructed:
-                self._outcome.set_result(str(error))
-                return
-            logger.error("%s cannot start again: %s", config.name, error)
-            await asyncio.sleep(_LEAVE_SECONDS)
-            os._exit(1)
-        except Exception:
-            logger.exception("%s crashed", config.name)
-            os._exit(1)
+_PLACE_SECONDS = 120.0
+_ANSWER_SECONDS = 2.0
 
 
 class WorkerPool:
-    """Needs a Ray instance."""
+    """Needs a Ray instance. The actors end with this process."""
 
-    def __init__(self, config: PoolConfig, cores: int) -> None:
-        """Raises StartError."""
-        uses_torch = not config.worker.engine.simulated and config.worker.engine.device != "cpu"
-        self._starting: dict[ray.ObjectRef[Member | str], tuple[str | None, Any]] = {}
-        self._serving: list[Any] = []
-        for planned in plan_pool(config, _usable_gpus() if uses_torch else 0, cores):
-            options = ray.remote(num_cpus=0, num_gpus=planned.gpus, max_restarts=-1)
-            actor: Any = options(WorkerActor).remote(planned.config)
-            self._starting[actor.outcome.remote()] = planned.config.name, actor
+    def __init__(self, log_format: str, *, names_nodes: bool) -> None:
+        self._log_format = log_format
+        self._names_nodes = names_nodes
+        self._actors: dict[str, Any] = {}
 
-    @property
-    def starting(self) -> int:
-        return len(self._starting)
+    def __len__(self) -> int:
+        return len(self._actors)
 
-    def next_started(self, wait_seconds: float) -> Member | None:
-        """The next worker to have joined the cluster, if one does in time. Raises StartError."""
-        for reference in ray.wait(list(self._starting), timeout=wait_seconds)[0]:
-            name, actor = self._starting.pop(reference)
-            try:
-                outcome: Member | str = ray.get(reference)
-            except RayError as error:
-                raise StartError(f"{name} died while starting, perhaps for lack of memory: {one_line(error)}") from None
-            if isinstance(outcome, str):
-                raise StartError(outcome)
-            self._serving.append(actor)
-            return outcome
-        return None
+    def unused_numbers(self) -> Iterator[int]:
+        return (number for number in itertools.count() if f"worker-{number}" not in self._actors)
+
+    def add(self, workers: Iterable[PlannedWorker]) -> Iterator[Member]:
+        """Yields each worker as it joins. Raises StartError, and then keeps none of those that had not."""
+        starting = {worker.config.name or "": self._launch(worker) for worker in workers}
+        try:
+            hosts = self._wait_for_places(starting)
+            outcomes = {actor.outcome.remote(): name for name, actor in starting.items()}
+            while outcomes:
+                reference = ray.wait(list(outcomes))[0][0]
+                name = outcomes.pop(reference)
+                outcome: Member | str = _get_while_starting(name, reference)
+                if isinstance(outcome, str):
+                    raise StartError(f"{name} on node {hosts[name]}: {outcome}" if self._names_nodes else outcome)
+                self._actors[name] = starting.pop(name)
+                yield outcome
+        finally:
+            for actor in starting.values():
+                ray.kill(actor)
+
+    def remove(self, count: int, drain_seconds: float) -> None:
+        """Workers that lost their node and found no other go first, then the newest."""
+        outcomes = {name: actor.outcome.remote() for name, actor in reversed(self._actors.items())}
+        ray.wait(list(outcomes.values()), num_returns=len(outcomes), timeout=_ANSWER_SECONDS)
+        serving = {name for name, outcome in outcomes.items() if _has_value(outcome)}
+        leaving = sorted(outcomes, key=serving.__contains__)[:count]
+        self._dismiss([name for name in leaving if name in serving], drain_seconds)
+        for name in leaving:
+            ray.kill(self._actors.pop(name))
 
     def leave(self) -> None:
         """Give the workers a moment to take themselves out of the index."""
-        with suppress(RayError):
-            ray.get([actor.leave.remote() for actor in self._serving], timeout=_LEAVE_SECONDS)
+        self._dismiss(list(self._actors), 0)
+
+    def _dismiss(self, names: Sequence[str], drain_seconds: float) -> None:
+        if calls := [self._actors[name].leave.remote(drain_seconds) for name in names]:
+            ray.wait(calls, num_returns=len(calls), timeout=drain_seconds + _LEAVE_SECONDS)
+
+    def _launch(self, worker: PlannedWorker) -> Any:
+        options = ray.remote(num_cpus=worker.cpus, num_gpus=worker.gpus, max_restarts=-1, scheduling_strategy="SPREAD")
+        return options(WorkerActor).remote(worker.config, self._log_format)
+
+    def _wait_for_places(self, actors: dict[str, Any]) -> dict[str, str]:
+        """Ray would wait for ever for a GPU that another job has just taken."""
+        deadline, hosts = time.monotonic() + _PLACE_SECONDS, {}
+        for name, reference in [(name, actor.host.remote()) for name, actor in actors.items()]:
+            if not ray.wait([reference], timeout=max(0, deadline - time.monotonic()))[0]:
+                raise StartError(f"Ray found no node with room for {name} in {_PLACE_SECONDS:.0f} s")
+            hosts[name] = _get_while_starting(name, reference)
+        return hosts
 
 
-def _usable_gpus() -> int:
+def usable_local_gpus() -> int:
     """Ray counts the machine's GPUs, but a CPU build of torch can use none of them."""
     gpus = int(ray.cluster_resources().get("GPU", 0))
     if gpus:
@@ -102,3 +91,17 @@ def _usable_gpus() -> int:
 
         return gpus if torch.cuda.is_available() else 0
     return 0
+
+
+def _get_while_starting(name: str, reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except RayError as error:
+        raise StartError(f"{name} died while starting, perhaps for lack of memory: {one_line(error)}") from None
+
+
+def _has_value(reference: Any) -> bool:
+    with suppress(RayError):
+        ray.get(reference, timeout=0)
+        return True
+    return False
