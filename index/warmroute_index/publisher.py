@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from warmroute_index.errors import HistoryLostError, IndexFullError, IndexStoreError, IndexUnreachableError
-from warmroute_index.events import CacheEvent
+from warmroute_index.events import BlockRemoved, CacheEvent
 from warmroute_index.ledger import Batch, Ledger
 from warmroute_index.members import Member, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
@@ -43,6 +43,8 @@ class Publisher:
         heartbeat_seconds: float = 1.0,
     ) -> None:
         self.worker_id: WorkerId | None = None
+        self.removed_blocks = self.republishes = 0
+        self._behind_since: float | None = None
         self._store = store
         self._member = member
         self._on_new_id = on_new_id
@@ -59,6 +61,11 @@ class Publisher:
         self._lagging = False
         self._trouble: type[IndexStoreError] | None = None
         self._tasks: list[asyncio.Task[NoReturn]] = []
+
+    @property
+    def lag_seconds(self) -> float:
+        """The age of the oldest change that the index may lack."""
+        return 0.0 if self._behind_since is None else time.monotonic() - self._behind_since
 
     async def start(self) -> None:
         """Join the cluster. Raises IndexStoreError if that fails; later faults are ridden out."""
@@ -82,6 +89,7 @@ class Publisher:
     def record(self, events: Collection[CacheEvent]) -> None:
         """Note changes to the cache. This never waits for Redis."""
         if events:
+            self._behind_since = self._behind_since or time.monotonic()
             self._queued += events
             self._recorded_events += len(events)
             self._changed.set()
@@ -123,13 +131,14 @@ class Publisher:
     async def _publish_round(self) -> None:
         self._changed.clear()
         self._take_in_queued()
-        round_events = self._recorded_events
+        round_events, began_at = self._recorded_events, time.monotonic()
         if self._needs_new_id:
             await self._join()
             self._needs_new_id = False
         while batch := self._ledger.next_batch(_BATCH_BLOCKS):
             await self._send(batch)
         self._published_events, self._lagging = round_events, False
+        self._behind_since = began_at if self._queued else None
         self._round_ended.set()
         self._round_ended = asyncio.Event()
         try:
@@ -146,6 +155,7 @@ class Publisher:
             self._ledger, self._needs_new_ledger, self._needs_new_id = Ledger(self._member.layout), False, True
         for event in self._queued:
             self._ledger.record(event)
+            self.removed_blocks += isinstance(event, BlockRemoved)
         self._queued.clear()
         self._ledger.settle()
 
@@ -175,6 +185,8 @@ class Publisher:
     async def _republish(self, cause: HistoryLostError) -> None:
         logger.info("republishing the cache: %s", cause)
         self._lagging = True
+        self._behind_since = self._behind_since or time.monotonic()
+        self.republishes += 1
         stable_seconds = _STABLE_HEARTBEATS * self._heartbeat_seconds
         if time.monotonic() - self._joined_at > stable_seconds:
             self._recent_republishes = 0

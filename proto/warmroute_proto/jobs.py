@@ -212,3 +212,6 @@ class Report:
     others: Load
     """The load from every other router. The receiver knows its own share sooner than the worker does."""
     gauges: Gauges
+    evicted_blocks: int = 0
+    republishes: int = 0
+    index_lag_seconds: float = 0.0

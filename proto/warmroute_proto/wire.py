@@ -118,6 +118,9 @@ def decode_report(message: pb.Report) -> Report:
             accepted_tokens=tuple(gauges.accepted_tokens),
             speeds=speeds,
         ),
+        evicted_blocks=message.evicted_blocks,
+        republishes=message.republishes,
+        index_lag_seconds=message.index_lag_seconds,
     )
 
 

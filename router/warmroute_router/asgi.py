@@ -11,6 +11,8 @@ from warmroute_proto.api_keys import Tenant
 from warmroute_proto.transport import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
 from warmroute_router.json_limits import check_json_limits
+from warmroute_router.observing.records import Outcome, outcome_of_status
+from warmroute_router.observing.trace import ID_HEADER, Trace
 
 KEEP_ALIVE_SECONDS = 15.0
 """Proxies commonly cut a stream that has been silent for 60 s."""
@@ -31,7 +33,8 @@ class HttpError(Exception):
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, admission: Admission) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, admission: Admission, trace: Trace) -> None:
+        self.trace = trace
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.header_pairs: list[tuple[bytes, bytes]] = scope["headers"]
@@ -74,6 +77,7 @@ class Exchange:
         except TimeoutError:
             raise HttpError(HTTPStatus.REQUEST_TIMEOUT, f"the body paused for {_UPLOAD_PAUSE_SECONDS:g} s") from None
         if message["type"] == "http.disconnect":
+            self.trace.end(Outcome.CANCELLED)
             raise HttpError(HTTPStatus.BAD_REQUEST, "the body was cut short")
         return message
 
@@ -98,6 +102,7 @@ class Exchange:
     ) -> None:
         await self._start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
         await self._send({"type": "http.response.body", "body": body})
+        self.trace.end(outcome_of_status(status))
 
     @asynccontextmanager
     async def event_stream(self) -> AsyncIterator[None]:
@@ -117,6 +122,8 @@ class Exchange:
 
     async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        if is_last:
+            self.trace.end(Outcome.OK)
 
     async def _keep_alive(self) -> None:
         while True:
@@ -124,5 +131,5 @@ class Exchange:
             await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
-        headers = [(b"content-type", content_type.encode()), *headers]
+        headers = [(b"content-type", content_type.encode()), (ID_HEADER.encode(), self.trace.id.encode()), *headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -27,3 +27,5 @@ class RouterConfig:
     tokenizer: str | None = None
     """Where to read the tokenizer and configs, if not from `model`."""
     revision: str | None = None
+    usage_log: str = ""
+    """A file, "-" for standard output, or empty for none."""

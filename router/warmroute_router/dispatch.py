@@ -15,12 +15,14 @@ from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.fleet import Fleet
 from warmroute_router.forwarding.relay import Relay
 from warmroute_router.link import WorkerLink
+from warmroute_router.observing.trace import Trace
 from warmroute_router.offers import Offer
 from warmroute_router.placement import Placement
 from warmroute_router.reply import Reply
 from warmroute_router.request import Prompt
 from warmroute_router.tickets import Match, Ticket
 from warmroute_router.usage import PromptTally, add_to_totals, sum_usage
+from warmroute_router.worker_state import WorkerState
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
@@ -81,10 +83,11 @@ class Dispatcher:
 
 class RequestRun:
     def __init__(
-        self, dispatcher: Dispatcher, prompts: list[Prompt], matches: list[Match], reply: Reply | Relay
+        self, dispatcher: Dispatcher, prompts: list[Prompt], matches: list[Match], reply: Reply | Relay, trace: Trace
     ) -> None:
         self.dispatcher = dispatcher
         self.reply = reply
+        self.trace = trace
         self._runs = [
             _PromptRun(self, index, Ticket(prompt, match))
             for index, (prompt, match) in enumerate(zip(prompts, matches, strict=True))
@@ -98,6 +101,24 @@ class RequestRun:
         """Stop whatever still runs. This is safe at any time, and more than once."""
         for run in self._runs:
             run.stop(cancel=True)
+
+    def close(self) -> None:
+        """Cancel, and give the trace what was used. Call it once."""
+        self.cancel()
+        started = [run for run in self._runs if run.is_counted or run.tally.completion_tokens]
+        for run in started:
+            run.count(run.tally.usage)
+            self.trace.saved_seconds += run.saved_seconds(run.tally.usage)
+        self.trace.usage = sum_usage(run.tally for run in started)
+
+    def count_forwarded(self, relay: Relay, *, by_messages: bool) -> None:
+        """In place of `close`'s count, since only the server's reply tells what a forwarded request used."""
+        (run,) = self._runs
+        assert run.ticket.prompt.forward is not None
+        if usage := relay.final_usage(run.tally.usage, count_ids(run.ticket.prompt.forward.token_ids)):
+            run.count(usage.prompts[0], by_messages=by_messages)
+            self.trace.usage, self.trace.is_estimate = usage, relay.server_usage is None
+            self.trace.saved_seconds = run.saved_seconds(usage.prompts[0])
 
     def fail(self, error: ServingError) -> None:
         self.cancel()
@@ -113,6 +134,8 @@ class _PromptRun:
     def __init__(self, request: RequestRun, index: int, ticket: Ticket) -> None:
         self.ticket = ticket
         self.tally = PromptTally(ticket.prompt.tokens)
+        self.is_counted = False
+        self._worker: WorkerState | None = None  # That of the attempt which the count is from.
         self._request = request
         self._dispatcher = request.dispatcher
         self._index = index
@@ -130,6 +153,7 @@ class _PromptRun:
         self._attempts += 1
         self._is_prefilling = True
         self.tally.begin_attempt(offer.worker.member.name, offer.predicted_tokens)
+        self._worker = self._worker if self.is_counted else offer.worker
         link = self._dispatcher.fleet.links[offer.worker]
         samples = tuple(Sample(sample, bytes(delivered)) for sample, delivered in self._delivered.items())
         self._job = link, link.submit(self.ticket.prompt, samples, self)
@@ -139,6 +163,14 @@ class _PromptRun:
         if self._job:
             (link, job_id), self._job = self._job, None
             link.forget(job_id, cancel=cancel)
+
+    def count(self, usage: PromptUsage, *, by_messages: bool = False) -> None:
+        if not self.is_counted:
+            self.is_counted = True
+            self._dispatcher.count(self.ticket.prompt, usage, by_messages=by_messages)
+
+    def saved_seconds(self, usage: PromptUsage) -> float:
+        return self._worker.prefill_seconds(usage.cached_tokens or 0) if self._worker else 0.0
 
     def on_update(self, update: Update) -> None:
         try:
@@ -163,6 +195,7 @@ class _PromptRun:
 
     def on_worker_lost(self) -> None:
         self.stop(cancel=False)
+        self._request.trace.note_failover()
         if self._attempts == MAX_ATTEMPTS:
             self._request.fail(UnavailableError(f"prompts[{self._index}]: {MAX_ATTEMPTS} workers were lost running it"))
             return
@@ -182,12 +215,14 @@ class _PromptRun:
                 problem = f"cannot enforce the schema: {problem.removeprefix(_GRAMMAR_FAULT)}"
             raise type(update.error)(f"{field}: {problem}")
         if update.count and self.tally.report(update.count):
-            self._dispatcher.count(self.ticket.prompt, self.tally.usage)
+            self.count(self.tally.usage)
         if self._score_from is not None:
             self._score_from += len(update.prompt_scores)
         if update.deltas and self._is_prefilling:
             self._is_prefilling = False
             self._dispatcher.note_first_token(self.ticket)
+        if update.deltas and not self.ticket.prompt.forward:
+            self._request.trace.note_output(self._index)
         for delta in update.deltas:
             self.tally.completion_tokens += len(delta.token_ids)
             self._delivered[delta.sample] += pack_ids(delta.token_ids)

@@ -7,22 +7,24 @@ from operator import methodcaller
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from warmroute_proto.api_keys import Tenant
 from warmroute_proto.errors import ServingError, UnauthenticatedError
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
-from warmroute_proto.v1.router_pb2_grpc import RouterServicer
 from warmroute_router.access import Access
 from warmroute_router.grpc_requests import decode_prompts, decode_request, parse_message
+from warmroute_router.observing.observer import Observer
+from warmroute_router.observing.records import Outcome
+from warmroute_router.observing.trace import ID_HEADER, Trace
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Router"]
 SERVICE_NAME = _SERVICE.full_name
+_RECORDED_METHODS = (f"/{SERVICE_NAME}/Generate", f"/{SERVICE_NAME}/GenerateStream")
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -30,8 +32,9 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 class KeyCheck(grpc.aio.ServerInterceptor):
     """Refuses every call without a key, reflection included, before its message is read. Health checks pass."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, observer: Observer) -> None:
         self._access = access
+        self._observer = observer
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -40,6 +43,9 @@ class KeyCheck(grpc.aio.ServerInterceptor):
             if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
                 self._access.identify(details.invocation_metadata)
         except UnauthenticatedError as error:
+            if details.method in _RECORDED_METHODS:
+                with self._observer.trace(details.method, details.invocation_metadata, is_recorded=True) as trace:
+                    trace.end(Outcome.UNAUTHENTICATED)
             return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         return await continuation(details)
 
@@ -54,48 +60,67 @@ def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> N
     for method in _SERVICE.methods:
         # With gRPC's own parsing, a bad message would end as UNKNOWN, and a bloated one would be parsed.
         kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        handle = partial(_handle, getattr(service, method.name), method.input_type)
+        handle = partial(service.handle, method)
         handlers[method.name] = kind(handle, response_serializer=methodcaller("SerializeToString"))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
 
 
-class _RouterService(RouterServicer):
+class _RouterService:
     """When a caller cancels or its deadline passes, gRPC cancels the handler, which stops the workers."""
 
     def __init__(self, router: Router, access: Access) -> None:
         self._router = router
         self._access = access
 
-    def _tenant(self, context: _Context) -> Tenant:
-        return self._access.identify(context.invocation_metadata() or ())
+    async def handle(self, method: MethodDescriptor, data: bytes, context: _Context) -> Any:
+        """The one place where errors get their gRPC status."""
+        route, headers = f"/{SERVICE_NAME}/{method.name}", tuple(context.invocation_metadata() or ())
+        try:
+            with self._router.observer.trace(route, headers, is_recorded=route in _RECORDED_METHODS) as trace:
+                context.set_trailing_metadata([(ID_HEADER, trace.id)])
+                trace.tenant = self._access.identify(headers)
+                trace.check_id()
+                reply = await getattr(self, method.name)(parse_message(data, method.input_type), context, trace)
+                trace.end(Outcome.OK)
+                return reply
+        except ServingError as error:
+            await _refuse(error, data, context)
 
-    def _decode(self, request: pb.GenerateRequest | pb.ExplainRequest, context: _Context) -> Request:
+    def _decode(self, request: pb.GenerateRequest | pb.ExplainRequest, trace: Trace) -> Request:
         decoded = decode_request(request)
-        return decoded if self._access.is_open else replace(decoded, tenant=self._tenant(context))
+        return decoded if self._access.is_open or not trace.tenant else replace(decoded, tenant=trace.tenant)
 
-    async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
-        async with self._router.generate(self._decode(request, context), streamed=False) as reply:
+    async def Generate(self, request: pb.GenerateRequest, context: _Context, trace: Trace) -> pb.GenerateResponse:
+        async with self._router.generate(self._decode(request, trace), trace, streamed=False) as reply:
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: _Context) -> None:
-        async with self._router.generate(self._decode(request, context), streamed=True) as reply:
+    async def GenerateStream(self, request: pb.GenerateRequest, context: _Context, trace: Trace) -> None:
+        async with self._router.generate(self._decode(request, trace), trace, streamed=True) as reply:
             async for chunk in reply.chunks():
-                await context.write(await reply.render(to_message, chunk, pb.GenerateResponse))
+                await _write(context, await reply.render(to_message, chunk, pb.GenerateResponse), trace)
 
-    async def Explain(self, request: pb.ExplainRequest, context: _Context) -> pb.ExplainResponse:
-        return to_message(await self._router.explain(self._decode(request, context)), pb.ExplainResponse)
+    async def Explain(self, request: pb.ExplainRequest, context: _Context, trace: Trace) -> pb.ExplainResponse:
+        return to_message(await self._router.explain(self._decode(request, trace)), pb.ExplainResponse)
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:
-        return to_message(self._router.status(self._tenant(context)), pb.GetStatusResponse)
+    async def GetStatus(self, request: pb.GetStatusRequest, context: _Context, trace: Trace) -> pb.GetStatusResponse:
+        return to_message(self._router.status(trace.tenant), pb.GetStatusResponse)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context, trace: Trace) -> pb.TokenizeResponse:
         prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))
         return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context, trace: Trace) -> pb.DetokenizeResponse:
         return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids, request.model))
+
+
+async def _write(context: _Context, message: pb.GenerateResponse, trace: Trace) -> None:
+    try:
+        await context.write(message)
+    except Exception:  # A caller that goes away during a write shows as an error of gRPC's own.
+        trace.end(Outcome.CANCELLED)
+        raise
 
 
 class _HealthService(health_pb2_grpc.HealthServicer):
@@ -123,13 +148,3 @@ class _HealthService(health_pb2_grpc.HealthServicer):
         if service not in ("", SERVICE_NAME):
             return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
         return health_pb2.HealthCheckResponse(status="SERVING" if self._router.is_ready else "NOT_SERVING")
-
-
-async def _handle(
-    method: Callable[[Any, _Context], Awaitable[Any]], kind: Descriptor, data: bytes, context: _Context
-) -> Any:
-    """The one place where errors get their gRPC status."""
-    try:
-        return await method(parse_message(data, kind), context)
-    except ServingError as error:
-        await _refuse(error, data, context)

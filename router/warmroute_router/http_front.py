@@ -1,12 +1,9 @@
 """The HTTP front end: the OpenAI routes, probes, status and metrics."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
-
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily
 
 from warmroute_proto.errors import ServingError
 from warmroute_proto.replies import to_json
@@ -14,42 +11,25 @@ from warmroute_router.access import Access
 from warmroute_router.asgi import Exchange, HttpError, Receive, Scope, Send
 from warmroute_router.forwarding.apis import APIS, CHAT
 from warmroute_router.forwarding.routes import forward, send_api_error
+from warmroute_router.observing.routes import PAGE_FILES, OperatorRoutes
 from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
 
-_COUNTERS = {
-    "prompts": "Prompts that a worker admitted.",
-    "prompt_tokens": "Tokens in those prompts.",
-    "cached_tokens": "Prompt tokens that workers did not have to compute.",
-    "predicted_cached_tokens": "Prompt tokens that the router expected to be cached.",
-    "mispredictions": "Prompts whose count of cached tokens differed from the prediction.",
-    "placed_by_messages": "Forwarded requests that were placed by their messages, for want of the server's token ids.",
-}
 _GET, _POST = ("GET", "HEAD"), ("POST",)
-_PUBLIC_PATHS = ("/health", "/ready", "/metrics")
+_PUBLIC_PATHS = ("/health", "/ready", "/metrics", *PAGE_FILES)
 """These hold no tenant's data."""
+_RECORDED_PATHS = ("/v1/completions", *(path for path, api in APIS.items() if api.to_chat))
 
 _Handler = Callable[[Exchange], Awaitable[None]]
-
-
-class _TotalsCollector:
-    def __init__(self, router: Router) -> None:
-        self._router = router
-
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        totals = self._router.status().totals
-        for name, description in _COUNTERS.items():
-            yield CounterMetricFamily(f"warmroute_{name}", description, getattr(totals, name))
 
 
 class HttpFront:
     def __init__(self, router: Router, access: Access) -> None:
         self._router = router
         self._access = access
-        self._registry = CollectorRegistry()
-        self._registry.register(_TotalsCollector(router))
+        operators = OperatorRoutes(router)
         self._openai = openai = OpenAiRoutes(router)
         self._routes: dict[str, tuple[tuple[str, ...], _Handler]] = {
             "/v1/completions": (_POST, openai.completions),
@@ -61,14 +41,22 @@ class HttpFront:
             "/health": (_GET, self._health),
             "/ready": (_GET, self._ready),
             "/status": (_GET, self._status),
-            "/metrics": (_GET, self._metrics),
+            "/metrics": (_GET, operators.metrics),
+            "/requests": (_GET, operators.requests),
+            "/explain": (_POST, operators.explain),
+            **{path: (_GET, page) for path, page in operators.pages.items()},
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._router.admission)
+        path, headers = scope["path"], scope["headers"]
+        with self._router.observer.trace(path, headers, is_recorded=path in _RECORDED_PATHS) as trace:
+            await self._handle(Exchange(scope, receive, send, self._router.admission, trace))
+
+    async def _handle(self, exchange: Exchange) -> None:
         try:
             if exchange.path not in _PUBLIC_PATHS:
-                exchange.tenant = self._access.identify(exchange.header_pairs)
+                exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
+            exchange.trace.check_id()
             await self._find_handler(exchange)(exchange)
         except (HttpError, ServingError) as error:
             await send_api_error(exchange, error)
@@ -104,6 +92,3 @@ class HttpFront:
 
     async def _status(self, exchange: Exchange) -> None:
         await exchange.respond(to_json(self._router.status(exchange.tenant)))
-
-    async def _metrics(self, exchange: Exchange) -> None:
-        await exchange.respond(generate_latest(self._registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -23,11 +23,14 @@ from warmroute_router.forwarding.calls import Call, PreparedCall, prepare_call
 from warmroute_router.forwarding.relay import Relay
 from warmroute_router.intake import Intake, adapter_names, check_request_tokens
 from warmroute_router.matching import Chains, hash_prompt, look_up
+from warmroute_router.observing.observer import Observer
+from warmroute_router.observing.trace import Trace
 from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.reply import Reply
 from warmroute_router.request import Chat, Prompt, Request
 from warmroute_router.status import describe_worker
 from warmroute_router.tickets import Match, Ticket, chain_kind
+from warmroute_router.worker_state import WorkerState
 
 # Work for the event loop of about a millisecond, in token ids. Anything larger goes to a thread.
 _INLINE_WORK = 16_384
@@ -41,7 +44,8 @@ _Result = TypeVar("_Result")
 
 
 class Router:
-    def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore) -> None:
+    def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, observer: Observer) -> None:
+        self.observer = observer
         self._config = config
         self._store = store
         self.served_names = config.served_names
@@ -57,6 +61,10 @@ class Router:
     def is_ready(self) -> bool:
         return bool(self._placement.workers) and not self.is_draining
 
+    @property
+    def workers(self) -> list[WorkerState]:
+        return list(self._placement.workers)
+
     def start_draining(self) -> None:
         self.is_draining = True
         self.fleet.announce_change()
@@ -71,21 +79,22 @@ class Router:
         return self._intake.context_on(self._members)
 
     @asynccontextmanager
-    async def generate(self, request: Request, *, streamed: bool) -> AsyncIterator[Reply]:
+    async def generate(self, request: Request, trace: Trace, *, streamed: bool) -> AsyncIterator[Reply]:
         """Raises ServingError. Leaving the block, for whatever reason, stops the request on its workers."""
+        trace.model = request.model or self._default_model
         with self.admission.place() as place:
             prompts, matches, _ = await self._prepare(request)
             place.hold(sum(len(prompt.token_ids) for prompt in prompts))
             reply = Reply(prompts, self._intake.tokenizer, streamed=streamed, on_started=place.leave)
-            run = RequestRun(self._dispatcher, prompts, matches, reply)
+            run = RequestRun(self._dispatcher, prompts, matches, reply, trace)
             try:
                 run.start()
                 yield reply
             finally:
-                run.cancel()
+                run.close()
 
     @asynccontextmanager
-    async def forward(self, call: Call) -> AsyncIterator[tuple[Relay, bool]]:
+    async def forward(self, call: Call, trace: Trace) -> AsyncIterator[tuple[Relay, bool]]:
         """Like `generate`, for a request that goes whole to a vLLM server. The flag tells if it asks for a stream."""
         if not (members := self._members):
             raise UnavailableError(self.fleet.describe_lack_of_workers())
@@ -98,16 +107,18 @@ class Router:
         with self.admission.place() as place:
             place.hold(len(call.body))
             prepared, chains = await asyncio.to_thread(compute)
+            assert prepared.prompt.forward is not None
+            trace.model = prepared.prompt.forward.model or self._default_model
             matches, _ = await self._look_up([prepared.prompt], chains)
-            relay = Relay(hides_usage=prepared.hides_usage, on_started=place.leave)
-            run = RequestRun(self._dispatcher, [prepared.prompt], matches, relay)
+            relay = Relay(hides_usage=prepared.hides_usage, on_started=place.leave, on_output=trace.note_output)
+            run = RequestRun(self._dispatcher, [prepared.prompt], matches, relay, trace)
             try:
                 run.start()
                 yield relay, prepared.is_streamed
             finally:
                 run.cancel()
-                if relay.usage:
-                    self._dispatcher.count(prepared.prompt, relay.usage, by_messages=prepared.is_placed_by_messages)
+                if call.api.to_chat:
+                    run.count_forwarded(relay, by_messages=prepared.is_placed_by_messages)
 
     async def explain(self, request: Request) -> Explanation:
         with self.admission.place():
@@ -155,6 +166,10 @@ class Router:
         )
 
     @property
+    def _default_model(self) -> str:
+        return self._intake.model_names(self._members)[0]
+
+    @property
     def _members(self) -> list[Member]:
         return [worker.member for worker in self._placement.workers]
 
@@ -170,7 +185,12 @@ class Router:
         return prompts, *await self._look_up(prompts, chains)
 
     async def _look_up(self, prompts: list[Prompt], chains: list[Chains]) -> tuple[list[Match], bool]:
-        matches = await look_up(self._store, prompts, chains) if self.fleet.index_reachable else None
+        matches, metrics = None, self.observer.metrics
+        if self.fleet.index_reachable:
+            began_at = time.monotonic()
+            matches = await look_up(self._store, prompts, chains)
+            metrics.lookups.add(time.monotonic() - began_at)
+        metrics.failed_lookups += matches is None
         return matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
 
 

@@ -19,6 +19,8 @@ from warmroute_router.access import Access
 from warmroute_router.config import RouterConfig
 from warmroute_router.grpc_front import KeyCheck, add_grpc_front
 from warmroute_router.http_front import HttpFront
+from warmroute_router.observing.observer import Observer
+from warmroute_router.observing.usage_log import UsageLog
 from warmroute_router.router import Router
 from warmroute_router.tls import grpc_credentials
 
@@ -43,7 +45,8 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "HTTP (--http-port)"))
         access, credentials = Access(config.api_keys), grpc_credentials(config)
-        interceptors = [] if access.is_open else [KeyCheck(access)]
+        observer = Observer(UsageLog(config.usage_log) if config.usage_log else None)
+        interceptors = [] if access.is_open else [KeyCheck(access, observer)]
         server, grpc_port = grpc_server(config.host, config.grpc_port, "gRPC (--grpc-port)", credentials, interceptors)
         stack.push_async_callback(server.stop, None)
         try:
@@ -51,13 +54,14 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             stack.push_async_callback(store.close)
             await store.roster()
             source = config.model, config.tokenizer, config.revision
-            router = await in_background(lambda: Router(config, Checkpoint.describe(*source), store))
+            router = await in_background(lambda: Router(config, Checkpoint.describe(*source), store, observer))
             stack.push_async_callback(router.fleet.stop)
             await router.fleet.start()
         except IndexStoreError as error:
             raise StartError(str(error)) from None
         add_grpc_front(server, router, access)
         await server.start()
+        stack.push_async_callback(observer.close)
         stack.push_async_callback(server.stop, None)  # Callers must go before the links that serve them.
         http_address = join_address(config.host, http_socket.getsockname()[1])
         http = _HttpServer(HttpFront(router, access), http_socket, config)

@@ -74,6 +74,13 @@ class WorkerState:
         layout = self.member.layout
         return self.sent_keys.distinct_units * layout.hash_unit_tokens if layout.is_plain else 0
 
+    def prefill_seconds(self, tokens: int) -> float:
+        """What a prompt's first `tokens` take here. 0 until the worker has timed a prefill."""
+        gauges = self.report.gauges
+        if gauges.speeds:
+            return gauges.speeds.prefill_seconds(0, tokens)
+        return tokens / gauges.prefill_tokens_per_second if gauges.prefill_tokens_per_second else 0.0
+
     def take_report(self, report: Report) -> bool:
         """Returns whether the worker has lost load or gained room, which matters to waiting prompts."""
         before, self.report = self.report, report

@@ -86,7 +86,7 @@ async def test_every_http_route_but_probes_metrics_and_the_page_needs_a_key(guar
     async with aiohttp.ClientSession(guarded.http_url) as http:
         for path, (methods, _) in HttpFront(guarded.router, None)._routes.items():
             async with http.request(methods[0], path, headers={"x-api-key": "key-x"}) as reply:
-                if path in ("/", "/health", "/ready", "/metrics"):
+                if path in ("/", "/health", "/ready", "/metrics") or path.startswith("/page/"):
                     assert reply.status == 200
                 else:
                     assert (reply.status, reply.headers["www-authenticate"]) == (401, "Bearer"), path
@@ -173,7 +173,7 @@ def test_a_proof_holds_for_one_role_worker_and_call():
 
 
 async def test_beyond_loopback_a_worker_needs_a_secret_and_a_router_without_a_key_warns(cluster, monkeypatch, caplog):
-    for module in ("warmroute_workers.worker", "warmroute_router.server"):
+    for module in ("warmroute_workers.post", "warmroute_router.server"):
         monkeypatch.setattr(f"{module}.is_loopback", lambda _: False)
     with pytest.raises(StartError, match="needs --cluster-secret"):
         async with run_worker(WorkerConfig(EngineConfig(cluster.model), cluster.redis.url, "test")):

@@ -23,7 +23,8 @@ def test_the_exports_are_these():
     [
         "from warmroute import Client",
         "from warmroute.cli import main; import warmroute.local.cluster",
-        "from warmroute_router.server import *; Router(RouterConfig('', (), '', ''), Checkpoint.open(model), None)",
+        "from warmroute_router.server import *; "
+        "Router(RouterConfig('', (), '', ''), Checkpoint.open(model), None, None)",
         "from warmroute_workers.worker import *; load_engine(EngineConfig(model, simulated=True))",
     ],
     ids=["client", "serve", "router", "simulated worker"],

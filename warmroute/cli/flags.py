@@ -116,6 +116,7 @@ router_flags = together(
         help="Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
         "May be repeated. A FILE has one key on each line.",
     ),
+    flag("--usage-log", metavar="FILE", default="", help="Append a JSON record of each request. - is standard output."),
 )
 
 secret_flag = flag("--cluster-secret", default="", help="Workers admit only routers that have the same one.")

@@ -166,11 +166,11 @@ def _announce(
         f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}. Ctrl-C stops it.",
         f"  gRPC   {running.grpc_address}",
         f"  OpenAI {running.http_url}/v1",
-        f"  Status {running.http_url}/status",
+        f"  Status {running.http_url}/",
         *([f"  Redis  {redis_url}"] if redis_url else []),
         f'  Try    warmroute generate{target} "The capital of France is"',
     ]
-    announce("\n".join(lines))
+    announce("\n".join(lines), err=config.usage_log == "-")
 
 
 def _served_names(given: dict[str, Any]) -> tuple[str, ...]:
@@ -195,6 +195,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         cluster_secret=given["cluster_secret"],
         tls_cert=given["tls_cert"],
         tls_key=given["tls_key"],
+        usage_log=given["usage_log"],
         max_waiting_requests=given["max_waiting"],
         tokenizer=given["tokenizer"],
         revision=given["revision"],

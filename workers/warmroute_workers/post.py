@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
@@ -28,6 +29,8 @@ class Post:
         """Be a member of the cluster until the block is left. Raises StartError."""
         service.engine = engine
         add_WorkerServicer_to_server(service, self.server)
+        # For probes. The port is open while the model loads, but nothing answers until the server starts.
+        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(service.publisher.stop)
             try:

@@ -156,7 +156,9 @@ class WorkerService(WorkerServicer):
 
     def _report_for(self, owner: int) -> pb.Report:
         others = sum((load for other, load in self._latest.loads.items() if other != owner), Load())
-        return wire.encode_report(Report(self.publisher.worker_id or b"", others, self._latest.gauges))
+        index = self.publisher
+        counts = index.removed_blocks, index.republishes, index.lag_seconds
+        return wire.encode_report(Report(index.worker_id or b"", others, self._latest.gauges, *counts))
 
     def report_to_all(self) -> None:
         for outbox in self._outboxes.values():

@@ -203,14 +203,20 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., http_status: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("worker_id", "others", "gauges")
+    __slots__ = ("worker_id", "others", "gauges", "evicted_blocks", "republishes", "index_lag_seconds")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     GAUGES_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    REPUBLISHES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
     worker_id: bytes
     others: Load
     gauges: Gauges
-    def __init__(self, worker_id: _Optional[bytes] = ..., others: _Optional[_Union[Load, _Mapping]] = ..., gauges: _Optional[_Union[Gauges, _Mapping]] = ...) -> None: ...
+    evicted_blocks: int
+    republishes: int
+    index_lag_seconds: float
+    def __init__(self, worker_id: _Optional[bytes] = ..., others: _Optional[_Union[Load, _Mapping]] = ..., gauges: _Optional[_Union[Gauges, _Mapping]] = ..., evicted_blocks: _Optional[int] = ..., republishes: _Optional[int] = ..., index_lag_seconds: _Optional[float] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("sequences", "prefill_tokens", "context_tokens")

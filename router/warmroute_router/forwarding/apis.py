@@ -37,6 +37,8 @@ class ServerUsage(msgspec.Struct):
     input_tokens_details: _Details | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
+    completion_tokens: int | None = None
+    output_tokens: int | None = None
 
     @property
     def all_prompt_tokens(self) -> int:

@@ -17,10 +17,13 @@ MAX_UNREAD_BYTES = 64 * 2**20
 class Relay:
     """Read it once: by `events` and then `last_events`, or by `whole`. All raise the request's ServingError."""
 
-    def __init__(self, *, hides_usage: bool, on_started: Callable[[], None]) -> None:
+    def __init__(self, *, hides_usage: bool, on_started: Callable[[], None], on_output: Callable[[], None]) -> None:
         self._on_started = on_started
-        self.usage: PromptUsage | None = None
-        """Known once all is read, if the server has given it."""
+        self._on_output = on_output
+        self.server_usage: ServerUsage | None = None
+        """Known once it has been read."""
+        self._passed_events = 0
+        self._is_prefilled = False
         self._hides_usage = hides_usage
         self._head = Relayed(b"")
         self._unread = bytearray()
@@ -36,6 +39,7 @@ class Relay:
     def take(self, _prompt_index: int, update: Update) -> None:
         """Raises ServingError."""
         if update.deltas:
+            self._is_prefilled = True
             self._on_started()
         if (piece := update.relayed) is None:
             return
@@ -44,6 +48,8 @@ class Relay:
                 raise UnavailableError("the worker was lost in the middle of its reply")
             self._head, self._unread = piece, bytearray()
         self._unread += piece.body
+        if piece.body and self._is_stream:
+            self._on_output()
         self._news.set()
         if self._is_stream and len(self._unread) > MAX_UNREAD_BYTES:
             raise SlowReaderError(f"more than {MAX_UNREAD_BYTES} bytes of the stream were left unread")
@@ -82,8 +88,9 @@ class Relay:
             unread, self._unread, self._has_begun = bytes(self._unread), bytearray(), True
             ready: list[bytes] = []
             for event in splitter.push(unread):
-                is_held = self._held or find_usage(split_event(event)[1], is_event=True)
-                (self._held if is_held else ready).append(event)
+                self.server_usage = find_usage(split_event(event)[1], is_event=True) or self.server_usage
+                (self._held if self.server_usage else ready).append(event)
+            self._passed_events += len(ready)
             if ready:
                 yield _join(ready)
 
@@ -100,12 +107,21 @@ class Relay:
                 events.append(event)
         return _join(events)
 
+    def final_usage(self, placed: PromptUsage, rendered_tokens: int) -> Usage | None:
+        """None if the server did no work. A reply that broke off has no usage, so each event counts as a token."""
+        if usage := self.server_usage:
+            prompt, output_tokens = _as_served(placed, usage), usage.completion_tokens or usage.output_tokens or 0
+        elif self._head.status in (0, 200) and (self._is_prefilled or self._passed_events):
+            prompt, output_tokens = PromptUsage(rendered_tokens, None, 0, placed.worker), self._passed_events
+        else:
+            return None
+        total_tokens = prompt.prompt_tokens + output_tokens
+        return Usage(prompt.prompt_tokens, output_tokens, total_tokens, prompt.cached_tokens, [prompt])
+
     def _annotate(self, data: bytes, usage: ServerUsage) -> bytes:
         assert isinstance(self._outcome, Usage)
-        placed, tokens = self._outcome.prompts[0], usage.all_prompt_tokens
-        predicted_tokens = min(placed.predicted_cached_tokens, tokens)
-        self.usage = PromptUsage(tokens, usage.cached_tokens, predicted_tokens, placed.worker)
-        return with_usage_field(data, "prompts", [self.usage])
+        self.server_usage = usage
+        return with_usage_field(data, "prompts", [_as_served(self._outcome.prompts[0], usage)])
 
     async def _next_news(self) -> None:
         self._news.clear()
@@ -114,6 +130,11 @@ class Relay:
     def _raise_if_failed(self) -> None:
         if isinstance(self._outcome, ServingError):
             raise self._outcome
+
+
+def _as_served(placed: PromptUsage, usage: ServerUsage) -> PromptUsage:
+    tokens = usage.all_prompt_tokens
+    return PromptUsage(tokens, usage.cached_tokens, min(placed.predicted_cached_tokens, tokens), placed.worker)
 
 
 def _join(events: list[bytes]) -> bytes:

@@ -7,6 +7,7 @@ from warmroute_proto.replies import to_json
 from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
 from warmroute_router.forwarding.apis import APIS, COUNT_TOKENS, MESSAGES, RESPONSES, Api
 from warmroute_router.forwarding.calls import Call
+from warmroute_router.observing.records import outcome_of_status
 from warmroute_router.openai.fields import name_field
 from warmroute_router.openai.routes import as_http_error, send_error
 from warmroute_router.router import Router
@@ -38,7 +39,7 @@ async def forward(router: Router, api: Api, exchange: Exchange) -> None:
 
 
 async def _relay(router: Router, call: Call, exchange: Exchange) -> None:
-    async with router.forward(call) as (relay, is_streamed):
+    async with router.forward(call, exchange.trace) as (relay, is_streamed):
         if await relay.turns_out_a_stream(KEEP_ALIVE_SECONDS if is_streamed else None):
             async with exchange.event_stream():
                 async for events in relay.events():
@@ -65,6 +66,7 @@ async def send_api_error(exchange: Exchange, fault: HttpError | ServingError) ->
         body = to_json({"type": "error", "code": code, "param": param, **message, "error": message})
     else:
         return await send_error(exchange, fault, param, code)
+    exchange.trace.end(outcome_of_status(fault.status))
     if exchange.is_streaming:
         return await exchange.send_bytes(b"event: error\ndata: %b\n\n" % body, is_last=True)
     return await exchange.respond(body, fault.status, headers=fault.headers)

@@ -12,6 +12,7 @@ import msgspec
 from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, UpstreamError, quote
 from warmroute_proto.replies import to_json
 from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
+from warmroute_router.observing.records import outcome_of_status
 from warmroute_router.openai import bodies
 from warmroute_router.openai.fields import name_field, read_fields, typed_fields
 from warmroute_router.openai.shapes import ChatShape, CompletionShape, Shape
@@ -40,7 +41,7 @@ class OpenAiRoutes:
 
     async def completions(self, exchange: Exchange) -> None:
         renames: dict[str, str] = {}
-        async with _errors_as_replies(exchange, renames):
+        async with errors_as_replies(exchange, renames):
             with typed_fields():
                 body = msgspec.convert(read_fields(await exchange.read_body()), bodies.CompletionBody, str_keys=True)
             request = body.to_request()
@@ -50,7 +51,7 @@ class OpenAiRoutes:
 
     async def chat_completions(self, exchange: Exchange) -> None:
         renames = dict(_CHAT_RENAMES)
-        async with _errors_as_replies(exchange, renames):
+        async with errors_as_replies(exchange, renames):
             with typed_fields():
                 fields = read_fields(await exchange.read_body())
                 body, chat = msgspec.convert(fields, bodies.ChatBody, str_keys=True), bodies.chat_of(fields)
@@ -61,7 +62,7 @@ class OpenAiRoutes:
             await exchange.until_disconnect(self._generate(exchange, body.to_request(chat), body, ChatShape))
 
     async def tokenize(self, exchange: Exchange) -> None:
-        async with _errors_as_replies(exchange, {"prompt[0].chat": "messages", "prompt[0]": "prompt"}):
+        async with errors_as_replies(exchange, {"prompt[0].chat": "messages", "prompt[0]": "prompt"}):
             with typed_fields():
                 fields = read_fields(await exchange.read_body())
                 body = msgspec.convert(fields, bodies.TokenizeBody)
@@ -74,7 +75,7 @@ class OpenAiRoutes:
             await exchange.respond(to_json(reply))
 
     async def detokenize(self, exchange: Exchange) -> None:
-        async with _errors_as_replies(exchange, {"token_ids": "tokens"}):
+        async with errors_as_replies(exchange, {"token_ids": "tokens"}):
             with typed_fields():
                 body = msgspec.convert(read_fields(await exchange.read_body()), bodies.DetokenizeBody)
             await exchange.respond(to_json({"prompt": await self._router.detokenize(body.tokens, body.model)}))
@@ -83,7 +84,7 @@ class OpenAiRoutes:
         status = self._router.status()
         cards = {name: self._card(name, status.models[0]) for name in status.adapters}
         cards = {name: self._card(name, None) for name in status.models} | cards
-        async with _errors_as_replies(exchange, {}):
+        async with errors_as_replies(exchange, {}):
             if not (name := exchange.path.removeprefix(MODELS_PATH).removeprefix("/")):
                 await exchange.respond(to_json({"object": "list", "data": list(cards.values())}))
             elif name in cards:
@@ -100,7 +101,9 @@ class OpenAiRoutes:
     ) -> None:
         model = request.model or self._router.served_names[0]
         shape = kind(model, has_logprobs=request.sampling.logprobs is not None, streams_usage=body.streams_usage)
-        async with self._router.generate(replace(request, tenant=exchange.tenant), streamed=body.stream) as reply:
+        async with self._router.generate(
+            replace(request, tenant=exchange.tenant), exchange.trace, streamed=body.stream
+        ) as reply:
             if not body.stream:
                 return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
             if self._router.forwards:  # A vLLM server may yet refuse what the router has let pass.
@@ -120,6 +123,7 @@ def as_http_error(error: ServingError, message: str) -> HttpError:
 
 
 async def send_error(exchange: Exchange, error: HttpError, param: str | None = None, code: str | None = None) -> None:
+    exchange.trace.end(outcome_of_status(error.status))
     kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
     body = to_json({"error": {"message": str(error), "type": kind, "param": param, "code": code}})
     if exchange.is_streaming:
@@ -129,7 +133,7 @@ async def send_error(exchange: Exchange, error: HttpError, param: str | None = N
 
 
 @asynccontextmanager
-async def _errors_as_replies(exchange: Exchange, renames: dict[str, str]) -> AsyncIterator[None]:
+async def errors_as_replies(exchange: Exchange, renames: dict[str, str]) -> AsyncIterator[None]:
     """`renames` is read when an error comes, so the block may still add to it."""
     try:
         yield

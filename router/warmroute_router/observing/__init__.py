@@ -1,0 +1,1 @@
+"""What operators see: metrics, request ids, the usage log and the status page."""

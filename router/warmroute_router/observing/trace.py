@@ -1,0 +1,98 @@
+"""One request, as it runs. Front ends open a trace, and the request path fills it in."""
+
+import re
+import secrets
+import time
+from collections.abc import Iterable
+
+from warmroute_proto.api_keys import Tenant
+from warmroute_proto.errors import InvalidRequestError
+from warmroute_proto.logs import timestamp
+from warmroute_proto.replies import Usage
+from warmroute_router.observing.metrics import Metrics
+from warmroute_router.observing.records import Outcome, UsageRecord
+
+ID_HEADER = "x-request-id"
+
+_ID_NAMES = frozenset((ID_HEADER, ID_HEADER.encode()))
+_VALID_ID = re.compile(r"[ -~]{1,256}")
+_MAX_MODEL_CHARACTERS = 256
+_NO_USAGE = Usage(0, 0, 0, 0, [])
+
+
+class Trace:
+    def __init__(self, metrics: Metrics, route: str, headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
+        """`headers` are HTTP's or gRPC's, with names in lower case."""
+        given = ""
+        for name, value in headers:
+            if name in _ID_NAMES:
+                given = value if isinstance(value, str) else value.decode("latin-1")
+                break
+        self._has_bad_id = bool(given) and not _VALID_ID.fullmatch(given)
+        self.id = given if given and not self._has_bad_id else secrets.token_hex(16)
+        self.tenant: Tenant | None = None
+        """None until the caller has been admitted."""
+        self.model: str | None = None
+        self.outcome: Outcome | None = None
+        self.usage = _NO_USAGE
+        """Of the prompts that a worker had started on."""
+        self.is_estimate = False
+        self.saved_seconds = 0.0
+        self._metrics, self._route = metrics, route
+        self._started_at = time.monotonic()
+        self._ended_at = self._seconds = 0.0
+        self._first_token_seconds: float | None = None
+        self._output_at: dict[int, float] = {}
+        self.failovers = 0
+
+    def check_id(self) -> None:
+        if self._has_bad_id:
+            raise InvalidRequestError(f"{ID_HEADER}: must be at most 256 printable ASCII characters")
+
+    def end(self, outcome: Outcome) -> None:
+        """The first word stands, since the innermost layer knows best."""
+        self.outcome = self.outcome or outcome
+
+    def note_output(self, prompt_index: int = 0) -> None:
+        """This is the one call here that is made for every token."""
+        now = time.monotonic()
+        if (before := self._output_at.get(prompt_index)) is not None:
+            self._metrics.between_tokens.add(now - before)
+        elif not self._output_at:
+            self._first_token_seconds = round(now - self._started_at, 6)
+            self._metrics.first_token.add(self._first_token_seconds)
+        self._output_at[prompt_index] = now
+
+    def note_failover(self) -> None:
+        self.failovers += 1
+        self._metrics.failovers += 1
+
+    def close(self) -> None:
+        """Stop the clock, and count the request."""
+        self._ended_at, self._seconds = time.time(), time.monotonic() - self._started_at
+        self.model = self.model and self.model[:_MAX_MODEL_CHARACTERS]
+        self._output_at.clear()
+        outcome, metrics = self.outcome or Outcome.CANCELLED, self._metrics
+        metrics.requests[outcome] += 1
+        if not self.usage.prompts and outcome in metrics.refusals:
+            metrics.refusals[outcome] += 1
+        metrics.completion_tokens += self.usage.completion_tokens
+        metrics.saved_seconds += self.saved_seconds
+
+    def to_record(self) -> UsageRecord:
+        return UsageRecord(
+            time=timestamp(self._ended_at),
+            id=self.id,
+            route=self._route,
+            key_name=self.tenant.name or None if self.tenant else None,
+            model=self.model,
+            outcome=self.outcome or Outcome.CANCELLED,
+            prompt_tokens=self.usage.prompt_tokens,
+            cached_tokens=self.usage.cached_tokens,
+            completion_tokens=self.usage.completion_tokens,
+            is_estimate=self.is_estimate,
+            seconds=round(self._seconds, 6),
+            first_token_seconds=self._first_token_seconds,
+            failovers=self.failovers,
+            prompts=self.usage.prompts,
+        )
