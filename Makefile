@@ -7,7 +7,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.p
 # Two files at a time, each on one thread. Most slow tests wait for one process to start.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: help setup demo test test-tools test-faults test-gpu test-vllm lint protos bench
+.PHONY: help setup demo test test-kernel test-tools test-faults test-gpu test-vllm lint protos bench
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -32,15 +32,25 @@ test: $(READY) ## Run the tests that need only Python
 	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
 	@touch $@
 
-test-tools: $(READY) .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
-	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest $(PARALLEL) tests/tools --fail-on-skip
+# Triton takes 1 GB, and only the kernel's tests see it. Torch's GPU builds bring their own.
+.tools/triton/.installed: tests/tools/triton.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip --disable-pip-version-check install --quiet --no-deps --target $(@D) --requirement $<
+	@touch $@
+
+test-kernel: $(READY) .tools/triton/.installed ## Interpret and compile the GPU's attention kernel, without a GPU
+	PYTHONPATH="$(CURDIR)/.tools/triton$${PYTHONPATH:+:$$PYTHONPATH}" TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/tools/kernel --fail-on-skip
+
+test-tools: test-kernel .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
+	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest $(PARALLEL) tests/tools --ignore tests/tools/kernel --fail-on-skip
 
 SEED ?= 0
 test-faults: $(READY) ## Keep 10,000 requests right through 50 faults; SEED=N picks other ones
 	$(BIN)/python -m pytest tests/faults -k no_request_fails -s --faults 50 --fault-requests 10000 --fault-seed $(SEED)
 
-test-gpu: $(READY) ## Run the engine's correctness tests on a GPU, without Redis or Ray
-	$(BIN)/python -m pytest tests/workers/engine --device cuda --fail-on-skip
+test-gpu: $(READY) ## Test and measure the engine on a GPU, without Redis or Ray
+	$(BIN)/python -m pytest tests/tools/kernel tests/workers/engine --device cuda --fail-on-skip
+	$(BIN)/python -m benchmarks.engine gpu
 
 test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their program
 	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm

@@ -15,7 +15,7 @@ from tests.support.models import HYBRIDS, write_checkpoint, write_description, w
 from tests.workers.engine.reference import Reference, Rig
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.engine import attention, states
+from warmroute_workers.engine import portable_attention, states
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine import runner as runner_module
 from warmroute_workers.engine.decoders import FusedDecoder
@@ -141,7 +141,7 @@ def test_the_stock_decoder_gives_the_same_logits(variant, device, tmp_path, monk
 
 @pytest.mark.parametrize("variant", ["llama", "mistral with a window", "gpt_oss", "qwen3_next"])
 def test_small_gathers_and_tiles_give_the_same_logits(variant, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
+    monkeypatch.setattr(portable_attention, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
     monkeypatch.setattr(states, "_PIECE_TOKENS", 11)
     monkeypatch.setattr(states, "_WAVE_GATHERS", 1)
     monkeypatch.setattr(runner_module, "_GATHER_BYTES", {"cpu": 6000, "cuda": 6000})

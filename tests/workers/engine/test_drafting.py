@@ -14,6 +14,7 @@ from tests.support.engines import Driver
 from tests.support.models import HYBRIDS, write_adapter, write_checkpoint, write_hybrid
 from tests.workers.engine.reference import Reference, Rig
 from warmroute_workers.config import NGRAM, EngineConfig
+from warmroute_workers.engine import picker
 from warmroute_workers.loading import load_engine
 
 TEXT = random.Random(0).choices(range(2, 2000), k=400)
@@ -110,8 +111,10 @@ def test_an_output_may_end_inside_an_accepted_run(trials, kind, mode):
     assert trial.run(driver, FIRST + whole[:7] + TEXT[:3], tokens=3)[0].cached_tokens >= 40
 
 
+@pytest.mark.parametrize("all_at_once", [False, True])
 @pytest.mark.parametrize("mode", ["lookahead", NGRAM])
-def test_seeded_output_with_penalties_is_the_same(trials, mode):
+def test_seeded_output_with_penalties_is_the_same(trials, mode, all_at_once, monkeypatch):
+    monkeypatch.setattr(picker, "_ALL_AT_ONCE_DEVICES", ("cpu", "cuda") if all_at_once else ())
     trial = trials("llama", mode)
     known = undrafted(trial.plain, (tuple(FIRST),), TOKENS)[0][:3]
     penalties = {"frequency_penalty": 0.8, "presence_penalty": 0.3, "repetition_penalty": 1.02}

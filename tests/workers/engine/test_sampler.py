@@ -16,7 +16,7 @@ def sequence(position=1, index=0, **sampling):
 
 
 def assert_follows(tokens, weights):
-    counts = Counter(tokens)
+    counts = Counter(tokens.tolist())
     for token, weight in enumerate(weights):
         share = weight / sum(weights)
         assert abs(counts[token] - DRAWS * share) <= 4 * (DRAWS * share * (1 - share)) ** 0.5
@@ -56,5 +56,5 @@ def test_a_draw_does_not_depend_on_the_rest_of_its_batch(device):
     logits = torch.randn(60, 500, generator=torch.Generator().manual_seed(0)).to(device)
     settings = [{}, {"temperature": 0}, {"top_k": 7}, {"top_p": 0.8}]
     sequences = [sequence(seed=-row, **settings[row % 4]) for row in range(60)]
-    alone = [sample(logits[row : row + 1], [sequences[row]])[0] for row in range(60)]
-    assert sample(logits, sequences) == alone
+    alone = [sample(logits[row : row + 1], [sequences[row]]).item() for row in range(60)]
+    assert sample(logits, sequences).tolist() == alone

@@ -14,6 +14,7 @@ from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.jobs import Sample, Score
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
+from warmroute_workers.engine.host_copy import HostCopy
 from warmroute_workers.engine.logprobs import score
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.text import Detokenizer
@@ -64,9 +65,9 @@ def test_logprobs_come_before_bias_penalties_grammar_and_temperature(driver, ref
 
 def test_logprobs_are_finite(device):
     logits = torch.tensor([[0, -torch.inf, -1e6]], device=device, dtype=torch.bfloat16)
-    (only,) = score(logits, [1], [20])
+    (only,) = score(logits, torch.tensor([1], device=device), [20], HostCopy())()
     assert (only.logprob, [logprob for _, logprob in only.top]) == (-9999, [0, -9999, -9999])
-    assert score(logits * torch.nan, [0], [0]) == [Score(-9999)]
+    assert score(logits * torch.nan, torch.tensor([0], device=device), [0], HostCopy())() == [Score(-9999)]
 
 
 def test_a_long_prompt_is_scored_in_slices(driver, runner, reference, monkeypatch):

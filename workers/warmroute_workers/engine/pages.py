@@ -12,9 +12,10 @@ n % planes of the block's page n // planes.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -96,6 +97,14 @@ class Pages:
         self._cell_pages = lanes // geometry.planes
         self._cell_offsets = lanes % geometry.planes * total_pages * self._lane_cells + cells % self._lane_cells
 
+    def to_device(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def locate(self, lane: int) -> tuple[int, Tensor]:
+        """Which page of a block holds the lane, and its plane."""
+        page, plane = divmod(lane, len(self._planes))
+        return page, self._planes[plane]
+
     def copy(self, source: Block, target: Block) -> None:
         sources, targets = torch.tensor([source, target], device=self.device)
         self._page_bits.index_copy_(1, targets, self._page_bits.index_select(1, sources))
@@ -134,9 +143,9 @@ class Pages:
         self._cells.index_copy_(0, cells.flatten(), states.view(cells.numel(), -1))
 
     def _write_lane(self, lane: int, slots: Sequence[Tensor], key_value: Tensor) -> None:
-        page, plane = divmod(lane, len(self._planes))
-        self._planes[plane].index_copy_(0, slots[page], key_value)
+        page, plane = self.locate(lane)
+        plane.index_copy_(0, slots[page], key_value)
 
     def _read_lane(self, lane: int, slots: Sequence[Tensor], out: Tensor | None) -> Tensor:
-        page, plane = divmod(lane, len(self._planes))
-        return torch.index_select(self._planes[plane], 0, slots[page], out=out)
+        page, plane = self.locate(lane)
+        return torch.index_select(plane, 0, slots[page], out=out)

@@ -1,6 +1,6 @@
 """Runs one step of the model: packs the chunks into one row, scores prompts, and draws the next tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 
 import torch
@@ -9,6 +9,7 @@ from warmroute_index.layout import Layout
 from warmroute_index.members import Capability
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
+from warmroute_proto.jobs import Score
 from warmroute_workers.adapters import AdapterFiles
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.scheduler import StepLimits
@@ -16,15 +17,17 @@ from warmroute_workers.cache.sequence import Chunk
 from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
-from warmroute_workers.engine.attention import PagedStep, Span
+from warmroute_workers.engine.attention import PagedStep, Planner
 from warmroute_workers.engine.decoders import Hidden
 from warmroute_workers.engine.eagle.drafter import Drafter
 from warmroute_workers.engine.eagle.files import open_head
 from warmroute_workers.engine.eagle.head import load_head
+from warmroute_workers.engine.host_copy import HostCopy
 from warmroute_workers.engine.logprobs import score
 from warmroute_workers.engine.model import check_supported, load_model
 from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
 from warmroute_workers.engine.picker import Picker
+from warmroute_workers.engine.spans import Span
 from warmroute_workers.engine.states import StateStep
 
 # A long step stalls every stream on the worker, and a CPU is at full speed well before 512 tokens.
@@ -58,13 +61,15 @@ class TorchRunner:
             checkpoint, self.device, dtype, adapters, head_files.taps if head_files else ()
         )
         head = load_head(head_files, model, layers) if head_files else None
-        self._picker = Picker()
+        self._host = HostCopy()
+        self._picker = Picker(self._host)
 
         sizes = LayerSizes(model.kv_shape, model.decoder.state_floats, head.kv_shapes if head else ())
         geometry = Geometry(plan, sizes, dtype)
         self.budget = self._budget(config, plan.layout, geometry)
         self._pages = Pages(geometry, self.budget.total_pages, self.device, _GATHER_BYTES[self.device.type])
-        self._drafter = head and Drafter(head, self._pages, model.lora, plan.layout.draft_mode, config.draft_tokens)
+        self.planner = Planner(self._pages)
+        self._drafter = head and Drafter(head, self.planner, model.lora, plan.layout.draft_mode, config.draft_tokens)
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
@@ -87,22 +92,25 @@ class TorchRunner:
         positions = [position for span in spans for position in range(span.start, span.end)]
         inputs = torch.tensor([token_ids, positions], device=self.device)
         self._model.lora.assign((chunk.sequence.adapter, chunk.tokens) for chunk in chunks)
-        return self._model.decoder(inputs[0], inputs[1], PagedStep(self._pages, spans), states)
+        return self._model.decoder(inputs[0], inputs[1], PagedStep(self.planner, spans), states)
 
     def _read_out(self, chunks: list[Chunk], hidden: torch.Tensor) -> list[list[int]]:
         """Score the chunks' prompts, and return their new tokens."""
-        drawing, rows = [], list[int]()
+        drawing, rows, scored = [], list[int](), []
         for chunk, row_end in zip(chunks, accumulate(chunk.tokens for chunk in chunks), strict=True):
             if chunk.sequence.score_from is not None:
-                self._score_prompt(chunk, hidden[row_end - chunk.tokens : row_end])
+                slices = self._score_prompt(chunk, hidden[row_end - chunk.tokens : row_end])
+                scored += [(chunk.sequence, read) for read in slices]
             if chunk.draws_token:
                 drawing.append(chunk)
                 rows += range(row_end - len(chunk.drafts) - 1, row_end)
         self._model.lora.assign((chunk.sequence.adapter, len(chunk.drafts) + 1) for chunk in drawing)
         outputs = iter(self._picker.verify(self._model.head(hidden[rows]), drawing) if drawing else [])
+        for sequence, read in scored:  # Only now, so that they come to the host with the tokens.
+            sequence.add_prompt_scores(read())
         return [next(outputs) if chunk.draws_token else [] for chunk in chunks]
 
-    def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> None:
+    def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> Iterator[Callable[[], list[Score]]]:
         """In slices no larger than a full batch of draws, which `_step_bytes` has made room for."""
         sequence, positions = chunk.sequence, chunk.scored_positions
         for start in positions[:: self.limits.sequences]:
@@ -110,7 +118,7 @@ class TorchRunner:
             self._model.lora.assign([(sequence.adapter, end - start)])
             logits = self._model.head(hidden[start - 1 - chunk.start : end - 1 - chunk.start])
             top_counts = [sequence.sampling.logprobs or 0] * (end - start)
-            sequence.add_prompt_scores(score(logits, sequence.token_ids[start:end], top_counts))
+            yield score(logits, torch.tensor(sequence.token_ids[start:end], device=self.device), top_counts, self._host)
 
     def _budget(self, config: EngineConfig, layout: Layout, geometry: Geometry) -> Budget:
         if config.cache_tokens is None:
@@ -135,7 +143,7 @@ class TorchRunner:
         activations = 6 * self.limits.tokens * self._model.widest_activation * item_bytes
         masks = len(geometry.groups) * self.limits.tokens * self.context_tokens * (item_bytes + 2)
         gathered = 2 * (_GATHER_BYTES[self.device.type] + self.context_tokens * geometry.slot_bytes)
-        logits = (4 + drafts) * self.limits.sequences * self.vocab_size * float_bytes
+        logits = 4 * (1 + drafts) * self.limits.sequences * self.vocab_size * float_bytes
         states = 6 * self.limits.sequences * geometry.state_floats * float_bytes
         # Until its drafts are verified, a chunk keeps the inputs of every recurrent layer.
         traces = len(geometry.state_layers) * activations // 2 if drafts else 0

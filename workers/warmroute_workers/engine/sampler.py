@@ -18,7 +18,7 @@ _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-def sample(logits: Tensor, sequences: list[Sequence], ahead: list[int] | None = None) -> list[int]:
+def sample(logits: Tensor, sequences: list[Sequence], ahead: list[int] | None = None) -> Tensor:
     """`logits` has one row for each sequence, and is left as it is. A row may be `ahead` of the next position."""
     if rows := [row for row, sequence in enumerate(sequences) if sequence.allowed_tokens is not None]:
         logits = _mask(logits, rows, b"".join(sequences[row].allowed_tokens or b"" for row in rows))
@@ -28,7 +28,7 @@ def sample(logits: Tensor, sequences: list[Sequence], ahead: list[int] | None = 
         rows = drawn[first : first + _ROWS_AT_ONCE]
         keys = [draw_key(sequences[row], ahead[row] if ahead else 0) for row in rows]
         tokens[rows] = _draw(logits[rows].float(), [sequences[row].sampling for row in rows], keys)
-    return tokens.tolist()
+    return tokens
 
 
 def _mask(logits: Tensor, rows: list[int], bit_masks: bytes) -> Tensor:
