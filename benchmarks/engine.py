@@ -1,120 +1,238 @@
-"""The torch engine against plain transformers, at equal dtype and threads.
+"""The torch engine beside plain transformers, vLLM's CPU build and llama.cpp, at equal dtype on the same cores.
 
-The two take turns in short rounds, because this kind of timing drifts. Each figure is the median of the rounds'
-ratios. The engine is timed through its whole step: scheduling, the model, sampling and detokenizing.
+Contenders take turns in short rounds, because this kind of timing drifts. Each figure is the median of the rounds'
+ratios, with their range. Without a part named, all but `gpu` run. A target that cannot be measured counts as missed.
 """
 
+import math
+import os
 import random
+import shutil
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import click
+import psutil
 import torch
-import transformers
 
+from benchmarks.engines.llama_cpp import LlamaCpp
+from benchmarks.engines.local import OWNER, BandwidthLimit, Clock, Contender, Ours, Prompts, Transformers
+from benchmarks.engines.vllm_peer import Vllm
+from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.jobs import Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.core import EngineCore
 from warmroute_workers.loading import load_engine
 
-PREFILL_TOKENS, PREFILL_TARGET = 1024, 0.95
-DECODE_SEQUENCES, DECODE_STEPS, DECODE_TARGET = 8, 8, 1.5
-OWNER = 0
+OURS, PLAIN, VLLM, LLAMA_CPP, LIMIT = "warmroute", "transformers", "vLLM", "llama.cpp", "bandwidth limit"
+CONTEXT_TOKENS, DECODE_STEPS = 128, 8
+DECODE_TARGETS = {
+    ("bfloat16", 1): {PLAIN: 1.5, VLLM: 1.0},
+    ("bfloat16", 8): {PLAIN: 1.8, VLLM: 1.0},
+    ("float32", 1): {PLAIN: 1.3},
+    ("float32", 8): {PLAIN: 1.6},
+}
+PREFILL_TOKENS, PREFILL_TARGET, WARM_TARGET = 1024, 0.95, 0.1
+SHARERS, SHARED_TOKENS, OWN_TOKENS, SHARED_TARGET = 32, 2048, 4, 8.0
+MEMORY_STEPS, MEMORY_TARGET = 2000, 1.02
+GPU_SEQUENCES, GPU_PROMPT_TOKENS, GPU_NEW_TOKENS = 64, 512, 128
+
+Rounds = dict[str, list[float]]
+"""Each contender's seconds."""
 
 
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+@dataclass
+class Field:
+    """The contenders at one dtype. Each starts when a part first asks for it."""
+
+    model: str
+    device: str
+    dtype: str
+    threads: int
+    rounds: int
+    clock: Clock
+    vllm_program: Path | None
+    llama_cpp_program: Path | None
+    stack: ExitStack
+
+    def __post_init__(self) -> None:
+        cache_tokens = 4096 if self.device == "cpu" else 2 * GPU_SEQUENCES * (GPU_PROMPT_TOKENS + GPU_NEW_TOKENS)
+        settings = {"device": self.device, "dtype": self.dtype, "threads": self.threads}
+        config = EngineConfig(self.model, cache_tokens=cache_tokens + SHARERS * 32 * self.rounds, **settings)
+        self.ours, self.rng = Ours(load_engine(config).core, self.clock), random.Random(0)
+
+    @cached_property
+    def plain(self) -> Transformers:
+        return Transformers(self.model, self.device, self.dtype, self.clock)
+
+    @cached_property
+    def engines(self) -> dict[str, Contender]:
+        engines: dict[str, Contender] = {OURS: self.ours, PLAIN: self.plain}
+        if self.vllm_program:
+            vllm = Vllm(self.vllm_program, Checkpoint.open(self.model).folder, self.dtype, self.threads, self.clock)
+            engines[VLLM] = self.stack.enter_context(closing(vllm))
+            vllm.prefill([[0]])  # It must be up before anything is timed.
+        return engines
+
+    def cold_prompts(self, count: int, tokens: int) -> Prompts:
+        return [self.rng.choices(range(self.ours.core.runner.vocab_size), k=tokens) for _ in range(count)]
+
+    def take_turns(self, turn: Callable[[], dict[str, float]]) -> Rounds:
+        rounds = [turn() for _ in range(self.rounds + 1)][1:]  # The first is a warm-up.
+        return {name: [seconds[name] for seconds in rounds] for name in rounds[0]}
+
+    def decode(self, contenders: dict[str, Contender], prompts: Prompts, steps: int, shared_tokens: int = 0) -> Rounds:
+        for contender in contenders.values():
+            contender.prefill(prompts, shared_tokens)
+        return self.take_turns(lambda: {name: contender.decode(steps) for name, contender in contenders.items()})
 
 
-class Ours:
-    def __init__(self, core: EngineCore) -> None:
-        self.core = core
-
-    def prefill(self, prompts: list[list[int]]) -> None:
-        """Run until every prompt has a first token."""
-        self.core.cancel_all(OWNER)
-        for job_id, prompt in enumerate(prompts):
-            self.core.submit(OWNER, Submit(job_id, pack_ids(prompt), Sampling(max_tokens=10**6)))
-        while self.core.take_progress().loads[OWNER].prefill_tokens:
-            self.core.step()
-
-    def decode(self) -> None:
-        for _ in range(DECODE_STEPS):
-            self.core.step()
-            self.core.take_progress()
+def spread(ratios: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
 
 
-class Plain:
-    """The least that transformers needs: forward calls with its own cache, without `generate`'s overhead."""
-
-    def __init__(self, model: transformers.PreTrainedModel) -> None:
-        self.model = model
-
-    def prefill(self, prompts: list[list[int]]) -> None:
-        self.cache = None
-        self._forward(torch.tensor(prompts, device=self.model.device))
-
-    def decode(self) -> None:
-        for _ in range(DECODE_STEPS):
-            self._forward(self.tokens)
-
-    @torch.inference_mode()
-    def _forward(self, token_ids: torch.Tensor) -> None:
-        output = self.model(token_ids, cache=self.cache, use_cache=True, logits_to_keep=1)
-        self.cache, self.tokens = output.cache, output.logits.argmax(dim=-1)
-        self.tokens.tolist()
+def verdict(is_met: bool, target: str) -> str:
+    return f", target {target}: {'met' if is_met else 'MISSED'}"
 
 
-def report(label: str, tokens: int, rounds: list[tuple[float, float]], target: float) -> bool:
-    ratios = sorted(plain / ours for ours, plain in rounds)
-    ours, plain = (tokens / statistics.median(times) for times in zip(*rounds, strict=True))
-    ratio = statistics.median(ratios)
-    print(
-        f"{label}: {ours:.0f} against {plain:.0f} tokens/s, {ratio:.2f}x "
-        f"(rounds {ratios[0]:.2f} to {ratios[-1]:.2f}), target {target}x: {'met' if ratio >= target else 'MISSED'}"
-    )
-    return ratio >= target
+def compare(title: str, tokens: int, rounds: Rounds, targets: dict[str, float]) -> Iterator[bool]:
+    print(f"{title}: {tokens / statistics.median(rounds[OURS]):.0f} tokens/s")
+    for name in [name for name in rounds | targets if name != OURS]:
+        line, ratio = "not measured, since its program was not found", 0.0
+        if name in rounds:
+            ratios = [theirs / ours for ours, theirs in zip(rounds[OURS], rounds[name], strict=True)]
+            line, ratio = (
+                f"{spread(ratios)} its {tokens / statistics.median(rounds[name]):.0f} tokens/s",
+                statistics.median(ratios),
+            )
+        if name in targets:
+            line += verdict(ratio >= targets[name], f"at least {targets[name]}x")
+            yield ratio >= targets[name]
+        print(f"  against {name}: {line}")
 
 
-@click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
-@click.option("--device", default="cpu", show_default=True)
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), default="float32", show_default=True)
-@click.option("--threads", default=1, show_default=True)
-@click.option("--context", default=128, show_default=True, help="Prompt tokens of each decoding sequence.")
-@click.option("--rounds", default=9, show_default=True)
-def main(model: str, device: str, dtype: str, threads: int, context: int, rounds: int) -> None:
-    cache_tokens = 2 * PREFILL_TOKENS + DECODE_SEQUENCES * (context + (rounds + 4) * DECODE_STEPS)
-    config = EngineConfig(model, device=device, dtype=dtype, threads=threads, cache_tokens=cache_tokens)
-    ours = Ours(load_engine(config).core)
-    plain = Plain(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device))
-    rng = random.Random(0)
+def measure_decode(field: Field) -> Iterator[bool]:
+    contenders = field.engines | {LIMIT: BandwidthLimit(field.plain.model, field.clock)}
+    with tempfile.TemporaryDirectory() as folder:
+        if field.llama_cpp_program:
+            contenders[LLAMA_CPP] = LlamaCpp(field.llama_cpp_program, field.plain.model, Path(folder), field.threads)
+        for count in (1, 8):
+            rounds = field.decode(contenders, field.cold_prompts(count, CONTEXT_TOKENS), DECODE_STEPS)
+            yield from compare(f"decode of {count}", count, rounds, DECODE_TARGETS[field.dtype, count])
 
-    def cold_prompts(count: int, tokens: int) -> list[list[int]]:
-        return [rng.choices(range(ours.core.runner.vocab_size), k=tokens) for _ in range(count)]
 
-    def prefill_round(prompts: list[list[int]]) -> tuple[float, float]:
-        return timed(lambda: ours.prefill(prompts)), timed(lambda: plain.prefill(prompts))
+def measure_prefill(field: Field) -> Iterator[bool]:
+    def turn() -> dict[str, float]:
+        prompts = field.cold_prompts(1, PREFILL_TOKENS)
+        cold = {name: engine.prefill(prompts) for name, engine in field.engines.items()}
+        return cold | {"warm": field.ours.prefill(prompts)}
 
-    print(f"{model}, {device}, {dtype}, threads: {threads}")
-    # The first round of each kind is a warm-up.
-    prefills = [prefill_round(cold_prompts(1, PREFILL_TOKENS)) for _ in range(rounds + 1)][1:]
-    prefill_round(cold_prompts(DECODE_SEQUENCES, context))
-    decodes = [(timed(ours.decode), timed(plain.decode)) for _ in range(rounds + 1)][1:]
-    met = [
-        report(f"cold prefill of {PREFILL_TOKENS} tokens", PREFILL_TOKENS, prefills, PREFILL_TARGET),
-        report(
-            f"decode of {DECODE_SEQUENCES} sequences after {context} tokens",
-            DECODE_SEQUENCES * DECODE_STEPS,
-            decodes,
-            DECODE_TARGET,
-        ),
+    rounds = field.take_turns(turn)
+    shares = [warm / cold for warm, cold in zip(rounds.pop("warm"), rounds[OURS], strict=True)]
+    targets = dict.fromkeys((PLAIN, VLLM), PREFILL_TARGET)
+    yield from compare(f"cold prefill of {PREFILL_TOKENS}", PREFILL_TOKENS, rounds, targets)
+    is_met = statistics.median(shares) <= WARM_TARGET
+    print(f"first token when warm: {spread(shares, 3)} cold{verdict(is_met, f'at most {WARM_TARGET}x')}")
+    yield is_met
+
+
+def measure_shared(field: Field) -> Iterator[bool]:
+    (prefix,) = field.cold_prompts(1, SHARED_TOKENS)
+    prompts = [prefix + own for own in field.cold_prompts(SHARERS, OWN_TOKENS)]
+    rounds = field.decode(field.engines, prompts, steps=1, shared_tokens=SHARED_TOKENS)
+    yield from compare(f"decode of {SHARERS} that share {SHARED_TOKENS}", SHARERS, rounds, {PLAIN: SHARED_TARGET})
+
+
+def measure_memory(field: Field) -> Iterator[bool]:
+    """Requests come and go, so batches vary, and steps of a size not seen before keep coming until the end."""
+    core, rng, resident_bytes = field.ours.core, field.rng, []
+    core.cancel_all(OWNER)
+    for step in range(MEMORY_STEPS):
+        if core.is_idle or rng.random() < 0.15:
+            (prompt,) = field.cold_prompts(1, round(math.exp(rng.uniform(0, math.log(core.scheduler.limits.tokens)))))
+            core.submit(OWNER, Submit(step, pack_ids(prompt), Sampling(max_tokens=rng.randint(1, 40))))
+        core.step()
+        assert not any(outgoing.update.error for outgoing in core.take_progress().outgoing)
+        resident_bytes.append(psutil.Process().memory_info().rss)
+    quarter = MEMORY_STEPS // 4
+    peaks = [max(resident_bytes[start : start + quarter]) for start in range(0, MEMORY_STEPS, quarter)]
+    growth = peaks[-1] / max(peaks[:2])
+    sizes, is_met = ", ".join(f"{peak / 2**20:.0f}" for peak in peaks), growth <= MEMORY_TARGET
+    print(f"peak memory in each {quarter} of {MEMORY_STEPS} steps: {sizes} MiB")
+    print(f"  the last against the first half: {growth:.3f}x{verdict(is_met, f'at most {MEMORY_TARGET}x')}")
+    yield is_met
+
+
+def measure_gpu(field: Field) -> Iterator[bool]:
+    """Fails only if the kernel is not in use. The speed is reported, since nobody has tuned it on a GPU."""
+
+    def turn() -> dict[str, float]:
+        prompts = field.cold_prompts(GPU_SEQUENCES, GPU_PROMPT_TOKENS)
+        return {
+            OURS: field.ours.generate(prompts, GPU_NEW_TOKENS),
+            PLAIN: field.plain.generate(prompts, GPU_NEW_TOKENS),
+        }
+
+    uses_kernel = all(field.ours.core.runner.planner.uses_kernel.values())
+    print(f"attention: {'the Triton kernel' if uses_kernel else 'the portable path, NOT the Triton kernel'}")
+    yield uses_kernel
+    title = f"{GPU_NEW_TOKENS} tokens for {GPU_SEQUENCES} prompts of {GPU_PROMPT_TOKENS}, beside `generate`"
+    yield from compare(title, GPU_SEQUENCES * GPU_NEW_TOKENS, field.take_turns(turn), {})
+
+
+# Memory comes first, while the process holds nothing but our engine.
+CPU_PARTS = {"memory": measure_memory, "decode": measure_decode, "prefill": measure_prefill, "shared": measure_shared}
+PROGRAM = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.argument("parts", nargs=-1, type=click.Choice([*CPU_PARTS, "gpu"]))
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--dtype", "dtypes", multiple=True, type=click.Choice(["bfloat16", "float32"]), help="[default: each]")
+@click.option("--threads", default=1, help="And as many cores.")
+@click.option("--rounds", default=9)
+@click.option("--cpu-time", is_flag=True, help="Count CPU time, for a busy machine. It leaves out llama.cpp.")
+@click.option("--vllm", envvar="VLLM", type=PROGRAM, default=shutil.which("vllm"), help="bin/vllm of a CPU build.")
+@click.option(
+    "--llama-cpp",
+    envvar="LLAMA_CPP",
+    type=PROGRAM,
+    default=shutil.which("llama-batched-bench"),
+    help="llama-batched-bench.",
+)
+def main(
+    parts: tuple[str, ...],
+    model: str,
+    dtypes: tuple[str, ...],
+    threads: int,
+    rounds: int,
+    cpu_time: bool,
+    vllm: Path | None,
+    llama_cpp: Path | None,
+) -> None:
+    runs = [
+        ("cpu", dtype, [measure for name, measure in CPU_PARTS.items() if name in (parts or CPU_PARTS)])
+        for dtype in dtypes or ("bfloat16", "float32")
     ]
+    if "gpu" in parts:
+        if len(parts) > 1 or not torch.cuda.is_available():
+            raise click.UsageError("gpu runs by itself, and needs a GPU")
+        runs = [("cuda", dtype, [measure_gpu]) for dtype in dtypes or ("bfloat16",)]
+    elif hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+    clock, met = time.process_time if cpu_time else time.perf_counter, []
+    for device, dtype, measures in runs:
+        print(f"{model}, {torch.cuda.get_device_name() if device == 'cuda' else device}, {dtype}, threads: {threads}")
+        with ExitStack() as stack:
+            field = Field(model, device, dtype, threads, rounds, clock, vllm, None if cpu_time else llama_cpp, stack)
+            met += [is_met for measure in measures for is_met in measure(field)]
     sys.exit(0 if all(met) else 1)
 
 

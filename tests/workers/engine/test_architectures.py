@@ -15,8 +15,8 @@ from tests.support.models import HYBRIDS, write_checkpoint, write_description, w
 from tests.workers.engine.reference import Reference, Rig
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.engine import portable_attention, states
 from warmroute_workers.engine import device as devices
+from warmroute_workers.engine import portable_attention, states
 from warmroute_workers.engine import runner as runner_module
 from warmroute_workers.engine.decoders import FusedDecoder
 from warmroute_workers.engine.model import SUPPORTED_MODEL_TYPES

@@ -9,6 +9,7 @@ import torch
 
 from warmroute_index.layout import Layout
 from warmroute_proto.errors import one_line
+from warmroute_workers.cache.pool import Block
 from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.engine.kernel_plan import KernelPlan
 from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
@@ -56,7 +57,7 @@ def _largest_difference(view: View, model: Geometry, device: torch.device) -> fl
     order = torch.randperm(len(steps[-1]) * span_blocks, generator=generator)
     pages, place = Pages(geometry, len(order), device, _GATHER_BYTES), geometry.places[0]
     pages.memory.copy_(noise(*pages.memory.shape))
-    tables = [[(page,) for page in own.tolist()] for own in order.split(span_blocks)]
+    tables: list[list[Block]] = [[(page,) for page in own.tolist()] for own in order.split(span_blocks)]
 
     _, kv_heads, dimensions = view.kv_shape
     heads, differences = kv_heads * view.heads_per_kv_head, []
