@@ -184,7 +184,7 @@ class _PromptRun:
 
     def on_worker_draining(self) -> None:
         prompt = self.ticket.prompt
-        if prompt.forward or (prompt.sampling.grammar and self._job and self._job[0].member.forwards):
+        if prompt.forward or self._bar_to_resuming():
             return  # No other vLLM server could carry on from where this one is.
         tokens = prompt.tokens + prompt.sampling.max_tokens
         members = (worker.member for worker in self._dispatcher.placement.workers)
@@ -194,7 +194,12 @@ class _PromptRun:
             self.on_worker_lost()
 
     def on_worker_lost(self) -> None:
+        bar = self._bar_to_resuming()
         self.stop(cancel=False)
+        if bar:
+            problem = f"its worker was lost in mid-stream, and vLLM cannot resume a request with {bar} exactly"
+            self._request.fail(UnavailableError(f"prompts[{self._index}]: {problem}"))
+            return
         self._request.trace.note_failover()
         if self._attempts == MAX_ATTEMPTS:
             self._request.fail(UnavailableError(f"prompts[{self._index}]: {MAX_ATTEMPTS} workers were lost running it"))
@@ -204,6 +209,11 @@ class _PromptRun:
             replace(self.ticket.prompt, score_from=self._score_from), self.ticket.match, delivered_tokens
         )
         self._dispatcher.enqueue([self])
+
+    def _bar_to_resuming(self) -> str | None:
+        if self._job and self._job[0].member.forwards and any(self._delivered.values()):
+            return self.ticket.prompt.bar_to_resuming_on_vllm
+        return None
 
     def _apply(self, update: Update) -> None:
         if isinstance(update.error, UpstreamError):

@@ -80,6 +80,7 @@ class Intake:
                     tenant_name=request.tenant.name,
                     adapter=adapter,
                     priority=request.priority,
+                    is_seeded=options.seed is not None,
                 )
             )
             self._check_fit(field, prompts[-1], members)

@@ -100,6 +100,8 @@ class Prompt:
     """Among prompts that wait at the router, the lowest goes first."""
     forward: Forward | None = None
     """If given, this is what runs, and `token_ids` only place it."""
+    is_seeded: bool = False
+    """Whether the caller chose the seed, and so counts on the very tokens that it gives."""
 
     @property
     def tokens(self) -> int:
@@ -113,6 +115,17 @@ class Prompt:
     @property
     def least_room_tokens(self) -> int:
         return self.tokens + min(self.sampling.max_tokens, 1)
+
+    @property
+    def bar_to_resuming_on_vllm(self) -> str | None:
+        """vLLM carries on from delivered tokens only as from a longer prompt, which these settings would notice."""
+        sampling = self.sampling
+        bars = {
+            "a seed": self.is_seeded and sampling.temperature,
+            "penalties": sampling.presence_penalty or sampling.frequency_penalty,
+            "enforced output": sampling.grammar,
+        }
+        return next((name for name, applies in bars.items() if applies), None)
 
     def missing_on(self, member: Member) -> str | None:
         """What the worker lacks to run this prompt, length aside."""

@@ -143,7 +143,7 @@ async def test_a_request_goes_whole_but_for_its_salt_model_and_credentials(clust
         return web.json_response({"new": [1.5, None]})
 
     scripted.on_request = answer
-    router = await cluster.add_router(api_keys=(ApiKey("the caller's", Tenant("acme", "acme")),))
+    router = await cluster.add_router(api_keys=(ApiKey(Tenant("acme", "acme"), "the caller's"),))
     fields = {"messages": [{"role": "critic", "content": [{"type": "hologram"}]}], "reasoning_effort": "?", "z": None}
     headers = {"x-api-key": "the caller's", "anthropic-beta": "b"}
     for salt in ({"cache_salt": "raw"}, {}):

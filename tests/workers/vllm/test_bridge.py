@@ -82,10 +82,10 @@ async def test_each_rank_is_a_worker_and_a_list_of_prompts_reports_the_sum(clust
 async def test_predictions_are_exact_on_hybrids_that_evict(cluster, tmp_path, layer, engine, bridge):
     model = write_description(tmp_path, layer_types=["full_attention", layer], sliding_window=40, model_type="toy")
     bridge = {name: DraftMode(value) for name, value in bridge.items()}
-    worker = await add_vllm(cluster, "w", model=model, cache_tokens=2048, bridge=bridge, **engine)
+    worker = await add_vllm(cluster, "w", model=model, cache_tokens=4096, bridge=bridge, **engine)
     client = (await cluster.add_router()).client
     rng, seen = random.Random(0), []
-    for _ in range(20):
+    for _ in range(30):
         seen += await counts(client, [prompt(rng.randrange(8), rng.choice([100, 300, 430, 700]))])
     assert worker.member.layout.draft_mode == worker.server.core.cache.layout.draft_mode
     assert [cached for cached, *_ in seen] == [predicted for _, predicted, _ in seen]
@@ -179,7 +179,7 @@ async def test_a_stream_that_goes_wrong_ends_its_job(cluster, scripted, data, co
     scripted.on_request = answer
     with pytest.raises(RequestError, match=message) as caught:
         await cluster.routers[0].client.generate([[5]])
-    assert caught.value.code.name == code
+    assert caught.value.code().name == code
     await cluster.until_idle()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from warmroute_index.hashing import packed_encoding
-from warmroute_proto.errors import EngineError, UnavailableError
+from warmroute_proto.errors import EngineError
 from warmroute_proto.jobs import Count, Delta, Sample, Score, Submit, Update
 from warmroute_proto.token_ids import count_ids, unpack_ids
 from warmroute_workers.cache.sequence import Sequence
@@ -54,7 +54,6 @@ class Call:
 
 class Completion:
     def __init__(self, submit: Submit, model: str, context_tokens: int, detokenizer: Detokenizer) -> None:
-        """Raises UnavailableError."""
         self._submit = submit
         self._prompt_tokens = count_ids(submit.prompt)
         self._room_tokens = context_tokens - self._prompt_tokens
@@ -70,8 +69,6 @@ class Completion:
 
         if submit.samples == tuple(map(Sample, range(len(submit.samples)))):
             groups = [submit.samples]
-        elif submit.sampling.grammar and any(sample.delivered for sample in submit.samples):
-            raise UnavailableError("its worker was lost, and vLLM cannot resume enforced output")
         else:  # Each carries on from tokens of its own.
             groups = [(sample,) for sample in submit.samples]
         self.calls = [Call(group, self._body(model, group, not at), not at) for at, group in enumerate(groups)]
