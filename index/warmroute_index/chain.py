@@ -5,62 +5,68 @@ thus breaks off its descendants until it returns. Changes are reported parents f
 children first as they stop being so.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-
-@dataclass(slots=True)
-class _Held:
-    parent: bytes | None
-    entries: int = 1
+from collections.abc import Callable, Collection
 
 
 class Chain:
+    """Every block of a worker passes through here twice, so the usual unit, with one entry and child, has no object."""
+
     def __init__(self, on_change: Callable[[bytes, bool], None]) -> None:
         """`on_change` gets a unit, and whether it is unbroken now."""
-        self.unbroken: set[bytes] = set()
         self._on_change = on_change
-        self._held: dict[bytes, _Held] = {}
-        self._children: dict[bytes | None, set[bytes]] = {}
+        self._parents: dict[bytes, bytes | None] = {}  # Of the held units.
+        self._broken: set[bytes] = set()
+        self._spare_entries: dict[bytes, int] = {}
+        self._children: dict[bytes, bytes | set[bytes]] = {}
+
+    def is_unbroken(self, digest: bytes) -> bool:
+        return digest in self._parents and digest not in self._broken
 
     def add(self, digests: tuple[bytes, ...], parent: bytes | None) -> None:
+        parents, children = self._parents, self._children
         for digest in digests:
-            self._add_unit(digest, parent)
+            if digest in parents:
+                self._spare_entries[digest] = self._spare_entries.get(digest, 0) + 1
+            else:
+                parents[digest] = parent
+                if parent is not None and (others := children.setdefault(parent, digest)) is not digest:
+                    if isinstance(others, set):
+                        others.add(digest)
+                    else:
+                        children[parent] = {others, digest}
+                if parent is not None and (parent not in parents or parent in self._broken):
+                    self._broken.add(digest)
+                else:
+                    self._on_change(digest, True)
+                    if digest in children:
+                        for unit in self._descendants(digest):
+                            self._broken.remove(unit)
+                            self._on_change(unit, True)
             parent = digest
 
     def remove(self, digests: tuple[bytes, ...]) -> None:
-        for digest in reversed(digests):
-            self._remove_unit(digest)
+        children = self._children
+        for digest in digests[::-1]:
+            if digest in self._spare_entries:
+                if left := self._spare_entries.pop(digest) - 1:
+                    self._spare_entries[digest] = left
+                continue
+            if digest in self._broken:
+                self._broken.remove(digest)
+            else:
+                if digest in children:
+                    for unit in reversed(self._descendants(digest)):
+                        self._broken.add(unit)
+                        self._on_change(unit, False)
+                self._on_change(digest, False)
+            if (parent := self._parents.pop(digest)) is not None and isinstance(siblings := children.pop(parent), set):
+                siblings.remove(digest)
+                children[parent] = siblings if len(siblings) > 1 else siblings.pop()
 
-    def _add_unit(self, digest: bytes, parent: bytes | None) -> None:
-        if held := self._held.get(digest):
-            held.entries += 1
-            return
-        self._held[digest] = _Held(parent)
-        self._children.setdefault(parent, set()).add(digest)
-        if parent is None or parent in self.unbroken:
-            for unit in self._subtree(digest):
-                self.unbroken.add(unit)
-                self._on_change(unit, True)
-
-    def _remove_unit(self, digest: bytes) -> None:
-        held = self._held[digest]
-        held.entries -= 1
-        if held.entries:
-            return
-        if digest in self.unbroken:
-            for unit in reversed(self._subtree(digest)):
-                self.unbroken.remove(unit)
-                self._on_change(unit, False)
-        del self._held[digest]
-        siblings = self._children[held.parent]
-        siblings.remove(digest)
-        if not siblings:
-            del self._children[held.parent]
-
-    def _subtree(self, digest: bytes) -> list[bytes]:
-        """`digest` and the held units that descend from it without a hole, parents first."""
+    def _descendants(self, digest: bytes) -> list[bytes]:
+        """The held units that descend from `digest` without a hole, parents first."""
         units = [digest]
         for unit in units:
-            units.extend(self._children.get(unit, ()))
-        return units
+            below: bytes | Collection[bytes] = self._children.get(unit, ())
+            units += (below,) if isinstance(below, bytes) else below
+        return units[1:]

@@ -1,13 +1,14 @@
 """The changes to a worker's cache, as its publisher takes them.
 
 An *entry* is a whole block, the start of one (a partial entry) or a recurrent state. Every physical copy of an
-entry has its own store and its own removal.
+entry has its own store and its own removal. A cache keeps up to millions of these, so the
+garbage collector is spared them.
 """
 
-from typing import NamedTuple
+import msgspec
 
 
-class BlockStored(NamedTuple):
+class BlockStored(msgspec.Struct, frozen=True, gc=False):
     digests: tuple[bytes, ...]
     """The hashes of the units from the start of the entry's block to its end. A state needs only the last."""
     parent: bytes | None
@@ -17,7 +18,7 @@ class BlockStored(NamedTuple):
     """The length of the prefix that the entry completes."""
 
 
-class BlockRemoved(NamedTuple):
+class BlockRemoved(msgspec.Struct, frozen=True, gc=False):
     digest: bytes
     """The entry's last hash."""
     group: int

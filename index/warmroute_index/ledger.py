@@ -39,28 +39,27 @@ class Batch:
     kind: EntryKind = EntryKind.CHAIN
 
 
-@dataclass(slots=True)
-class _Entry:
-    first_store: BlockStored
-    copies: int = 1
-
-
 class _Difference:
     """Between the items that the index should have and those that were sent. All three are ordered sets."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, cuts_keys: bool) -> None:
+        """With `cuts_keys`, what is noted are hashes, and the items are their keys."""
+        self._cuts_keys = cuts_keys
         self.wanted: dict[bytes, None] = {}
         self.stores: OrderedDict[bytes, None] = OrderedDict()
         self.removals: OrderedDict[bytes, None] = OrderedDict()
 
     def note(self, item: bytes, is_wanted: bool) -> None:
+        if self._cuts_keys:
+            item = item[:KEY_BYTES]
         if is_wanted == (item in self.wanted):  # Two hashes share a key.
             return
         if is_wanted:
             self.wanted[item] = None
+            unsent, cancelled = self.stores, self.removals
         else:
             del self.wanted[item]
-        unsent, cancelled = (self.stores, self.removals) if is_wanted else (self.removals, self.stores)
+            unsent, cancelled = self.removals, self.stores
         if item in cancelled:
             del cancelled[item]
         else:
@@ -70,11 +69,12 @@ class _Difference:
 class Ledger:
     def __init__(self, layout: Layout) -> None:
         self._published_group = layout.chain_group
-        self._entries: list[dict[bytes, _Entry]] = [{} for _ in layout.groups]
-        self._differences = {kind: _Difference() for kind in EntryKind}
+        self._entries: list[dict[bytes, BlockStored]] = [{} for _ in layout.groups]
+        self._spare_copies: list[dict[bytes, int]] = [{} for _ in layout.groups]
+        self._differences = {kind: _Difference(cuts_keys=kind is EntryKind.CHAIN) for kind in EntryKind}
         self._note_unit, note_marker, note_point = (difference.note for difference in self._differences.values())
         self._chains = {
-            number: Chain(partial(self._note_chain, number))
+            number: Chain(self._note_unit if layout.is_plain else partial(self._note_chain, number))
             for number, group in enumerate(layout.groups)
             if group.kind is GroupKind.FULL
         }
@@ -83,18 +83,25 @@ class Ledger:
         )
 
     def record(self, event: CacheEvent) -> None:
-        entries = self._entries[event.group]
+        group = event.group
+        entries, spare_copies, chain = self._entries[group], self._spare_copies[group], self._chains.get(group)
         if isinstance(event, BlockStored):
-            if entry := entries.get(event.digests[-1]):
-                entry.copies += 1
-            else:
-                entries[event.digests[-1]] = _Entry(event)
-                self._note_entry(event, is_held=True)
-        elif entry := entries.get(event.digest):
-            entry.copies -= 1
-            if not entry.copies:
-                del entries[event.digest]
-                self._note_entry(entry.first_store, is_held=False)
+            if (digest := event.digests[-1]) in entries:
+                spare_copies[digest] = spare_copies.get(digest, 0) + 1
+                return
+            entries[digest] = event
+            if chain:
+                chain.add(event.digests, event.parent)
+            if self._points:
+                self._points.note_entry(event, True)
+        elif event.digest in spare_copies:
+            if left := spare_copies.pop(event.digest) - 1:
+                spare_copies[event.digest] = left
+        elif entry := entries.pop(event.digest, None):
+            if chain:
+                chain.remove(entry.digests)
+            if self._points:
+                self._points.note_entry(entry, False)
 
     def next_batch(self, max_items: int) -> Batch | None:
         """Take the next batch, which from now on counts as sent."""
@@ -103,7 +110,11 @@ class Ledger:
         queues = [(False, k, d.removals) for k, d in reversed(kinds)] + [(True, k, d.stores) for k, d in kinds]
         for is_store, kind, unsent in queues:
             if unsent:
-                items = tuple(unsent.popitem(last=False)[0] for _ in range(min(max_items, len(unsent))))
+                if len(unsent) <= max_items:
+                    items = tuple(unsent)
+                    unsent.clear()
+                else:
+                    items = tuple([unsent.popitem(last=False)[0] for _ in range(max_items)])
                 return Batch(is_store, items, kind)
         return None
 
@@ -128,14 +139,8 @@ class Ledger:
             difference.stores = OrderedDict(difference.wanted)
             difference.removals.clear()
 
-    def _note_entry(self, entry: BlockStored, *, is_held: bool) -> None:
-        if chain := self._chains.get(entry.group):
-            chain.add(entry.digests, entry.parent) if is_held else chain.remove(entry.digests)
-        if self._points:
-            self._points.note_entry(entry, is_held)
-
     def _note_chain(self, group: int, digest: bytes, is_unbroken: bool) -> None:
         if group == self._published_group:
-            self._note_unit(digest[:KEY_BYTES], is_unbroken)
+            self._note_unit(digest, is_unbroken)
         if self._points:
             self._points.note_chain(digest)

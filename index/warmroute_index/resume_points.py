@@ -122,7 +122,7 @@ class ResumePoints:
 
         least_tokens = max(1, end_tokens - self._overhang_tokens)
         unbroken_tokens = least_tokens - least_tokens % layout.scheduler_block_tokens
-        if unbroken_tokens and any(digest_at(unbroken_tokens) not in c.unbroken for c in self._chains.values()):
+        if unbroken_tokens and not all(c.is_unbroken(digest_at(unbroken_tokens)) for c in self._chains.values()):
             return None
 
         def hit(prompt_tokens: int, shared_tokens: int) -> int:

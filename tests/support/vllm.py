@@ -105,6 +105,7 @@ class ScriptedServer:
 
     def __init__(self, metrics='vllm:cache_config_info{block_size="16",num_gpu_blocks="4096"} 1.0', *, replays=True):
         self.metrics, self.replays = metrics, replays
+        self.is_healthy = True
         self.buffer = []
         self.next_number = 0
         self.requests = []
@@ -172,7 +173,7 @@ class ScriptedServer:
         if request.path in pages:
             return web.json_response(pages[request.path])
         if request.path in ("/health", "/metrics"):
-            return web.Response(text=self.metrics)
+            return web.Response(text=self.metrics, status=200 if self.is_healthy else 503)
         fields = await request.json() if request.method == "POST" else {}
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
@@ -188,6 +189,12 @@ def completion_stream(token_ids, cached_tokens):
 
 def event_stream(*data):
     return web.Response(text="".join(f"data: {item}\n\n" for item in data), content_type="text/event-stream")
+
+
+async def open_event_stream(request, first):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    await response.write(f"data: {json.dumps(first)}\n\n".encode())
 
 
 def stored(names, token_ids, parent=None, block_size=16, **fields):

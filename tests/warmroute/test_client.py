@@ -26,8 +26,10 @@ def test_the_exports_are_these():
         "from warmroute_router.server import *; "
         "Router(RouterConfig('', (), '', ''), Checkpoint.open(model), None, None)",
         "from warmroute_workers.worker import *; load_engine(EngineConfig(model, simulated=True))",
+        "from warmroute.local.bridges import *; from warmroute_workers.vllm.bridge import Checkpoint;"
+        "Checkpoint.describe(model, None, None).load_tokenizer()",
     ],
-    ids=["client", "serve", "router", "simulated worker"],
+    ids=["client", "serve", "router", "simulated worker", "bridge"],
 )
 def test_only_the_torch_engine_and_the_pool_load_heavy_libraries(statement, toy_model):
     program = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 
@@ -23,22 +24,24 @@ MESSAGES = Api("messages", "/v1/messages", chat_of_message)
 COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None)
 APIS = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COUNT_TOKENS)}
 
+_Tokens = Annotated[int, msgspec.Meta(ge=0, lt=2**30)]
+
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: _Tokens | None = None
 
 
 class ServerUsage(msgspec.Struct):
     """The three APIs' fields, of which a reply has one set."""
 
-    prompt_tokens: int | None = None
+    prompt_tokens: _Tokens | None = None
     prompt_tokens_details: _Details | None = None
-    input_tokens: int = 0
+    input_tokens: _Tokens = 0
     input_tokens_details: _Details | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    completion_tokens: int | None = None
-    output_tokens: int | None = None
+    cache_read_input_tokens: _Tokens | None = None
+    cache_creation_input_tokens: _Tokens | None = None
+    completion_tokens: _Tokens | None = None
+    output_tokens: _Tokens | None = None
 
     @property
     def all_prompt_tokens(self) -> int:
@@ -63,7 +66,7 @@ def find_usage(data: bytes, *, is_event: bool) -> ServerUsage | None:
     if b'"usage"' not in data:
         return None
     try:
-        carrier = msgspec.json.decode(data, type=_Carrier)
+        carrier = msgspec.json.decode(data.decode(), type=_Carrier)  # Which also checks the text of skipped fields.
     except (ValueError, RecursionError):
         return None
     return None if is_event and carrier.choices else (carrier.response or carrier).usage
@@ -75,5 +78,6 @@ def with_usage_field(data: bytes, name: str, value: object) -> bytes:
     if bytes(fields.get("response", b"null")) != b"null":
         fields["response"] = msgspec.Raw(with_usage_field(bytes(fields["response"]), name, value))
     else:
-        fields["usage"] = msgspec.Raw(msgspec.json.encode({**msgspec.json.decode(fields["usage"]), name: value}))
+        usage = msgspec.json.decode(fields["usage"], type=dict[str, msgspec.Raw])
+        fields["usage"] = msgspec.Raw(msgspec.json.encode({**usage, name: value}))
     return msgspec.json.encode(fields)

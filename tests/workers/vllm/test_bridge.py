@@ -169,6 +169,7 @@ async def test_an_upstream_error_keeps_its_status_and_message(cluster, scripted,
     [
         ('{"error": {"message": "no such id", "code": 400}}', "INVALID_ARGUMENT", "no such id"),
         ("[DONE]", "UNAVAILABLE", "ended early"),
+        ('{"usage": {"prompt_tokens_details": {"cached_tokens": -1}}}', "INTERNAL", "cannot use vLLM's reply"),
         ("nonsense", "INTERNAL", "cannot use vLLM's reply"),
     ],
 )

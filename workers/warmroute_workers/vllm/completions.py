@@ -5,7 +5,7 @@ from any worker, and any cut can be resumed.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -31,7 +31,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**30)] | None = None
 
 
 class _Usage(msgspec.Struct):

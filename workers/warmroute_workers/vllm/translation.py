@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.token_ids import pack_ids
@@ -61,7 +63,11 @@ class Translator:
         usable: list[tuple[Stored | Removed, bytes]] = []
         for event in events:
             if isinstance(event, Removed) and event.is_in_main_cache:
-                usable.append((event, b""))
+                # vLLM sends an event for each evicted block. A run of them is taken as one.
+                if usable and isinstance(run := usable[-1][0], Removed) and run.group_idx == event.group_idx:
+                    run.block_hashes += event.block_hashes
+                else:
+                    usable.append((Removed([*event.block_hashes], event.group_idx), b""))
             elif isinstance(event, Stored) and event.is_in_main_cache:
                 try:
                     token_ids = _pack_tokens(event)
@@ -121,8 +127,8 @@ class Translator:
             number = self._numbers[index]
             for entry in entries.values():
                 if entry.claim:
-                    entry.claim = entry.claim._replace(group=number)
-                    entry.ancestors = tuple(block._replace(group=number) for block in entry.ancestors)
+                    entry.claim = replace(entry.claim, group=number)
+                    entry.ancestors = tuple(replace(block, group=number) for block in entry.ancestors)
                     self._announce([*entry.ancestors, *[entry.claim] * entry.copies])
 
     def _announce(self, claims: list[BlockStored]) -> None:
@@ -137,22 +143,26 @@ class Translator:
             self._remove([name for name, entry in reversed(entries.items()) for _ in range(entry.copies)], entries)
 
     def _remove(self, names: list[VllmHash], entries: dict[VllmHash, Entry]) -> None:
+        claims: list[BlockStored] = []
         for name in names:
             if (entry := entries.get(name)) is None:
                 continue
             entry.copies -= 1
             if entry.claim:
-                self._withdraw(entry.claim)
+                claims.append(entry.claim)
             if not entry.copies:
                 del entries[name]
-                for block in reversed(entry.ancestors):
-                    self._withdraw(block)
+                claims += entry.ancestors[::-1]
+        self._withdraw(claims)
 
-    def _withdraw(self, claim: BlockStored) -> None:
-        digest = claim.digests[-1]
-        self._changes.append(BlockRemoved(digest, claim.group))
-        if self.layout.chain_group in (claim.group, None) and (copies := self._claimed.pop(digest)) > 1:
-            self._claimed[digest] = copies - 1
+    def _withdraw(self, claims: list[BlockStored]) -> None:
+        """All of one group."""
+        removals, claimed = [BlockRemoved(claim.digests[-1], claim.group) for claim in claims], self._claimed
+        self._changes += removals
+        if claims and self.layout.chain_group in (claims[0].group, None):
+            for removal in removals:
+                if (copies := claimed.pop(removal.digest)) > 1:
+                    claimed[removal.digest] = copies - 1
 
     def _store(self, event: Stored, token_ids: bytes, entries: dict[VllmHash, Entry]) -> None:
         claims: list[BlockStored] = []
