@@ -1,66 +1,28 @@
 """`warmroute serve` in front of two real vLLM servers. `make test-vllm` runs this; CI does not."""
 
 import json
-import os
-import shutil
-import socket
-import urllib.request
-from contextlib import ExitStack
 
 import anthropic
 import openai
 import pytest
 
-from tests.support.commands import FREE_PORTS, Command, run
+from tests.real_vllm.servers import BYTE_HASHES, Server, serve_in_front
+from tests.support.commands import run
 from tests.support.models import SMOL
-from tests.support.waiting import block_until
 
 pytestmark = pytest.mark.timeout(1500)
 
-KEY = "key-of-the-servers"
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
-SHARING_A_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-FLAGS = (
-    *("--host", "127.0.0.1", "--block-size", 32, "--max-model-len", 2048, "--kv-cache-memory-bytes", 2**29),
-    *("--enforce-eager", "--dtype", "float32", "--enable-prompt-tokens-details"),
-    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
-)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
-
-
-def is_up(server, url):
-    assert server.process.poll() is None, server.stdout[-3000:] + server.stderr[-3000:]
-    try:
-        return urllib.request.urlopen(f"{url}/health", timeout=5).status == 200
-    except OSError:
-        return False
+FLAGS = ("--block-size", 32, "--dtype", "float32", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
 
 @pytest.fixture(scope="module")
 def router(tmp_path_factory):
-    program = shutil.which(os.environ.get("VLLM") or "vllm")
-    assert program, "name vLLM's program: make test-vllm VLLM=/path/to/bin/vllm"
     # To a plain address vLLM connects, and an ipc one it binds. The servers also differ in how they hash.
-    kinds = [
-        (f"tcp://127.0.0.1:{free_port()}", {"PYTHONHASHSEED": "1"}),
-        (f"ipc://{tmp_path_factory.mktemp('ipc')}/events", {"VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0"}),
+    servers = [
+        Server(FLAGS, {"PYTHONHASHSEED": "1"}),
+        Server(FLAGS, BYTE_HASHES, events=f"ipc://{tmp_path_factory.mktemp('ipc')}/events"),
     ]
-    with ExitStack() as stack:
-        servers = {}
-        for endpoint, hashing in kinds:
-            port, replay = free_port(), f"tcp://127.0.0.1:{free_port()}"
-            events = json.dumps({"enable_kv_cache_events": True, "endpoint": endpoint, "replay_endpoint": replay})
-            env = {**QUIET, **SHARING_A_CPU, **hashing, "VLLM_API_KEY": KEY, "PYTHONPATH": ""}
-            arguments = ("serve", SMOL, "--port", port, "--kv-events-config", events, *FLAGS)
-            servers[f"http://127.0.0.1:{port}"] = stack.enter_context(Command(*arguments, program=(program,), env=env))
-        block_until(lambda: all(is_up(server, url) for url, server in servers.items()), seconds=1200)
-        flags = [part for url in servers for part in ("--vllm", url)]
-        serve = stack.enter_context(Command("serve", SMOL, *flags, *FREE_PORTS, env={"WARMROUTE_VLLM_API_KEY": KEY}))
-        serve.url = serve.wait_for(r"OpenAI +(\S+)/v1\n")[1]
+    with serve_in_front(SMOL, servers) as serve:
         yield serve
 
 

@@ -1,0 +1,57 @@
+"""Real vLLM servers on loopback, with `warmroute serve` in front of them."""
+
+import json
+import os
+import shutil
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from tests.support.commands import FREE_PORTS, Command
+from tests.support.redis_process import free_port
+from tests.support.waiting import block_until
+
+BYTE_HASHES = {"VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0"}
+
+_KEY = "key-of-the-servers"
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
+_SHARING_A_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+_FLAGS = (
+    *("--host", "127.0.0.1", "--max-model-len", 2048, "--kv-cache-memory-bytes", 2**29),
+    *("--enforce-eager", "--enable-prompt-tokens-details"),
+)
+
+
+@dataclass(frozen=True)
+class Server:
+    flags: tuple
+    env: dict = field(default_factory=dict)
+    events: str = field(default_factory=lambda: f"tcp://127.0.0.1:{free_port()}")
+
+
+@contextmanager
+def serve_in_front(model, servers):
+    """Yields the command, with its `url`."""
+    program = shutil.which(os.environ.get("VLLM") or "vllm")
+    assert program, "name vLLM's program: make test-vllm VLLM=/path/to/bin/vllm"
+    with ExitStack() as stack:
+        running = {}
+        for server in servers:
+            port, replay = free_port(), f"tcp://127.0.0.1:{free_port()}"
+            events = json.dumps({"enable_kv_cache_events": True, "endpoint": server.events, "replay_endpoint": replay})
+            env = {**_QUIET, **_SHARING_A_CPU, **server.env, "VLLM_API_KEY": _KEY, "PYTHONPATH": ""}
+            arguments = ("serve", model, "--port", port, "--kv-events-config", events, *_FLAGS, *server.flags)
+            running[f"http://127.0.0.1:{port}"] = stack.enter_context(Command(*arguments, program=(program,), env=env))
+        block_until(lambda: all(_is_up(command, url) for url, command in running.items()), seconds=1200)
+        flags = [part for url in running for part in ("--vllm", url)]
+        serve = stack.enter_context(Command("serve", model, *flags, *FREE_PORTS, env={"WARMROUTE_VLLM_API_KEY": _KEY}))
+        serve.url = serve.wait_for(r"OpenAI +(\S+)/v1\n")[1]
+        yield serve
+
+
+def _is_up(command, url):
+    assert command.process.poll() is None, command.stdout[-9000:] + command.stderr[-3000:]
+    try:
+        return urllib.request.urlopen(f"{url}/health", timeout=5).status == 200
+    except OSError:
+        return False
