@@ -10,15 +10,20 @@ Rules:
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 from warmroute_index.chain import Chain
-from warmroute_index.events import BlockStored, CacheEvent
+from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.resume_points import ResumePoints
+
+_KIND_AND_GROUP = attrgetter("__class__", "group")
 
 
 class EntryKind(Enum):
@@ -42,28 +47,28 @@ class Batch:
 class _Difference:
     """Between the items that the index should have and those that were sent. All three are ordered sets."""
 
-    def __init__(self, *, cuts_keys: bool) -> None:
-        """With `cuts_keys`, what is noted are hashes, and the items are their keys."""
-        self._cuts_keys = cuts_keys
+    def __init__(self) -> None:
         self.wanted: dict[bytes, None] = {}
         self.stores: OrderedDict[bytes, None] = OrderedDict()
         self.removals: OrderedDict[bytes, None] = OrderedDict()
 
     def note(self, item: bytes, is_wanted: bool) -> None:
-        if self._cuts_keys:
-            item = item[:KEY_BYTES]
-        if is_wanted == (item in self.wanted):  # Two hashes share a key.
-            return
-        if is_wanted:
-            self.wanted[item] = None
-            unsent, cancelled = self.stores, self.removals
-        else:
-            del self.wanted[item]
-            unsent, cancelled = self.removals, self.stores
-        if item in cancelled:
-            del cancelled[item]
-        else:
-            unsent[item] = None
+        self.note_all([item], is_wanted)
+
+    def note_all(self, items: list[bytes], is_wanted: bool) -> None:
+        wanted = self.wanted
+        unsent, cancelled = (self.stores, self.removals) if is_wanted else (self.removals, self.stores)
+        for item in items:
+            if is_wanted is (item in wanted):  # Two hashes share a key.
+                continue
+            if is_wanted:
+                wanted[item] = None
+            else:
+                del wanted[item]
+            if item in cancelled:
+                del cancelled[item]
+            else:
+                unsent[item] = None
 
 
 class Ledger:
@@ -71,37 +76,24 @@ class Ledger:
         self._published_group = layout.chain_group
         self._entries: list[dict[bytes, BlockStored]] = [{} for _ in layout.groups]
         self._spare_copies: list[dict[bytes, int]] = [{} for _ in layout.groups]
-        self._differences = {kind: _Difference(cuts_keys=kind is EntryKind.CHAIN) for kind in EntryKind}
-        self._note_unit, note_marker, note_point = (difference.note for difference in self._differences.values())
-        self._chains = {
-            number: Chain(self._note_unit if layout.is_plain else partial(self._note_chain, number))
-            for number, group in enumerate(layout.groups)
-            if group.kind is GroupKind.FULL
-        }
+        self._differences = {kind: _Difference() for kind in EntryKind}
+        self._units, markers, points = self._differences.values()
+        self._chains = {number: Chain() for number, group in enumerate(layout.groups) if group.kind is GroupKind.FULL}
         self._points = (
-            None if layout.is_plain else ResumePoints(layout, self._entries, self._chains, note_point, note_marker)
+            None if layout.is_plain else ResumePoints(layout, self._entries, self._chains, points.note, markers.note)
         )
 
-    def record(self, event: CacheEvent) -> None:
-        group = event.group
-        entries, spare_copies, chain = self._entries[group], self._spare_copies[group], self._chains.get(group)
-        if isinstance(event, BlockStored):
-            if (digest := event.digests[-1]) in entries:
-                spare_copies[digest] = spare_copies.get(digest, 0) + 1
-                return
-            entries[digest] = event
-            if chain:
-                chain.add(event.digests, event.parent)
+    def record(self, *events: CacheEvent) -> None:
+        """Many at once take less time than one by one."""
+        alike: Iterable[Any]
+        for (kind, group), alike in groupby(events, _KIND_AND_GROUP):
+            is_held = kind is BlockStored
+            entries = self._count_stores(group, alike) if is_held else self._count_removals(group, alike)
+            if entries and group in self._chains:
+                self._update_chain(group, entries, is_held)
             if self._points:
-                self._points.note_entry(event, True)
-        elif event.digest in spare_copies:
-            if left := spare_copies.pop(event.digest) - 1:
-                spare_copies[event.digest] = left
-        elif entry := entries.pop(event.digest, None):
-            if chain:
-                chain.remove(entry.digests)
-            if self._points:
-                self._points.note_entry(entry, False)
+                for entry in entries:
+                    self._points.note_entry(entry, is_held)
 
     def next_batch(self, max_items: int) -> Batch | None:
         """Take the next batch, which from now on counts as sent."""
@@ -139,8 +131,47 @@ class Ledger:
             difference.stores = OrderedDict(difference.wanted)
             difference.removals.clear()
 
-    def _note_chain(self, group: int, digest: bytes, is_unbroken: bool) -> None:
+    def _count_stores(self, group: int, stores: Iterable[BlockStored]) -> list[BlockStored]:
+        """Returns the entries that had no copy."""
+        entries, spare_copies, new = self._entries[group], self._spare_copies[group], []
+        for store in stores:
+            if (digest := store.digests[-1]) in entries:
+                spare_copies[digest] = spare_copies.get(digest, 0) + 1
+            else:
+                entries[digest] = store
+                new.append(store)
+        return new
+
+    def _count_removals(self, group: int, removals: Iterable[BlockRemoved]) -> list[BlockStored]:
+        """Returns the entries that have no copy left."""
+        entries, spare_copies, gone = self._entries[group], self._spare_copies[group], []
+        for removal in removals:
+            if spare_copies and removal.digest in spare_copies:
+                if left := spare_copies.pop(removal.digest) - 1:
+                    spare_copies[removal.digest] = left
+            elif entry := entries.pop(removal.digest, None):
+                gone.append(entry)
+        return gone
+
+    def _update_chain(self, group: int, entries: list[BlockStored], is_held: bool) -> None:
+        chain = self._chains[group]
+        if is_held:
+            changed = [unit for run, parent in _runs(entries) for unit in chain.add(run, parent)]
+        else:  # Caches evict a tail before its head.
+            changed = [unit for run, _ in reversed(_runs(entries[::-1])) for unit in chain.remove(run)]
         if group == self._published_group:
-            self._note_unit(digest, is_unbroken)
+            self._units.note_all([digest[:KEY_BYTES] for digest in changed], is_held)
         if self._points:
-            self._points.note_chain(digest)
+            for digest in changed:
+                self._points.note_chain(digest)
+
+
+def _runs(entries: list[BlockStored]) -> list[tuple[list[bytes], bytes | None]]:
+    """The units of each stretch of entries that follow on from one another, and the parent of the first."""
+    run: list[bytes] = []
+    runs = []
+    for entry in entries:
+        if not run or entry.parent != run[-1]:
+            runs.append((run := [], entry.parent))
+        run += entry.digests
+    return runs

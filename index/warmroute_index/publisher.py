@@ -153,9 +153,8 @@ class Publisher:
     def _take_in_queued(self) -> None:
         if self._needs_new_ledger:
             self._ledger, self._needs_new_ledger, self._needs_new_id = Ledger(self._member.layout), False, True
-        for event in self._queued:
-            self._ledger.record(event)
-            self.removed_blocks += isinstance(event, BlockRemoved)
+        self._ledger.record(*self._queued)
+        self.removed_blocks += [*map(type, self._queued)].count(BlockRemoved)
         self._queued.clear()
         self._ledger.settle()
 

@@ -62,3 +62,24 @@ def test_the_index_always_holds_unbroken_chains_and_ends_equal_to_the_cache(seed
     for rest in drain(ledger):
         index ^= {PATHS[block] for block in rest.items}
     assert index == reachable(copies)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whole_runs_of_blocks_leave_unbroken_chains_that_equal_the_cache(seed):
+    rng, ledger, copies, index = random.Random(seed), Ledger(Layout.full_attention(16)), Counter(), set()
+    for _ in range(200):
+        events = []
+        for _ in range(rng.randint(1, 3)):
+            path = rng.choice([*PATHS.values()])
+            run = list(prefixes(path))[rng.choice([0, rng.randrange(len(path))]) :]
+            if rng.random() < 0.3:
+                events += map(stored, run)
+                copies += Counter(run)
+            else:
+                events += map(removed, reversed(run))
+                copies -= Counter(run)
+        ledger.record(*events)
+        while taken := ledger.next_batch(1):
+            index ^= {PATHS[block] for block in taken.items}
+            assert all(prefix in index for path in index for prefix in prefixes(path))
+        assert index == reachable(copies)

@@ -5,10 +5,12 @@ servers ran SmolLM2, a Gemma 3 with a window of 96, a Qwen3-Next with partial hi
 """
 
 import base64
+import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.support.cluster import prompt
@@ -92,6 +94,22 @@ class Playback:
         return predicted, recorded
 
 
+def reworded(payloads):
+    """As another deployment might tell it: in one batch, with other hashes as bytes, other groups, and new things."""
+
+    def rename(name):
+        return name and hashlib.sha256(str(name).encode()).digest()
+
+    events = [event for payload in payloads for event in msgspec.msgpack.decode(payload)[1]]
+    for event in events:
+        event["new_field"] = {"a": [1]}
+        if "block_hashes" in event:
+            event["block_hashes"] = [*map(rename, event["block_hashes"])]
+            event["parent_block_hash"] = rename(event.get("parent_block_hash"))
+            event["group_idx"] = 9 - event["group_idx"]
+    return [[{"type": "BlockPinned"}, *events]]
+
+
 @pytest.fixture(params=RECORDINGS, ids=lambda path: path.stem)
 async def playback(request, cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(intake, "cache_key", lambda _tenant, salt: salt)  # The recordings have raw salts.
@@ -101,10 +119,13 @@ async def playback(request, cluster, tmp_path, monkeypatch):
     return playback
 
 
-@pytest.mark.parametrize("copies", [lambda _: 1, lambda number: (0, 2, 0, 0, 3, 1)[number % 6]], ids=["whole", "lossy"])
-async def test_every_recorded_hit_is_predicted(playback, copies):
+@pytest.mark.parametrize("way", ["whole", "lossy", "reworded"])
+async def test_every_recorded_hit_is_predicted(playback, way):
+    for turn in playback.turns if way == "reworded" else ():
+        turn.payloads = reworded(turn.payloads)
+    copies = (0, 2, 0, 0, 3, 1) if way == "lossy" else (1,)
     await playback.connect()
-    predicted, recorded = await playback.play(playback.turns, copies)
+    predicted, recorded = await playback.play(playback.turns, lambda number: copies[number % len(copies)])
     assert predicted == recorded
     assert len(recorded) >= 20
     assert playback.router.workers["w"].vllm.malformed_events == 0
