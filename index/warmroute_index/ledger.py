@@ -88,7 +88,7 @@ class Ledger:
         alike: Iterable[Any]
         for (kind, group), alike in groupby(events, _KIND_AND_GROUP):
             is_held = kind is BlockStored
-            entries = self._count_stores(group, alike) if is_held else self._count_removals(group, alike)
+            entries = (self._count_stores if is_held else self._count_removals)(group, alike)
             if entries and group in self._chains:
                 self._update_chain(group, entries, is_held)
             if self._points:
