@@ -10,12 +10,11 @@ Rules:
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
 from warmroute_index.chain import Chain
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
@@ -85,10 +84,10 @@ class Ledger:
 
     def record(self, *events: CacheEvent) -> None:
         """Many at once take less time than one by one."""
-        alike: Iterable[Any]
         for (kind, group), alike in groupby(events, _KIND_AND_GROUP):
             is_held = kind is BlockStored
-            entries = (self._count_stores if is_held else self._count_removals)(group, alike)
+            count: Callable[..., list[BlockStored]] = self._count_stores if is_held else self._count_removals
+            entries = count(group, alike)
             if entries and group in self._chains:
                 self._update_chain(group, entries, is_held)
             if self._points:
@@ -169,7 +168,7 @@ class Ledger:
 def _runs(entries: list[BlockStored]) -> list[tuple[list[bytes], bytes | None]]:
     """The units of each stretch of entries that follow on from one another, and the parent of the first."""
     run: list[bytes] = []
-    runs = []
+    runs: list[tuple[list[bytes], bytes | None]] = []
     for entry in entries:
         if not run or entry.parent != run[-1]:
             runs.append((run := [], entry.parent))
