@@ -52,7 +52,7 @@ test-gpu: $(READY) ## Test and measure the engine on a GPU, without Redis or Ray
 	$(BIN)/python -m pytest tests/tools/kernel tests/workers/engine --device cuda --fail-on-skip
 	$(BIN)/python -m benchmarks.engine gpu
 
-test-vllm: $(READY) ## Drive real vLLM servers; VLLM=PATH names their program
+test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their program
 	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm
 
 lint: $(READY) ## Check style, types, import contracts and the generated stubs
