@@ -118,7 +118,8 @@ def test_completions_stop_score_and_keep_to_a_schema(client):
         "additionalProperties": False,
     }
     wanted = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    assert client.completions.create(**options, extra_body=wanted).choices[0].text in ('{"a": true}', '{"a": false}')
+    text = client.completions.create(**options, extra_body=wanted).choices[0].text
+    assert json.loads(text) in ({"a": True}, {"a": False})
 
 
 def test_tokens_are_counted_and_a_refusal_is_vllms_own(router, client):
