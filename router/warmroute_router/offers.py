@@ -86,7 +86,7 @@ class Candidate:
 
 
 @dataclass(slots=True)
-class Stall:
+class Outlook:
     """A worker during one round of placing."""
 
     speeds: Speeds
@@ -102,11 +102,11 @@ class Market:
     def __init__(self, workers: list[WorkerState], now: float) -> None:
         self.now = now
         each, self._typical = settle_speeds([worker.report.gauges for worker in workers])
-        self.stalls = {worker: Stall(speeds) for worker, speeds in zip(workers, each, strict=True)}
+        self.outlooks = {worker: Outlook(speeds) for worker, speeds in zip(workers, each, strict=True)}
 
     def prefill_seconds(self, ticket: Ticket, offer: Offer) -> float:
         end = ticket.prompt.tokens + ticket.delivered_tokens
-        return self.stalls[offer.worker].speeds.prefill_seconds(offer.predicted_tokens, end)
+        return self.outlooks[offer.worker].speeds.prefill_seconds(offer.predicted_tokens, end)
 
     def offers(self, candidate: Candidate) -> list[Offer]:
         prompt, holdings = candidate.ticket.prompt, candidate.holdings
@@ -130,15 +130,14 @@ class Market:
     def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price | None:
         if not holding.is_able:
             return None
-        stall, member, hit_tokens = self.stalls[worker], worker.member, holding.predicted_tokens
+        outlook, member, hit_tokens = self.outlooks[worker], worker.member, holding.predicted_tokens
         others, gauges = worker.report.others, worker.report.gauges
-        load, queue_seconds = worker.own_load, worker.prefills.seconds_left(self.now) + stall.ahead_seconds
+        load, queue_seconds = worker.own_load, worker.prefills.seconds_left(self.now) + outlook.ahead_seconds
         if others.sequences:
-            load, mean_tokens = load + others, others.context_tokens / others.sequences
-            start = max(0, mean_tokens - others.prefill_tokens)
-            queue_seconds += stall.speeds.prefill_seconds(start, start + others.prefill_tokens)
+            load += others
+            queue_seconds += worker.others_prefill_seconds(outlook.speeds)
         pinned_tokens = max(gauges.pinned_tokens, worker.sent_tokens) if load.sequences else 0
-        wanted_tokens = pinned_tokens + stall.ahead_tokens + demand.prompt_tokens - holding.pinned_tokens
+        wanted_tokens = pinned_tokens + outlook.ahead_tokens + demand.prompt_tokens - holding.pinned_tokens
         supply = Supply(
             hit_tokens,
             max(0, holding.future_hit_tokens - hit_tokens) if hit_tokens == demand.best_hit_tokens else 0,
@@ -149,7 +148,7 @@ class Market:
             member.cache_tokens - gauges.used_tokens * member.prefix_caching,
             worker.turnover,
         )
-        return price(demand, supply, stall.speeds, self._typical)
+        return price(demand, supply, outlook.speeds, self._typical)
 
 
 def _room_to_ask(ticket: Ticket, workers: list[WorkerState]) -> int:

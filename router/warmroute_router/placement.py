@@ -12,7 +12,6 @@ Rules:
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -21,7 +20,7 @@ from typing import NamedTuple
 from warmroute_index.members import Member
 from warmroute_proto.jobs import Load, Report
 from warmroute_router.offers import Candidate, Market, Offer
-from warmroute_router.tickets import Ticket
+from warmroute_router.tickets import Ticket, in_own_order
 from warmroute_router.waiting import Share, Waiter, WaitingRoom
 from warmroute_router.worker_state import WorkerState
 
@@ -82,8 +81,12 @@ class Placement:
     def waiting_prompts(self) -> int:
         return len(self._waiters)
 
+    @property
+    def _worker_ids(self) -> list[bytes]:
+        return [worker.report.worker_id for worker in self.workers]
+
     def add_worker(self, member: Member, report: Report) -> WorkerState:
-        """Later reports are stored in the returned state."""
+        """Later reports go to the returned state."""
         worker = WorkerState(member, report)
         self.workers = sorted([*self.workers, worker], key=lambda w: (len(w.member.name), w.member.name))
         return worker
@@ -104,7 +107,7 @@ class Placement:
         """Each prompt's offers and the one that it would take, if the request came now. This changes nothing."""
         turn, market, previews = self._turn, Market(self.workers, now), {}
         before = [(worker.last_cold_at, worker.turnover, worker.prefills.done_at) for worker in self.workers]
-        for ticket in self._in_order(tickets):
+        for ticket in in_own_order(tickets, self._worker_ids):
             offers = market.offers(Candidate(ticket, self.workers))
             previews[ticket] = offers, (offer := self._choose(ticket, offers))
             if offer:
@@ -161,7 +164,7 @@ class Placement:
         if len(tickets) > 1 and self._policy.holds:
             return self._admit_together(tickets, market)
         assignments = []
-        for ticket in self._in_order(tickets):
+        for ticket in in_own_order(tickets, self._worker_ids):
             candidate = Candidate(ticket, self.workers)
             offers = market.offers(candidate)
             offer = self._choose(ticket, offers)
@@ -196,6 +199,10 @@ class Placement:
         for waiter in self._room.in_order(now):
             if in_vain == _MAX_PRICED_WAITERS or (self.workers and not open_workers):
                 break
+            if isinstance(candidate := waiter.work, Candidate):
+                candidate.follow(self.workers)
+                if candidate.can_use_any(self.workers) and not candidate.can_use_any(open_workers):
+                    continue
             promotions = waiter.promotions(now)
             priority = waiter.priority - promotions
             while next_up := self._next_of(waiter, market):
@@ -209,7 +216,7 @@ class Placement:
                     least_priority.setdefault(offer.worker, priority)
                     if promotions:
                         open_workers.discard(offer.worker)
-                    in_vain += isinstance(waiter.work, Candidate) and waiter.work.can_use_any(open_workers)
+                    in_vain += isinstance(waiter.work, Candidate)
                     break
                 self._stop_waiting(ticket)
                 assignments.append(self._send(ticket, offer, market))
@@ -226,26 +233,25 @@ class Placement:
             return next(iter(work.offers.items()), None)
         if work.ticket not in self._waiters:
             return None
-        work.follow(self.workers)
         return work.ticket, self._choose(work.ticket, market.offers(work))
 
     def _count_ahead(self, waiter: Waiter, ticket: Ticket, offer: Offer, market: Market) -> None:
-        stall, work = market.stalls[offer.worker], waiter.work
-        stall.ahead_seconds += work.seconds if isinstance(work, Share) else market.prefill_seconds(ticket, offer)
-        stall.ahead_tokens += offer.worker.unpinned_tokens(ticket)
+        outlook, work = market.outlooks[offer.worker], waiter.work
+        outlook.ahead_seconds += work.seconds if isinstance(work, Share) else market.prefill_seconds(ticket, offer)
+        outlook.ahead_tokens += offer.worker.unpinned_tokens(ticket)
 
     def _open_at(self, worker: WorkerState, market: Market) -> float:
-        """Other routers' prompts do not count here, or the busier router would shut the other out."""
-        load = worker.own_load
-        step_seconds = market.stalls[worker].speeds.decode_seconds(load.sequences, load.context_tokens)
-        return worker.prefills.done_at - max(_LEAD_STEPS * step_seconds, _LEAST_LEAD_SECONDS)
+        """When this router's own prompts leave the worker ready for another."""
+        return worker.prefills.done_at - _lead_seconds(worker, market)
 
     def _can_start(self, ticket: Ticket, offer: Offer, market: Market, *, is_overdue: bool = False) -> bool:
         worker = offer.worker
         if self._open_at(worker, market) > market.now:
             return False
-        # Other routers may take all room that comes free, so in the end a prompt must queue at the worker.
-        return (is_overdue and not worker.prefills) or worker.may_have_room(ticket, offer.predicted_tokens)
+        if is_overdue and not worker.prefills:  # Other routers may take every opening, so queue at the worker.
+            return True
+        others_seconds = worker.others_prefill_seconds(market.outlooks[worker].speeds)
+        return others_seconds <= _lead_seconds(worker, market) and worker.may_have_room(ticket, offer.predicted_tokens)
 
     def _stop_waiting(self, ticket: Ticket) -> None:
         waiter = self._waiters.pop(ticket)
@@ -254,21 +260,6 @@ class Placement:
             if waiter.work.offers:
                 return
         self._room.leave(waiter)
-
-    def _in_order(self, tickets: Iterable[Ticket]) -> list[Ticket]:
-        """Warm prompts go before colder ones load their workers, and by turns, so that no holder looks the busiest."""
-        ids = [worker.report.worker_id for worker in self.workers]
-        ranked = []
-        for ticket in tickets:
-            units, holder = max(((ticket.match.units.get(id_, 0), at) for at, id_ in enumerate(ids)), default=(0, 0))
-            ranked.append((-units, -ticket.prompt.tokens, ticket.prompt.token_ids, holder, ticket))
-        ranked.sort(key=lambda entry: entry[:3])
-        seen: Counter[int] = Counter()
-        rounds = {}
-        for minus_units, _, _, holder, ticket in ranked:
-            seen[holder] += 1
-            rounds[ticket] = seen[holder] if minus_units else math.inf
-        return sorted(rounds, key=rounds.__getitem__)
 
     def _choose(self, ticket: Ticket, offers: list[Offer]) -> Offer | None:
         priced = [offer for offer in offers if offer.price]
@@ -292,3 +283,9 @@ class Placement:
             other.turnover *= fading
         worker.turnover += uncached_tokens / worker.member.cache_tokens
         return Assignment(ticket, offer)
+
+
+def _lead_seconds(worker: WorkerState, market: Market) -> float:
+    load = worker.own_load
+    step_seconds = market.outlooks[worker].speeds.decode_seconds(load.sequences, load.context_tokens)
+    return max(_LEAD_STEPS * step_seconds, _LEAST_LEAD_SECONDS)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from warmroute_proto.jobs import Load, Speeds
 from warmroute_proto.replies import Price
 
-_PREFILL_SURCHARGE = 2
-"""Waiting in a queue delays one prompt. A prefill also delays those that come while it runs, and those behind them."""
-
 _OUTPUT_WEIGHT = 1 / 16
 """A delay in mid-output is spread over hundreds of tokens, so it counts for less than one before the first."""
 
 _MAX_EXPECTED_STEPS = 256
 """`max_tokens` is only a bound. Expect half of it, and no more than this."""
+
+_EVICTION_WEIGHT = 0.5
+"""The chance that an evicted token is wanted again, in a cache that turns over as fast as the others."""
 
 _ROOM_WAIT = 2
 """A full worker prefills about half of the time, and frees room as fast as that fills it."""
@@ -38,7 +38,7 @@ class Supply(NamedTuple):
 
     hit_tokens: int
     seeded_tokens: int
-    """Uncached tokens that later prompts will hit only if this one runs here. They have no surcharge."""
+    """Uncached tokens that later prompts will hit only if this one runs here. Their time is not lost."""
     load: Load
     queue_seconds: float
     lacking_tokens: int
@@ -57,7 +57,8 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     # A copy of a prefix that many prompts are reading will serve as many again, and they share what it costs.
     shared_tokens = (demand.best_hit_tokens - hit_tokens) * (1 - 1 / max(1, demand.readers))
     lost_seconds = typical.prefill_seconds(hit_tokens + shared_tokens + supply.seeded_tokens, tokens)
-    prefill = own_seconds + _PREFILL_SURCHARGE * lost_seconds
+    # Waiting in a queue delays this prompt alone. Its prefill also delays the next one, so that counts twice.
+    prefill = own_seconds + lost_seconds
 
     # The readers of a hot prefix all come to one worker, so there the slower steps add up and count in full.
     steps = min(demand.max_tokens / 2, _MAX_EXPECTED_STEPS)
@@ -65,6 +66,6 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     decode = max(_OUTPUT_WEIGHT, demand.heat) * output_seconds + _OUTPUT_WEIGHT * load.sequences * own_seconds
 
     # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
-    evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / (tokens - hit_tokens)
-    eviction = max(0.0, evicting_share) * supply.turnover * lost_seconds
+    evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / max(1, tokens - hit_tokens)
+    eviction = max(0.0, evicting_share) * _EVICTION_WEIGHT * supply.turnover * lost_seconds
     return Price(queue + prefill + decode + eviction, queue, prefill, decode, eviction)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from warmroute_index.members import Member
-from warmroute_proto.jobs import Load, Report
+from warmroute_proto.jobs import Load, Report, Speeds
 from warmroute_router.sent_chains import SentChains
 from warmroute_router.tickets import Ticket
 
@@ -90,18 +90,24 @@ class WorkerState:
             or report.others.prefill_tokens < before.others.prefill_tokens
         )
 
+    def others_prefill_seconds(self, speeds: Speeds) -> float:
+        others = self.report.others
+        start = max(0, others.context_tokens / max(1, others.sequences) - others.prefill_tokens)
+        return speeds.prefill_seconds(start, start + others.prefill_tokens)
+
     def unpinned_tokens(self, ticket: Ticket) -> int:
         """The part of a prompt that none of this router's prompts in flight here has too."""
         shared_units = self.sent_keys.shared_units(ticket.chain_on(self.member))
         return ticket.prompt.tokens - shared_units * self.member.layout.hash_unit_tokens
 
     def may_have_room(self, ticket: Ticket, hit_tokens: int) -> bool:
-        """False only if running sequences surely leave too little of the cache for the prompt."""
+        """Whether running sequences leave enough of the cache for the prompt, as far as a router can tell."""
         others = self.report.others
         if not self.own_load.sequences and not others.sequences:
             return True
         needed_tokens = self.unpinned_tokens(ticket)
-        # What other routers' prompts have pinned may be this prompt's very hit.
-        least_tokens = min(needed_tokens, ticket.prompt.tokens - min(hit_tokens, others.context_tokens))
-        wanted_tokens = max(self.sent_tokens + needed_tokens, self.report.gauges.pinned_tokens + least_tokens)
+        wanted_tokens = max(self.sent_tokens, self.report.gauges.pinned_tokens) + needed_tokens
+        # Other routers' prompts may have pinned this very hit. Counted twice, a large one would never fit.
+        if others.context_tokens >= hit_tokens > self.member.cache_tokens / 2:
+            wanted_tokens -= max(0, needed_tokens - (ticket.prompt.tokens - hit_tokens))
         return wanted_tokens <= self.member.cache_tokens

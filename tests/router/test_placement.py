@@ -31,7 +31,7 @@ def test_round_robin_takes_turns_and_still_predicts():
 def test_load_from_other_routers_outweighs_a_short_match_but_not_a_long_one():
     for blocks, expected in ((1, "b"), (60, "a")):
         placement = placement_of("ab")
-        placement.workers[0].report = Report(b"a", Load(1, 2000, 2000), Gauges(speeds=SPEEDS))
+        placement.workers[0].report = Report(b"a", Load(1, 1500, 1500), Gauges(speeds=SPEEDS))
         assert place(placement, ticket(prompt(0, 1000), a=blocks))[0][0] == expected
 
 

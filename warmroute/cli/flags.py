@@ -192,10 +192,14 @@ engine_flags = together(
     ),
 )
 
+caller_key_flag = flag(
+    "--api-key", "api_keys", metavar="KEY|@FILE", multiple=True, callback=_read_keys, help="The first is sent."
+)
+
 address_flags = together(
     flag("--host", default="127.0.0.1", help="The router's host."),
     flag("--grpc-port", type=PORT, default=50051, help="The router's gRPC port."),
-    flag("--api-key", "api_keys", metavar="KEY|@FILE", multiple=True, callback=_read_keys, help="The first is sent."),
+    caller_key_flag,
     flag("--tls", is_flag=True, help="The router has TLS, with a publicly trusted certificate."),
     flag("--tls-ca", type=click.Path(exists=True, dir_okay=False), help="The router has TLS; trust this certificate."),
 )

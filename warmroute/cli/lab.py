@@ -150,7 +150,7 @@ def simulate(
     help="An OpenAI endpoint. End it with /chat/completions to send chats.",
 )
 @click.option("--model", help="[default: the first that the endpoint lists]")
-@flags.flag("--api-key", default="", show_default=False, help="Sent as a bearer token.")
+@flags.caller_key_flag
 @click.option("--requests", "limit", type=click.IntRange(min=1), help="Send only the first so many.")
 @click.option("--shrink", type=click.IntRange(min=1), default=1, help="Divide prompt and output lengths by this.")
 @click.option("--timeout", type=_Number(0, 1e6, min_open=True), default=600.0, help="Seconds of silence that fail.")
@@ -166,7 +166,8 @@ def bench(trace_path: Path | None, trace_block_size: int | None, as_json: bool, 
     with _trace_errors():
         trace = _load(trace_path, [trace_block_size or MOONCAKE_BLOCK_TOKENS], given["seed"])
     requests = trace.schedule(given["speedup"], given["seed"])[: given["limit"]]
-    endpoint = Endpoint(given["url"], given["model"], given["api_key"], given["timeout"])
+    key = given["api_keys"][0].secret if given["api_keys"] else ""
+    endpoint = Endpoint(given["url"], given["model"], key, given["timeout"])
     writer = PromptWriter(trace.block_tokens, given["shrink"], given["seed"])
 
     async def run() -> None:

@@ -20,7 +20,7 @@ from warmroute_router.tickets import ChainKind, Match, Ticket
 from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS
 
 _JITTER_SECONDS = 1e-3
-"""Each arrival is up to this late. Under load that is enough to give each seed a history of its own."""
+"""Each arrival is up to this late, as over a network."""
 
 
 @dataclass(frozen=True)
