@@ -14,7 +14,7 @@ from typing import NamedTuple
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_proto.jobs import Speeds
 from warmroute_proto.replies import Price
-from warmroute_router.fleet_speeds import settle_speeds
+from warmroute_router.fleet_speeds import FleetSpeeds
 from warmroute_router.pricing import Demand, Supply, price
 from warmroute_router.sent_chains import common_units
 from warmroute_router.tickets import Ticket
@@ -34,7 +34,6 @@ class Holding:
 
     def __init__(self, worker: WorkerState, ticket: Ticket) -> None:
         self.chain = ticket.chain_on(worker.member)
-        self.is_able = False
         self.pinned_tokens = 0
         """The start of the prompt that this router's prompts in flight have too."""
         self._layout, self._reusable_tokens = worker.member.layout, ticket.prompt.reusable_tokens
@@ -63,26 +62,34 @@ class Holding:
 
 
 class Candidate:
-    """A ticket, with what each worker holds of it."""
+    """A ticket, with what each worker that was priced for it holds."""
 
     def __init__(self, ticket: Ticket, workers: list[WorkerState]) -> None:
         self.ticket = ticket
         self.holdings: dict[WorkerState, Holding] = {}
-        self._workers: list[WorkerState] = []
-        self.follow(workers)
+        self._workers = workers
+        self._room_tokens = _room_to_ask(ticket, workers)
+        self._is_able: dict[WorkerState, bool] = {}
+
+    def can_use(self, worker: WorkerState) -> bool:
+        if (is_able := self._is_able.get(worker)) is None:
+            fits = self._room_tokens <= worker.member.max_sequence_tokens
+            is_able = self._is_able[worker] = fits and not self.ticket.prompt.missing_on(worker.member)
+        return is_able
 
     def can_use_any(self, workers: Iterable[WorkerState]) -> bool:
-        return any(self.holdings[worker].is_able for worker in workers)
+        return any(map(self.can_use, workers))
 
     def follow(self, workers: list[WorkerState]) -> None:
-        """Workers may come and go while the prompt waits."""
-        if workers != self._workers:
-            self._workers, ticket = workers, self.ticket
-            self.holdings = {worker: self.holdings.get(worker) or Holding(worker, ticket) for worker in workers}
-            room = _room_to_ask(ticket, workers)
-            for worker, holding in self.holdings.items():
-                member = worker.member
-                holding.is_able = room <= member.max_sequence_tokens and not ticket.prompt.missing_on(member)
+        """Workers may come and go while the prompt waits. Each change makes a new list."""
+        if workers is not self._workers:
+            self._workers, self._room_tokens, self._is_able = workers, _room_to_ask(self.ticket, workers), {}
+
+    def holding_on(self, worker: WorkerState) -> Holding:
+        if (holding := self.holdings.get(worker)) is None:
+            holding = self.holdings[worker] = Holding(worker, self.ticket)
+        holding.refresh(worker)
+        return holding
 
 
 @dataclass(slots=True)
@@ -99,20 +106,25 @@ class Outlook:
 class Market:
     """Makes offers at one moment."""
 
-    def __init__(self, workers: list[WorkerState], now: float) -> None:
-        self.now = now
-        each, self._typical = settle_speeds([worker.report.gauges for worker in workers])
-        self.outlooks = {worker: Outlook(speeds) for worker, speeds in zip(workers, each, strict=True)}
+    def __init__(self, workers: list[WorkerState], speeds: FleetSpeeds, now: float) -> None:
+        self.workers, self.now, self._typical = workers, now, speeds.typical
+        self.outlooks = dict(zip(workers, map(Outlook, speeds.each), strict=True))
+
+    def busyness(self, worker: WorkerState) -> tuple[float, int, float]:
+        """A rough order of workers, for a fraction of what their prices take to work out."""
+        own, others, outlook = worker.own_load, worker.report.others, self.outlooks[worker]
+        tokens = own.prefill_tokens + others.prefill_tokens
+        seconds = outlook.ahead_seconds + tokens * outlook.speeds.prefill_token_seconds
+        return seconds, own.context_tokens + others.context_tokens, worker.last_cold_at
 
     def prefill_seconds(self, ticket: Ticket, offer: Offer) -> float:
         end = ticket.prompt.tokens + ticket.delivered_tokens
         return self.outlooks[offer.worker].speeds.prefill_seconds(offer.predicted_tokens, end)
 
-    def offers(self, candidate: Candidate) -> list[Offer]:
-        prompt, holdings = candidate.ticket.prompt, candidate.holdings
+    def offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
+        prompt, holdings = candidate.ticket.prompt, {worker: candidate.holding_on(worker) for worker in workers}
         longest_tokens = best_hit_tokens = 0
-        for worker, holding in holdings.items():
-            holding.refresh(worker)
+        for holding in holdings.values():
             longest_tokens = max(longest_tokens, holding.matched_tokens)
             best_hit_tokens = max(best_hit_tokens, holding.predicted_tokens)
         readers = sum(
@@ -120,16 +132,15 @@ class Market:
             for worker, holding in holdings.items()
             if 0 < longest_tokens == holding.pinned_tokens
         )
-        heat = readers and readers * longest_tokens / sum(worker.own_load.context_tokens for worker in holdings)
+        heat = readers and readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
         demand = Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, heat)
-        return [
-            Offer(worker, held.matched_tokens, held.predicted_tokens, self._price(demand, worker, held))
-            for worker, held in holdings.items()
-        ]
+        offers = []
+        for worker, held in holdings.items():
+            its_price = self._price(demand, worker, held) if candidate.can_use(worker) else None
+            offers.append(Offer(worker, held.matched_tokens, held.predicted_tokens, its_price))
+        return offers
 
-    def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price | None:
-        if not holding.is_able:
-            return None
+    def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price:
         outlook, member, hit_tokens = self.outlooks[worker], worker.member, holding.predicted_tokens
         others, gauges = worker.report.others, worker.report.gauges
         load, queue_seconds = worker.own_load, worker.prefills.seconds_left(self.now) + outlook.ahead_seconds

@@ -19,7 +19,9 @@ from typing import NamedTuple
 
 from warmroute_index.members import Member
 from warmroute_proto.jobs import Load, Report
+from warmroute_router.fleet_speeds import settle_speeds
 from warmroute_router.offers import Candidate, Market, Offer
+from warmroute_router.shortlist import Shortlister
 from warmroute_router.tickets import Ticket, in_own_order
 from warmroute_router.waiting import Share, Waiter, WaitingRoom
 from warmroute_router.worker_state import WorkerState
@@ -32,6 +34,9 @@ _MAX_PRICED_WAITERS = 32
 
 _RECHECK_SECONDS = 1.0
 
+_SPEEDS_SECONDS = 0.1
+"""Speeds change slowly, so a busy router compares them only this often."""
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -43,7 +48,8 @@ class Assignment:
 class Policy(NamedTuple):
     choose: Callable[[Ticket, list[Offer], int], Offer]
     """Picks among priced offers. The number counts the prompts placed so far."""
-    holds: bool = False
+    goes_by_price: bool = False
+    """Only then do prompts wait at the router, and a large fleet is priced in part."""
 
 
 def _cheapest(ticket: Ticket, offers: list[Offer], turn: int) -> Offer:
@@ -55,7 +61,7 @@ def _round_robin(ticket: Ticket, offers: list[Offer], turn: int) -> Offer:
     return offers[turn % len(offers)]
 
 
-POLICIES: Mapping[str, Policy] = {"warm": Policy(_cheapest, holds=True), "round-robin": Policy(_round_robin)}
+POLICIES: Mapping[str, Policy] = {"warm": Policy(_cheapest, goes_by_price=True), "round-robin": Policy(_round_robin)}
 
 
 @dataclass
@@ -76,23 +82,23 @@ class Placement:
         self._room = WaitingRoom()
         self._waiters: dict[Ticket, Waiter] = {}
         self._placed: dict[Ticket, _Placed] = {}
+        self._shortlister = Shortlister()
+        self._speeds, self._speeds_at = settle_speeds([]), -math.inf
 
     @property
     def waiting_prompts(self) -> int:
         return len(self._waiters)
 
-    @property
-    def _worker_ids(self) -> list[bytes]:
-        return [worker.report.worker_id for worker in self.workers]
-
     def add_worker(self, member: Member, report: Report) -> WorkerState:
         """Later reports go to the returned state."""
         worker = WorkerState(member, report)
         self.workers = sorted([*self.workers, worker], key=lambda w: (len(w.member.name), w.member.name))
+        self._speeds_at = -math.inf
         return worker
 
     def remove_worker(self, worker: WorkerState) -> None:
         self.workers = [other for other in self.workers if other is not worker]
+        self._speeds_at = -math.inf
         for waiter in dict.fromkeys(self._waiters.values()):
             if isinstance(share := waiter.work, Share) and next(iter(share.offers.values())).worker is worker:
                 self._arrivals.append(dict.fromkeys(share.offers))
@@ -105,26 +111,14 @@ class Placement:
 
     def preview(self, tickets: Iterable[Ticket], now: float) -> dict[Ticket, tuple[list[Offer], Offer | None]]:
         """Each prompt's offers and the one that it would take, if the request came now. This changes nothing."""
-        turn, market, previews = self._turn, Market(self.workers, now), {}
-        before = [(worker.last_cold_at, worker.turnover, worker.prefills.done_at) for worker in self.workers]
-        for ticket in in_own_order(tickets, self._worker_ids):
-            offers = market.offers(Candidate(ticket, self.workers))
-            previews[ticket] = offers, (offer := self._choose(ticket, offers))
-            if offer:
-                self._send(ticket, offer, market)
-        for ticket in previews:
-            self.release(ticket, now)
-        self._turn = turn
-        for worker, state in zip(self.workers, before, strict=True):
-            worker.last_cold_at, worker.turnover, worker.prefills.done_at = state
-        return previews
+        return self._try_out(list(tickets), now, lists_all=True)
 
     def assign(self, now: float) -> list[Assignment]:
         """Call this after every change, and at `wake_at`. Jobs must be submitted in the order returned."""
         self.wake_at = None
         if not self._arrivals and not self._room:
             return []
-        market, assignments = Market(self.workers, now), []
+        market, assignments = self._market(now), []
         arrivals, self._arrivals = self._arrivals, []
         for tickets in arrivals:
             assignments += self._admit(list(tickets), market)
@@ -153,22 +147,57 @@ class Placement:
             worker = placed.worker
             worker.own_load -= placed.load
             worker.sent_keys.remove(placed.chain)
+            self._shortlister.note_ended(placed.chain, worker)
             worker.prefills.discard(ticket, now)
             if self._room and not placed.load.prefill_tokens:
                 for waiter in islice(self._room.in_order(now), _MAX_PRICED_WAITERS):
                     if isinstance(waiter.work, Candidate) and (holding := waiter.work.holdings.get(worker)):
                         holding.keep(placed.chain)
 
+    def _market(self, now: float) -> Market:
+        if not 0 <= now - self._speeds_at < _SPEEDS_SECONDS:
+            self._speeds, self._speeds_at = settle_speeds([worker.report.gauges for worker in self.workers]), now
+        return Market(self.workers, self._speeds, now)
+
+    def _offers(self, candidate: Candidate, market: Market) -> list[Offer]:
+        workers = self._shortlister.pick(candidate, market) if self._policy.goes_by_price else self.workers
+        return market.offers(candidate, workers)
+
+    def _in_own_order(self, tickets: list[Ticket]) -> list[Ticket]:
+        return in_own_order(tickets, [w.report.worker_id for w in self.workers]) if len(tickets) > 1 else tickets
+
+    def _try_out(
+        self, tickets: list[Ticket], now: float, *, lists_all: bool = False
+    ) -> dict[Ticket, tuple[list[Offer], Offer | None]]:
+        """Place the prompts one after another, and take them back."""
+        turn, market, previews = self._turn, self._market(now), {}
+        before = [(worker.last_cold_at, worker.turnover, worker.prefills.done_at) for worker in self.workers]
+        for ticket in self._in_own_order(tickets):
+            candidate = Candidate(ticket, self.workers)
+            offers = self._offers(candidate, market)
+            offer = self._choose(ticket, offers)
+            if lists_all and len(offers) < len(self.workers):
+                listed = {other.worker: other for other in offers}
+                offers = [listed.get(other.worker, other) for other in market.offers(candidate, self.workers)]
+            previews[ticket] = offers, offer
+            self._send(ticket, offer, market)
+        for ticket in previews:
+            self.release(ticket, now)
+        self._turn = turn
+        for worker, state in zip(self.workers, before, strict=True):
+            worker.last_cold_at, worker.turnover, worker.prefills.done_at = state
+        return previews
+
     def _admit(self, tickets: list[Ticket], market: Market) -> list[Assignment]:
         """Send new prompts, or put them in the waiting room."""
-        if len(tickets) > 1 and self._policy.holds:
+        if len(tickets) > 1 and self._policy.goes_by_price:
             return self._admit_together(tickets, market)
         assignments = []
-        for ticket in in_own_order(tickets, self._worker_ids):
+        for ticket in self._in_own_order(tickets):
             candidate = Candidate(ticket, self.workers)
-            offers = market.offers(candidate)
+            offers = self._offers(candidate, market)
             offer = self._choose(ticket, offers)
-            if offer and self._policy.holds and (self._room or not self._can_start(ticket, offer, market)):
+            if offer and self._policy.goes_by_price and (self._room or not self._can_start(ticket, offer, market)):
                 seconds = min(market.prefill_seconds(ticket, other) for other in offers if other.price)
                 self._waiters[ticket] = self._room.enter(candidate, ticket.prompt.priority, market.now, seconds)
             else:
@@ -178,7 +207,7 @@ class Placement:
     def _admit_together(self, tickets: list[Ticket], market: Market) -> list[Assignment]:
         shares: dict[WorkerState, Share] = {}
         refusals = []
-        for ticket, (_, offer) in self.preview(tickets, market.now).items():
+        for ticket, (_, offer) in self._try_out(tickets, market.now).items():
             if offer is None:
                 refusals.append(Assignment(ticket, None))
             else:
@@ -233,7 +262,7 @@ class Placement:
             return next(iter(work.offers.items()), None)
         if work.ticket not in self._waiters:
             return None
-        return work.ticket, self._choose(work.ticket, market.offers(work))
+        return work.ticket, self._choose(work.ticket, self._offers(work, market))
 
     def _count_ahead(self, waiter: Waiter, ticket: Ticket, offer: Offer, market: Market) -> None:
         outlook, work = market.outlooks[offer.worker], waiter.work
@@ -275,6 +304,7 @@ class Placement:
         placed = self._placed[ticket] = _Placed(worker, load, ticket.chain_on(worker.member))
         worker.own_load += load
         worker.sent_keys.add(placed.chain)
+        self._shortlister.note_sent(placed.chain, worker)
         worker.prefills.add(ticket, market.prefill_seconds(ticket, offer), market.now)
         if uncached_tokens > offer.predicted_tokens:
             worker.last_cold_at = market.now

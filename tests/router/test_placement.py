@@ -11,8 +11,10 @@ from tests.support.placements import SPEEDS, assign, drain, place, placement_of,
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
+from warmroute_router import offers
 from warmroute_router.matching import hash_prompt
 from warmroute_router.placement import POLICIES
+from warmroute_router.pricing import price
 from warmroute_router.request import Prompt
 from warmroute_router.sent_chains import SentChains
 from warmroute_router.tickets import ChainKind, Match, Ticket
@@ -161,6 +163,38 @@ def test_sixteen_cold_prompts_compute_their_shared_prefix_once_on_each_worker_us
     else:
         sent = list((assign(placement, 0, *tickets) | drain(placement, 0)).values())
     assert sorted(worker for worker, hit in sent if hit != 2048) == sorted({worker for worker, _ in sent})
+
+
+LARGE_FLEET = [f"w{number}" for number in range(200)]
+
+
+def test_a_large_fleet_is_priced_in_part_and_still_finds_the_holder_and_the_blocks_on_their_way(monkeypatch):
+    placement, priced = placement_of(LARGE_FLEET), []
+    monkeypatch.setattr(offers, "price", lambda *terms: priced.append(terms) or price(*terms))
+    for name in ("w150", "w170"):
+        assert place(placement, ticket(prompt(int(name[1:]), 64), **{name: 3})) == [(name, 48)]
+    held = dict.fromkeys(LARGE_FLEET, 2) | {"w150": 64}
+    assert place(placement, ticket(prompt(0, 1025), **held), now=1) == [("w150", 1024)]
+    assert place(placement, ticket(prompt(0, 2049), w170=128), now=2) == [("w170", 2048)]
+    assert place(placement, ticket(prompt(0, 2050)), now=3) == [("w170", 2048)]
+    assert len(priced) < len(LARGE_FLEET)
+
+
+@pytest.mark.parametrize("as_one_request", [True, False])
+def test_a_burst_reaches_every_worker_of_a_large_fleet(as_one_request):
+    placement, tickets = placement_of(LARGE_FLEET), [ticket(prompt(label, 500)) for label in range(200)]
+    assign(placement, 0, ticket(prompt(200, 500), w0=31), ticket(prompt(201, 500), w0=31))
+    sent = place(placement, *tickets) if as_one_request else assign(placement, 0, *tickets).values()
+    assert len({worker for worker, _ in sent}) >= 199
+
+
+def test_the_one_worker_of_a_large_fleet_that_fits_is_found_and_a_preview_lists_all():
+    placement, long = placement_of(LARGE_FLEET, cache_tokens=100), ticket(prompt(0, 200), w0=5)
+    placement.add_worker(member("large", cache_tokens=1000), Report(b"large", Load(9, 0, 500), Gauges()))
+    listed, chosen = placement.preview([long], 0)[long]
+    assert [offer.worker for offer in listed] == placement.workers
+    assert chosen in listed
+    assert place(placement, long) == [("large", 0)]
 
 
 def with_speeds(**slowness):
