@@ -14,7 +14,7 @@ _OUTPUT_WEIGHT = 1 / 16
 _MAX_EXPECTED_STEPS = 256
 """`max_tokens` is only a bound. Expect half of it, and no more than this."""
 
-_EVICTION_WEIGHT = 0.5
+_EVICTION_WEIGHT = 0.75
 """The chance that an evicted token is wanted again, in a cache that turns over as fast as the others."""
 
 _ROOM_WAIT = 2
