@@ -1,7 +1,8 @@
 """Policy `warm` against our reading of five other routers' rules, simulated on two real traces.
 
 Both traces are in Mooncake's format; docs/placement.md says where they come from. Each target is a ratio to the
-peer with the lowest mean time to first token in that setting.
+peer with the lowest mean time to first token in that setting. The tables show seed 0. In the base settings, `warm`
+and the peers that come close to the best are then judged over more seeds.
 """
 
 import statistics
@@ -22,6 +23,7 @@ from warmroute.lab.trace import Trace, TraceError, read_trace
 
 CHAT, AGENTS = "conversation", "coding-agents"
 TAIL_TARGET, POOLED_SHARE_TARGET = 1.05, 0.85
+CLOSE_RATIO = 1.05
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ def average(results: list[Result]) -> Result:
     return replace(results[0], **{name: statistics.fmean(getattr(r, name) for r in results) for name in figures})
 
 
+def contenders(results: list[Result]) -> list[str]:
+    means = {result.policy: result.ttft_mean_seconds for result in results if result.policy in PEER_RULES}
+    return ["warm", *(policy for policy, mean in means.items() if mean <= CLOSE_RATIO * min(means.values()))]
+
+
 def judge(case: Case, results: list[Result], pooled_hit_rate: float) -> bool:
     warm = next(result for result in results if result.policy == "warm")
     peer = min((result for result in results if result.policy in PEER_RULES), key=lambda r: r.ttft_mean_seconds)
@@ -93,9 +100,7 @@ def judge(case: Case, results: list[Result], pooled_hit_rate: float) -> bool:
 @click.command(help=__doc__)
 @click.argument("conversation", type=Path)
 @click.argument("coding_agents", type=Path)
-@click.option(
-    "--seeds", default=3, show_default=True, help="For the base settings. The varied ones, and round robin, take one."
-)
+@click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True, help="For the base settings.")
 @click.option("--keep", type=Path, help="A folder in which each result is kept, and found again by a later run.")
 @click.option("--plot", type=Path, help="Draw the heavier base setting of each trace in this file.")
 def main(conversation: Path, coding_agents: Path, seeds: int, keep: Path | None, plot: Path | None) -> None:
@@ -108,13 +113,13 @@ def main(conversation: Path, coding_agents: Path, seeds: int, keep: Path | None,
     met, settings = [], []
     for case in BASE_CASES + VARIED_CASES:
         trace, policies = traces[case.trace], ("warm", *PEER_RULES) if case.variation else POLICY_NAMES
-        results = []
-        for policy in policies:
-            count = 1 if case.variation or policy == "round-robin" else seeds
-            results.append(average([measure(trace, case, policy, seed, keep) for seed in range(count)]))
+        results = [measure(trace, case, policy, 0, keep) for policy in policies]
         pooled = Simulation(trace, Setup(speedup=case.speedup, **case.changes)).pooled_hit_rate()
         print(f"\n{case.title}\n{format_results('policy', results)}")
-        met.append(judge(case, results, pooled))
+        judged = results
+        if not case.variation:
+            judged = [average([measure(trace, case, p, n, keep) for n in range(seeds)]) for p in contenders(results)]
+        met.append(judge(case, judged, pooled))
         settings.append(Setting(f"{case.title}, simulated on {Setup.workers} workers", results, pooled))
     if plot:
         draw(plot, settings[1 : len(BASE_CASES) : 2])

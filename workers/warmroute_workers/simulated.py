@@ -20,16 +20,8 @@ SIMULATED_LIMITS = StepLimits(tokens=8192, sequences=1024)
 @dataclass(frozen=True)
 class TimeModel(Speeds):
     def seconds(self, chunks: list[Chunk]) -> float:
-        seconds = self.step_seconds
-        for chunk in chunks:
-            tokens = chunk.end - chunk.start
-            if tokens == 1 and chunk.start >= chunk.sequence.prompt_tokens:
-                seconds += chunk.end * self.decode_context_seconds + len(chunk.drafts) * self.prefill_token_seconds
-            else:
-                mean_before = (chunk.start + chunk.end - 1) / 2
-                seconds += tokens * (self.prefill_token_seconds + mean_before * self.prefill_pair_seconds)
-        return seconds
-        return count_work(chunks).seconds(self)
+        draft_tokens = sum(len(chunk.drafts) for chunk in chunks)
+        return count_work(chunks).seconds(self) + draft_tokens * self.prefill_token_seconds
 
 
 class SimulatedRunner:
