@@ -7,10 +7,10 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.p
 # Two files at a time, each on one thread. Most slow tests wait for one process to start.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: help setup demo test test-kernel test-tools test-faults test-gpu test-vllm lint protos bench
+.PHONY: help setup demo test test-kernel test-tools test-faults test-installs test-gpu test-vllm lint protos bench
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-14s %s\n", $$1, $$2 }'
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) scripts/setup_env.py $(VENV)
@@ -47,6 +47,9 @@ test-tools: test-kernel .tools/aiperf/.installed .tools/lm_eval/.installed ## Ru
 SEED ?= 0
 test-faults: $(READY) ## Keep 10,000 requests right through 50 faults; SEED=N picks other ones
 	$(BIN)/python -m pytest tests/faults -k no_request_fails -s --faults 50 --fault-requests 10000 --fault-seed $(SEED)
+
+test-installs: $(READY) ## Install the chart on a Kubernetes API server, and each image's packages from scratch
+	$(BIN)/python -m pytest tests/installs -rs
 
 test-gpu: $(READY) ## Test and measure the engine on a GPU, without Redis or Ray
 	$(BIN)/python -m pytest tests/tools/kernel tests/workers/engine --device cuda --fail-on-skip

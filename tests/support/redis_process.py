@@ -1,4 +1,5 @@
 import asyncio
+import random
 import signal
 import socket
 import subprocess
@@ -17,6 +18,17 @@ from warmroute.local.redis_server import find_redis_server, redis_arguments
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+_SPARE_PORTS = iter(random.SystemRandom().sample(range(12_000, 30_000), 500))
+
+
+def spare_port():
+    """For a program that binds it much later: the system gives these to nobody who asks for any free one."""
+    for port in _SPARE_PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is left")
 
 
 @cache

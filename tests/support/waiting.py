@@ -14,9 +14,9 @@ async def until(condition, seconds=20):
         await asyncio.sleep(0.005)
 
 
-def block_until(condition, seconds=20):
+def block_until(condition, seconds=20, pause_seconds=0.01):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {inspect.getsource(condition).strip()}"
-        time.sleep(0.01)
+        time.sleep(pause_seconds)
     return value

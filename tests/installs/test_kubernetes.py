@@ -1,0 +1,137 @@
+"""The chart on a real API server, with the controllers that make pods. There is no node, so no pod runs."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from tests.support.certificates import write_certificates
+from tests.support.commands import Command
+from tests.support.deploy_files import CHART, DEPLOY, VARIANTS, output_of, pod_of
+from tests.support.redis_process import spare_port
+from tests.support.waiting import block_until
+
+PROGRAMS = ("etcd", "helm", "kube-apiserver", "kube-controller-manager", "kubectl")
+
+
+class Kubernetes:
+    def __init__(self, config, namespace="default"):
+        self.config, self._namespace = config, namespace
+        self._flags = f"--kubeconfig={config}", f"--namespace={namespace}"
+
+    def kubectl(self, *arguments, stdin=""):
+        return output_of("kubectl", *self._flags, f"--cache-dir={self.config.parent}/cache", *arguments, stdin=stdin)
+
+    def get(self, *what):
+        return json.loads(self.kubectl("get", *what, "--output=json"))
+
+    def helm(self, verb, values):
+        return output_of("helm", *self._flags, verb, "warmroute", CHART, "--values=-", stdin=json.dumps(values))
+
+    def enforce(self, level):
+        self.kubectl("label", "namespace", self._namespace, f"pod-security.kubernetes.io/enforce={level}")
+
+    def until_pods(self, count):
+        block_until(lambda: len(self.get("pods")["items"]) == count, seconds=60, pause_seconds=0.3)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if missing := [name for name in PROGRAMS if not shutil.which(name)]:
+        pytest.fail(f"not on PATH: {', '.join(missing)}")
+    folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex()
+    tls, config = write_certificates(folder), folder / "config"
+    clients, peers, port = f"http://127.0.0.1:{spare_port()}", f"http://127.0.0.1:{spare_port()}", spare_port()
+    encoding = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    (folder / "signing.pem").write_bytes(rsa.generate_private_key(65537, 2048).private_bytes(*encoding))
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": tls.ca}
+    settings = {
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    }
+    config.write_text(json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "test", **settings}))
+    config.chmod(0o600)
+    etcd = [
+        *("etcd", f"--data-dir={folder}/etcd", f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
+        *(
+            f"--listen-peer-urls={peers}",
+            f"--initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers}",
+        ),
+    ]
+    api_server = [
+        *("kube-apiserver", f"--etcd-servers={clients}", "--bind-address=127.0.0.1", f"--secure-port={port}"),
+        *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
+        *(f"--tls-cert-file={tls.cert}", f"--tls-private-key-file={tls.key}", f"--cert-dir={folder}"),
+        *(f"--token-auth-file={folder}/tokens.csv", "--authorization-mode=RBAC", "--service-account-issuer=test"),
+        *(f"--service-account-{kind}-file={folder}/signing.pem" for kind in ("key", "signing-key")),
+    ]
+    controllers = [
+        *("kube-controller-manager", f"--kubeconfig={config}", "--secure-port=0", "--leader-elect=false"),
+        "--controllers=deployment,replicaset,serviceaccount",
+    ]
+    ready = ["kubectl", f"--kubeconfig={config}", f"--cache-dir={folder}/cache", "get", "--raw=/readyz"]
+    with ExitStack() as stack:
+        stack.enter_context(Command(program=etcd))
+        serving = stack.enter_context(Command(program=api_server))
+
+        def is_ready():
+            assert serving.process.poll() is None, serving.stderr
+            return subprocess.run(ready, capture_output=True).returncode == 0
+
+        block_until(is_ready, seconds=120, pause_seconds=0.5)
+        stack.enter_context(Command(program=controllers))
+        yield Kubernetes(config)
+
+
+@pytest.fixture
+def kubernetes(server):
+    server.kubectl("create", "namespace", namespace := f"test-{secrets.token_hex(4)}")
+    return Kubernetes(server.config, namespace)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_installs_and_its_pods_are_admitted(kubernetes, variant):
+    values = VARIANTS[variant] | {"serviceMonitor": {"enabled": False}}  # That kind comes with an operator.
+    if variant == "everything":
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+        kubernetes.kubectl("apply", "-f", "-", stdin=json.dumps(runtime | {"metadata": {"name": "nvidia"}}))
+    kubernetes.enforce("baseline" if variant == "vllm" else "restricted")  # vLLM's own image runs as root.
+    assert "STATUS: deployed" in kubernetes.helm("install", values)
+    kubernetes.until_pods(2 + 2 * (variant != "routers-only") + values.get("redis", {}).get("bundled", True))
+
+
+def test_an_upgrade_keeps_the_secrets_and_restarts_nothing(kubernetes):
+    kubernetes.helm("install", {})
+    secret = kubernetes.get("secret/warmroute")["data"]
+    kubernetes.helm("upgrade", {"workers": {"replicas": 4}})
+    kubernetes.until_pods(7)
+    assert kubernetes.get("secret/warmroute")["data"] == secret
+    assert len(kubernetes.get("replicasets")["items"]) == 3
+
+
+def test_the_patch_adds_a_bridge_to_a_vllm_deployment(kubernetes):
+    kubernetes.kubectl("create", "deployment", "theirs", "--image=vllm-openai")
+    kubernetes.helm("install", VARIANTS["routers-only"])
+    patch = kubernetes.get("configmap/warmroute-bridge-patch")["data"]["patch"]
+    kubernetes.kubectl("patch", "deployment", "theirs", "--patch", patch)
+    containers = pod_of(kubernetes.get("deployment/theirs"))["containers"]
+    assert {container["name"] for container in containers} == {"vllm-openai", "warmroute-bridge"}
+    kubernetes.until_pods(5)  # The old pod stays until the new one is ready.
+
+
+def test_the_kuberay_manifest_fits_the_operators_definition(kubernetes):
+    if not (definition := os.environ.get("KUBERAY_CRD")):
+        pytest.skip("KUBERAY_CRD does not name KubeRay's ray.io_rayclusters.yaml")
+    kubernetes.kubectl("create", "-f", definition)
+    block_until(lambda: "rayclusters" in kubernetes.kubectl("api-resources", "--api-group=ray.io"), pause_seconds=0.3)
+    created = kubernetes.kubectl("apply", "--validate=strict", "-f", DEPLOY / "ray" / "kuberay.yaml")
+    assert "raycluster.ray.io/warmroute created" in created

@@ -1,0 +1,77 @@
+"""Reads what is under deploy/, through the programs that users give it to."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "helm" / "warmroute"
+
+VARIANTS = {
+    "default": {},
+    "cpu": {"workers": {"device": "cpu"}, "networkPolicy": {"enabled": False}},
+    "vllm": {"workers": {"engine": "vllm"}, "vllm": {"tensorParallelSize": 4, "extraArgs": ["--max-model-len=8192"]}},
+    "routers-only": {"workers": {"engine": "none"}, "secrets": {"vllmApiKey": "theirs"}},
+    "external-redis": {"redis": {"bundled": False, "url": "rediss://:password@redis.example:6380"}},
+    "own-secret": {"redis": {"bundled": False}, "secrets": {"existingSecret": "mine"}},
+    "everything": {
+        "model": "/models/a: b",
+        "servedModelNames": ["one", "2"],
+        "drainSeconds": 600,
+        "images": {"pullSecrets": ["registry"]},
+        "secrets": {"apiKeys": ["alice=a", "group/bob=b"], "hfToken": "token"},
+        "router": {"tlsSecret": "tls", "usageLog": True, "extraEnv": [{"name": "A", "value": "1"}]},
+        "workers": {"extraArgs": ["--draft", "ngram"], "runtimeClassName": "nvidia", "nodeSelector": {"gpu": "yes"}},
+        "modelCache": {"existingClaim": "models"},
+        "networkPolicy": {"routerClients": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
+        "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    },
+}
+
+
+def output_of(*command, stdin="", env=None, cwd=None):
+    """Fails with what the command said, if it does."""
+    arguments = list(map(str, command))
+    result = subprocess.run(arguments, input=stdin, capture_output=True, text=True, env=env, cwd=cwd)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def render_chart(helm, values):
+    """The release's objects, by kind and by name without the release's."""
+    command = helm, "template", "warmroute", CHART, "--kube-version", "1.29.0", "--values", "-"
+    objects = filter(None, yaml.safe_load_all(output_of(*command, stdin=json.dumps(values))))
+    return {(item["kind"], item["metadata"]["name"].removeprefix("warmroute-")): item for item in objects}
+
+
+def pod_of(deployment):
+    return deployment["spec"]["template"]["spec"]
+
+
+def compose_services(compose, file, *flags, **variables):
+    env = {"PATH": os.environ["PATH"], "WARMROUTE_CLUSTER_SECRET": "secret", **variables}
+    command = compose, "--env-file", os.devnull, "--file", DEPLOY / "compose" / file, *flags
+    return json.loads(output_of(*command, "config", "--format", "json", env=env))["services"]
+
+
+def image_steps(target):
+    """The (instruction, rest of the line) that make a target of the Dockerfile."""
+    stages = {}
+    for line in re.sub(r"\\\n\s*", "", (DEPLOY / "Dockerfile").read_text()).splitlines():
+        instruction, _, rest = line.partition(" ")
+        if instruction == "FROM":
+            base, _, name = rest.split()
+            steps = stages[name] = list(stages.get(base, []))
+        elif instruction.isupper():
+            steps.append((instruction, rest))
+    return stages[target]
+
+
+def image_variables(target):
+    lines = (rest for instruction, rest in image_steps(target) if instruction == "ENV")
+    return dict(word.split("=", 1) for line in lines for word in line.split())

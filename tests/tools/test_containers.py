@@ -1,0 +1,86 @@
+"""The commands, environments and probes of the chart and of compose, run without a container engine."""
+
+import asyncio
+import json
+
+import yaml
+
+from tests.support.cluster import QUICK, prompt
+from tests.support.containers import HOST, Network
+from tests.support.deploy_files import compose_services, pod_of, render_chart
+from tests.support.models import write_checkpoint
+from tests.support.redis_process import spare_port
+from tests.support.vllm import StandIn
+from tests.support.waiting import block_until
+from warmroute import Client
+from warmroute.lab.stand_in.server import StandInConfig
+from warmroute_workers.config import EngineConfig
+
+
+def expect_a_hit(network, workers, **settings):
+    with Client(f"{HOST}:{network.ports[50051]}", **settings) as client:
+        block_until(lambda: sorted(worker.name for worker in client.status().workers) == workers)
+        assert client.generate(prompt(1, 40), max_tokens=1).usage.cached_tokens == 0
+        block_until(lambda: any(match.matched_tokens for match in client.explain(prompt(1, 40)).prompts[0].workers))
+        (usage,) = client.generate(prompt(1, 40), max_tokens=1).usage.prompts
+        assert (usage.cached_tokens, usage.predicted_cached_tokens) == (32, 32)
+
+
+def start(network, objects, component):
+    (container,) = pod_of(objects["Deployment", component])["containers"]
+    return network.start_container(container, objects["Secret", "warmroute"])
+
+
+def test_the_cpu_compose_file_gets_a_hit(program, tmp_path):
+    model = write_checkpoint(tmp_path / "model")
+    services = compose_services(program("docker-compose"), "compose.cpu.yaml", MODEL=model)
+    hosts = services.keys() - {"router"}  # That is also a command, and no container calls it.
+    with Network(hosts, {8000: spare_port()}) as network:
+        network.start_service(services.pop("redis")).pass_probes()
+        for container in [network.start_service(service) for service in services.values()]:
+            container.pass_probes()
+        expect_a_hit(network, ["worker-0", "worker-1"])
+
+
+def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
+    values = {"model": toy_model, "workers": {"device": "cpu", "extraArgs": ["--simulated"]}}
+    values |= {"router": {"usageLog": True}, "secrets": {"apiKeys": ["a=1", "b=2"]}}
+    objects = render_chart(program("helm"), values)
+    with Network(["warmroute-redis"], {8000: spare_port()}) as network:
+        start(network, objects, "redis").pass_probes()
+        router = start(network, objects, "router")
+        *alive, ready = router.probes
+        router.pass_probes(alive)
+        assert not router.passes(ready)
+        worker = start(network, objects, "worker")
+        worker.pass_probes()
+        router.pass_probes()
+        expect_a_hit(network, ["pod"], api_key="2")
+
+        for container in (worker, router):
+            container.command.process.terminate()
+            assert container.command.wait() == 0
+            assert {json.loads(line)["level"] for line in container.command.stderr.splitlines()} == {"INFO"}
+        records = map(json.loads, router.command.stdout.splitlines())
+        assert [(record["key_name"], record["cached_tokens"]) for record in records] == [("b", 0), ("b", 32)]
+
+
+async def test_the_charts_bridges_get_a_hit_from_a_stand_in_for_vllm(program, toy_model):
+    ports = {port: spare_port() for port in (8000, 8001, 5557, 5657)}
+    values = {"model": toy_model, "vllm": {"port": 8001}, "workers": {"engine": "none"}}
+    objects = render_chart(program("helm"), values)
+    patch = yaml.safe_load(objects["ConfigMap", "bridge-patch"]["data"]["patch"])
+    (patched,) = pod_of(patch)["containers"]
+    whole = render_chart(program("helm"), values | {"workers": {"engine": "vllm"}})
+    assert pod_of(whole["Deployment", "worker"])["containers"] == [{k: v for k, v in patched.items() if k != "command"}]
+
+    engine = EngineConfig(toy_model, simulated=True, time_model=QUICK, cache_tokens=4096)
+    server = StandIn(StandInConfig(engine, port=ports[8001], events_port=ports[5557], replay_port=ports[5657]))
+    with Network(["warmroute-redis"], ports) as network:
+        await asyncio.to_thread(start(network, objects, "redis").pass_probes)
+        bridge = network.start_container(patched, objects["Secret", "warmroute"])  # Before its server, as in a pod.
+        router = start(network, objects, "router")
+        await asyncio.to_thread(router.pass_probes, router.probes[:1])
+        async with (await server.start()).stack:
+            for step in (bridge.pass_probes, router.pass_probes, lambda: expect_a_hit(network, ["pod"])):
+                await asyncio.to_thread(step)

@@ -1,0 +1,107 @@
+"""Everything under deploy/ against its schema, or the program that reads it."""
+
+import importlib.metadata
+import json
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.support.deploy_files import CHART, DEPLOY, VARIANTS, compose_services, output_of, pod_of, render_chart
+
+OLDEST_KUBERNETES = "1.29"
+
+
+def validate(item):
+    if item["kind"] == "ServiceMonitor":
+        from cloudcoil.models.prometheus_operator.v1 import ServiceMonitor
+
+        ServiceMonitor.model_validate(item, extra="forbid")
+    else:
+        kubernetes_validate.validate(item, OLDEST_KUBERNETES, strict=True)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_of_the_chart_is_valid_and_has_time_to_drain(program, variant):
+    helm, values = program("helm"), VARIANTS[variant]
+    output_of(helm, "lint", "--strict", CHART, "--kube-version", OLDEST_KUBERNETES, "-f", "-", stdin=json.dumps(values))
+    objects = render_chart(helm, values)
+    pods = [pod_of(item) for (kind, _), item in objects.items() if kind == "Deployment"]
+    for item in objects.values():
+        validate(item)
+    if patch := objects.get(("ConfigMap", "bridge-patch")):
+        template = yaml.safe_load(patch["data"]["patch"])["spec"]["template"]
+        validate({"apiVersion": "v1", "kind": "Pod", **template})
+        pods.append(template["spec"])
+    assert len(pods) == 2 + values.get("redis", {}).get("bundled", True)
+    for pod in pods:
+        assert pod["enableServiceLinks"] is False
+        assert pod["terminationGracePeriodSeconds"] > values.get("drainSeconds", 120) + 5
+
+
+@pytest.mark.parametrize(("variant", "gpus"), [("default", 1), ("cpu", None), ("vllm", 4)])
+def test_the_engine_gets_its_gpus_shared_memory_and_time_to_load(program, variant, gpus):
+    pod = pod_of(render_chart(program("helm"), VARIANTS[variant])["Deployment", "worker"])
+    (engine,) = pod.get("initContainers") or pod["containers"]
+    assert engine["resources"].get("limits", {}).get("nvidia.com/gpu") == gpus
+    assert (f"--tensor-parallel-size={gpus}" in engine["args"]) == (variant == "vllm")
+    assert "/dev/shm" in [mount["mountPath"] for mount in engine["volumeMounts"]]
+    assert engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] == 1800
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"workers": {"replica": 3}}, "replica"),
+        ({"workers": {"engine": "sglang"}}, "engine"),
+        ({"redis": {"bundled": False}}, "needs redis.url"),
+        ({"redis": {"url": "redis://elsewhere"}}, "redis.bundled=false"),
+        ({"secrets": {"existingSecret": "mine", "apiKeys": ["unused"]}}, "into that Secret"),
+    ],
+)
+def test_values_that_would_not_do_what_they_say_are_refused(program, values, cause):
+    with pytest.raises(AssertionError, match=cause):
+        render_chart(program("helm"), values)
+
+
+def test_the_kuberay_manifest_has_valid_pods_and_the_gpus_that_it_serves_on():
+    """KubeRay's own schema is in no package, so tests/installs checks the fields around the pods."""
+    cluster, service = yaml.safe_load_all((DEPLOY / "ray" / "kuberay.yaml").read_text())
+    validate(service)
+    head, (group,) = cluster["spec"]["headGroupSpec"], cluster["spec"]["workerGroupSpecs"]
+    for part in (head, group):
+        validate({"apiVersion": "v1", "kind": "Pod", **part["template"]})
+        assert part["template"]["spec"]["enableServiceLinks"] is False
+        assert all(isinstance(value, str) for value in part["rayStartParams"].values())
+    gpus = group["replicas"] * group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert f"--workers={gpus}" in head["template"]["spec"]["containers"][1]["args"]
+    assert cluster["spec"]["rayVersion"].split(".")[:2] == importlib.metadata.version("ray").split(".")[:2]
+
+
+def test_the_ray_cluster_config_fits_rays_schema():
+    schema = importlib.metadata.distribution("ray").locate_file("ray/autoscaler/ray-schema.json")
+    jsonschema.validate(yaml.safe_load((DEPLOY / "ray" / "cluster.yaml").read_text()), json.loads(schema.read_text()))
+
+
+@pytest.mark.parametrize(
+    ("file", "profile", "gpus"),
+    [
+        ("compose.yaml", "monitoring", 2),
+        ("compose.yaml", "4-gpus", 4),
+        ("compose.yaml", "8-gpus", 8),
+        ("compose.vllm.yaml", "monitoring", 2),
+        ("compose.cpu.yaml", "monitoring", 0),
+    ],
+)
+def test_compose_pins_each_gpu_once_and_publishes_on_loopback(program, file, profile, gpus):
+    services = compose_services(program("docker-compose"), file, "--profile", profile)
+    reserved = [s["deploy"]["resources"]["reservations"]["devices"] for s in services.values() if "deploy" in s]
+    assert sorted(device["device_ids"] for (device,) in reserved) == [[str(number)] for number in range(gpus)]
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
+    assert ({"prometheus", "grafana"} <= services.keys()) == (profile == "monitoring")
+    for name, service in services.items():
+        if service["command"] and service["command"][0] == "worker":
+            assert service["environment"]["WARMROUTE_HOST"] == name
+        for volume in service.get("volumes", ()):
+            assert volume["type"] == "volume" or DEPLOY.joinpath(volume["source"]).is_file()
