@@ -21,7 +21,7 @@ _UPLOAD_PAUSE_SECONDS = 60.0
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
-Send = Callable[[dict[str, Any]], Awaitable[None]]
+Send = Callable[[dict[str, Any]], Coroutine[Any, Any, None]]
 
 
 class HttpError(Exception):
@@ -44,6 +44,7 @@ class Exchange:
         self._query_string: bytes = scope["query_string"]
         self._admission = admission
         self._receive, self._send = receive, send
+        self._unsent = b""
 
     @property
     def query(self) -> str:
@@ -83,15 +84,18 @@ class Exchange:
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Once the body is read, run `work`, and cancel it if the caller goes away."""
-        tasks = asyncio.create_task(work), asyncio.ensure_future(self._receive())
+        task, departure = asyncio.current_task(), asyncio.ensure_future(self._receive())
+        assert task is not None
+        is_working = True
+        departure.add_done_callback(lambda _: is_working and task.cancel())
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await work
+        except asyncio.CancelledError:
+            if not departure.done() or task.uncancel():
+                raise
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        if not tasks[0].cancelled():
-            tasks[0].result()
+            is_working = False
+            departure.cancel()
 
     async def respond(
         self,
@@ -118,9 +122,24 @@ class Exchange:
             comments.cancel()
 
     async def send_events(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
-        await self.send_bytes(b"".join([b"data: %b\n\n" % event for event in events]), is_last=is_last)
+        await self.send_bytes(_frame(events), is_last=is_last)
+
+    def send_events_now(self, events: Iterable[bytes]) -> bool:
+        """Like `send_events`, from outside the request's task. If the caller is behind, the events are kept for the
+        next `send_events` instead, and this returns False.
+        """
+        body = _frame(events)
+        sending = self._send({"type": "http.response.body", "body": body, "more_body": True})
+        try:
+            sending.send(None)
+        except StopIteration:
+            return True
+        sending.close()  # The server waits for room before it writes anything.
+        self._unsent += body
+        return False
 
     async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
+        body, self._unsent = self._unsent + body, b""
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
         if is_last:
             self.trace.end(Outcome.OK)
@@ -133,3 +152,7 @@ class Exchange:
     async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [(b"content-type", content_type.encode()), (ID_HEADER.encode(), self.trace.id.encode()), *headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+def _frame(events: Iterable[bytes]) -> bytes:
+    return b"".join([b"data: %b\n\n" % event for event in events])

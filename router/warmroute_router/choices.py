@@ -7,7 +7,7 @@ from functools import cached_property
 from warmroute_proto.jobs import Delta, Score
 from warmroute_proto.replies import Choice, TokenLogprob, ToolCall
 from warmroute_proto.token_ids import unpack_ids
-from warmroute_router.chat.output import OutputParser, Parsed
+from warmroute_router.chat.output import OutputParser
 from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
 
@@ -52,6 +52,7 @@ class ChoiceBuilder:
         self._parser = OutputParser(self._prompt.output_format) if self._prompt.output_format else None
         self._echo = self._prompt.echo
         self._calls = 0
+        self.has_logprobs = self._prompt.sampling.logprobs is not None
 
     def count_entries(self, deltas: Sequence[Delta]) -> int:
         """About how many tokens and logprobs `build` would give."""
@@ -63,12 +64,14 @@ class ChoiceBuilder:
         text, finish_reason = "".join([delta.text for delta in deltas]), deltas[-1].finish_reason
         token_ids = [token for delta in deltas for token in delta.token_ids]
         logprobs = []
-        if self._prompt.sampling.logprobs is not None:
+        if self.has_logprobs:
             logprobs = self._shared.describe(token_ids, [score for delta in deltas for score in delta.scores])
         if self._echo is not None:
             text, logprobs, self._echo = self._echo + text, self._shared.echoed_logprobs + logprobs, None
 
-        parsed = self._parser.push(text, is_last=finish_reason is not None) if self._parser else Parsed(content=text)
+        if self._parser is None:
+            return Choice(self._index, self._prompt_index, text, token_ids, finish_reason, logprobs, "", [])
+        parsed = self._parser.push(text, is_last=finish_reason is not None)
         calls = [
             ToolCall(f"call_{secrets.token_hex(12)}", call.name, call.arguments, index)
             for index, call in enumerate(parsed.calls, start=self._calls)

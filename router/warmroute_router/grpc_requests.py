@@ -1,9 +1,11 @@
 """Reads the messages of router.proto into a `Request`. Every function may raise InvalidRequestError."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
@@ -44,7 +46,8 @@ def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
         case "text":
             return prompt.text
         case "token_ids":
-            return prompt.token_ids.ids
+            # Through NumPy, no id becomes a Python object.
+            return array("I", np.array(prompt.token_ids.ids, np.uint32).tobytes())
         case "chat":
             return _decode_chat(f"prompts[{number}].chat", prompt.chat)
     return None

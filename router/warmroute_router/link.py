@@ -86,7 +86,8 @@ class WorkerLink:
                     on_draining()
                 if step.member:
                     self.member = Member.from_json(step.member)
-                on_report(wire.decode_report(step.report))
+                if step.HasField("report"):
+                    on_report(wire.decode_report(step.report))
                 for update in step.updates:
                     if listener := self._listeners.get(update.job_id):
                         listener.on_update(wire.decode_update(update))

@@ -1,49 +1,74 @@
-"""Hashes a request's prompts and asks the index about all of them at once."""
+"""Asks the index about a request's prompts, all at once."""
 
 import asyncio
 import logging
-from collections.abc import Collection
+from typing import NamedTuple
 
 from warmroute_index.errors import IndexStoreError
-from warmroute_index.hashing import chain, index_keys, packed_encoding
-from warmroute_index.store import IndexStore, Query
+from warmroute_index.store import Answer, IndexStore, Query
+from warmroute_router.prompt_keys import Chains
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import ChainKind, Match
+from warmroute_router.tickets import Match
 
 logger = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 1.0
 
-Chains = dict[ChainKind, bytes]
+
+class _Question(NamedTuple):
+    queries: list[Query]
+    deadline: float
+    answers: asyncio.Future[dict[Query, Answer] | None]
 
 
-def hash_prompt(prompt: Prompt, kinds: Collection[ChainKind]) -> Chains:
-    chains = {}
-    for kind in kinds:
-        encoding, layout = packed_encoding(adapter=kind.adapter_digest, cache_key=prompt.cache_key), kind.layout
-        chains[kind] = index_keys(chain(prompt.token_ids, encoding, layout.hash_unit_tokens, layout.lookahead_tokens))
-    return chains
+class Matcher:
+    """One call to Redis is under way at a time. The requests that come meanwhile share the next."""
+
+    def __init__(self, store: IndexStore) -> None:
+        self._store = store
+        self._questions: list[_Question] = []
+        self._asking: asyncio.Task[None] | None = None
+
+    async def look_up(self, prompts: list[Prompt], chains: list[Chains]) -> list[Match] | None:
+        """None if the index fails or is late, which must cost time only."""
+        queries = [
+            [Query.for_prompt(kind.layout, keys, prompt.reusable_tokens) for kind, keys in own.items() if keys]
+            for prompt, own in zip(prompts, chains, strict=True)
+        ]
+        asked = [query for own in queries for query in own]
+        if (answers := await self._ask(asked) if asked else {}) is None:
+            return None
+        return [
+            _match(own_chains, [answers[query] for query in own])
+            for own_chains, own in zip(chains, queries, strict=True)
+        ]
+
+    def _ask(self, queries: list[Query]) -> asyncio.Future[dict[Query, Answer] | None]:
+        loop = asyncio.get_running_loop()
+        self._questions.append(_Question(queries, loop.time() + _LOOKUP_SECONDS, loop.create_future()))
+        if self._asking is None or self._asking.done():
+            self._asking = loop.create_task(self._ask_in_turns())
+        return self._questions[-1].answers
+
+    async def _ask_in_turns(self) -> None:
+        while self._questions:
+            questions, self._questions, answers = self._questions, [], None
+            asked = list({query: None for question in questions for query in question.queries})
+            try:
+                async with asyncio.timeout_at(questions[0].deadline):
+                    answers = dict(zip(asked, await self._store.lookup(asked), strict=True))
+            except (IndexStoreError, TimeoutError) as error:
+                logger.debug("a lookup failed: %r", error)
+            finally:
+                for question in questions:
+                    if not question.answers.done():
+                        question.answers.set_result(answers)
 
 
-async def look_up(store: IndexStore, prompts: list[Prompt], chains: list[Chains]) -> list[Match] | None:
-    """None if the index fails or is late, which must cost time only."""
-    queries = [
-        [Query.for_prompt(kind.layout, keys, prompt.reusable_tokens) for kind, keys in own.items() if keys]
-        for prompt, own in zip(prompts, chains, strict=True)
-    ]
-    asked = list({query: None for own in queries for query in own})
-    try:
-        async with asyncio.timeout(_LOOKUP_SECONDS):
-            answers = dict(zip(asked, await store.lookup(asked) if asked else [], strict=True))
-    except (IndexStoreError, TimeoutError) as error:
-        logger.debug("a lookup failed: %r", error)
-        return None
-    # A worker has one chain of keys for a prompt, so the answers that name it agree.
-    return [
-        Match(
-            own_chains,
-            {worker: units for query in own for worker, units in answers[query].matched_units.items()},
-            {worker: units for query in own for worker, units in answers[query].resume_units.items()},
-        )
-        for own_chains, own in zip(chains, queries, strict=True)
-    ]
+def _match(chains: Chains, answers: list[Answer]) -> Match:
+    """A worker has one chain of keys for a prompt, so the answers that name it agree."""
+    matched_units, resume_units = {}, {}
+    for answer in answers:
+        matched_units.update(answer.matched_units)
+        resume_units.update(answer.resume_units)
+    return Match(chains, matched_units, resume_units)

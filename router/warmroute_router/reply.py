@@ -1,16 +1,19 @@
 """Where the workers' streams for one request merge, and wait for the caller."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from warmroute_proto.errors import ServingError, SlowReaderError
+from warmroute_proto.errors import EngineError, ServingError, SlowReaderError
 from warmroute_proto.jobs import Delta, Update
 from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
 from warmroute_router.choices import ChoiceBuilder, PromptOutput
 from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
+
+logger = logging.getLogger(__name__)
 
 MAX_UNREAD_TOKENS = 2**18
 """How far a stream's reader may fall behind, top logprobs included. A worker never waits for one caller."""
@@ -19,6 +22,9 @@ _INLINE_ENTRIES = 4096
 """Building more tokens and logprobs than this at once would hold up other streams, so a thread does it."""
 
 _Result = TypeVar("_Result")
+Shortcut = Callable[[Choice], bool]
+"""Takes a piece without waiting, and says whether it could take another."""
+
 _SampleKey = tuple[int, int]
 """The numbers of a prompt and of one of its samples."""
 
@@ -44,30 +50,45 @@ class Reply:
         self._unread_tokens = 0
         self._outcome: Usage | ServingError | None = None
         self._news = asyncio.Event()
+        self._shortcut: Shortcut | None = None  # Set only while the reader waits, with nothing unread.
 
     def take(self, prompt_index: int, update: Update) -> None:
-        """Raises SlowReaderError."""
-        self._prompts[prompt_index].scores += update.prompt_scores
+        """Raises ServingError."""
+        if update.prompt_scores:
+            self._prompts[prompt_index].scores += update.prompt_scores
         for delta in update.deltas:
-            self._add(prompt_index, delta)
+            if prompt_index in self._silent_prompts:
+                self._silent_prompts.remove(prompt_index)
+                if not self._silent_prompts:
+                    self._on_started()
+            builder = self._builders[prompt_index, delta.sample]
+            if self._shortcut is None or builder.has_logprobs:
+                self._add(prompt_index, delta)
+                continue
+            try:
+                if not self._shortcut(builder.build([delta])):
+                    self._wake_reader()
+            except Exception:  # This runs on the worker's stream, which must outlive any one request.
+                logger.exception("a piece of output could not be sent")
+                raise EngineError("the router failed; see its log") from None
 
     def _add(self, prompt_index: int, delta: Delta) -> None:
         self._unread.setdefault((prompt_index, delta.sample), []).append(delta)
         self._unread_tokens += len(delta.token_ids)
         if delta.scores:
             self._unread_tokens += sum(len(score.top) for score in delta.scores)
-        if prompt_index in self._silent_prompts:
-            self._silent_prompts.remove(prompt_index)
-            if not self._silent_prompts:
-                self._on_started()
         if self._streamed:
-            self._news.set()
+            self._wake_reader()
             if self._unread_tokens > MAX_UNREAD_TOKENS:
                 self._unread = {}  # The reader may never come back for it.
                 raise SlowReaderError(f"more than {MAX_UNREAD_TOKENS} tokens of the stream were left unread")
 
     def end(self, outcome: Usage | ServingError) -> None:
         self._outcome = outcome
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        self._shortcut = None
         self._news.set()
 
     async def until_news(self, seconds: float) -> None:
@@ -85,13 +106,18 @@ class Reply:
         usage = self._usage()
         return Generation(await self._take(), usage)
 
-    async def chunks(self) -> AsyncIterator[GenerationChunk]:
+    async def chunks(self, shortcut: Shortcut | None = None) -> AsyncIterator[GenerationChunk]:
+        """While the reader waits, small pieces go to `shortcut` instead, which saves waking a task for each token.
+
+        Once that returns False, the next chunk comes at once, even if it is empty.
+        """
         while self._unread or self._outcome is None:
-            if self._unread:
-                yield GenerationChunk(await self._take(), None)
-            else:
+            if not self._unread:
                 self._news.clear()
+                self._shortcut = shortcut
                 await self._news.wait()
+            if self._unread or self._outcome is None:
+                yield GenerationChunk(await self._take(), None)
         yield GenerationChunk([], self._usage())
 
     async def render(self, function: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -22,10 +22,11 @@ from warmroute_router.fleet import Fleet
 from warmroute_router.forwarding.calls import Call, PreparedCall, prepare_call
 from warmroute_router.forwarding.relay import Relay
 from warmroute_router.intake import Intake, adapter_names, check_request_tokens
-from warmroute_router.matching import Chains, hash_prompt, look_up
+from warmroute_router.matching import Matcher
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.trace import Trace
 from warmroute_router.placement import POLICIES, Placement
+from warmroute_router.prompt_keys import Chains, PromptHasher
 from warmroute_router.reply import Reply
 from warmroute_router.request import Chat, Prompt, Request
 from warmroute_router.status import describe_worker
@@ -47,7 +48,7 @@ class Router:
     def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, observer: Observer) -> None:
         self.observer = observer
         self._config = config
-        self._store = store
+        self._hasher, self._matcher = PromptHasher(), Matcher(store)
         self.served_names = config.served_names
         self._intake = Intake(checkpoint, config.served_names)
         self._placement = Placement(POLICIES[config.policy])
@@ -102,7 +103,7 @@ class Router:
 
         def compute() -> tuple[PreparedCall, list[Chains]]:
             prepared = prepare_call(call, self._intake, members, rechecks_ids=rechecks_ids)
-            return prepared, _hash_for(members, [prepared.prompt])
+            return prepared, self._hash_for(members, [prepared.prompt])
 
         with self.admission.place() as place:
             place.hold(len(call.body))
@@ -179,7 +180,7 @@ class Router:
 
         def compute() -> tuple[list[Prompt], list[Chains]]:
             prompts = self._intake.prepare(request, members)
-            return prompts, _hash_for(members, prompts)
+            return prompts, self._hash_for(members, prompts)
 
         prompts, chains = await _spare_the_loop(compute, _estimate_work(request))
         return prompts, *await self._look_up(prompts, chains)
@@ -188,15 +189,14 @@ class Router:
         matches, metrics = None, self.observer.metrics
         if self.fleet.index_reachable:
             began_at = time.monotonic()
-            matches = await look_up(self._store, prompts, chains)
+            matches = await self._matcher.look_up(prompts, chains)
             metrics.lookups.add(time.monotonic() - began_at)
         metrics.failed_lookups += matches is None
         return matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
 
-
-def _hash_for(members: list[Member], prompts: list[Prompt]) -> list[Chains]:
-    kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
-    return [hash_prompt(prompt, kinds) for prompt in prompts]
+    def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
+        kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
+        return [self._hasher.hash(prompt, kinds) for prompt in prompts]
 
 
 async def _spare_the_loop(compute: Callable[[], _Result], work: float) -> _Result:

@@ -1,6 +1,7 @@
 """One router, from binding its ports to closing them."""
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -73,6 +74,7 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             router.start_draining()
             await asyncio.gather(server.stop(seconds), http.stop(seconds))
 
+        gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
         scheme = "https" if credentials else "http"
         yield RunningRouter(router, join_address(config.host, grpc_port), f"{scheme}://{http_address}", drain)
 
@@ -90,6 +92,7 @@ class _HttpServer(uvicorn.Server):
                 log_level="error",
                 timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
                 access_log=False,
+                proxy_headers=False,
                 ssl_certfile=config.tls_cert or None,
                 ssl_keyfile=config.tls_key or None,
             )

@@ -55,7 +55,7 @@ def test_tenants_and_salts_do_not_share_tokenized_text(toy_model):
     ann, bob = Tenant("ann", "ann"), Tenant("bob", "bob")
     for tenant, salt in [(ann, ""), (ann, ""), (bob, ""), (bob, "x")]:
         intake.prepare(Request(["many words " * 200], tenant=tenant, cache_salt=salt), [])
-        used_bytes.append(intake.tokenizer._pieces.used_bytes)
+        used_bytes.append(intake.tokenizer._pieces.ids.used_bytes)
     assert [after > before for before, after in pairwise(used_bytes)] == [True, False, True, True]
 
 

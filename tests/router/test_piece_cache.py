@@ -119,5 +119,5 @@ def test_only_what_is_new_to_an_owner_is_tokenized_and_the_cache_is_bounded(monk
     assert work(turn, "bob") >= len(turn)
     for owner in range(5):
         work(turn, str(owner))
-    assert cache.used_bytes <= 200_000
+    assert cache.ids.used_bytes <= 200_000
     assert work(turn, "ann") >= len(turn)

@@ -12,9 +12,9 @@ from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router import offers
-from warmroute_router.matching import hash_prompt
 from warmroute_router.placement import POLICIES
 from warmroute_router.pricing import price
+from warmroute_router.prompt_keys import PromptHasher
 from warmroute_router.request import Prompt
 from warmroute_router.sent_chains import SentChains
 from warmroute_router.tickets import ChainKind, Match, Ticket
@@ -228,7 +228,7 @@ def test_on_hybrids_a_true_hit_wins_and_without_one_the_longest_match():
     layout = Layout((CacheGroup(GroupKind.FULL, 16), CacheGroup(GroupKind.RECURRENT, 16)), 16)
     request = Prompt(pack_ids(prompt(0, 1000)), Sampling(16))
     for resume_units, expected in (({b"c": 20}, ("c", 320)), ({}, ("b", 0))):
-        match = Match(hash_prompt(request, [ChainKind(layout)]), {b"a": 30, b"b": 60, b"c": 20}, resume_units)
+        match = Match(PromptHasher().hash(request, [ChainKind(layout)]), {b"a": 30, b"b": 60, b"c": 20}, resume_units)
         assert place(placement_of("abc", layout=layout), Ticket(request, match)) == [expected]
 
 

@@ -4,8 +4,8 @@ from tests.index.blocks import member
 from warmroute_index.layout import Layout
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.matching import hash_prompt
 from warmroute_router.placement import POLICIES, Placement
+from warmroute_router.prompt_keys import PromptHasher
 from warmroute_router.request import Prompt
 from warmroute_router.tickets import ChainKind, Match, Ticket
 
@@ -25,7 +25,7 @@ def placement_of(names, policy="warm", **changes):
 def ticket(token_ids, max_tokens=16, *, priority=0, **held_blocks):
     request = Prompt(pack_ids(token_ids), Sampling(max_tokens), priority=priority)
     units = {name.encode(): blocks for name, blocks in held_blocks.items()}
-    return Ticket(request, Match(hash_prompt(request, [KIND]), units))
+    return Ticket(request, Match(PromptHasher().hash(request, [KIND]), units))
 
 
 def assign(placement, now, *requests):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Protocol
@@ -20,6 +21,7 @@ from warmroute_proto.v1.worker_pb2_grpc import WorkerServicer
 from warmroute_workers.core import Outgoing, Progress
 
 _HANDSHAKE_SECONDS = 5.0
+_QUIET_SECONDS = 0.5
 
 
 class Engine(Protocol):
@@ -137,7 +139,6 @@ class WorkerService(WorkerServicer):
             self.engine.send(owner, [wire.decode_command(command) for command in message.commands])
 
     async def _report_each_second(self, owner: int) -> None:
-        """A router takes silence for a hang."""
         while True:
             await asyncio.sleep(1)
             self._outboxes[owner].wake()
@@ -145,20 +146,26 @@ class WorkerService(WorkerServicer):
     async def _write_steps(
         self, owner: int, context: grpc.aio.ServicerContext[pb.Commands, pb.Step], proof: bytes
     ) -> None:
-        outbox, told = self._outboxes[owner], self.member
-        await context.write(pb.Step(member=self.member.to_json(), report=self._report_for(owner), proof=proof))
+        """A message costs CPU at both ends, so one without news goes only because a router takes silence for a hang."""
+        outbox, told = self._outboxes[owner], (self.member, self._report_for(owner), False)
+        await context.write(pb.Step(member=self.member.to_json(), report=wire.encode_report(told[1]), proof=proof))
+        written_at = time.monotonic()
         while True:
-            updates = await outbox.take()
-            step = pb.Step(updates=updates, report=self._report_for(owner), draining=self._is_draining)
-            if self.member is not told:
-                step.member, told = self.member.to_json(), self.member
+            step = pb.Step(updates=await outbox.take(), draining=self._is_draining)
+            state = self.member, self._report_for(owner), self._is_draining
+            if state != told:
+                step.report.CopyFrom(wire.encode_report(state[1]))
+                step.member = b"" if state[0] is told[0] else self.member.to_json()
+            elif not step.updates and time.monotonic() - written_at < _QUIET_SECONDS:
+                continue
+            told, written_at = state, time.monotonic()
             await context.write(step)
 
-    def _report_for(self, owner: int) -> pb.Report:
+    def _report_for(self, owner: int) -> Report:
         others = sum((load for other, load in self._latest.loads.items() if other != owner), Load())
         index = self.publisher
         counts = index.removed_blocks, index.republishes, index.lag_seconds
-        return wire.encode_report(Report(index.worker_id or b"", others, self._latest.gauges, *counts))
+        return Report(index.worker_id or b"", others, self._latest.gauges, *counts)
 
     def report_to_all(self) -> None:
         for outbox in self._outboxes.values():

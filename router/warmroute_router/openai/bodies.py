@@ -209,8 +209,11 @@ def _join_parts(field: str, parts: list[_Part]) -> str:
 
 def _split_prompts(prompt: str | list[Any]) -> list[Content]:
     items = [prompt] if isinstance(prompt, str) or (prompt and not isinstance(prompt[0], str | list)) else prompt
+    prompts: list[Content] = []
     for number, item in enumerate(items):
-        if not isinstance(item, str) and not (isinstance(item, list) and set(map(type, item)) <= {int}):
+        try:
+            prompts.append(item if isinstance(item, str) else msgspec.convert(item, list[int]))
+        except msgspec.ValidationError:
             field = f"prompt[{number}]" if items is prompt else "prompt"
-            raise InvalidRequestError(f"{field}: a prompt is a string or a list of token ids")
-    return list(items)
+            raise InvalidRequestError(f"{field}: a prompt is a string or a list of token ids") from None
+    return prompts

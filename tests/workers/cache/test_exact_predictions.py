@@ -14,8 +14,9 @@ from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.matching import hash_prompt, look_up
+from warmroute_router.matching import Matcher
 from warmroute_router.placement import POLICIES, Placement
+from warmroute_router.prompt_keys import PromptHasher
 from warmroute_router.request import Prompt
 from warmroute_router.tickets import ChainKind, Ticket
 from warmroute_workers.cache.budget import Budget
@@ -82,7 +83,9 @@ class RandomWorker:
 async def predict(store, publisher, layout, prompts):
     placement = Placement(POLICIES["warm"])
     placement.add_worker(member("w", layout=layout), Report(publisher.worker_id, Load(), Gauges()))
-    matches = await look_up(store, prompts, [hash_prompt(prompt, [ChainKind(layout)]) for prompt in prompts])
+    matches = await Matcher(store).look_up(
+        prompts, [PromptHasher().hash(prompt, [ChainKind(layout)]) for prompt in prompts]
+    )
     tickets = [Ticket(*pair) for pair in zip(prompts, matches, strict=True)]
     return [placement.preview([ticket], 0)[ticket][0][0].predicted_tokens for ticket in tickets]
 

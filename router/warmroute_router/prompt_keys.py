@@ -1,0 +1,44 @@
+"""Hashes prompts into index keys, and skips the stretches that it has hashed before."""
+
+from collections.abc import Collection
+
+from warmroute_index.hashing import ROOT, chain, index_keys, packed_encoding
+from warmroute_proto.token_ids import ID_BYTES
+from warmroute_router.memo import Memo
+from warmroute_router.request import Prompt
+from warmroute_router.tickets import ChainKind
+
+STRETCH_TOKENS = 1024
+MAX_BYTES = 2**26
+"""About 14 million tokens."""
+
+Chains = dict[ChainKind, bytes]
+
+_Stretch = tuple[bytes, bytes, int, int, str, str]
+"""All that its hashes depend on: ids, parent, unit, lookahead, adapter and cache key. So tenants share none."""
+
+
+class PromptHasher:
+    """Threads may share one."""
+
+    def __init__(self) -> None:
+        # A value is the stretch's last digest, and then its keys.
+        self._stretches: Memo[_Stretch] = Memo(MAX_BYTES, lambda stretch: len(stretch[0]))
+
+    def hash(self, prompt: Prompt, kinds: Collection[ChainKind]) -> Chains:
+        return {kind: self._keys(prompt, kind) for kind in kinds}
+
+    def _keys(self, prompt: Prompt, kind: ChainKind) -> bytes:
+        encoding = packed_encoding(adapter=kind.adapter_digest, cache_key=prompt.cache_key)
+        unit, lookahead = kind.layout.hash_unit_tokens, kind.layout.lookahead_tokens
+        step, ahead = max(1, STRETCH_TOKENS // unit) * unit * ID_BYTES, lookahead * ID_BYTES
+        keys, parent, start = [], ROOT, 0
+        while len(ids := prompt.token_ids[start : start + step + ahead]) == step + ahead:
+            stretch = ids, parent, unit, lookahead, kind.adapter_digest, prompt.cache_key
+            if not (known := self._stretches.recall([stretch])):
+                digests = chain(ids, encoding, unit, lookahead, parent)
+                self._stretches.keep(known := {stretch: digests[-1] + index_keys(digests)})
+            (value,) = known.values()
+            parent, start = value[: len(ROOT)], start + step
+            keys.append(value[len(ROOT) :])
+        return b"".join([*keys, index_keys(chain(ids, encoding, unit, lookahead, parent))])
