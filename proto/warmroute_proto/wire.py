@@ -87,7 +87,7 @@ def decode_update(message: pb.Update) -> Update:
     return Update(
         job_id=message.job_id,
         count=count,
-        deltas=tuple(_decode_delta(delta) for delta in message.deltas),
+        deltas=tuple(map(_decode_delta, message.deltas)),
         error=_decode_error(message.error) if message.HasField("error") else None,
         prompt_scores=_decode_scores(message.prompt_scores),
         relayed=Relayed(piece.body, piece.status, piece.content_type) if message.HasField("relayed") else None,
@@ -162,4 +162,8 @@ def _encode_scores(scores: Iterable[Score]) -> list[pb.Score]:
 
 
 def _decode_scores(messages: Iterable[pb.Score]) -> tuple[Score, ...]:
-    return tuple(Score(m.logprob, tuple(zip(m.top_ids, m.top_logprobs, strict=True))) for m in messages)
+    return tuple(map(_decode_score, messages))
+
+
+def _decode_score(message: pb.Score) -> Score:
+    return Score(message.logprob, tuple(zip(message.top_ids, message.top_logprobs, strict=True)))

@@ -44,7 +44,8 @@ class Exchange:
         self._query_string: bytes = scope["query_string"]
         self._admission = admission
         self._receive, self._send = receive, send
-        self._unsent = b""
+        self._loop = asyncio.get_running_loop()
+        self._unsent, self._is_behind = b"", False
 
     @property
     def query(self) -> str:
@@ -122,24 +123,31 @@ class Exchange:
             comments.cancel()
 
     async def send_events(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
-        await self.send_bytes(_frame(events), is_last=is_last)
+        await self.send_bytes(frame_events(events), is_last=is_last)
 
-    def send_events_now(self, events: Iterable[bytes]) -> bool:
-        """Like `send_events`, from outside the request's task. If the caller is behind, the events are kept for the
-        next `send_events` instead, and this returns False.
+    def send_soon(self, body: bytes) -> bool:
+        """Like `send_bytes`, from outside the request's task. If the caller is behind, this returns False, and the
+        bytes wait for the next `send_bytes`.
         """
-        body = _frame(events)
-        sending = self._send({"type": "http.response.body", "body": body, "more_body": True})
-        try:
-            sending.send(None)
-        except StopIteration:
-            return True
-        sending.close()  # The server waits for room before it writes anything.
+        if not self._unsent:
+            # A write may wake another process. All writes of a step together cost far less than each on its own.
+            self._loop.call_soon(self._send_unsent)
         self._unsent += body
-        return False
+        return not self._is_behind
+
+    def _send_unsent(self) -> None:
+        if self._unsent:
+            sending = self._send({"type": "http.response.body", "body": self._unsent, "more_body": True})
+            try:
+                sending.send(None)
+            except StopIteration:
+                self._unsent = b""
+            else:
+                sending.close()  # The server waits for room before it writes anything.
+                self._is_behind = True
 
     async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
-        body, self._unsent = self._unsent + body, b""
+        body, self._unsent, self._is_behind = self._unsent + body, b"", False
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
         if is_last:
             self.trace.end(Outcome.OK)
@@ -154,5 +162,5 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 
-def _frame(events: Iterable[bytes]) -> bytes:
+def frame_events(events: Iterable[bytes]) -> bytes:
     return b"".join([b"data: %b\n\n" % event for event in events])

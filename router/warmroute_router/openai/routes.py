@@ -111,7 +111,7 @@ class OpenAiRoutes:
             reply.raise_if_failed()  # While a status can still be sent.
             async with exchange.event_stream():
                 await exchange.send_events(shape.opening_events(request.sampling.n or 1))
-                async for chunk in reply.chunks(lambda piece: exchange.send_events_now(shape.events([piece], None))):
+                async for chunk in reply.chunks(lambda piece: exchange.send_soon(shape.frame(piece))):
                     await exchange.send_events(await reply.render(shape.events, chunk.choices, chunk.usage))
         return await exchange.send_events([_DONE], is_last=True)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from warmroute_proto.replies import Choice, Generation, TokenLogprob, Usage, to_json
+from warmroute_router.asgi import frame_events
 
 Json = dict[str, Any]
 
@@ -19,12 +20,14 @@ class Shape(ABC):
     _ID_PREFIX: str
     _OBJECT: str
     _CHUNK_OBJECT: str
+    _TEXT_FRAME: bytes
 
     def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
         self._has_logprobs = has_logprobs
         self._streams_usage = streams_usage
         self._head = {"id": f"{self._ID_PREFIX}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
         self._chunk_head = {**self._head, "object": self._CHUNK_OBJECT, **({"usage": None} if streams_usage else {})}
+        self._event_start = to_json({**self._chunk_head, "choices": []}).removesuffix(b"]}")
 
     def whole(self, generation: Generation) -> bytes:
         choices = [self._choice(choice, is_piece=False) for choice in generation.choices]
@@ -40,8 +43,14 @@ class Shape(ABC):
             events.append(to_json({**self._chunk_head, "choices": [], "usage": _usage(usage)}))
         return events
 
+    def frame(self, piece: Choice) -> bytes:
+        """The events of one piece, ready to send. This runs for every token, so plain text takes a short way."""
+        if piece.text and not (piece.finish_reason or piece.reasoning or piece.tool_calls or self._has_logprobs):
+            return self._TEXT_FRAME % (self._event_start, piece.index, to_json(piece.text))
+        return frame_events(self.events([piece], None))
+
     def _event(self, choice: Json) -> bytes:
-        return to_json({**self._chunk_head, "choices": [choice]})
+        return b"%b%b]}" % (self._event_start, to_json(choice))
 
     def _choice(self, choice: Choice, *, is_piece: bool) -> Json:
         return {
@@ -60,6 +69,7 @@ class Shape(ABC):
 
 class CompletionShape(Shape):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    _TEXT_FRAME = b'data: %b{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 
     def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
         super().__init__(model, has_logprobs=has_logprobs, streams_usage=streams_usage)
@@ -84,6 +94,7 @@ class CompletionShape(Shape):
 
 class ChatShape(Shape):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _TEXT_FRAME = b'data: %b{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}]}\n\n'
 
     # The openai package's stream helpers rely on OpenAI's own order: each choice opens with its role alone, in
     # order of index, and ends with its finish reason alone.
