@@ -191,4 +191,7 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
+        if (error.code(), error.details()) == (grpc.StatusCode.CANCELLED, "CANCELLED"):
+            # This is how gRPC ends the calls that reach a server just as it stops. Our own cancels have other words.
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, "the router stopped before it took the call") from None
         raise RequestError(error.code(), error.details() or "") from None

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,7 @@ from urllib.parse import quote, urlsplit
 import redis.asyncio as redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import OutOfMemoryError, RedisError
+from redis.exceptions import NoScriptError, OutOfMemoryError, RedisError
 
 from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreachableError, JoinRefusedError
 from warmroute_index.hashing import KEY_BYTES
@@ -76,7 +77,7 @@ class IndexStore:
             pool = redis.BlockingConnectionPool.from_url(
                 url, max_connections=_MAX_CONNECTIONS, socket_timeout=None, retry=Retry(NoBackoff(), 0)
             )
-            pool.make_connection()  # Opens nothing yet, but checks the URL's options.
+            self._lookup_connection = pool.make_connection()  # Opens nothing yet, but checks the URL's options.
         except (TypeError, ValueError, RedisError) as error:
             # Without its "@", a URL's password is taken for the port, and the error would quote it.
             cause = "the port is not a number" if "Port" in str(error) else error
@@ -87,21 +88,25 @@ class IndexStore:
         self.keys = (f"{prefix}:entries", f"{prefix}:members")
         self._scripts = {name: self._redis.register_script(_script_source(name)) for name in _SCRIPTS}
         self._lease_ms = round(lease_seconds * 1000)
+        self._lookup_lock = asyncio.Lock()
+        self._records: dict[bytes, Member] = {}
 
     async def close(self) -> None:
+        await self._lookup_connection.disconnect(nowait=True)
         await self._redis.aclose()
 
     async def lookup(self, queries: Sequence[Query]) -> list[Answer]:
         arguments = [part for query in queries for part in (query.keys, query.resume_units, int(query.ends_prompt))]
-        return [Answer(_by_worker(depths), _by_worker(hits)) for depths, hits in await self._run("lookup", *arguments)]
+        answers = await self._guard(self._look_up(arguments))
+        return [Answer(_by_worker(depths), _by_worker(hits)) for depths, hits in answers]
 
     async def roster(self) -> Roster:
         """Retire the members whose lease has run out, and list the rest."""
         live, retired = await self._run("roster")
-        members = {}
+        members, parsed, self._records = {}, self._records, {}
         for worker_id, record in live:
             try:
-                members[worker_id] = Member.from_json(record)
+                members[worker_id] = self._records[record] = parsed.get(record) or Member.from_json(record)
             except ValueError as error:
                 logger.debug("skipping the unreadable record of worker %s: %s", worker_id.hex(), error)
         return Roster(members, tuple(retired))
@@ -138,10 +143,26 @@ class IndexStore:
         if not await self._run("heartbeat", worker_id, sequence, self._lease_ms):
             raise HistoryLostError(f"the index does not end at batch {sequence}")
 
+    async def _look_up(self, arguments: list[bytes | int]) -> Any:
+        """Every request waits for one, and the client's pool and layers would double its cost."""
+        script, connection = self._scripts["lookup"], self._lookup_connection
+        async with self._lookup_lock:
+            with suppress(NoScriptError, redis.ConnectionError):  # As after a restart of Redis.
+                try:
+                    await connection.send_command("EVALSHA", script.sha, len(self.keys), *self.keys, *arguments)
+                    return await connection.read_response()
+                except BaseException:  # A late reply must not pass for the next one.
+                    await connection.disconnect(nowait=True)
+                    raise
+        return await script(self.keys, arguments)
+
     async def _run(self, script: str, *arguments: bytes | str | int) -> Any:
+        return await self._guard(self._scripts[script](self.keys, arguments))
+
+    async def _guard(self, call: Awaitable[Any]) -> Any:
         try:
             async with asyncio.timeout(_CALL_SECONDS):
-                return await self._scripts[script](self.keys, arguments)
+                return await call
         except TimeoutError:
             raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {_CALL_SECONDS:g} s") from None
         except OutOfMemoryError as error:

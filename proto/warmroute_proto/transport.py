@@ -21,6 +21,9 @@ _PING_MS, _PING_ANSWER_MS = 10_000, 20_000
 _WORKER_PING_MS, _WORKER_PING_ANSWER_MS = 1_000, 4_000
 """gRPC's own threads answer pings, so a worker that misses one is frozen or cut off, and not just busy."""
 
+_FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2**22)]
+"""To size its window, gRPC would answer data with pings, and each of those wakes both ends."""
+
 _Item = TypeVar("_Item", bound=Message)
 
 
@@ -58,6 +61,7 @@ def grpc_server(
             # A long prefill is silent, and a client that pings through it must not be cut off.
             ("grpc.http2.max_ping_strikes", 0),
             *_keepalive_options(_PING_MS, _PING_ANSWER_MS),
+            *_FIXED_WINDOW,
         ],
     )
     address = join_address(host, port)
@@ -77,6 +81,7 @@ def channel_options(address: str, *, internal: bool = False) -> list[tuple[str, 
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", int(not internal and not is_loopback(address))),
         *_keepalive_options(*((_WORKER_PING_MS, _WORKER_PING_ANSWER_MS) if internal else (_PING_MS, _PING_ANSWER_MS))),
+        *_FIXED_WINDOW * internal,
     ]
 
 

@@ -67,8 +67,9 @@ class Matcher:
 
 def _match(chains: Chains, answers: list[Answer]) -> Match:
     """A worker has one chain of keys for a prompt, so the answers that name it agree."""
-    matched_units, resume_units = {}, {}
+    matched_units: dict[bytes, int] = {}
+    resume_units: dict[bytes, int] = {}
     for answer in answers:
-        matched_units.update(answer.matched_units)
-        resume_units.update(answer.resume_units)
+        matched_units.update(answer.matched_units.items())
+        resume_units.update(answer.resume_units.items())
     return Match(chains, matched_units, resume_units)

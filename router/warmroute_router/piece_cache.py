@@ -12,6 +12,9 @@ PIECE_CHARACTERS = 512
 MAX_BYTES = 2**27
 """About 12 million tokens of English."""
 
+_BRIEF_CHARACTERS = 2048
+"""Only the batch call lets other threads run. But it wakes a pool of its own, which costs more than so little text."""
+
 _Key = tuple[str, bool, str]
 """Whose piece it is, whether it comes behind another, and its text."""
 
@@ -39,8 +42,10 @@ class PieceCache:
 
     def _tokenize(self, keys: list[_Key]) -> dict[_Key, bytes]:
         texts = [LEAD * is_later + piece for _, is_later, piece in keys]
-        # Unlike `encode`, the batch call lets other threads run.
-        results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        if sum(map(len, texts)) <= _BRIEF_CHARACTERS:
+            results = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        else:
+            results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return {
             key: pack_ids(result.ids[self._lead_tokens * key[1] :]) for key, result in zip(keys, results, strict=True)
         }

@@ -1,12 +1,14 @@
 """Where a live cluster puts its load, and that the load ends at zero on every path."""
 
 import asyncio
+import json
 from collections import Counter
 from contextlib import suppress
 
 import aiohttp
 import grpc
 import pytest
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from tests.support.cluster import GREEDY, collect, prompt
 from tests.support.engines import fail_next_step
@@ -231,3 +233,25 @@ async def test_a_reader_that_stalls_is_cut_off_and_delays_no_one(cluster, monkey
             while await stalled.read():
                 pass
         assert await stalled.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_an_http_reader_that_stalls_loses_nothing_until_it_is_cut_off(cluster, monkeypatch, comes_back):
+    flows, start_flow = [], FlowControl.__init__
+    monkeypatch.setattr(FlowControl, "__init__", lambda flow, *given: flows.append(flow) or start_flow(flow, *given))
+    monkeypatch.setattr(reply, "MAX_UNREAD_TOKENS", 2000 if comes_back else 50)
+    client, gate = await cluster.start(1), cluster.workers["worker-0"].gate
+    options = {"max_tokens": 600, **GREEDY}
+    expected = (await client.generate("hi", **options)).choices[0].text
+    url = f"{cluster.routers[0].running.http_url}/v1/completions"
+    async with aiohttp.ClientSession() as http, http.post(url, json={"prompt": "hi", "stream": True, **options}) as got:
+        content = await got.content.readany()
+        flows[0].pause_writing()  # As the server does when a socket is full.
+        steps = gate.steps
+        await until(lambda: gate.steps > steps + 100 or not in_flight(cluster.routers[0])[0])
+        flows[0].resume_writing()
+        content += await got.read()
+    events = [json.loads(line[6:]) for line in content.splitlines() if line.startswith(b"data: {")]
+    text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))
+    assert expected.startswith(text)
+    assert (text == expected, "left unread" in str(events[-1])) == (comes_back, not comes_back)

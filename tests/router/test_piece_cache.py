@@ -85,6 +85,7 @@ def test_cached_ids_equal_a_full_tokenization(name, monkeypatch):
     rng, cache, text = random.Random(0), PieceCache(tokenizer), ""
     for _ in range(400):
         monkeypatch.setattr(piece_cache, "PIECE_CHARACTERS", rng.choice([1, 1, 7]))
+        monkeypatch.setattr(piece_cache, "_BRIEF_CHARACTERS", rng.choice([0, 2048]))
         text = text[: rng.randint(0, len(text))] + random_text(rng, [*FRAGMENTS, *added[:3], *added[-1:]], 40)
         assert list(unpack_ids(cache.encode(text, ""))) == tokenizer.encode(text, add_special_tokens=False).ids, text
 
@@ -96,6 +97,10 @@ class Counting:
 
     def __getattr__(self, name):
         return getattr(self._tokenizer, name)
+
+    def encode(self, text, **options):
+        self.characters += len(text)
+        return self._tokenizer.encode(text, **options)
 
     def encode_batch_fast(self, texts, **options):
         self.characters += sum(map(len, texts))

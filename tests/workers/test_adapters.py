@@ -23,7 +23,7 @@ def test_the_digest_and_not_the_name_decides_hashes_hits_and_tokens(toy_model, t
     assert a.token_ids == copy.token_ids
     assert len({tuple(result.token_ids) for result in (a, b, base)}) == 3
     encoding = packed_encoding(adapter=driver.core.adapters[0].digest, cache_key="k")
-    assert [driver.events[0].digest] == chain(pack_ids([5] * 20), encoding, 16)
+    assert list(driver.events[0].digests) == chain(pack_ids([5] * 20), encoding, 16)
 
 
 def test_the_digest_covers_the_settings_but_not_how_they_were_saved(tmp_path):

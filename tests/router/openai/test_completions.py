@@ -19,11 +19,12 @@ ENDLESS = {"model": "toy", "max_tokens": 10**6, "extra_body": {"ignore_eos": Tru
 
 
 async def post(cluster, path, body):
-    """A bare connection. Returns its reader and writer."""
+    """A bare connection. Returns its reader and writer. A number stands for a body that is announced and not sent."""
+    length, body = (body, b"") if isinstance(body, int) else (len(body), body)
     host, port = cluster.routers[0].running.http_url.removeprefix("http://").split(":")
     reader, writer = await asyncio.open_connection(host, port)
     writer.write(
-        f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n".encode() + body
     )
     return reader, writer
 
@@ -164,7 +165,7 @@ async def test_errors_have_openais_shape_and_name_the_field(cluster, connect, st
         (b'{"prompt": ' + b"[" * 100_000, 400),
         (b'{"prompt": "a", "temperature": 1' + b"0" * 400 + b"}", 400),
         (b'\xef\xbb\xbf{"prompt": "a", "top_k": 99999999999999, "max_tokens": 1}\r\n', 200),
-        (b" " * (64 * 2**20 + 1), 413),
+        (64 * 2**20 + 1, 413),
     ],
     ids=["empty", "array", "not UTF-8", "surrogate", "deep", "huge number", "BOM", "too large"],
 )
