@@ -1,7 +1,6 @@
 """One router, from binding its ports to closing them."""
 
 import asyncio
-import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -74,7 +73,6 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             router.start_draining()
             await asyncio.gather(server.stop(seconds), http.stop(seconds))
 
-        gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
         scheme = "https" if credentials else "http"
         yield RunningRouter(router, join_address(config.host, grpc_port), f"{scheme}://{http_address}", drain)
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support.cluster import GREEDY, call, prompt
 from tests.support.models import toy_tokenizer
 from tests.support.waiting import until
+from warmroute_index.store import IndexStore
 from warmroute_proto.jobs import Count
 
 BOTH_WAYS = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
@@ -123,14 +124,13 @@ async def test_predictions_stay_exact_while_caches_evict(cluster):
     assert partial_hits > 10
 
 
-async def test_workers_with_different_block_sizes_are_predicted_in_one_lookup(cluster):
+async def test_workers_with_different_block_sizes_are_predicted_in_one_lookup(cluster, monkeypatch):
     await cluster.add_worker("wide", block_tokens=48)
     client = await cluster.start(1)
     prompts = [prompt(0, 90), prompt(1, 90)]
     await count(client, prompts)
-    lookups = cluster.routers[0].running.router._store._scripts
-    calls, lookup = [], lookups["lookup"]
-    lookups["lookup"] = lambda *arguments: calls.append(arguments) or lookup(*arguments)
+    calls, lookup = [], IndexStore.lookup
+    monkeypatch.setattr(IndexStore, "lookup", lambda *arguments: calls.append(arguments) or lookup(*arguments))
     assert sorted(await count(client, prompts)) == [(48, 48), (80, 80)]
     assert len(calls) == 1
 

@@ -1,6 +1,7 @@
 """Runs a long command until it ends or is told to."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -34,7 +35,11 @@ class Lifetime:
     def __init__(self, log_format: str = "plain") -> None:
         self.log_format = log_format
         self.drain: Callable[[], Awaitable[None]] | None = None
-        """What SIGTERM awaits before the command stops. The command sets it once it serves."""
+        """What SIGTERM awaits before the command stops."""
+
+    def start_serving(self, drain: Callable[[], Awaitable[None]]) -> None:
+        self.drain = drain
+        gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
 
 
 def run_until_signalled(

@@ -51,7 +51,7 @@ def serve(**given: Any) -> None:
 
         config = _router_config(given)
         async with run_bridged_cluster(config, servers, progress) as cluster:
-            lifetime.drain = partial(cluster.router.drain, given["drain_seconds"])
+            lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             _announce(config, cluster.router, None if given["redis_url"] else cluster.redis_url)
             await cluster.watch()
 
@@ -61,7 +61,7 @@ def serve(**given: Any) -> None:
         config = replace(_router_config(given), tokenizer=None, revision=None)
         pool = {"ray_address": given["ray"], "log_format": given["log_format"]}
         async with run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool) as cluster:
-            lifetime.drain = partial(cluster.router.drain, given["drain_seconds"])
+            lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             private_redis = None if given["redis_url"] or given["ray"] else cluster.redis_url
             _announce(config, cluster.router, private_redis, simulated=given["simulated"])
             await cluster.pool.watch(progress)
@@ -89,7 +89,7 @@ def router(**given: Any) -> None:
     async def run() -> None:
         config = _router_config(given)
         async with run_router(config) as running:
-            lifetime.drain = partial(running.drain, given["drain_seconds"])
+            lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
             progress(f"Workers in cluster {config.cluster!r} so far: {len(running.router.fleet.links)}")
             _announce(config, running)
             await asyncio.Future()
@@ -125,7 +125,7 @@ def worker(**given: Any) -> None:
         names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
         config = BridgeConfig(servers[0], cluster=_cluster(given), **{name: given[name] for name in names})
         async with run_bridge(config) as bridge:
-            lifetime.drain = partial(bridge.drain, given["drain_seconds"])
+            lifetime.start_serving(partial(bridge.drain, given["drain_seconds"]))
             for member in bridge.members:
                 _announce_worker(member)
             await bridge.watch()
@@ -143,7 +143,7 @@ def worker(**given: Any) -> None:
             cluster_secret=given["cluster_secret"],
         )
         async with run_worker(config, progress=progress) as running:
-            lifetime.drain = partial(running.drain, given["drain_seconds"])
+            lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
             _announce_worker(running.member)
             await running.watch()
 
