@@ -46,8 +46,9 @@ def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
         case "text":
             return prompt.text
         case "token_ids":
-            # Through NumPy, no id becomes a Python object.
-            return array("I", np.array(prompt.token_ids.ids, np.uint32).tobytes())
+            # Through NumPy, no id becomes a Python object. One that does not fit is left for the intake to name.
+            ids = np.array(prompt.token_ids.ids, np.int64)
+            return prompt.token_ids.ids if (ids >> 32).any() else array("I", ids.astype(np.uint32).tobytes())
         case "chat":
             return _decode_chat(f"prompts[{number}].chat", prompt.chat)
     return None

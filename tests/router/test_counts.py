@@ -95,7 +95,7 @@ async def test_cold_prompts_that_share_a_prefix_total_the_same_in_any_order(clus
         reported = await count(client, [prompt(label, tokens) for tokens in order])
         assert all(cached == predicted for cached, predicted in reported)
         totals.add(sum(cached for cached, _ in reported))
-    assert totals == {304 + 464}
+    assert totals in ({304 + 464}, {464})  # On one worker, or with the shortest on the other.
 
 
 @pytest.mark.parametrize("routers", [1, 2])

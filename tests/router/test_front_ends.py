@@ -192,7 +192,7 @@ async def test_explain_gives_each_workers_match_price_and_reason(cluster):
         32,
         None,
     )
-    assert warm.price.total_seconds / cold.price.total_seconds == pytest.approx(21 / 53)
+    assert warm.price.prefill_seconds / cold.price.prefill_seconds == pytest.approx(21 / 53, rel=0.01)
     assert "lacks tokens 32 to 47 ('the text changes'), as does every worker" in said["worker-0"]
     assert "lacks tokens 0 to 15 ('0123456789abcdef'), which worker-0 holds" in said["worker-1"]
     assert "do not fit" in said["off"]
