@@ -83,6 +83,20 @@ def test_prompts_that_arrive_together_compute_their_shared_prefix_once(driver):
     assert [result.cached_tokens for result in results] == [0, *[best_hit(driver, 37)] * 2]
 
 
+@pytest.mark.parametrize("head_start_steps", [0, 1])
+@pytest.mark.parametrize("mode", DraftMode)
+def test_so_do_prompts_that_queue_behind_a_prefill_of_many_steps(make_layout, mode, head_start_steps):
+    driver = engine(make_layout(mode=mode), step_tokens=16, draft_tokens=3)
+    driver.submit(text(0, 70) + text(1, 60), 5)
+    for _ in range(head_start_steps):
+        driver.step()
+    followers = {shared: driver.submit(text(0, shared) + text(2, 40), 5) for shared in (37, 70)}
+    driver.finish()
+    for shared, result in followers.items():
+        assert result.cached_tokens == best_hit(driver, shared)
+        assert result.token_ids == continuation(text(0, shared) + text(2, 40), 5)
+
+
 def test_nothing_else_is_kept():
     windows, states = engine(windowed()), engine(recurrent())
     for driver in (windows, states):

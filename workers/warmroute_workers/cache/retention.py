@@ -12,6 +12,8 @@ A sequence may stop at any step. So it holds on to what its *latest* possible po
 before that. Its pinned windows and states therefore do not grow with its length.
 """
 
+from bisect import bisect_left
+
 from warmroute_index.hit_rule import chain_hit_tokens, extension_hit_tokens, hit_tokens, registration_bound, resume_ends
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_workers.cache.budget import Budget
@@ -38,6 +40,17 @@ class Retention:
             extension_hit_tokens(layout, sequence.generation_prompt_at),
             chain_hit_tokens(layout, sequence.hit_rule_tokens, self._catalog.matched_tokens(sequence, hit)),
         }
+
+    def keep_parting(self, ahead: Sequence, follower: Sequence) -> None:
+        """Make a running sequence keep the place where a waiting one parts from it, unless it is past that."""
+        one, other = ahead.digests, follower.digests
+        first, units = ahead.latest_position // self._layout.hash_unit_tokens, min(len(one), len(other))
+        if first < units and one[first] == other[first]:
+            shared_units = bisect_left(range(units), True, first, key=lambda at: one[at] != other[at])
+            shared_tokens = shared_units * self._layout.hash_unit_tokens
+            position = chain_hit_tokens(self._layout, follower.hit_rule_tokens, shared_tokens)
+            if position > ahead.latest_position:
+                ahead.resume_positions.add(position)
 
     def plan_saves(self, chunk: Chunk) -> tuple[tuple[int, Block], ...]:
         """Set aside blocks for the states that the chunk should save, as far as there is room."""

@@ -7,7 +7,8 @@ Rules:
 - A running sequence that needs a block and finds none preempts the youngest, which may be itself. That one
   returns to the head of the queue, and later resumes from whatever of its blocks is still cached.
 - A sequence whose prefix is being computed for another one stays in the queue, and then hits it. The other
-  keeps a window or a state where the two part.
+  keeps a window or a state where the two part. It learns of that place as soon as both are here, since a long
+  prefill leaves no step to the queue until it is past.
 - Drafts ride with their sequence's last token, as far as the step has tokens to spare.
 - While one sample scores its prompt, its siblings stay in the queue, so that no output overtakes the scores.
 """
@@ -15,6 +16,7 @@ Rules:
 from bisect import bisect_left
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import product
 
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import DraftMode
@@ -52,6 +54,9 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, which must fit the cache when it runs alone."""
         self._waiting[sequence] = None
+        if retention := self.cache.retention:
+            for ahead in self._running:
+                retention.keep_parting(ahead, sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
@@ -123,6 +128,9 @@ class Scheduler:
             admitted.append(sequence)
         for sequence in admitted:
             del self._waiting[sequence]
+        if retention := self.cache.retention:
+            for ahead, follower in product(admitted, self._waiting):
+                retention.keep_parting(ahead, follower)
 
     def _next_chunk(self, sequence: Sequence, budget: int, later_sequences: int = 0) -> Chunk:
         start, drafts = sequence.computed_tokens, sequence.draft_ids
@@ -162,6 +170,6 @@ class Scheduler:
         ahead = in_progress[digests[shared_units - 1]]
         if position <= max(hit, ahead.latest_position):
             return False
-        if self.cache.retention:
-            ahead.resume_positions.add(position)
+        if retention := self.cache.retention:  # A follower that was preempted has not told it yet.
+            retention.keep_parting(ahead, sequence)
         return True
