@@ -7,6 +7,8 @@ Rules:
 - A worker's load is this router's exact count plus what the worker reports of other routers.
 - A prompt that could not start on its cheapest worker waits here instead of there. Shorter and more urgent prompts
   can then pass it, and it is priced again whenever something changes.
+- The exception is a *follower*, whose hit on a hybrid worker lies inside a prompt that is being computed there. It
+  goes at once, since the worker keeps a window or a state only where it knows that two prompts part.
 - The prompts of one request get their workers together and for good, in an order of their own. So neither the
   caller's order nor the timing of the workers changes what is cached.
 """
@@ -124,6 +126,7 @@ class Placement:
             assignments += self._admit(list(tickets), market)
         if self._room:
             assignments += self._call_waiters(market)
+            assignments += self._call_followers(arrivals, assignments, market)
         if self._room:
             moments = (self._open_at(worker, market) for worker in self.workers)
             self.wake_at = min([now + _RECHECK_SECONDS, *(moment for moment in moments if moment > now)])
@@ -253,6 +256,32 @@ class Placement:
                     waiter.work.seconds -= market.prefill_seconds(ticket, offer)
                 if offer and self._open_at(offer.worker, market) > now:
                     open_workers.discard(offer.worker)
+        return assignments
+
+    def _call_followers(
+        self, arrivals: list[dict[Ticket, None]], sent: list[Assignment], market: Market
+    ) -> list[Assignment]:
+        """A prompt becomes a follower when it arrives, or when the one that it follows is sent."""
+        suspects: dict[Waiter, Iterable[WorkerState]] = {}
+        if hybrids := {a.offer.worker for a in sent if a.offer and not a.offer.worker.member.layout.is_plain}:
+            suspects = dict.fromkeys(islice(self._room.in_order(market.now), _MAX_PRICED_WAITERS), hybrids)
+        suspects |= {self._waiters[t]: self.workers for tickets in arrivals for t in tickets if t in self._waiters}
+        assignments = []
+        for waiter, workers in suspects.items():
+            work = waiter.work
+            if isinstance(work, Share):
+                offers = [(ticket, offer) for ticket, offer in work.offers.items() if offer.predicted_tokens]
+            elif any(worker.unknown_parting_tokens(work.ticket) for worker in workers):
+                next_up = self._next_of(waiter, market)
+                offers = [(work.ticket, next_up[1])] if next_up and next_up[1] else []
+            else:
+                continue
+            for ticket, offer in offers:
+                if 0 < offer.predicted_tokens <= offer.worker.unknown_parting_tokens(ticket):
+                    self._stop_waiting(ticket)
+                    assignments.append(self._send(ticket, offer, market))
+                    if isinstance(work, Share):
+                        work.seconds -= market.prefill_seconds(ticket, offer)
         return assignments
 
     def _next_of(self, waiter: Waiter, market: Market) -> tuple[Ticket, Offer | None] | None:

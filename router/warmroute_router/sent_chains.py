@@ -49,3 +49,9 @@ class SentChains:
         """How many of them start with the first `units` of `chain`."""
         prefix = chain[: units * KEY_BYTES]
         return bisect_left(self._chains, prefix + b"\xff" * KEY_BYTES) - bisect_left(self._chains, prefix)
+
+    def part_at(self, chain: bytes, units: int) -> bool:
+        """Whether those that start with the first `units` of `chain`, of which there must be one, share no more."""
+        first = bisect_left(self._chains, chain[: units * KEY_BYTES])
+        last = first + self.count_readers(chain, units) - 1
+        return common_units(self._chains[first], self._chains[last]) == units

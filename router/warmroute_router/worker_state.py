@@ -100,6 +100,16 @@ class WorkerState:
         shared_units = self.sent_keys.shared_units(ticket.chain_on(self.member))
         return ticket.prompt.tokens - shared_units * self.member.layout.hash_unit_tokens
 
+    def unknown_parting_tokens(self, ticket: Ticket) -> int:
+        """Where the prompt parts from one that is being computed here, if no window or state would be kept. Else 0."""
+        if self.member.layout.is_plain or not self.prefills:
+            return 0
+        chain = ticket.chain_on(self.member)
+        units = self.sent_keys.shared_units(chain)
+        if units <= ticket.match.units.get(self.report.worker_id, 0) or self.sent_keys.part_at(chain, units):
+            return 0
+        return units * self.member.layout.hash_unit_tokens
+
     def may_have_room(self, ticket: Ticket, hit_tokens: int) -> bool:
         """Whether running sequences leave enough of the cache for the prompt, as far as a router can tell."""
         others = self.report.others
