@@ -101,6 +101,10 @@ def test_a_failed_start_is_one_plain_line(command, toy_model, redis_server):
             assert_one_line(start(toy_model, flag, port), flag, f"127.0.0.1:{port}", "already in use")
 
 
+def test_a_draft_cache_without_a_head_is_refused(toy_model):
+    assert_one_line(run("serve", toy_model, "--draft", "ngram", "--draft-cache", "drop", *FREE_PORTS), "EAGLE head")
+
+
 def test_a_second_router_cannot_share_the_first_ones_port(port, toy_model):
     assert_one_line(run("serve", toy_model, "--grpc-port", port, "--http-port", 0), "already in use")
 

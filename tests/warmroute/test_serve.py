@@ -51,13 +51,13 @@ def test_ctrl_c_during_start_up_leaves_no_process(moment):
 
 
 def test_a_worker_that_cannot_start_gives_one_line_and_leaves_no_process(tmp_path):
-    folder = write_description(tmp_path, model_type="t5")
+    folder = write_description(tmp_path, hidden_size=64, num_hidden_layers=1)
     (tmp_path / "model.safetensors").touch()
     with Command("serve", folder, "--workers", 1, *FREE_PORTS) as serve:
         serve.wait_for("Loading the model")
         assert serve.wait() == 1
         assert serve.family() == []
-        assert serve.stderr.splitlines()[-1].startswith("Error: model type 't5' is not supported")
+        assert serve.stderr.splitlines()[-1].startswith("Error: cannot load the model")
         assert "Traceback" not in serve.stderr
 
 

@@ -5,6 +5,7 @@ from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_workers.cache_layout import plan_cache
 from warmroute_workers.config import EngineConfig
+from warmroute_workers.loading import load_engine
 
 
 @pytest.fixture
@@ -43,8 +44,9 @@ def test_the_block_size_is_used_as_given(plan):
     assert ([group.block_tokens for group in layout.groups], layout.alignment_tokens) == ([6, 6], 3)
 
 
-def test_a_hash_unit_that_can_have_no_effect_is_named(plan, caplog):
-    assert plan({"model_type": "gpt_oss", "num_hidden_layers": 4}, hash_unit_tokens=4).layout.hash_unit_tokens == 16
+def test_a_hash_unit_that_can_have_no_effect_is_named(tmp_path, caplog):
+    model = write_description(tmp_path, model_type="gpt_oss", num_hidden_layers=4)
+    assert load_engine(EngineConfig(model, simulated=True, hash_unit_tokens=4)).core.cache.layout.hash_unit_tokens == 16
     assert "--hash-unit 4 is not used" in caplog.text
 
 

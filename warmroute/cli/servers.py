@@ -16,7 +16,7 @@ from warmroute.cli.vllm_flags import tokenizer_flags, vllm_flags, vllm_servers
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
-from warmroute_workers.config import EngineConfig, WorkerConfig
+from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
 from warmroute_workers.vllm.config import BridgeConfig
 
 if TYPE_CHECKING:
@@ -206,6 +206,8 @@ def _engine_config(given: dict[str, Any]) -> EngineConfig:
     for name, _ in given["adapters"]:
         if name in _served_names(given):
             raise StartError(f"--lora {name}: that is the base model's name")
+    if given["draft_cache"] and given["draft"] in (None, "", NGRAM):
+        raise StartError("--draft-cache needs an EAGLE head: give one with --draft")
     return EngineConfig(
         model=given["model"],
         simulated=given["simulated"],

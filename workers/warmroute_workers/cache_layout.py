@@ -1,6 +1,5 @@
 """Reads a model's cache groups from its config. This loads neither torch nor transformers."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +7,6 @@ from warmroute_index.layout import CacheGroup, DraftMode, GroupKind, Layout
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import EngineConfig
-
-logger = logging.getLogger(__name__)
 
 _FULL, _WINDOW, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _KINDS = {_FULL: GroupKind.FULL, _WINDOW: GroupKind.SLIDING_WINDOW, _LINEAR: GroupKind.RECURRENT}
@@ -56,15 +53,7 @@ def _with_hash_unit(layout: Layout, config: EngineConfig) -> Layout:
     if config.block_tokens % unit:
         raise StartError(f"--hash-unit {unit} must divide --block-size {config.block_tokens}")
     finer = replace(layout, hash_unit_tokens=unit)
-    if finer.partial_hits:
-        return finer
-    if unit < config.block_tokens:
-        logger.warning(
-            "--hash-unit %d is not used: hits end inside a block only on models with recurrent layers and no "
-            "sliding window. For finer hits, lower --block-size",
-            unit,
-        )
-    return layout
+    return finer if finer.partial_hits else layout
 
 
 def _layer_kinds(model: dict[str, Any], *, has_window: bool) -> list[GroupKind]:

@@ -5,6 +5,8 @@ from pathlib import Path
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.files import find_folder
 from warmroute_workers.adapters import open_adapters
+from warmroute_workers.architectures import check_supported
+from warmroute_workers.cache_layout import CachePlan, plan_cache
 from warmroute_workers.config import EngineConfig
 
 HEAD_SAFETENSORS, HEAD_PICKLES = "model*.safetensors", "pytorch_model*.bin"
@@ -18,8 +20,17 @@ def find_head(source: str) -> Path:
     return find_folder(source, ["config.json", HEAD_PICKLES], "draft head")
 
 
+def plan_model(config: EngineConfig) -> CachePlan:
+    """Refuses a model that cannot run with these settings, without fetching its weights. Raises StartError."""
+    checkpoint = Checkpoint.open(config.model)
+    if not config.simulated:
+        check_supported(checkpoint)
+    return plan_cache(checkpoint, config)
+
+
 def download_files(config: EngineConfig) -> None:
     """After this, workers on the same machine can load offline. Raises StartError; the largest comes last."""
+    plan_model(config)
     open_adapters(config.adapters)
     if not config.simulated:
         if config.has_draft_head:

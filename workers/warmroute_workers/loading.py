@@ -1,5 +1,6 @@
 """Builds an engine from its settings."""
 
+import logging
 from dataclasses import dataclass
 
 from warmroute_index.layout import GroupKind, Layout
@@ -10,13 +11,15 @@ from warmroute_workers.adapters import open_adapters
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler
-from warmroute_workers.cache_layout import plan_cache
 from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.core import EngineCore, Runner
+from warmroute_workers.downloads import plan_model
 from warmroute_workers.grammar import GrammarCompiler
 from warmroute_workers.ngram import NgramDrafter
 from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS, SIMULATED_LIMITS, SimulatedRunner
 from warmroute_workers.text import Detokenizer
+
+logger = logging.getLogger(__name__)
 
 _SIMULATED_STATE_TOKENS = 512
 """A simulated recurrent state takes the memory of this many tokens of attention."""
@@ -36,11 +39,17 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     cache_tokens = config.cache_tokens or (SIMULATED_CACHE_TOKENS if config.simulated else None)
     if cache_tokens is not None and cache_tokens < config.block_tokens:
         raise StartError(f"--kv-cache-tokens {cache_tokens} is less than one block of {config.block_tokens}")
+    plan = plan_model(config)
+    if config.hash_unit_tokens not in (None, plan.layout.hash_unit_tokens):
+        logger.warning(
+            "--hash-unit %d is not used: hits end inside a block only on models with recurrent layers and no "
+            "sliding window. For finer hits, lower --block-size",
+            config.hash_unit_tokens,
+        )
     adapter_files = open_adapters(config.adapters)
     checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
     tokenizer = checkpoint.load_tokenizer()
     runner: Runner
-    plan = plan_cache(checkpoint, config)
     if config.simulated:
         runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.time_model)
         budget = _simulated_budget(plan.layout, config.cache_tokens or SIMULATED_CACHE_TOKENS)

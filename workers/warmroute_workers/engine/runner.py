@@ -24,7 +24,7 @@ from warmroute_workers.engine.eagle.files import open_head
 from warmroute_workers.engine.eagle.head import load_head
 from warmroute_workers.engine.host_copy import HostCopy
 from warmroute_workers.engine.logprobs import score
-from warmroute_workers.engine.model import check_supported, load_model
+from warmroute_workers.engine.model import load_model
 from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
 from warmroute_workers.engine.picker import Picker
 from warmroute_workers.engine.spans import Span
@@ -50,7 +50,6 @@ class TorchRunner:
         # Some GPUs prefer cuDNN's attention, which compiles again for each context length, so at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.limits = _LIMITS[self.device.type]
-        check_supported(checkpoint)
         self.vocab_size = checkpoint.vocab_size
         self.context_tokens = checkpoint.context_tokens
 
