@@ -1,14 +1,9 @@
 """Routing on hybrid layouts, with simulated workers."""
 
-import asyncio
-from dataclasses import replace
-
 import pytest
 
-from tests.support.cluster import GREEDY, QUICK, prompt
+from tests.support.cluster import GREEDY, prompt
 from tests.support.models import write_description
-from tests.support.waiting import until
-from warmroute_workers.cache.scheduler import StepLimits
 
 MODELS = {
     "sliding window": {"model_type": "gpt_oss", "num_hidden_layers": 2, "sliding_window": 32},
@@ -69,24 +64,6 @@ async def test_the_prompts_of_one_request_compute_their_shared_prefix_once(clust
     client = await cluster.start(1)
     usage = (await client.generate([prompt(0, 200) + prompt(user, 100) for user in range(4)], max_tokens=2)).usage
     assert sorted((p.cached_tokens, p.predicted_cached_tokens) for p in usage.prompts) == [(0, 0), *[(192, 192)] * 3]
-
-
-@pytest.mark.parametrize("requests", [1, 3])
-async def test_so_do_prompts_that_would_wait_at_the_router_until_it_is_past(cluster, kept, requests):
-    def take_small_steps(core):
-        core.scheduler.limits = StepLimits(tokens=256, sequences=8)
-
-    client = await cluster.start(1, time_model=replace(QUICK, prefill_token_seconds=2e-4), adjust=take_small_steps)
-    prompts = [prompt(0, 600) + prompt(user, 600) for user in range(3)]
-    (gate := cluster.workers["worker-0"].gate).close()
-    replies = asyncio.gather(*(client.generate(prompts[at::requests], max_tokens=2) for at in range(requests)))
-    router = cluster.routers[0]
-    await until(lambda: router.waiting_prompts + router.workers["worker-0"].in_flight == 3)
-    # The second shows the worker where they part, so the third can wait.
-    assert router.waiting_prompts == 1
-    gate.open()
-    usages = [usage for reply in await replies for usage in reply.usage.prompts]
-    assert sorted((p.cached_tokens, p.predicted_cached_tokens) for p in usages) == [(0, 0), *[(592, 592)] * 2]
 
 
 async def test_a_chat_hits_up_to_its_generation_prompt_when_the_template_rewrites_that(cluster, kept):

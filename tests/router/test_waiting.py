@@ -6,8 +6,12 @@ import pytest
 
 from tests.support.cluster import prompt
 from tests.support.placements import SPEEDS, assign, drain, placement_of, ticket
+from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.jobs import Gauges, Load
+from warmroute_router.tickets import ChainKind
 from warmroute_router.waiting import PATIENCE_SECONDS
+
+HYBRID = ChainKind(Layout((CacheGroup(GroupKind.FULL, 16), CacheGroup(GroupKind.RECURRENT, 16)), 16))
 
 
 def busy(names="a", tokens=2000, **changes):
@@ -120,3 +124,29 @@ def test_prompts_that_wait_for_one_worker_do_not_keep_others_from_a_free_one():
     too_long = [ticket(prompt(label, 600)) for label in range(50)]
     fitting = ticket(prompt(60, 400), priority=1)
     assert assign(placement, 0, *too_long, fitting) == {fitting: ("b", 0)}
+
+
+@pytest.mark.parametrize("is_one_request", [False, True])
+@pytest.mark.parametrize("is_first_held", [False, True])
+def test_a_hybrid_worker_hears_at_once_of_each_place_where_a_prompt_parts_from_its_own(is_one_request, is_first_held):
+    placement = placement_of("a", layout=HYBRID.layout)
+    if is_first_held:
+        assign(placement, -1, earlier := ticket(prompt(99, 5000), kind=HYBRID))
+    # Of two that part at one place, only one need tell. The first is the longest and the most urgent.
+    first, second, third, fourth = tickets = [
+        ticket(prompt(0, shared) + prompt(1 + at, 1000 - at), kind=HYBRID, priority=min(at, 1))
+        for at, shared in enumerate((960, 960, 960, 480))
+    ]
+    for request in [tickets] if is_one_request else [[each] for each in tickets]:
+        placement.arrive(request)
+    if is_first_held:
+        assert assign(placement, -0.5) == {}
+        placement.release(earlier, 0)
+    sent = assign(placement, 0)
+    assert (sent.pop(first), sent.pop(fourth)) == (("a", 0), ("a", 480))
+    assert sent in ({second: ("a", 960)}, {third: ("a", 960)})
+
+
+def test_a_prompt_that_extends_one_on_a_hybrid_worker_waits_like_any_other():
+    placement, first = placement_of("a", layout=HYBRID.layout), ticket(prompt(0, 970), kind=HYBRID)
+    assert assign(placement, 0, first, ticket(prompt(0, 1500), kind=HYBRID)) == {first: ("a", 0)}
