@@ -1,8 +1,13 @@
 """Shared fixtures. Redis is imported only where it is used, since `make test-gpu` runs without it."""
 
+import os
+
 import pytest
 
 from tests.support.models import write_description
+
+# On small tensors, torch's threads only spin while they wait for a core that another test's process has.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
