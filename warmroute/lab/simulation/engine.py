@@ -1,5 +1,6 @@
 """One simulated worker. As in a live one, commands and reports pass only between steps."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ class Engine:
     def _open(self, job: Job) -> None:
         tokens = job.request.prompt_tokens
         # No token's value matters here. A list would take eight times the memory, and a backlog holds thousands.
-        token_ids = cast(list[int], bytearray(tokens))
+        token_ids = cast(list[int], array("B", bytes(tokens)))
         # The prompt's blocks have the trace's names. The key makes those of the output this request's own.
         encoding = packed_encoding(cache_key=str(job.number))
         sequence = Sequence(token_ids, tokens, encoding, Sampling(job.request.output_tokens), digests=job.keys.copy())
@@ -108,7 +109,7 @@ class Engine:
         self._scheduler.add(sequence)
 
     def _finish_run(self) -> tuple[list[Job], list[Job]]:
-        started, ended, new_tokens = [], [], bytes(self._steps)
+        started, ended, new_tokens = [], [], array("B", bytes(self._steps))
         self._meter.record(self._work_of(self._steps), self._clock.now - self._began_at)
         for chunk in self._chunks:
             sequence = chunk.sequence
