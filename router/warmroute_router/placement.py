@@ -226,6 +226,9 @@ class Placement:
         """Go down the line. A prompt that stays counts as queued on its worker for those behind it."""
         now, assignments, in_vain = market.now, [], 0
         open_workers = {worker for worker in self.workers if self._open_at(worker, market) <= now}
+        first = islice(self._room.in_order(now), _MAX_PRICED_WAITERS)
+        if all(self._lacks_room(waiter, open_workers, now) for waiter in first):
+            return []
         # A worker that lacks room for one prompt may take a smaller one, unless that is less urgent.
         least_priority: dict[WorkerState, int] = {}
         for waiter in self._room.in_order(now):
@@ -283,6 +286,15 @@ class Placement:
                     if isinstance(work, Share):
                         work.seconds -= market.prefill_seconds(ticket, offer)
         return assignments
+
+    def _lacks_room(self, waiter: Waiter, open_workers: set[WorkerState], now: float) -> bool:
+        """Whether pricing it would surely be in vain. In a fleet that is out of memory, most rounds end here."""
+        if not isinstance(work := waiter.work, Candidate) or waiter.promotions(now):
+            return False
+        work.follow(self.workers)
+        return work.can_use_any(open_workers) and not any(
+            worker.may_have_room(work.ticket, work.holding_on(worker).predicted_tokens) for worker in open_workers
+        )
 
     def _next_of(self, waiter: Waiter, market: Market) -> tuple[Ticket, Offer | None] | None:
         """The waiter's next prompt, if it has one left, and where that would go now."""

@@ -8,6 +8,8 @@ from bisect import bisect_left, insort
 
 from warmroute_index.hashing import KEY_BYTES
 
+_MAX_KEPT_ANSWERS = 64
+
 
 def common_units(one: bytes, other: bytes) -> int:
     low, high = 0, min(len(one), len(other)) // KEY_BYTES
@@ -26,6 +28,7 @@ class SentChains:
     def __init__(self) -> None:
         self.distinct_units = 0
         self._chains: list[bytes] = []
+        self._answers: dict[bytes, int] = {}  # Waiting prompts ask again and again.
 
     def __len__(self) -> int:
         return len(self._chains)
@@ -33,13 +36,22 @@ class SentChains:
     def add(self, chain: bytes) -> None:
         self.distinct_units += len(chain) // KEY_BYTES - self.shared_units(chain)
         insort(self._chains, chain)
+        self._answers.clear()
 
     def remove(self, chain: bytes) -> None:
         del self._chains[bisect_left(self._chains, chain)]
+        self._answers.clear()
         self.distinct_units -= len(chain) // KEY_BYTES - self.shared_units(chain)
 
     def shared_units(self, chain: bytes) -> int:
         """The longest start of `chain` that any of them has."""
+        if (units := self._answers.get(chain)) is None:
+            if len(self._answers) == _MAX_KEPT_ANSWERS:
+                self._answers.clear()
+            units = self._answers[chain] = self._find_shared_units(chain)
+        return units
+
+    def _find_shared_units(self, chain: bytes) -> int:
         chains = self._chains
         at = bisect_left(chains, chain)
         before = common_units(chains[at - 1], chain) if at else 0
