@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 import click
 import uvloop
@@ -39,13 +40,12 @@ class Cluster:
 
     async def add_workers(self, count: int) -> list[WorkerId]:
         for number in range(count):
-            worker_id = new_worker_id()
-            await self.store.join(worker_id, RECORD)
+            worker_id, record = new_worker_id(), replace(RECORD, name=f"w{number}", address=f"w{number}:1")
+            await self.store.join(worker_id, record)
             self.batches[worker_id] = 0
             # No two are alike, as in a cluster at work.
             others = Load(sequences := rng.randint(1, 16), 0, sequences * rng.randint(2000, 8000))
             gauges = Gauges(RECORD.cache_tokens, others.context_tokens)
-            record = member(f"w{number}", context_tokens=RECORD.context_tokens, cache_tokens=RECORD.cache_tokens)
             self.placement.add_worker(record, Report(worker_id, others, gauges))
         return list(self.batches)
 
