@@ -44,7 +44,7 @@ from warmroute.local.redis_server import find_redis_server, redis_arguments
 from warmroute_proto.v1 import router_pb2 as pb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORKERS, BLOCK_TOKENS, STEP_SECONDS = 4, 16, 0.03
+WORKERS, BLOCK_TOKENS, STEP_SECONDS = 4, 16, 0.02
 PROMPT_TOKENS, HUGE_TOKENS, CONTEXT_TOKENS = 8192, 131_072, 140_000
 IN_FLIGHT, STREAMS = 8, 64
 TEXT_TARGET, IDS_TARGET, CHUNK_TARGET, GAP_TARGET = 0.15, 1.0, 1.25, 2.0
@@ -235,7 +235,7 @@ async def measure_ids(rig: Rig) -> list[bool]:
 async def measure_chunks(rig: Rig) -> list[bool]:
     def streams(contender: Contender) -> tuple[Contender, Load]:
         async def load() -> int:
-            calls = (rig.stream(contender.url, f"Stream {number}", 128) for number in range(STREAMS))
+            calls = (rig.stream(contender.url, f"Stream {number}", 400) for number in range(STREAMS))
             return sum(map(len, await asyncio.gather(*calls)))
 
         return contender, load
@@ -249,7 +249,7 @@ async def measure_gaps(rig: Rig) -> list[bool]:
     usual, disturbed = [], []
     for number in range(rig.rounds):
         body = encode(prompt=rig.prose(HUGE_TOKENS, f"huge {number}"))
-        streams = asyncio.gather(*(rig.stream(rig.ours.url, f"Stream {n}", 130) for n in range(STREAMS)))
+        streams = asyncio.gather(*(rig.stream(rig.ours.url, f"Stream {n}", 200) for n in range(STREAMS)))
         await asyncio.sleep(0.5)
         calm_from = time.perf_counter()
         await asyncio.sleep(1.5)

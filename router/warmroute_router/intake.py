@@ -18,6 +18,7 @@ from warmroute_router.chat.grammar import GrammarWriter, json_rule
 from warmroute_router.chat.output import CALL_OPEN, THINK_CLOSE, OutputFormat, Thinking
 from warmroute_router.chat.template import ChatTemplate
 from warmroute_router.chat.tools import ToolRules, tool_rules
+from warmroute_router.loop_budget import spend
 from warmroute_router.request import Chat, Content, Prompt, Request
 from warmroute_router.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.tokenizing import TextTokenizer
@@ -51,10 +52,13 @@ class Intake:
             raise InvalidRequestError(
                 f"prompts: with n={samples} they make {choices} choices; the limit is {MAX_CHOICES}"
             )
-        schema_rule = None if options.json_schema is None else json_rule(options.json_schema, "sampling.json_schema")
-        plain = replace(
-            sampling, grammar=self._grammars.write(schema_rule, ToolRules(), Thinking.NEVER, marks_calls=False)
-        )
+        spend(50 * len(request.prompts))
+        schema_rule, plain = None, sampling
+        if options.json_schema is not None:
+            spend()
+            schema_rule = json_rule(options.json_schema, "sampling.json_schema")
+            grammar = self._grammars.write(schema_rule, ToolRules(), Thinking.NEVER, marks_calls=False)
+            plain = replace(plain, grammar=grammar)
         if self._rules.leaves_length_open(options):
             plain = replace(plain, max_tokens=request.default_max_tokens)
 
@@ -94,7 +98,9 @@ class Intake:
     def pack(self, number: int, content: Content, key: str | None, *, add_special_tokens: bool) -> bytes:
         """The same, packed. Text is remembered under the cache key, if one is given."""
         field = _field_of(number, content)
+        spend(10)
         if isinstance(content, Chat):
+            _spend_on_template(content)
             with _within(field):
                 tool_rules(content)
                 content, add_special_tokens = self._template.render(content), False
@@ -142,6 +148,7 @@ class Intake:
     def _prepare_chat(
         self, field: str, chat: Chat, key: str, sampling: Sampling, schema_rule: str | None, is_hybrid: bool
     ) -> Prompt:
+        _spend_on_template(chat)
         with _within(field):
             tools, text = tool_rules(chat), self._template.render(chat)
             # Only a worker that keeps some positions and not others has a use for this second rendering.
@@ -175,6 +182,7 @@ class Intake:
     def _token_ids(
         self, field: str, content: str | Sequence[int], key: str | None = None, add_special_tokens: bool = False
     ) -> bytes:
+        spend(0.01 * len(content))
         if not isinstance(content, str):
             check_request_tokens(len(content))
             with suppress(ValueError):
@@ -236,6 +244,12 @@ def cache_key(tenant: Tenant, salt: str) -> str:
         return ""
     owner = f"tenant\0{tenant.cache}\0" if tenant.cache else ""  # A name has no NUL, so no salt can pose as one.
     return hashlib.sha256(f"{owner}salt\0{salt}".encode()).hexdigest()[:32]
+
+
+def _spend_on_template(chat: Chat) -> None:
+    if chat.tools or chat.template_kwargs or any(message.tool_calls for message in chat.messages):
+        spend()
+    spend(sum(10 + 0.002 * len(message.content) for message in chat.messages))
 
 
 def _field_of(number: int, content: Content) -> str:

@@ -5,12 +5,15 @@ import sys
 from tokenizers import Tokenizer
 
 from warmroute_proto.token_ids import pack_ids
+from warmroute_router.loop_budget import spend
 from warmroute_router.memo import Memo
 from warmroute_router.text_cuts import LEAD, cut, find_cut_pattern
 
 PIECE_CHARACTERS = 512
 MAX_BYTES = 2**27
 """About 12 million tokens of English."""
+
+MICROSECONDS_PER_CHARACTER = 0.5
 
 _BRIEF_CHARACTERS = 2048
 """Only the batch call lets other threads run. But it wakes a pool of its own, which costs more than so little text."""
@@ -42,7 +45,8 @@ class PieceCache:
 
     def _tokenize(self, keys: list[_Key]) -> dict[_Key, bytes]:
         texts = [LEAD * is_later + piece for _, is_later, piece in keys]
-        if sum(map(len, texts)) <= _BRIEF_CHARACTERS:
+        spend(MICROSECONDS_PER_CHARACTER * (characters := sum(map(len, texts))))
+        if characters <= _BRIEF_CHARACTERS:
             results = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         else:
             results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from warmroute_index.hashing import ROOT, chain, index_keys, packed_encoding
 from warmroute_proto.token_ids import ID_BYTES
+from warmroute_router.loop_budget import spend
 from warmroute_router.memo import Memo
 from warmroute_router.request import Prompt
 from warmroute_router.tickets import ChainKind
@@ -32,6 +33,7 @@ class PromptHasher:
         encoding = packed_encoding(adapter=kind.adapter_digest, cache_key=prompt.cache_key)
         unit, lookahead = kind.layout.hash_unit_tokens, kind.layout.lookahead_tokens
         step, ahead = max(1, STRETCH_TOKENS // unit) * unit * ID_BYTES, lookahead * ID_BYTES
+        spend(0.7 * prompt.tokens / unit)  # As if all of it were new.
         keys, parent, start = [], ROOT, 0
         while len(ids := prompt.token_ids[start : start + step + ahead]) == step + ahead:
             stretch = ids, parent, unit, lookahead, kind.adapter_digest, prompt.cache_key

@@ -131,5 +131,6 @@ class Prompt:
         """What the worker lacks to run this prompt, length aside."""
         if member.adapter_digest(self.adapter) is None:
             return "adapter"
-        needs = {Capability.LOGPROBS: self.sampling.logprobs is not None, Capability.GRAMMAR: self.sampling.grammar}
-        return next((need for need, wanted in needs.items() if wanted and need not in member.capabilities), None)
+        if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
+            return Capability.LOGPROBS
+        return Capability.GRAMMAR if self.sampling.grammar and Capability.GRAMMAR not in member.capabilities else None

@@ -1,12 +1,9 @@
 """The one request path, which every front end calls. Start here to follow a request."""
 
-import asyncio
 import itertools
-import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar
 
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
@@ -22,26 +19,20 @@ from warmroute_router.fleet import Fleet
 from warmroute_router.forwarding.calls import Call, PreparedCall, prepare_call
 from warmroute_router.forwarding.relay import Relay
 from warmroute_router.intake import Intake, adapter_names, check_request_tokens
+from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.matching import Matcher
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.trace import Trace
 from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.prompt_keys import Chains, PromptHasher
 from warmroute_router.reply import Reply
-from warmroute_router.request import Chat, Prompt, Request
+from warmroute_router.request import Prompt, Request
 from warmroute_router.status import describe_worker
 from warmroute_router.tickets import Match, Ticket, chain_kind
 from warmroute_router.worker_state import WorkerState
 
-# Work for the event loop of about a millisecond, in token ids. Anything larger goes to a thread.
-_INLINE_WORK = 16_384
-_WORK_PER_CHARACTER = 8
-_WORK_PER_PROMPT = 256
-
 _RECHECK_CALLS = 7
 """One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""
-
-_Result = TypeVar("_Result")
 
 
 class Router:
@@ -107,7 +98,7 @@ class Router:
 
         with self.admission.place() as place:
             place.hold(len(call.body))
-            prepared, chains = await asyncio.to_thread(compute)
+            prepared, chains = await spare_the_loop(compute)
             assert prepared.prompt.forward is not None
             trace.model = prepared.prompt.forward.model or self._default_model
             matches, _ = await self._look_up([prepared.prompt], chains)
@@ -147,11 +138,11 @@ class Router:
             return prompts
 
         with self.admission.place():
-            return await _spare_the_loop(compute, _estimate_work(request))
+            return await spare_the_loop(compute)
 
     async def detokenize(self, token_ids: Sequence[int], model: str) -> str:
         self._intake.find_adapter(model, self._members)
-        return await _spare_the_loop(lambda: self._intake.detokenize(token_ids), len(token_ids) * _WORK_PER_CHARACTER)
+        return await spare_the_loop(lambda: self._intake.detokenize(token_ids))
 
     def status(self, tenant: Tenant | None = None) -> Status:
         """The totals are a tenant's own, or else everyone's."""
@@ -182,7 +173,7 @@ class Router:
             prompts = self._intake.prepare(request, members)
             return prompts, self._hash_for(members, prompts)
 
-        prompts, chains = await _spare_the_loop(compute, _estimate_work(request))
+        prompts, chains = await spare_the_loop(compute)
         return prompts, *await self._look_up(prompts, chains)
 
     async def _look_up(self, prompts: list[Prompt], chains: list[Chains]) -> tuple[list[Match], bool]:
@@ -197,17 +188,3 @@ class Router:
     def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
         kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
         return [self._hasher.hash(prompt, kinds) for prompt in prompts]
-
-
-async def _spare_the_loop(compute: Callable[[], _Result], work: float) -> _Result:
-    return compute() if work <= _INLINE_WORK else await asyncio.to_thread(compute)
-
-
-def _estimate_work(request: Request) -> float:
-    """What a template or a schema costs cannot be told from outside."""
-    work = math.inf if request.sampling.json_schema is not None else 0
-    for prompt in request.prompts:
-        if isinstance(prompt, Chat):
-            return math.inf
-        work += _WORK_PER_PROMPT + len(prompt or ()) * (_WORK_PER_CHARACTER if isinstance(prompt, str) else 1)
-    return work

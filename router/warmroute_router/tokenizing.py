@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.piece_cache import PieceCache
+from warmroute_router.loop_budget import spend
+from warmroute_router.piece_cache import MICROSECONDS_PER_CHARACTER, PieceCache
 
 _NORMALIZER_SHRINKAGE = 3
 """Unicode normalization joins at most about this many characters into one."""
@@ -49,6 +50,7 @@ class TextTokenizer:
         return False
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        spend(MICROSECONDS_PER_CHARACTER * len(text))
         # Unlike `encode`, the batch call lets other threads run.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
@@ -61,6 +63,7 @@ class TextTokenizer:
         return self._pieces.encode(text, owner).join(wrapping)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        spend(0.5 * len(token_ids))
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
         return text
 

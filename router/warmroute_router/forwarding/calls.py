@@ -18,6 +18,7 @@ from warmroute_router.forwarding.apis import CHAT, Api
 from warmroute_router.forwarding.chats import Fields
 from warmroute_router.forwarding.outline import outline_of
 from warmroute_router.intake import Intake, cache_key
+from warmroute_router.loop_budget import spend
 from warmroute_router.openai.fields import decode_object, typed_fields
 from warmroute_router.request import Prompt
 from warmroute_router.sampling import MAX_SAMPLES
@@ -67,6 +68,8 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
 
     A shape of request that a server renders in its own way is not rendered here, unless `rechecks_ids`.
     """
+    spend(0.01 * len(call.body))
+    spend(10 * call.body.count(b"{"))
     fields = decode_object(call.body)
     with typed_fields():
         known = msgspec.convert(fields, _Known)
