@@ -6,6 +6,8 @@ SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.proto
 # Two files at a time, each on one thread. Most slow tests wait for one process to start.
 PARALLEL := --numprocesses 2 --dist loadfile
+# The tests start hundreds of processes, and each would compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help setup demo test test-kernel test-tools test-faults test-installs test-gpu test-vllm lint protos bench
 
