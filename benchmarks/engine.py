@@ -120,12 +120,21 @@ def compare(title: str, tokens: int, rounds: Rounds, targets: dict[str, float]) 
 
 def measure_decode(field: Field) -> Iterator[bool]:
     contenders = field.engines | {LIMIT: BandwidthLimit(field.plain.model, field.clock)}
+    for count in (1, 8):
+        rounds = field.decode(contenders, field.cold_prompts(count, CONTEXT_TOKENS), DECODE_STEPS)
+        yield from compare(f"decode of {count}", count, rounds, DECODE_TARGETS[field.dtype, count])
+
+
+def measure_llama_cpp(field: Field) -> Iterator[bool]:
+    """The same decode. It is a part of its own because llama.cpp starts and prefills anew in each round."""
+    if not field.llama_cpp_program or field.clock is not time.perf_counter:
+        print("llama.cpp: not measured, which takes its program and wall time")
+        return
     with tempfile.TemporaryDirectory() as folder:
-        if field.llama_cpp_program:
-            contenders[LLAMA_CPP] = LlamaCpp(field.llama_cpp_program, field.plain.model, Path(folder), field.threads)
+        peer = LlamaCpp(field.llama_cpp_program, field.plain.model, Path(folder), field.threads)
         for count in (1, 8):
-            rounds = field.decode(contenders, field.cold_prompts(count, CONTEXT_TOKENS), DECODE_STEPS)
-            yield from compare(f"decode of {count}", count, rounds, DECODE_TARGETS[field.dtype, count])
+            rounds = field.decode({OURS: field.ours, LLAMA_CPP: peer}, field.cold_prompts(count, CONTEXT_TOKENS), 2)
+            yield from compare(f"decode of {count}", count, rounds, {})
 
 
 def measure_prefill(field: Field) -> Iterator[bool]:
@@ -188,7 +197,13 @@ def measure_gpu(field: Field) -> Iterator[bool]:
 
 
 # Memory comes first, while the process holds nothing but our engine.
-CPU_PARTS = {"memory": measure_memory, "decode": measure_decode, "prefill": measure_prefill, "shared": measure_shared}
+CPU_PARTS = {
+    "memory": measure_memory,
+    "decode": measure_decode,
+    "prefill": measure_prefill,
+    "shared": measure_shared,
+    "llama.cpp": measure_llama_cpp,
+}
 PROGRAM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -198,7 +213,7 @@ PROGRAM = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--dtype", "dtypes", multiple=True, type=click.Choice(["bfloat16", "float32"]), help="[default: each]")
 @click.option("--threads", default=1, help="And as many cores.")
 @click.option("--rounds", default=9)
-@click.option("--cpu-time", is_flag=True, help="Count CPU time, for a busy machine. It leaves out llama.cpp.")
+@click.option("--cpu-time", is_flag=True, help="Count CPU time, for a busy machine.")
 @click.option("--vllm", envvar="VLLM", type=PROGRAM, default=shutil.which("vllm"), help="bin/vllm of a CPU build.")
 @click.option(
     "--llama-cpp",
@@ -231,7 +246,7 @@ def main(
     for device, dtype, measures in runs:
         print(f"{model}, {torch.cuda.get_device_name() if device == 'cuda' else device}, {dtype}, threads: {threads}")
         with ExitStack() as stack:
-            field = Field(model, device, dtype, threads, rounds, clock, vllm, None if cpu_time else llama_cpp, stack)
+            field = Field(model, device, dtype, threads, rounds, clock, vllm, llama_cpp, stack)
             met += [is_met for measure in measures for is_met in measure(field)]
     sys.exit(0 if all(met) else 1)
 

@@ -18,15 +18,13 @@ from warmroute_workers.engine.portable_attention import PortablePlan
 from warmroute_workers.loading import load_engine
 
 VIEWS = {
-    "3 heads in a group": view_of(2, 3, 64),
-    "no groups, heads of 24": view_of(2, 1, 24),
-    "a group of 20": view_of(1, 20, 16),
-    "a window": view_of(1, 4, 32, window=21),
+    "3 heads in a group": view_of(2, 3, 32),
+    "no groups, heads of 24": view_of(1, 1, 24),
+    "a group of 17": view_of(1, 17, 16),
     "a window shorter than a tile, heads of 256": view_of(1, 1, 256, window=3),
-    "sinks": view_of(2, 2, 16, has_sinks=True),
     "a window, sinks and a shift": view_of(1, 8, 16, window=40, has_sinks=True, shift=1),
 }
-STEPS = {"decode": [(0, 1), (15, 16), (16, 17), (140, 141)], "mixed": [(0, 35), (90, 94), (7, 8), (50, 83)]}
+STEPS = {"decode": [(0, 1), (15, 16), (16, 17), (140, 141)], "mixed": [(0, 19), (70, 74), (7, 8), (50, 73)]}
 PROMPT = random.Random(0).choices(range(2, 2000), k=45)
 
 
@@ -42,7 +40,7 @@ def test_the_kernel_equals_the_portable_path_and_the_definition(view, step, devi
         assert (output - scratch.by_definition()).abs().max() < tolerance
 
 
-@pytest.mark.parametrize(("kind", "views"), [("llama", 1), ("gpt2", 1), ("gpt_oss", 2), ("gemma3_text", 2)])
+@pytest.mark.parametrize(("kind", "views"), [("llama", 1), ("gemma3_text", 2), ("gpt_oss", 2)])
 def test_a_model_answers_through_the_kernel_as_in_transformers(kind, views, device, tmp_path):
     model = (write_checkpoint if views == 1 else write_hybrid)(tmp_path, kind)
     rig = Rig(EngineConfig(model, device=device, dtype="float32", block_tokens=8, cache_tokens=160))

@@ -1,4 +1,4 @@
-"""Shared prefixes, the fall back from the Triton kernel, and the single copy to the host."""
+"""Each fast path beside its fallback, but for the Triton kernel itself, whose tests need triton."""
 
 import random
 import sys
@@ -13,7 +13,8 @@ from tests.support.models import write_checkpoint
 from tests.workers.engine.reference import Reference, Rig
 from tests.workers.engine.scratch import Scratch, view_of
 from warmroute_workers.config import NGRAM, EngineConfig
-from warmroute_workers.engine import attention, picker, portable_attention
+from warmroute_workers.engine import attention, gathered, picker
+from warmroute_workers.engine.fused import Norm
 from warmroute_workers.engine.pages import Pages
 from warmroute_workers.engine.portable_attention import PortablePlan
 from warmroute_workers.engine.shared_prefixes import find_sharers
@@ -31,7 +32,9 @@ def model(tmp_path_factory):
 def reads(monkeypatch):
     """How many slots each gather took."""
     counts, read_kv = [], Pages.read_kv
-    monkeypatch.setattr(Pages, "read_kv", lambda *given: counts.append(len(given[2][0])) or read_kv(*given))
+    monkeypatch.setattr(
+        Pages, "read_kv", lambda *given: counts.append(given[2].shape[1] * given[2].shape[3]) or read_kv(*given)
+    )
     return counts
 
 
@@ -65,9 +68,21 @@ def test_a_shared_prefix_is_read_once_or_by_each_with_the_same_result(
     shared_reads = sum(reads)
 
     reads.clear()
-    monkeypatch.setattr(portable_attention, "_attend_with_log_sums", None)
+    monkeypatch.setattr(gathered, "_attend_with_log_sums", None)
     assert (scratch.attend(PortablePlan) - expected).abs().max() < tolerance
     assert sum(reads) > shared_reads + 1800
+
+
+@pytest.mark.parametrize("by_products", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"window": 70, "has_sinks": True}], ids=str)
+@pytest.mark.parametrize("ranges", [[(300, 301), (290, 291), (9, 10)], [(0, 150), (200, 203), (130, 131), (90, 160)]])
+def test_matrix_products_and_torchs_own_attention_give_the_same_result(ranges, settings, by_products, monkeypatch):
+    calls, attend = [], gathered.attend_by_products
+    monkeypatch.setattr(gathered, "has_fast_products", lambda *_: by_products)
+    monkeypatch.setattr(gathered, "attend_by_products", lambda *given: calls.append(given) or attend(*given))
+    scratch = Scratch(view_of(2, 3, 16, **settings), ranges * 4, "cpu")
+    assert (scratch.attend(PortablePlan) - scratch.by_definition()).abs().max() < 1e-5
+    assert bool(calls) == by_products
 
 
 def test_requests_that_share_a_prefix_answer_as_in_transformers(model, reads):
@@ -79,6 +94,13 @@ def test_requests_that_share_a_prefix_answer_as_in_transformers(model, reads):
     reference = Reference(model, "cpu")
     for prompt, result in zip(prompts, results, strict=True):
         reference.assert_greedy(prompt, result, 6)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_norm_of_few_rows_and_of_many_follows_the_definition(rows, device):
+    inputs, weight = 3 + torch.randn(rows, 2, 64, device=device), torch.randn(64, device=device)
+    expected = inputs / (inputs.square().mean(dim=-1, keepdim=True) + 0.5).sqrt() * weight
+    assert (Norm(weight, 0.5)(inputs) - expected).abs().max() < 1e-5
 
 
 def test_a_worker_without_a_working_kernel_warns_at_start_and_serves(model, device, monkeypatch, caplog):

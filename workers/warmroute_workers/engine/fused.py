@@ -13,6 +13,9 @@ from warmroute_workers.engine.attention import PagedStep
 
 Transform = Callable[[Tensor], Tensor]
 
+_MIRRORED_VALUES = 2**14
+"""Up to this many, a norm's time goes to dispatching its operations."""
+
 
 class Rotation(NamedTuple):
     """The rotary embedding of a step's positions, as [token, 1, dimension]."""
@@ -27,13 +30,19 @@ class Rotation(NamedTuple):
         return cls(cos, sin)
 
 
-@dataclass(frozen=True)
 class Norm:
-    weight: Tensor
-    epsilon: float
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        self._weight, self._epsilon, self._width = weight, epsilon, len(weight)
+        self._doubled_weight = weight.repeat(2)
+        self._mirrored_values = _MIRRORED_VALUES if weight.device.type == "cpu" else 0
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return rms_norm(rows, rows.shape[-1:], self.weight, self.epsilon)
+        if rows.numel() > self._mirrored_values:
+            return rms_norm(rows, (self._width,), self._weight, self._epsilon)
+        # On a CPU `rms_norm` is many operations and `layer_norm` is one. They agree on a row beside its negative.
+        mirrored = torch.cat((rows, rows.neg()), dim=-1)
+        normed = torch.layer_norm(mirrored, (2 * self._width,), self._doubled_weight, None, self._epsilon)
+        return normed[..., : self._width]
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,7 @@ class Attention:
     """For queries and keys, or none."""
 
     def __call__(self, rows: Tensor, rotation: Rotation, step: PagedStep) -> Tensor:
-        heads = self.query_key_value(rows).unflatten(1, (-1, self.head_dimensions))
+        heads = self.query_key_value(rows).view(rows.shape[0], -1, self.head_dimensions)
         query_key = heads[:, : self.heads + self.kv_heads]
         if self.head_norms:
             for part, norm in zip(query_key.tensor_split([self.heads], dim=1), self.head_norms, strict=True):

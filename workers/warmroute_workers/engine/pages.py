@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -35,6 +36,17 @@ class KvPlace(NamedTuple):
     group: int
     lanes: range
     shape: KvShape
+
+
+class Gather(NamedTuple):
+    """A read of several spans' slots, prepared once for all layers of one shape."""
+
+    indices: tuple[Tensor, ...]
+    """For each page of a block."""
+    shape: tuple[int, ...]
+    """Of the result."""
+    scratch: tuple[Tensor, Tensor] | None
+    """Where it goes, as rows and in that shape, if it fits there."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,8 @@ class Pages:
         shape = (geometry.planes, total_pages * geometry.block_tokens, *geometry.kv_shape)
         self.memory = devices.allocate(shape, geometry.dtype, device)
         self._planes = self.memory.unbind()
-        self._scratch = self.memory.new_empty((self.gather_slots, *geometry.kv_shape))
+        self._head_rows = self.memory.flatten(1, 3).unbind()
+        self._scratch = self.memory.new_empty((self.gather_slots, *geometry.kv_shape)).flatten(0, 2)
         # As integers, so that the halves of a float32 state are never taken for 16-bit floats.
         self._page_bits = self.memory.view(geometry.planes, total_pages, -1).view(torch.int32)
         self._cells = self.memory.view(-1, geometry.cell_slots * math.prod(geometry.kv_shape)).view(torch.float32)
@@ -118,13 +131,29 @@ class Pages:
         for lane, part in zip(place.lanes, parts, strict=True):
             self._write_lane(lane, slots, part)
 
-    def read_kv(self, place: KvPlace, slots: Sequence[Tensor]) -> Tensor:
-        """The result is valid until the next call."""
-        if place.shape == self.geometry.kv_shape:
-            count = slots[0].shape[0]
-            return self._read_lane(place.lanes[0], slots, self._scratch[:count] if count <= self.gather_slots else None)
-        joined = torch.cat([self._read_lane(lane, slots, None).flatten(1) for lane in place.lanes], dim=1)
-        return joined[:, : math.prod(place.shape)].view(-1, *place.shape)
+    def plan_gather(self, kv_shape: KvShape, slots: NDArray[np.int64]) -> Gather:
+        """`slots` is [page of a block, span, slot]."""
+        (_, heads, dimensions), (pages, spans, count) = kv_shape, slots.shape
+        shape = (2, spans, heads, count, dimensions)
+        if kv_shape != self.geometry.kv_shape:
+            return Gather(self.to_device(slots.reshape(pages, -1)).unbind(), shape, None)
+        # Head by head, because products are much faster on keys that lie side by side.
+        rows = slots[:, None, :, None] * (2 * heads) + np.arange(2 * heads).reshape(2, 1, heads, 1)
+        scratch = self._scratch[: rows[0].size]
+        views = (scratch, scratch.view(shape)) if spans * count <= self.gather_slots else None
+        return Gather(self.to_device(rows.reshape(pages, -1)).unbind(), shape, views)
+
+    def read_kv(self, place: KvPlace, gather: Gather) -> Tensor:
+        """As [key or value, span, head, slot, dimension]. The result is valid until the next call."""
+        if place.shape != self.geometry.kv_shape:
+            lanes = [plane[gather.indices[page]].flatten(1) for page, plane in map(self.locate, place.lanes)]
+            joined = torch.cat(lanes, dim=1)[:, : math.prod(place.shape)]
+            return joined.view(gather.shape[1], -1, *place.shape).permute(2, 0, 3, 1, 4)
+        page, plane = divmod(place.lanes[0], len(self._planes))
+        if gather.scratch is None:
+            return self._head_rows[plane].index_select(0, gather.indices[page]).view(gather.shape)
+        torch.index_select(self._head_rows[plane], 0, gather.indices[page], out=gather.scratch[0])
+        return gather.scratch[1]
 
     def state_cells(self, blocks: Sequence[Block]) -> dict[int, Tensor]:
         """By recurrent layer, the cells of its state in each of `blocks`, as [block, cell]."""
@@ -145,7 +174,3 @@ class Pages:
     def _write_lane(self, lane: int, slots: Sequence[Tensor], key_value: Tensor) -> None:
         page, plane = self.locate(lane)
         plane.index_copy_(0, slots[page], key_value)
-
-    def _read_lane(self, lane: int, slots: Sequence[Tensor], out: Tensor | None) -> Tensor:
-        page, plane = self.locate(lane)
-        return torch.index_select(plane, 0, slots[page], out=out)
