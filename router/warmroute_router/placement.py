@@ -31,8 +31,9 @@ from warmroute_router.worker_state import WorkerState
 _LEAD_STEPS, _LEAST_LEAD_SECONDS = 4, 0.05
 """A prompt is sent this long before its worker runs out of prefill, so that holding never leaves a worker idle."""
 
-_MAX_PRICED_WAITERS = 32
-"""How many may be priced in vain in one round. It bounds the router's work under a deep backlog."""
+_MAX_PRICED_WAITERS, _LEAST_PRICED_WAITERS = 32, 6
+"""How many may be priced in vain in one round. A line that is longer than the first figure gets fewer, in
+proportion, so that a router does less for each prompt when it is overloaded."""
 
 _RECHECK_SECONDS = 1.0
 
@@ -226,13 +227,13 @@ class Placement:
         """Go down the line. A prompt that stays counts as queued on its worker for those behind it."""
         now, assignments, in_vain = market.now, [], 0
         open_workers = {worker for worker in self.workers if self._open_at(worker, market) <= now}
-        first = islice(self._room.in_order(now), _MAX_PRICED_WAITERS)
-        if all(self._lacks_room(waiter, open_workers, now) for waiter in first):
+        limit = min(max(_LEAST_PRICED_WAITERS, _MAX_PRICED_WAITERS**2 // len(self._waiters)), _MAX_PRICED_WAITERS)
+        if all(self._lacks_room(waiter, open_workers, now) for waiter in islice(self._room.in_order(now), limit)):
             return []
         # A worker that lacks room for one prompt may take a smaller one, unless that is less urgent.
         least_priority: dict[WorkerState, int] = {}
         for waiter in self._room.in_order(now):
-            if in_vain == _MAX_PRICED_WAITERS or (self.workers and not open_workers):
+            if in_vain == limit or (self.workers and not open_workers):
                 break
             if isinstance(candidate := waiter.work, Candidate):
                 candidate.follow(self.workers)
