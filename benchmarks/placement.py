@@ -120,7 +120,8 @@ def main(conversation: Path, coding_agents: Path, seeds: int, keep: Path | None,
         if not case.variation:
             judged = [average([measure(trace, case, p, n, keep) for n in range(seeds)]) for p in contenders(results)]
         met.append(judge(case, judged, pooled))
-        settings.append(Setting(f"{case.title}, simulated on {Setup.workers} workers", results, pooled))
+        drawn = [result for result in results if result.policy != "round-robin"]
+        settings.append(Setting(f"{case.title}, simulated on {Setup.workers} workers", drawn, pooled))
     if plot:
         draw(plot, settings[1 : len(BASE_CASES) : 2])
     sys.exit(0 if all(met) else 1)
