@@ -18,6 +18,7 @@ from pathlib import Path
 import aiohttp
 import click
 import psutil
+from rig import cpu_seconds, verdict
 
 from tests.index.blocks import member
 from tests.support.cluster import GREEDY, Cluster, collect
@@ -60,16 +61,6 @@ def memory_mib(pid: int, field: str) -> float:
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
-def cpu_seconds(pid: int) -> float:
-    """Of all threads, in finer steps than the usual ticks."""
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-
-
-def verdict(label: str, figure: float, target: float, unit: str) -> bool:
-    print(f"{label}: {figure:.2f}{unit}, target at most {target:g}{unit}: {'met' if figure <= target else 'MISSED'}")
-    return figure <= target
-
-
 @asynccontextmanager
 async def fresh_router(cluster: Cluster) -> AsyncIterator[tuple[Command, AsyncClient]]:
     with Command("router", cluster.model, "--redis", cluster.redis.url, "--cluster", "test", *FREE_PORTS) as router:
@@ -100,12 +91,9 @@ async def measure_growth(cluster: Cluster) -> list[bool]:
                 figures.append((statistics.median(costs), memory_mib(pid, "VmHWM")))
         (seconds, mib), (more_seconds, more_mib) = figures
         label = f"{GROWTH * usual} against {usual} {name}"
-        met.append(
-            verdict(
-                f"{label}, CPU {more_seconds * 1e3:.0f} and {seconds * 1e3:.1f} ms", more_seconds / seconds, GROWTH, "x"
-            )
-        )
-        met.append(verdict(f"{label}, peak memory {more_mib:.1f} and {mib:.1f} MiB", more_mib / mib, GROWTH, "x"))
+        cpu, memory = f"{more_seconds * 1e3:.0f} and {seconds * 1e3:.1f} ms", f"{more_mib:.1f} and {mib:.1f} MiB"
+        met.append(verdict(f"{label}, CPU {cpu}", [more_seconds / seconds], GROWTH))
+        met.append(verdict(f"{label}, peak memory {memory}", [more_mib / mib], GROWTH))
     return met
 
 
@@ -128,7 +116,7 @@ async def measure_age(cluster: Cluster, requests: int) -> bool:
             await asyncio.gather(*(use(round(requests * share / 50)) for _ in range(50)))
             sizes.append(memory_mib(router.process.pid, "VmRSS"))
     label = f"memory after {requests} requests and after a tenth, {sizes[1]:.1f} and {sizes[0]:.1f} MiB"
-    return verdict(label, sizes[1] / sizes[0], FLAT_TARGET, "x")
+    return verdict(label, [sizes[1] / sizes[0]], FLAT_TARGET)
 
 
 async def measure_kill(cluster: Cluster) -> bool:
@@ -140,9 +128,8 @@ async def measure_kill(cluster: Cluster) -> bool:
             started = time.perf_counter()
             psutil.Process(extra.process.pid).kill()
             await until_workers(client, len(cluster.workers))
-            return verdict(
-                "a killed worker is out of use after", time.perf_counter() - started, KILL_TARGET_SECONDS, " s"
-            )
+            seconds = time.perf_counter() - started
+    return verdict("a killed worker is out of use after", [seconds], KILL_TARGET_SECONDS, " s")
 
 
 async def measure_flush(redis: RedisProcess) -> bool:
@@ -171,9 +158,8 @@ async def measure_flush(redis: RedisProcess) -> bool:
         times.append(time.perf_counter() - started)
     await publisher.stop()
     await store.close()
-    return verdict(
-        f"{FLUSHED_BLOCKS} blocks match again after a flush, at worst in", max(times), FLUSH_TARGET_SECONDS, " s"
-    )
+    label = f"{FLUSHED_BLOCKS} blocks match again after a flush, at worst in"
+    return verdict(label, [max(times)], FLUSH_TARGET_SECONDS, " s")
 
 
 async def measure(parts: tuple[str, ...], requests: int) -> list[bool]:

@@ -4,22 +4,26 @@ A unit is *held* while an entry covers it, and *unbroken* while it and all its a
 thus breaks off its descendants until it returns. Changes are reported parents first as units become unbroken, and
 children first as they stop being so.
 
-Units come and go in *runs*, each unit the parent of the next. Most runs are a plain tail that nothing else touches.
-Those take a few operations on whole tables, several times as fast as unit by unit.
+Units come in *runs*, each unit the parent of the next. Most runs are a plain tail that nothing else touches, and most
+units leave as the last of one. Both cases have a short cut.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 
 class Chain:
     def __init__(self) -> None:
-        self._parents: dict[bytes, bytes | None] = {}  # Of the held units.
+        self._parents: dict[bytes, bytes | None] = {}  # Of the held units. An unbroken one stands after its parent.
         self._broken: set[bytes] = set()
         self._spare_entries: dict[bytes, int] = {}
         self._children: dict[bytes, bytes | set[bytes]] = {}  # An only child needs no set.
 
     def is_unbroken(self, digest: bytes) -> bool:
         return digest in self._parents and digest not in self._broken
+
+    def unbroken(self) -> list[bytes]:
+        """Parents first."""
+        return [digest for digest in self._parents if digest not in self._broken]
 
     def add(self, run: Sequence[bytes], parent: bytes | None) -> list[bytes]:
         """Count one more entry on each unit. Returns the units that have become unbroken."""
@@ -33,22 +37,22 @@ class Chain:
             mended += self._add_unit(digest, before)
         return mended
 
-    def remove(self, run: Sequence[bytes]) -> list[bytes]:
-        """Count one entry less on each unit. Returns the units that are no longer unbroken."""
-        tail = run[:0:-1]
-        if tail and self._is_plain(run):
-            for digest, parent in zip(run[1:], run, strict=False):
-                del self._parents[digest], self._children[parent]
-            return [*tail, *self._remove_unit(run[0])]
-        return [unit for digest in reversed(run) for unit in self._remove_unit(digest)]
+    def remove(self, digests: Iterable[bytes]) -> list[bytes]:
+        """Count one entry less on each unit that is held. Returns the units that are no longer unbroken."""
+        parents, children, spare_entries, broken = self._parents, self._children, self._spare_entries, self._broken
+        lost: list[bytes] = []
+        for digest in digests:
+            is_plain_end = digest not in children and digest not in spare_entries and digest not in broken
+            if is_plain_end and (parent := parents.get(digest)) and children[parent] == digest:
+                del parents[digest], children[parent]
+                lost.append(digest)
+            elif digest in parents:
+                lost += self._remove_unit(digest)
+        return lost
 
     def _would_be_plain(self, run: Sequence[bytes]) -> bool:
         """A held unit is its parent's child, so this also tells that the tail is new."""
         return self._children.keys().isdisjoint(run) and run[0] not in self._broken
-
-    def _is_plain(self, run: Sequence[bytes]) -> bool:
-        has_no_branch = [*map(self._children.get, run)] == [*run[1:], None]
-        return has_no_branch and run[0] not in self._broken and self._spare_entries.keys().isdisjoint(run)
 
     def _add_unit(self, digest: bytes, parent: bytes | None) -> list[bytes]:
         if digest in self._parents:
@@ -64,7 +68,9 @@ class Chain:
                 self._broken.add(digest)
                 return []
         mended = self._subtree(digest)
-        self._broken.difference_update(mended)
+        for unit in mended[1:]:
+            self._broken.remove(unit)
+            self._parents[unit] = self._parents.pop(unit)
         return mended
 
     def _remove_unit(self, digest: bytes) -> list[bytes]:

@@ -9,20 +9,19 @@ Rules:
   index therefore names a worker only on unbroken chains, which is what lets a lookup bisect.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from itertools import groupby
 from operator import attrgetter
+from typing import Any
 
 from warmroute_index.chain import Chain
+from warmroute_index.difference import Difference
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.resume_points import ResumePoints
-
-_KIND_AND_GROUP = attrgetter("__class__", "group")
 
 
 class EntryKind(Enum):
@@ -43,39 +42,14 @@ class Batch:
     kind: EntryKind = EntryKind.CHAIN
 
 
-class _Difference:
-    """Between the items that the index should have and those that were sent. All three are ordered sets."""
-
-    def __init__(self) -> None:
-        self.wanted: dict[bytes, None] = {}
-        self.stores: OrderedDict[bytes, None] = OrderedDict()
-        self.removals: OrderedDict[bytes, None] = OrderedDict()
-
-    def note(self, item: bytes, is_wanted: bool) -> None:
-        self.note_all([item], is_wanted)
-
-    def note_all(self, items: list[bytes], is_wanted: bool) -> None:
-        wanted = self.wanted
-        unsent, cancelled = (self.stores, self.removals) if is_wanted else (self.removals, self.stores)
-        for item in items:
-            if is_wanted is (item in wanted):  # Two hashes share a key.
-                continue
-            if is_wanted:
-                wanted[item] = None
-            else:
-                del wanted[item]
-            if item in cancelled:
-                del cancelled[item]
-            else:
-                unsent[item] = None
-
-
 class Ledger:
     def __init__(self, layout: Layout) -> None:
         self._published_group = layout.chain_group
+        self._entries_are_units = layout.is_plain and layout.groups[0].block_tokens == layout.hash_unit_tokens
+        """The chain then counts their copies, and needs no table of entries beside it."""
         self._entries: list[dict[bytes, BlockStored]] = [{} for _ in layout.groups]
         self._spare_copies: list[dict[bytes, int]] = [{} for _ in layout.groups]
-        self._differences = {kind: _Difference() for kind in EntryKind}
+        self._differences = {kind: Difference() for kind in EntryKind}
         self._units, markers, points = self._differences.values()
         self._chains = {number: Chain() for number, group in enumerate(layout.groups) if group.kind is GroupKind.FULL}
         self._points = (
@@ -84,15 +58,12 @@ class Ledger:
 
     def record(self, *events: CacheEvent) -> None:
         """Many at once take less time than one by one."""
-        for (kind, group), alike in groupby(events, _KIND_AND_GROUP):
-            is_held = kind is BlockStored
-            count: Callable[..., list[BlockStored]] = self._count_stores if is_held else self._count_removals
-            entries = count(group, alike)
-            if entries and group in self._chains:
-                self._update_chain(group, entries, is_held)
-            if self._points:
-                for entry in entries:
-                    self._points.note_entry(entry, is_held)
+        for kind, alike in groupby(events, type):
+            if self._entries_are_units:
+                self._record_units(kind, alike)
+            else:
+                for group, of_group in groupby(alike, attrgetter("group")):
+                    self._record_entries(group, kind is BlockStored, of_group)
 
     def next_batch(self, max_items: int) -> Batch | None:
         """Take the next batch, which from now on counts as sent."""
@@ -100,12 +71,7 @@ class Ledger:
         kinds = self._differences.items()
         queues = [(False, k, d.removals) for k, d in reversed(kinds)] + [(True, k, d.stores) for k, d in kinds]
         for is_store, kind, unsent in queues:
-            if unsent:
-                if len(unsent) <= max_items:
-                    items = tuple(unsent)
-                    unsent.clear()
-                else:
-                    items = tuple([unsent.popitem(last=False)[0] for _ in range(max_items)])
+            if items := unsent.take(max_items):
                 return Batch(is_store, items, kind)
         return None
 
@@ -116,19 +82,30 @@ class Ledger:
 
     def take_back(self, stores: Batch) -> None:
         """Undo the latest `next_batch`, for stores that certainly did not reach the index."""
-        difference = self._differences[stores.kind]
-        for item in reversed(stores.items):
-            if item in difference.wanted:
-                difference.stores[item] = None
-                difference.stores.move_to_end(item, last=False)
-            else:
-                del difference.removals[item]
+        self._differences[stores.kind].take_back(stores.items)
 
     def forget_sent(self) -> None:
         """Start again from an index that knows nothing."""
-        for difference in self._differences.values():
-            difference.stores = OrderedDict(difference.wanted)
-            difference.removals.clear()
+        digests = [] if self._published_group is None else self._chains[self._published_group].unbroken()
+        self._units.start_over([digest[:KEY_BYTES] for digest in digests])
+        if self._points:
+            self._differences[EntryKind.MARKER].start_over(self._points.markers())
+            self._differences[EntryKind.POINT].start_over(self._points.points())
+
+    def _record_units(self, kind: type[CacheEvent], events: Iterable[Any]) -> None:
+        if kind is BlockStored:
+            self._note_chain(0, _add_to(self._chains[0], events), True)
+        else:
+            self._note_chain(0, self._chains[0].remove([removal.digest for removal in events]), False)
+
+    def _record_entries(self, group: int, is_held: bool, events: Iterable[Any]) -> None:
+        entries = self._count_stores(group, events) if is_held else self._count_removals(group, events)
+        if chain := self._chains.get(group):
+            tails_first = (digest for entry in entries for digest in reversed(entry.digests))
+            self._note_chain(group, _add_to(chain, entries) if is_held else chain.remove(tails_first), is_held)
+        if self._points:
+            for entry in entries:
+                self._points.note_entry(entry, is_held)
 
     def _count_stores(self, group: int, stores: Iterable[BlockStored]) -> list[BlockStored]:
         """Returns the entries that had no copy."""
@@ -152,12 +129,7 @@ class Ledger:
                 gone.append(entry)
         return gone
 
-    def _update_chain(self, group: int, entries: list[BlockStored], is_held: bool) -> None:
-        chain = self._chains[group]
-        if is_held:
-            changed = [unit for run, parent in _runs(entries) for unit in chain.add(run, parent)]
-        else:  # Caches evict a tail before its head.
-            changed = [unit for run, _ in reversed(_runs(entries[::-1])) for unit in chain.remove(run)]
+    def _note_chain(self, group: int, changed: list[bytes], is_held: bool) -> None:
         if group == self._published_group:
             self._units.note_all([digest[:KEY_BYTES] for digest in changed], is_held)
         if self._points:
@@ -165,12 +137,15 @@ class Ledger:
                 self._points.note_chain(digest)
 
 
-def _runs(entries: list[BlockStored]) -> list[tuple[list[bytes], bytes | None]]:
-    """The units of each stretch of entries that follow on from one another, and the parent of the first."""
+def _add_to(chain: Chain, entries: Iterable[BlockStored]) -> list[bytes]:
+    """By runs of entries that follow on from one another. Returns the units that have become unbroken."""
     run: list[bytes] = []
     runs: list[tuple[list[bytes], bytes | None]] = []
     for entry in entries:
         if not run or entry.parent != run[-1]:
             runs.append((run := [], entry.parent))
         run += entry.digests
-    return runs
+    mended: list[bytes] = []
+    for run, parent in runs:
+        mended += chain.add(run, parent)
+    return mended

@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 
 _BATCH_BLOCKS = 1024
 _SETTLE_SECONDS = 1.0
-_SWEEP_HEARTBEATS = 5
-_STABLE_HEARTBEATS = 30
+_SWEEP_HEARTBEATS = 10
+_STABLE_HEARTBEATS = 60
 _FREE_REPUBLISHES = 3
 
 
@@ -40,7 +40,7 @@ class Publisher:
         member: Member,
         on_new_id: Callable[[], None] = lambda: None,
         *,
-        heartbeat_seconds: float = 1.0,
+        heartbeat_seconds: float = 0.5,
     ) -> None:
         self.worker_id: WorkerId | None = None
         self.removed_blocks = self.republishes = 0
@@ -211,7 +211,7 @@ class Publisher:
             logger.warning("the index is falling behind this worker's cache: %s", error)
         self._trouble, self._lagging = type(error), True
         self._take_in_queued()  # The ledger is bounded by the cache. A queue would grow for as long as Redis is away.
-        await asyncio.sleep(self._heartbeat_seconds / 4)
+        await asyncio.sleep(self._heartbeat_seconds / 2)
 
     async def _sweep_forever(self) -> NoReturn:
         while True:

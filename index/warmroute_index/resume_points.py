@@ -62,6 +62,13 @@ class ResumePoints:
         self._points: dict[bytes, tuple[bytes, bytes]] = {}  # By hash: the point, and its marker.
         self._markers: Counter[bytes] = Counter()
 
+    def points(self) -> list[bytes]:
+        """As last reported."""
+        return [point for point, _ in self._points.values()]
+
+    def markers(self) -> list[bytes]:
+        return [*self._markers]
+
     def note_entry(self, entry: BlockStored, is_held: bool) -> None:
         """Call this after the chains have an entry, and after they have lost it."""
         self._changed[entry.digests[-1]] = entry.end_tokens

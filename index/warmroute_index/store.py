@@ -77,7 +77,7 @@ class IndexStore:
             pool = redis.BlockingConnectionPool.from_url(
                 url, max_connections=_MAX_CONNECTIONS, socket_timeout=None, retry=Retry(NoBackoff(), 0)
             )
-            self._lookup_connection = pool.make_connection()  # Opens nothing yet, but checks the URL's options.
+            self._lean_connection = pool.make_connection()  # Opens nothing yet, but checks the URL's options.
         except (TypeError, ValueError, RedisError) as error:
             # Without its "@", a URL's password is taken for the port, and the error would quote it.
             cause = "the port is not a number" if "Port" in str(error) else error
@@ -88,11 +88,11 @@ class IndexStore:
         self.keys = (f"{prefix}:entries", f"{prefix}:members")
         self._scripts = {name: self._redis.register_script(_script_source(name)) for name in _SCRIPTS}
         self._lease_ms = round(lease_seconds * 1000)
-        self._lookup_lock = asyncio.Lock()
+        self._lean_lock = asyncio.Lock()
         self._records: dict[bytes, Member] = {}
 
     async def close(self) -> None:
-        await self._lookup_connection.disconnect(nowait=True)
+        await self._lean_connection.disconnect(nowait=True)
         await self._redis.aclose()
 
     async def lookup(self, queries: Sequence[Query]) -> list[Answer]:
@@ -135,19 +135,25 @@ class IndexStore:
         Raises HistoryLostError and IndexFullError.
         """
         script = "store" if batch.is_store else "remove"
-        if not await self._run(script, worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value):
+        arguments = worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value
+        if not await self._guard(self._call_lean(script, *arguments)):
             raise HistoryLostError(f"the index lacks what came before batch {sequence}")
 
     async def heartbeat(self, worker_id: WorkerId, sequence: int) -> None:
         """Renew the lease of a worker whose last batch was `sequence`. Raises HistoryLostError."""
-        if not await self._run("heartbeat", worker_id, sequence, self._lease_ms):
+        if not await self._guard(self._call_lean("heartbeat", worker_id, sequence, self._lease_ms)):
             raise HistoryLostError(f"the index does not end at batch {sequence}")
 
     async def _look_up(self, arguments: list[bytes | int]) -> Any:
-        """Every request waits for one, and the client's pool and layers would double its cost."""
-        script, connection = self._scripts["lookup"], self._lookup_connection
-        async with self._lookup_lock:
-            with suppress(NoScriptError, redis.ConnectionError):  # As after a restart of Redis.
+        with suppress(redis.ConnectionError):  # As after a restart of Redis.
+            return await self._call_lean("lookup", *arguments)
+        return await self._scripts["lookup"](self.keys, arguments)
+
+    async def _call_lean(self, name: str, *arguments: bytes | str | int) -> Any:
+        """For the calls that come with every request, whose cost the client's pool and layers would double."""
+        script, connection = self._scripts[name], self._lean_connection
+        async with self._lean_lock:
+            with suppress(NoScriptError):
                 try:
                     await connection.send_command("EVALSHA", script.sha, len(self.keys), *self.keys, *arguments)
                     return await connection.read_response()

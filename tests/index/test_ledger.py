@@ -83,3 +83,10 @@ def test_whole_runs_of_blocks_leave_unbroken_chains_that_equal_the_cache(seed):
             index ^= {PATHS[block] for block in taken.items}
             assert all(prefix in index for path in index for prefix in prefixes(path))
         assert index == reachable(copies)
+
+
+def test_a_republished_chain_has_parents_first_although_they_came_last():
+    ledger = Ledger(Layout.full_attention(16))
+    drain(ledger, *map(stored, ["aaa", "bb", "aa", "a"]))
+    ledger.forget_sent()
+    assert drain(ledger) == [batch(True, "a", "aa", "aaa")]

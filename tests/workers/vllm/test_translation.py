@@ -70,7 +70,7 @@ def test_copies_are_counted_and_a_hole_ends_the_hit(name):
     cache.take(removed(*names))
     assert not cache.held
     assert not any(cache.translator._entries.values())
-    assert not cache.translator._claimed
+    assert not any(map(cache.translator.claims, chain(pack_ids(A), packed_encoding(), 16)))
 
 
 def test_an_adapter_and_a_salt_of_the_same_name_are_told_apart_and_pass_to_children():

@@ -71,8 +71,12 @@ class EventFeed:
         live.connect(endpoint)
 
     async def _read_forever(self, live: zmq.asyncio.Socket) -> NoReturn:
+        backlog: zmq.Socket[bytes] = zmq.Socket.shadow(live.underlying)  # The same socket, far cheaper to read.
         while True:
-            frames = await live.recv_multipart()
+            try:
+                frames = backlog.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                frames = await live.recv_multipart()
             self._heard_at = time.monotonic()
             if batch := _numbered_batch(frames):
                 self._pass_on(self._sequencer.on_live(*batch))

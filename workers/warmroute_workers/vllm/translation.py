@@ -7,9 +7,11 @@ Rules:
 - When in doubt, claim less. A lost store makes no claim untrue; a lost removal may make any untrue.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, repeat
+from operator import attrgetter
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -18,8 +20,11 @@ from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.vllm.events import Cleared, Event, Malformed, Removed, Stored, VllmHash
 from warmroute_workers.vllm.groups import CacheSettings, Groups
+from warmroute_workers.vllm.multiset import Multiset
 from warmroute_workers.vllm.placing import Entry, Placer
 from warmroute_workers.vllm.recent_prompts import RecentPrompts
+
+_ORIGIN = attrgetter("group_idx", "medium", "locality", "ownership")
 
 
 @dataclass
@@ -47,7 +52,7 @@ class Translator:
         self._numbers = self.groups.numbers
         self._entries: dict[int, dict[VllmHash, Entry]] = {}  # By vLLM's index of the group.
         self._placers: dict[int, Placer] = {}
-        self._claimed: Counter[bytes] = Counter()
+        self._claimed = Multiset()
         self._changes: list[CacheEvent] = []
 
     @property
@@ -61,13 +66,9 @@ class Translator:
 
     def translate(self, events: Sequence[Event]) -> list[CacheEvent]:
         usable: list[tuple[Stored | Removed, bytes]] = []
-        for event in events:
+        for event in _join_removals(events):
             if isinstance(event, Removed) and event.is_in_main_cache:
-                # vLLM sends an event for each evicted block. A run of them is taken as one.
-                if usable and isinstance(run := usable[-1][0], Removed) and run.group_idx == event.group_idx:
-                    run.block_hashes += event.block_hashes
-                else:
-                    usable.append((Removed([*event.block_hashes], event.group_idx), b""))
+                usable.append((event, b""))
             elif isinstance(event, Stored) and event.is_in_main_cache:
                 try:
                     token_ids = _pack_tokens(event)
@@ -122,7 +123,7 @@ class Translator:
         }
         if self.layout == old:
             return
-        self._changes, self._claimed = [], Counter()
+        self._changes, self._claimed = [], Multiset()
         for index, entries in kept.items():
             number = self._numbers[index]
             for entry in entries.values():
@@ -135,7 +136,7 @@ class Translator:
         """All of one group."""
         self._changes += claims
         if claims and self.layout.chain_group in (claims[0].group, None):
-            self._claimed.update([claim.digests[-1] for claim in claims])
+            self._claimed.add([claim.digests[-1] for claim in claims])
 
     def _release_all(self) -> None:
         self._counts.clearings += 1
@@ -145,24 +146,24 @@ class Translator:
     def _remove(self, names: list[VllmHash], entries: dict[VllmHash, Entry]) -> None:
         claims: list[BlockStored] = []
         for name in names:
-            if (entry := entries.get(name)) is None:
+            if (entry := entries.pop(name, None)) is None:
                 continue
-            entry.copies -= 1
-            if entry.claim:
+            if entry.claim is not None:
                 claims.append(entry.claim)
-            if not entry.copies:
-                del entries[name]
+            if entry.copies > 1:
+                entry.copies -= 1
+                entries[name] = entry
+            elif entry.ancestors:
                 claims += entry.ancestors[::-1]
         self._withdraw(claims)
 
     def _withdraw(self, claims: list[BlockStored]) -> None:
         """All of one group."""
-        removals, claimed = [BlockRemoved(claim.digests[-1], claim.group) for claim in claims], self._claimed
-        self._changes += removals
-        if claims and self.layout.chain_group in (claims[0].group, None):
-            for removal in removals:
-                if (copies := claimed.pop(removal.digest)) > 1:
-                    claimed[removal.digest] = copies - 1
+        if claims:
+            digests, group = [claim.digests[-1] for claim in claims], claims[0].group
+            self._changes += map(BlockRemoved, digests, repeat(group))
+            if self.layout.chain_group in (group, None):
+                self._claimed.remove(digests)
 
     def _store(self, event: Stored, token_ids: bytes, entries: dict[VllmHash, Entry]) -> None:
         claims: list[BlockStored] = []
@@ -171,7 +172,7 @@ class Translator:
                 entry.copies += 1
             elif new.ancestors:
                 claims += new.ancestors
-            if entry.claim:
+            if entry.claim is not None:
                 claims.append(entry.claim)
         self._announce(claims)
 
@@ -184,6 +185,20 @@ class Translator:
             if (entry := entries.get(name)) and (best is None or _count_hashes(entry) > _count_hashes(best)):
                 best = entry
         return best
+
+
+def _join_removals(events: Sequence[Event]) -> list[Event]:
+    """vLLM sends an event for each evicted block. A run of them from one group's main cache is taken as one."""
+    joined: list[Event] = []
+    for kind, alike in groupby(events, type):
+        if kind is not Removed:
+            joined += alike
+            continue
+        for _, same_origin in groupby(cast(Iterator[Removed], alike), _ORIGIN):
+            run = [*same_origin]
+            names = [name for event in run for name in event.block_hashes]
+            joined += [Removed(names, run[0].group_idx)] if run[0].is_in_main_cache else run
+    return joined
 
 
 def _pack_tokens(event: Stored) -> bytes:
