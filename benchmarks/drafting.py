@@ -1,12 +1,12 @@
 """Hit rate, throughput and acceptance with drafting off and on. Live, through the engine's whole step, on one thread.
 
-`heads`: generated checkpoints of each kind get requests of 1,000 tokens in and 200 out, one at a time, with a
+`heads`: generated checkpoints of each kind get requests of 1,000 tokens in and 200 out, four at a time, with a
 shared prefix of 500. The models are random but easy to predict, and each head is trained on other, short prompts.
 Its acceptance shows that drafts work, and says nothing about a real model's head.
 
 `ngram`: a real model renames a variable in code that it was given, which is mostly copying.
 
-The contenders take turns, request by request.
+The contenders take turns, batch by batch.
 """
 
 import random
@@ -18,6 +18,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
+import torch
+import transformers
 
 from scripts.train_draft_head import train_head
 from tests.support.engines import Driver
@@ -27,12 +29,13 @@ from warmroute_proto.checkpoint import Checkpoint
 from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.loading import load_engine
 
-PROMPT_TOKENS, SHARED_TOKENS, ANSWER_TOKENS, REQUESTS = 1000, 500, 200, 8
+PROMPT_TOKENS, SHARED_TOKENS, ANSWER_TOKENS = 1000, 500, 200
+REQUESTS, BATCH_REQUESTS = 12, 4
 HIT_RATE_GAP_TARGET, NGRAM_TARGET = 0.01, 1.5
 MODELS = {
     "full attention": ("llama", {"num_hidden_layers": 8}),
     "sliding window": ("gemma3_text", {"num_hidden_layers": 9, "sliding_window": 128}),
-    "recurrent": ("qwen3_next", {"num_hidden_layers": 8, "layer_types": None}),
+    "recurrent": ("qwen3_next", {"num_hidden_layers": 8, "layer_types": None, "mlp_only_layers": list(range(8))}),
 }
 CODE = '''def summarize(orders, minimum_price):
     """Count the orders of each customer, and add up what they spent."""
@@ -46,7 +49,7 @@ CODE = '''def summarize(orders, minimum_price):
     return sorted(result.items(), key=lambda item: item[1]["spent"], reverse=True)
 '''
 EDIT = f"```python\n{CODE}```\n\nThe same function, with `result` renamed to `totals`:\n\n```python\n"
-EDIT_TOKENS, EDIT_ROUNDS = 120, 7
+EDIT_TOKENS, EDIT_ROUNDS = 120, 5
 
 
 @dataclass
@@ -56,12 +59,14 @@ class Contender:
     seconds: list[float] = field(default_factory=list)
     cached_tokens: int = 0
 
-    def run(self, prompt: list[int], max_tokens: int) -> None:
+    def run(self, prompts: list[list[int]], max_tokens: int) -> None:
         started = time.perf_counter()
-        result = self.driver.run(prompt, max_tokens)
+        results = [self.driver.submit(prompt, max_tokens) for prompt in prompts]
+        self.driver.finish()
         self.seconds.append(time.perf_counter() - started)
-        self.answers.append(result.token_ids)
-        self.cached_tokens += result.cached_tokens
+        assert all(len(result.token_ids) == max_tokens for result in results)
+        self.answers += [result.token_ids for result in results]
+        self.cached_tokens += sum(result.cached_tokens for result in results)
 
     @property
     def acceptance_length(self) -> str:
@@ -87,19 +92,16 @@ def compare_heads(folder: Path) -> bool:
         config = EngineConfig(model, threads=1, cache_tokens=16_384)
         contenders = {"off": contender(config)}
         contenders |= {mode: contender(config, draft=head, draft_cache=mode) for mode in ("lookahead", "drop")}
-        for prompt in prompts:
+        for first in range(0, REQUESTS, BATCH_REQUESTS):
             for each in contenders.values():
-                each.run(prompt, ANSWER_TOKENS)
+                each.run(prompts[first : first + BATCH_REQUESTS], ANSWER_TOKENS)
         off = contenders["off"]
         for mode, each in contenders.items():
-            hit_rate, speed = (
-                each.cached_tokens / (REQUESTS * PROMPT_TOKENS),
-                REQUESTS * ANSWER_TOKENS / sum(each.seconds),
-            )
-            ratio = sum(off.seconds) / sum(each.seconds)
+            hit_rate = each.cached_tokens / (REQUESTS * PROMPT_TOKENS)
+            speed, ratio = REQUESTS * ANSWER_TOKENS / sum(each.seconds), sum(off.seconds) / sum(each.seconds)
             rows.append((name, mode, f"{hit_rate:.1%}", f"{speed:.0f}", f"{ratio:.2f}x", each.acceptance_length))
         gaps.append(abs(off.cached_tokens - contenders["lookahead"].cached_tokens) / (REQUESTS * PROMPT_TOKENS))
-    print(format_table(("model", "drafting", "hit rate", "tokens/s", "against off", "acceptance length"), rows))
+    print(format_table(("model", "drafting", "hit rate", "tokens/s", "against off", "acceptance length"), rows), flush=True)
     is_met = max(gaps) <= HIT_RATE_GAP_TARGET
     print(f"lookahead against off: hit rates differ by {max(gaps):.1%}, target 1%: {'met' if is_met else 'MISSED'}")
     return is_met
@@ -111,7 +113,7 @@ def compare_ngram() -> bool:
     prompt = Checkpoint.open(SMOL).load_tokenizer().encode(EDIT).ids
     for _ in range(EDIT_ROUNDS + 1):  # After the first round the prompt is cached, so the time is that of decoding.
         for each in (off, on):
-            each.run(prompt, EDIT_TOKENS)
+            each.run([prompt], EDIT_TOKENS)
     assert on.answers == off.answers
     ratios = sorted(slow / fast for slow, fast in zip(off.seconds[1:], on.seconds[1:], strict=True))
     ratio = statistics.median(ratios)
@@ -127,6 +129,8 @@ def compare_ngram() -> bool:
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(["heads", "ngram"]))
 def main(parts: tuple[str, ...]) -> None:
+    torch.set_num_threads(1)  # For training too, so that the heads are the same on any number of cores.
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         comparisons = {"heads": lambda: compare_heads(Path(folder)), "ngram": compare_ngram}
         met = [comparisons[part]() for part in parts or comparisons]

@@ -6,6 +6,7 @@ conversations under both ways of routing, which take turns and share no cache en
 """
 
 import asyncio
+import operator
 import random
 import statistics
 import tempfile
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import click
+import transformers
 
 from tests.support.models import TOY_VOCAB_SIZE, write_hybrid
 from warmroute import AsyncClient
@@ -83,6 +85,9 @@ async def measure(engine: EngineConfig, rounds: int) -> dict[str, list[Turn]]:
         run_local_cluster(router, engine, WORKERS) as cluster,
         AsyncClient(cluster.router.grpc_address) as client,
     ):
+        # A worker's first long prompts pay for one-off set-up, and teach the router its speeds.
+        warm_up = [random_text(random.Random(f"warm-up {at}"), QUOTED_TOKENS[1]) for at in range(WORKERS)]
+        await client.generate(warm_up, max_tokens=ANSWER_TOKENS, ignore_eos=True)
         for seed in range(rounds):
             documents = [random_text(random.Random(f"{seed} {at}"), QUOTED_TOKENS[1]) for at in range(DOCUMENTS)]
             for routing, in_effect in list(ROUTINGS.items())[:: -1 if seed % 2 else 1]:
@@ -93,18 +98,22 @@ async def measure(engine: EngineConfig, rounds: int) -> dict[str, list[Turn]]:
     return results
 
 
-def summarize(turns: list[Turn]) -> tuple[str, str, str]:
+def summarize(turns: list[Turn]) -> tuple[str, ...]:
     prompt_tokens = sum(turn.usage.prompt_tokens for turn in turns)
+    cached = [turn.usage.cached_tokens or 0 for turn in turns]
+    predicted = [turn.usage.predicted_cached_tokens for turn in turns]
     return (
-        f"{sum(turn.usage.predicted_cached_tokens for turn in turns) / prompt_tokens:.1%}",
-        f"{sum(turn.usage.cached_tokens or 0 for turn in turns) / prompt_tokens:.1%}",
+        f"{sum(cached) / prompt_tokens:.1%}",
+        f"{sum(predicted) / prompt_tokens:.1%}",
+        f"{sum(map(operator.gt, predicted, cached))} of {len(turns)}",
         f"{statistics.fmean(turn.first_token_seconds for turn in turns) * 1000:.0f} ms",
     )
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=6, show_default=True, help="Each has its own seed.")
+@click.option("--rounds", default=4, show_default=True, help="Each has its own seed.")
 def main(rounds: int) -> None:
+    transformers.logging.disable_progress_bar()
     rows = []
     for name, (kind, settings, block_tokens, unit_tokens) in CLUSTERS.items():
         click.echo(f"Running {name}", err=True)
@@ -114,7 +123,7 @@ def main(rounds: int) -> None:
             rows += [
                 (name, routing, *summarize(turns)) for routing, turns in asyncio.run(measure(engine, rounds)).items()
             ]
-    print(format_table(("model", "routing by", "predicted", "hit rate", "mean first token"), rows))
+    print(format_table(("model", "routing by", "hit rate", "predicted", "turns overpromised", "mean first token"), rows))
 
 
 if __name__ == "__main__":
