@@ -77,3 +77,5 @@ bench: $(READY) ## Measure routing and the engine against their targets
 	$(BIN)/python benchmarks/routing.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/bridge.py
+	$(BIN)/python benchmarks/hybrids.py
+	$(BIN)/python benchmarks/drafting.py
