@@ -101,7 +101,7 @@ def compare_heads(folder: Path) -> bool:
             speed, ratio = REQUESTS * ANSWER_TOKENS / sum(each.seconds), sum(off.seconds) / sum(each.seconds)
             rows.append((name, mode, f"{hit_rate:.1%}", f"{speed:.0f}", f"{ratio:.2f}x", each.acceptance_length))
         gaps.append(abs(off.cached_tokens - contenders["lookahead"].cached_tokens) / (REQUESTS * PROMPT_TOKENS))
-    print(format_table(("model", "drafting", "hit rate", "tokens/s", "against off", "acceptance length"), rows), flush=True)
+    print(format_table(("model", "drafting", "hit rate", "tokens/s", "against off", "acceptance length"), rows))
     is_met = max(gaps) <= HIT_RATE_GAP_TARGET
     print(f"lookahead against off: hit rates differ by {max(gaps):.1%}, target 1%: {'met' if is_met else 'MISSED'}")
     return is_met

@@ -123,7 +123,7 @@ def main(rounds: int) -> None:
             rows += [
                 (name, routing, *summarize(turns)) for routing, turns in asyncio.run(measure(engine, rounds)).items()
             ]
-    print(format_table(("model", "routing by", "hit rate", "predicted", "turns overpromised", "mean first token"), rows))
+    print(format_table(("model", "routing by", "hit rate", "predicted", "overpromised", "mean first token"), rows))
 
 
 if __name__ == "__main__":
