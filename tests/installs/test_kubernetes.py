@@ -6,14 +6,16 @@ import secrets
 import shutil
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
+import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support.certificates import write_certificates
 from tests.support.commands import Command
-from tests.support.deploy_files import CHART, DEPLOY, VARIANTS, output_of, pod_of
+from tests.support.deploy_files import CHART, DEPLOY, RAY_CLUSTER_SCHEMA, VARIANTS, output_of, pod_of
 from tests.support.redis_process import spare_port
 from tests.support.waiting import block_until
 
@@ -128,9 +130,26 @@ def test_the_patch_adds_a_bridge_to_a_vllm_deployment(kubernetes):
     kubernetes.until_pods(5)  # The old pod stays until the new one is ready.
 
 
-def test_the_kuberay_manifest_fits_the_operators_definition(kubernetes):
-    if not (definition := os.environ.get("KUBERAY_CRD")):
-        pytest.skip("KUBERAY_CRD does not name KubeRay's ray.io_rayclusters.yaml")
+@pytest.fixture
+def definition():
+    return os.environ.get("KUBERAY_CRD") or pytest.skip("KUBERAY_CRD does not name KubeRay's ray.io_rayclusters.yaml")
+
+
+def test_our_schema_of_a_ray_cluster_is_a_part_of_the_operators(definition):
+    def compare(ours, theirs):
+        assert ours["type"] == theirs["type"]
+        assert set(ours.get("required", ())) >= set(theirs.get("required", ()))
+        for name, field in ours.get("properties", {}).items():
+            compare(field, theirs["properties"][name])
+        for inner in ("items", "additionalProperties"):
+            if ours.get(inner):
+                compare(ours[inner], theirs[inner])
+
+    (version,) = (v for v in yaml.safe_load(Path(definition).read_text())["spec"]["versions"] if v["name"] == "v1")
+    compare(yaml.safe_load(RAY_CLUSTER_SCHEMA.read_text()), version["schema"]["openAPIV3Schema"]["properties"]["spec"])
+
+
+def test_the_kuberay_manifest_fits_the_operators_definition(definition, kubernetes):
     kubernetes.kubectl("create", "-f", definition)
     block_until(lambda: "rayclusters" in kubernetes.kubectl("api-resources", "--api-group=ray.io"), pause_seconds=0.3)
     created = kubernetes.kubectl("apply", "--validate=strict", "-f", DEPLOY / "ray" / "kuberay.yaml")

@@ -10,6 +10,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+RAY_CLUSTER_SCHEMA = DEPLOY.parent / "tests" / "tools" / "raycluster_schema.yaml"
 CHART = DEPLOY / "helm" / "warmroute"
 
 VARIANTS = {

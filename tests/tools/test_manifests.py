@@ -8,7 +8,16 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.support.deploy_files import CHART, DEPLOY, VARIANTS, compose_services, output_of, pod_of, render_chart
+from tests.support.deploy_files import (
+    CHART,
+    DEPLOY,
+    RAY_CLUSTER_SCHEMA,
+    VARIANTS,
+    compose_services,
+    output_of,
+    pod_of,
+    render_chart,
+)
 
 OLDEST_KUBERNETES = "1.29"
 
@@ -65,15 +74,15 @@ def test_values_that_would_not_do_what_they_say_are_refused(program, values, cau
         render_chart(program("helm"), values)
 
 
-def test_the_kuberay_manifest_has_valid_pods_and_the_gpus_that_it_serves_on():
-    """KubeRay's own schema is in no package, so tests/installs checks the fields around the pods."""
+def test_the_kuberay_manifest_fits_its_schemas_and_has_the_gpus_that_it_serves_on():
     cluster, service = yaml.safe_load_all((DEPLOY / "ray" / "kuberay.yaml").read_text())
     validate(service)
+    assert (cluster["apiVersion"], cluster["kind"]) == ("ray.io/v1", "RayCluster")
+    jsonschema.validate(cluster["spec"], yaml.safe_load(RAY_CLUSTER_SCHEMA.read_text()))
     head, (group,) = cluster["spec"]["headGroupSpec"], cluster["spec"]["workerGroupSpecs"]
     for part in (head, group):
         validate({"apiVersion": "v1", "kind": "Pod", **part["template"]})
         assert part["template"]["spec"]["enableServiceLinks"] is False
-        assert all(isinstance(value, str) for value in part["rayStartParams"].values())
     gpus = group["replicas"] * group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert f"--workers={gpus}" in head["template"]["spec"]["containers"][1]["args"]
     assert cluster["spec"]["rayVersion"].split(".")[:2] == importlib.metadata.version("ray").split(".")[:2]
