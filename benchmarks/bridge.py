@@ -16,6 +16,7 @@ from pathlib import Path
 
 import click
 import psutil
+from rig import cpu_seconds
 
 from tests.support.commands import Command
 from tests.support.models import write_description
@@ -42,10 +43,10 @@ class Traffic:
 
     async def turn_over(self) -> float:
         """Store as many blocks as the cache holds. Returns how many that makes per CPU second."""
-        started = sum(self._bridge.cpu_times()[:2])
+        started = cpu_seconds(self._bridge.pid)
         for _ in range(CACHE_PROMPTS // WAVE_PROMPTS):
             await self._send_wave()
-        return CACHE_BLOCKS / (sum(self._bridge.cpu_times()[:2]) - started)
+        return CACHE_BLOCKS / (cpu_seconds(self._bridge.pid) - started)
 
     async def _send_wave(self) -> None:
         batches, expected = [], {}

@@ -42,12 +42,12 @@ class Chain:
         parents, children, spare_entries, broken = self._parents, self._children, self._spare_entries, self._broken
         lost: list[bytes] = []
         for digest in digests:
-            is_plain_end = digest not in children and digest not in spare_entries and digest not in broken
-            if is_plain_end and (parent := parents.get(digest)) and children[parent] == digest:
-                del parents[digest], children[parent]
-                lost.append(digest)
+            if digest in children or digest in spare_entries or digest in broken:
+                lost += self._remove_unit(digest) if digest in parents else ()
             elif digest in parents:
-                lost += self._remove_unit(digest)
+                lost.append(digest)
+                if (parent := parents.pop(digest)) is not None and (siblings := children.pop(parent)) != digest:
+                    self._keep_others(parent, siblings, digest)
         return lost
 
     def _would_be_plain(self, run: Sequence[bytes]) -> bool:
@@ -82,10 +82,14 @@ class Chain:
         self._broken.update(broken)
         self._broken.remove(digest)
         parent = self._parents.pop(digest)
-        if parent is not None and isinstance(siblings := self._children.pop(parent), set):
-            siblings.remove(digest)
-            self._children[parent] = siblings if len(siblings) > 1 else siblings.pop()
+        if parent is not None:
+            self._keep_others(parent, self._children.pop(parent), digest)
         return broken
+
+    def _keep_others(self, parent: bytes, siblings: bytes | set[bytes], gone: bytes) -> None:
+        if isinstance(siblings, set):
+            siblings.remove(gone)
+            self._children[parent] = siblings if len(siblings) > 1 else siblings.pop()
 
     def _subtree(self, digest: bytes) -> list[bytes]:
         """`digest` and the held units that descend from it without a hole, parents first."""

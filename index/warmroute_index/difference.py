@@ -1,6 +1,7 @@
 """The difference between the items that the index should have and those that were sent, in the order it arose."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 
 class Backlog:
@@ -15,7 +16,7 @@ class Backlog:
         self._older: dict[bytes, bool] = {}  # The oldest is last.
 
     def extend(self, items: Sequence[bytes]) -> None:
-        self._newer.update(dict.fromkeys(items, True))
+        self._newer.update(zip(items, repeat(True)))
 
     def put_in_front(self, items: Sequence[bytes]) -> None:
         self._older.update(dict.fromkeys(reversed(items), True))
@@ -34,7 +35,7 @@ class Backlog:
     def cancel(self, items: Sequence[bytes]) -> Sequence[bytes]:
         """Take these out. Returns those that were not there."""
         newer, older = self._newer, self._older
-        if all(part.keys().isdisjoint(items) for part in (newer, older) if part):
+        if (not newer or newer.keys().isdisjoint(items)) and (not older or older.keys().isdisjoint(items)):
             return items
         return [item for item in items if not (newer.pop(item, False) | older.pop(item, False))]
 

@@ -31,6 +31,9 @@ def chain(
 ) -> list[bytes]:
     """Hash each whole unit of packed `token_ids`, which follow the unit that hashed to `parent`."""
     unit, ahead = unit_tokens * _ID_BYTES, lookahead_tokens * _ID_BYTES
+    if not ahead and unit <= len(token_ids):  # The usual case, with less work for each unit.
+        units = struct.iter_unpack(f"{unit}s", token_ids[: len(token_ids) - len(token_ids) % unit])
+        return [parent := sha256(encoding(parent, ids, b"")).digest() for (ids,) in units]
     digests = []
     for end in range(unit, len(token_ids) - ahead + 1, unit):
         parent = sha256(encoding(parent, token_ids[end - unit : end], token_ids[end : end + ahead])).digest()
