@@ -9,6 +9,8 @@ DEFAULT_NAME = "default"
 # A base64 key may end in "=", which does not make it a name.
 _NAMED = re.compile(r"(?:([\w.@-]{1,64})/)?([\w.@-]{1,64})=(=*[^=].*)", re.ASCII | re.DOTALL)
 _SECRET = re.compile(r"[!-~]+")
+_LEAST_PADDED_CHARACTERS = 24
+"""Of 16 bytes in base64. A shorter text that ends in "=" is a name whose key is missing."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,13 @@ class ApiKey:
         """Raises ValueError, whose message never holds the key."""
         named = _NAMED.fullmatch(text)
         group, name, secret = named.groups() if named else (None, DEFAULT_NAME, text)
+        if not named and "=" in text.rstrip("="):
+            raise ValueError("write [[GROUP/]NAME=]KEY without spaces; a name has up to 64 of A-Z, a-z, 0-9 and _.@-")
+        if not named and text.endswith("=") and (len(text) < _LEAST_PADDED_CHARACTERS or len(text) % 4):
+            raise ValueError('nothing follows the "="; if that is part of the key, write NAME=KEY')
         if not _SECRET.fullmatch(secret):
             raise ValueError("a key must be printable ASCII without spaces, and not empty")
+        if secret[0] in "\"'" and secret.endswith(secret[0]):
+            raise ValueError("write the key without quotes")
         # The slash keeps a group apart from a name that is spelt the same.
         return cls(Tenant(name, f"{group}/" if group else name), secret)

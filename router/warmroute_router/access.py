@@ -14,7 +14,11 @@ class Access:
         """Without keys, everyone is admitted as one tenant. Raises StartError."""
         # By digest, so that the time a lookup takes says nothing about a key.
         self._tenants: dict[bytes, Tenant] = {}
+        by_name: dict[str, Tenant] = {}
         for key in keys:
+            # Totals and records go by name, so two tenants of one name would see each other's.
+            if by_name.setdefault(key.tenant.name, key.tenant) != key.tenant:
+                raise StartError(f"--api-key: the keys of {key.tenant.name!r} differ in their group; use two names")
             other = self._tenants.setdefault(_digest(key.secret), key.tenant)
             if other != key.tenant:
                 raise StartError(f"--api-key: {other.name!r} and {key.tenant.name!r} have the same key")

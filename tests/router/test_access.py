@@ -38,7 +38,7 @@ async def guarded(cluster):
     ("text", "tenant", "secret"),
     [
         ("sk-1", Tenant("default", "default"), "sk-1"),
-        ("YWJj==", Tenant("default", "default"), "YWJj=="),
+        ("YWJjYWJjYWJjYWJjYWJjYQ==", Tenant("default", "default"), "YWJjYWJjYWJjYWJjYWJjYQ=="),
         ("ann=YWJj==", Tenant("ann", "ann"), "YWJj=="),
         ("team/ann=a/b=c", Tenant("ann", "team/"), "a/b=c"),
     ],
@@ -46,6 +46,23 @@ async def guarded(cluster):
 def test_how_a_key_is_written(text, tenant, secret):
     assert ApiKey.parse(text) == ApiKey(tenant, secret)
     assert secret not in repr(ApiKey.parse(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("bob=", "nothing follows"),
+        ("search/frontend=", "nothing follows"),
+        ("ann+test=secret", "a name has"),
+        ("a/b/c=secret", "a name has"),
+        ("=secret", "a name has"),
+        ('ann="secret"', "without quotes"),
+    ],
+)
+def test_a_slip_in_a_named_key_does_not_make_it_another_key(text, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        ApiKey.parse(text)
+    assert "secret" not in str(caught.value)
 
 
 def test_keys_come_from_flags_and_files_and_a_bad_one_is_not_shown(tmp_path):
@@ -63,6 +80,11 @@ def test_keys_come_from_flags_and_files_and_a_bad_one_is_not_shown(tmp_path):
         assert "two words" not in str(caught.value)
     with pytest.raises(click.BadParameter, match="not empty"):
         keys("")
+
+
+async def test_one_name_cannot_stand_for_two_tenants(cluster):
+    with pytest.raises(StartError, match="the keys of 'web' differ in their group"):
+        await cluster.add_router(api_keys=(ApiKey.parse("shop/web=1"), ApiKey.parse("search/web=2")))
 
 
 async def test_one_key_cannot_stand_for_two_names(cluster):
