@@ -109,6 +109,18 @@ async def test_a_server_that_lacks_things_is_told_the_flags_and_still_gets_its_p
     assert set(warm) == {(None, 96, "bare"), (96, 96, "live")}
 
 
+async def test_a_server_without_full_attention_whose_stores_skip_blocks_is_known_from_requests(cluster):
+    server, token_ids = await ScriptedServer().start(), prompt(0, 100)
+    worker = await add_bridge(cluster, "w", server)
+    await server.until_subscribed()
+    await server.publish([stored([6], token_ids[:96], kv_cache_spec_kind="mamba")])
+    await worker.until_published()
+    router = await cluster.add_router()
+    assert [await counts(router.client, [token_ids]) for _ in range(2)] == [[(0, 0, "w")], [(0, 96, "w")]]
+    assert router.workers["w"].vllm.cache_known_from == "requests"
+    assert "without full attention" in router.workers["w"].vllm.notes[-1]
+
+
 async def test_given_endpoints_win_and_events_that_never_come_are_done_without(cluster):
     nowhere = ScriptedServer()
     await add_vllm(cluster, "w", server={"replay_port": None}, bridge={"events": nowhere.endpoint})

@@ -121,6 +121,14 @@ def test_a_group_that_shows_up_late_keeps_what_the_others_hold():
     assert cache.hit(A) == 16
 
 
+@pytest.mark.parametrize("group", [WINDOW, {**FULL, "group_idx": 0}], ids=["window", "full"])
+def test_a_first_store_of_one_small_block_is_not_taken_for_a_partial_entry_for_good(group):
+    cache = Cache(32, hash_unit_tokens=16)
+    cache.take(stored([9], B[:16], **group))
+    cache.take(stored([1, 2, 3, 4], A[:64], **group), stored([2, 4], A[:64], block_size=32, **FULL))
+    assert (cache.counts.malformed, cache.hit(A)) == (0, 64)
+
+
 def test_a_partial_entry_that_fits_two_prompts_goes_to_the_one_that_has_run_or_to_neither():
     cache = Cache(48, hash_unit_tokens=16)
     cache.send(A[:90])

@@ -33,6 +33,10 @@ class Stored(_Event, tag="BlockStored"):
     kv_cache_spec_sliding_window: int | None = None
     lookahead_token_ids: list[list[int]] | None = None
 
+    @property
+    def is_sparse(self) -> bool:
+        return len(self.block_hashes) * self.block_size < len(self.token_ids)
+
 
 class Removed(_Event, tag="BlockRemoved"):
     block_hashes: list[VllmHash]

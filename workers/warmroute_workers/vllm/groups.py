@@ -33,6 +33,7 @@ class Groups:
         """By vLLM's index of a group, its place in the layout."""
         self._settings = settings
         self._groups: dict[int, CacheGroup] = {}
+        self._certain: set[int] = set()  # The groups whose block size a store has shown. The others' is a guess.
         self._draft_mode = settings.draft_mode
         self.layout = self._build({0: CacheGroup(GroupKind.FULL, settings.block_tokens)})
 
@@ -48,16 +49,21 @@ class Groups:
             return
         known, draft_mode = self._groups.get(index), self._draft_mode_of(event)
         if known and (known.kind, known.block_tokens, self._draft_mode) == (kind, size, draft_mode):
+            self._certain.add(index)
             return
-        window = event.kv_cache_spec_sliding_window if kind is GroupKind.SLIDING_WINDOW else None
-        group = CacheGroup(kind, self._block_tokens_of(event, known), window)
-        if known and (known.kind is not kind or group.block_tokens % known.block_tokens):
+        if kind is GroupKind.SLIDING_WINDOW:  # It has no partial entries.
+            group = CacheGroup(kind, size, event.kv_cache_spec_sliding_window)
+        else:
+            group = CacheGroup(kind, self._block_tokens_of(event, known))
+        if known and (known.kind is not kind or (group.block_tokens % known.block_tokens and index in self._certain)):
             raise ValueError(f"group {index} has {known.kind} blocks of {known.block_tokens}, not {kind} of {size}")
         if (group, draft_mode) != (known, self._draft_mode):
             groups = dict(sorted({**self._groups, index: group}.items()))
             self.layout = self._build(groups, draft_mode)
             self._groups, self._draft_mode = groups, draft_mode
             self.numbers = {index: number for number, index in enumerate(groups)}
+        if group.block_tokens == size:
+            self._certain.add(index)
 
     def _block_tokens_of(self, event: Stored, known: CacheGroup | None) -> int:
         """A partial entry gives the hash unit as its block size."""

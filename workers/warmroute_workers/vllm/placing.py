@@ -12,6 +12,7 @@ Rules:
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
@@ -62,8 +63,7 @@ class Placer:
         """What cannot be placed is left out. A parent that is only now known to be held is put in."""
         if placed := self._as_elsewhere(event):
             return placed
-        is_sparse = len(event.block_hashes) * event.block_size < len(event.token_ids)
-        return self._sparse(event, token_ids) if is_sparse else self._dense(event, token_ids)
+        return self._sparse(event, token_ids) if event.is_sparse else self._dense(event, token_ids)
 
     def _as_elsewhere(self, event: Stored) -> Placed:
         """Without hashing, if every name is known already from an entry that spans no less."""
@@ -99,7 +99,7 @@ class Placer:
         text_blocks, encoding = _count_text_blocks(event), start.encoding
         ends = range(start.position + size, start.position + text_blocks * size + 1, size)
         claims = self._claims_at(ends, start, token_ids)
-        placed += [(name, Entry(claim, encoding)) for name, claim in zip(names, claims, strict=False)]
+        placed += zip(names, map(Entry, claims, repeat(encoding)), strict=False)
         return placed + [(name, Entry(None, encoding)) for name in names[text_blocks:]]
 
     def _sparse(self, event: Stored, token_ids: bytes) -> Placed:
@@ -126,8 +126,7 @@ class Placer:
         unit, before = layout.hash_unit_tokens, start.digests[-1] if start.digests else None
         digests = chain(token_ids, start.encoding, unit, layout.lookahead_tokens, before or ROOT)
         if layout.groups[number].block_tokens == unit:
-            links = zip(digests, [before, *digests], ends, strict=False)
-            return [BlockStored((digest,), parent, number, end) for digest, parent, end in links]
+            return [*map(BlockStored, zip(digests), [before, *digests], repeat(number), ends)]
         known, first_unit, claims = [*start.digests, *digests], start.position // unit - len(start.digests), []
         for end in ends:
             last = end // unit - first_unit

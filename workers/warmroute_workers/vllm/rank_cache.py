@@ -2,7 +2,8 @@
 
 Rules:
 
-- Events say what is held. A prompt that was sent is claimed only where there are none, or none has ever arrived.
+- Events say what is held. A prompt that was sent is claimed only where there are none, none has ever arrived, or
+  they cannot be placed.
 - The outline of a forwarded request is claimed always: a later turn may have to be placed by it.
 - Events carry the server's own token ids. So a prompt's blocks show up in them exactly if its ids are the server's.
   If those of a forwarded request do not, routers are told to place that shape of request by its outline.
@@ -64,6 +65,10 @@ class RankCache:
             ignored_events=self._counts.ignored,
         )
 
+    @property
+    def _is_exact(self) -> bool:
+        return self._feed is not None and (self._has_heard or not self._events_lag) and not self._translator.is_blind
+
     async def caught_up(self) -> None:
         if self._feed:
             await self._feed.caught_up.wait()
@@ -117,19 +122,20 @@ class RankCache:
     def note_accepted(self, prompt: SentPrompt, outline: SentPrompt | None) -> None:
         if outline:
             self._claim(outline)
-        if self._feed is None or (self._events_lag and not self._has_heard):
+        if not self._is_exact:
             self._claim(prompt)
 
     async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, shape: str) -> None:
         """Call it while `running`. A caller's next turn may come at once, so wait a moment for this one's blocks."""
         stored = self._awaited.get(prompt)
         if self._feed and self._facts.prefix_caching and self._last_block(prompt):
-            if stored and (shape not in self._doubts if shape and self._has_heard else not self._events_lag):
+            is_due = shape not in self._doubts if shape and self._has_heard else not self._events_lag
+            if stored and is_due and not self._translator.is_blind:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_EVENT_SECONDS):
                         await stored.wait()
             self._events_lag = prompt in self._awaited
-            if shape and self._has_heard:
+            if shape and self._has_heard and self._is_exact:
                 self._compare(shape, agrees=not self._events_lag)
             self._describe()
         self.note_accepted(prompt, outline)
@@ -202,22 +208,23 @@ class RankCache:
             self._doubts[shape] = left
 
     def _describe(self) -> None:
-        is_exact = self._feed is not None and (self._has_heard or not self._events_lag)
         self._service.describe(
             replace(
                 self._service.member,
                 layout=self._translator.layout,
                 cache_tokens=self._facts.cache_tokens,
                 prefix_caching=self._facts.prefix_caching,
-                follows_events=is_exact,
+                follows_events=self._is_exact,
                 placed_by_messages=tuple(sorted(self._doubts)),
-                notes=(*self._server_notes, *self._own_notes(is_exact)),
+                notes=(*self._server_notes, *self._own_notes()),
             )
         )
 
-    def _own_notes(self, is_exact: bool) -> Iterator[str]:
+    def _own_notes(self) -> Iterator[str]:
         source = self._facts.source
-        if source and not is_exact:
+        if self._translator.is_blind:
+            yield "without full attention, its events do not say which blocks it keeps, so predictions are estimates"
+        elif source and not self._is_exact:
             cause = self._feed_fault or "none has arrived"
             yield f"its KV events at {source.events} are not used ({cause}); check that port, or give --vllm-events"
         if source and self._feed and self._feed.replay_fails:

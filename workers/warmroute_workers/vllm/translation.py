@@ -54,11 +54,17 @@ class Translator:
         self._placers: dict[int, Placer] = {}
         self._claimed = Multiset()
         self._changes: list[CacheEvent] = []
+        self._has_missed_sparse = False
 
     @property
     def used_tokens(self) -> int:
         groups = self.layout.groups
         return max((len(held) * groups[self._numbers[i]].block_tokens for i, held in self._entries.items()), default=0)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether stores skip blocks, and no full attention is there to tell which."""
+        return self._has_missed_sparse and self.layout.chain_group is None
 
     def claims(self, digest: bytes) -> bool:
         """Whether an entry that ends in this hash is held by full attention, or by any group if there is none."""
@@ -102,7 +108,7 @@ class Translator:
     def start_over(self) -> list[CacheEvent]:
         """Withdraw every claim. The groups are learned anew, since the server may be another by now."""
         self._release_all()
-        self._entries, self.groups = {}, Groups(self._settings)
+        self._entries, self.groups, self._has_missed_sparse = {}, Groups(self._settings), False
         return self.translate(())
 
     def _is_full(self, index: int) -> bool:
@@ -167,7 +173,9 @@ class Translator:
 
     def _store(self, event: Stored, token_ids: bytes, entries: dict[VllmHash, Entry]) -> None:
         claims: list[BlockStored] = []
-        for name, new in self._placers[event.group_idx or 0].place(event, token_ids):
+        placed = self._placers[event.group_idx or 0].place(event, token_ids)
+        self._has_missed_sparse |= event.is_sparse and not placed
+        for name, new in placed:
             if (entry := entries.setdefault(name, new)) is not new:
                 entry.copies += 1
             elif new.ancestors:
