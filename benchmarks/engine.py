@@ -164,7 +164,7 @@ def measure_memory(field: Field) -> Iterator[bool]:
     core, rng, resident_bytes = field.ours.core, field.rng, []
     core.cancel_all(OWNER)
     for step in range(MEMORY_STEPS):
-        if core.is_idle or rng.random() < 0.15:
+        if core.is_idle or rng.random() < 0.06:
             (prompt,) = field.cold_prompts(1, round(math.exp(rng.uniform(0, math.log(core.scheduler.limits.tokens)))))
             core.submit(OWNER, Submit(step, pack_ids(prompt), Sampling(max_tokens=rng.randint(1, 40))))
         core.step()

@@ -17,7 +17,8 @@ _attend_with_log_sums = getattr(torch.ops.aten, "_scaled_dot_product_flash_atten
 
 def attend_batch(query: Tensor, context: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """`mask` is [span, 1, row, slot], with a row for each token and query head of a KV head."""
-    output = scaled_dot_product_attention(_by_kv_head(query, context), *context.unbind(), mask, scale=scale)
+    key, value = context.unbind()
+    output = scaled_dot_product_attention(_by_kv_head(query, context), key, value, mask, scale=scale)
     return _by_token(output, query)
 
 
