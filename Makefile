@@ -73,9 +73,14 @@ lint: $(READY) ## Check style, types, import contracts and the generated stubs
 protos: $(READY) ## Generate the gRPC stubs
 	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
 
-bench: $(READY) ## Measure routing and the engine against their targets
-	$(BIN)/python benchmarks/routing.py
-	$(BIN)/python benchmarks/engine.py
-	$(BIN)/python benchmarks/bridge.py
-	$(BIN)/python benchmarks/hybrids.py
-	$(BIN)/python benchmarks/drafting.py
+# The routers that the benchmarks run beside ours.
+.tools/peers/.installed: benchmarks/peers.txt | $(READY)
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
+	@touch $@
+
+BENCHMARKS ?= routing router index bridge limits engine hybrids drafting
+bench: $(READY) .tools/peers/.installed ## Measure against the targets; BENCHMARKS=NAMES picks some
+	@export PATH="$$PATH:$(CURDIR)/.tools/peers/bin"; failed=; \
+	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \
+	test -z "$$failed" || { echo "These failed or missed a target:$$failed"; exit 1; }

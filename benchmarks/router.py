@@ -277,7 +277,7 @@ PARTS = {"text": measure_text, "ids": measure_ids, "chunks": measure_chunks, "ga
 @click.option("--rounds", default=5, show_default=True, type=click.IntRange(min=1))
 def main(parts: tuple[str, ...], rounds: int) -> None:
     if not shutil.which("vllm-router"):
-        raise click.ClickException("vllm-router must be on PATH; `make bench-peers` installs it")
+        raise click.ClickException("vllm-router must be on PATH; `make bench BENCHMARKS=router` sees to that")
 
     async def measure(ours: Contender, theirs: Contender, grpc_address: str) -> list[bool]:
         connector = aiohttp.TCPConnector(limit=0)
