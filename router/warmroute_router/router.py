@@ -22,6 +22,7 @@ from warmroute_router.intake import Intake, adapter_names, check_request_tokens
 from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.matching import Matcher
 from warmroute_router.observing.observer import Observer
+from warmroute_router.observing.records import outcome_of_error
 from warmroute_router.observing.trace import Trace
 from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.prompt_keys import Chains, PromptHasher
@@ -109,6 +110,8 @@ class Router:
                 yield relay, prepared.is_streamed
             finally:
                 run.cancel()
+                if relay.server_error:
+                    trace.end(outcome_of_error(relay.server_error))
                 if call.api.to_chat:
                     run.count_forwarded(relay, by_messages=prepared.is_placed_by_messages)
 

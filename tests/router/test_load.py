@@ -12,6 +12,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 
 from tests.support.cluster import GREEDY, collect, prompt
 from tests.support.engines import fail_next_step
+from tests.support.observing import scrape
 from tests.support.waiting import until
 from warmroute import RequestError
 from warmroute_index.store import IndexStore
@@ -255,3 +256,4 @@ async def test_an_http_reader_that_stalls_loses_nothing_until_it_is_cut_off(clus
     text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))
     assert expected.startswith(text)
     assert (text == expected, "left unread" in str(events[-1])) == (comes_back, not comes_back)
+    assert (await scrape(cluster.routers[0]))["requests_total", "cancelled"] == (not comes_back)

@@ -194,6 +194,45 @@ async def test_a_forwarded_stream_that_breaks_off_is_marked_as_an_estimate(clust
     assert [record[name] for name in names] == ["cancelled", True, None, 3]
 
 
+@pytest.mark.parametrize(
+    ("path", "failure", "outcome"),
+    [
+        ("/v1/chat/completions", {"error": {"message": "the engine died", "code": 500}}, "error"),
+        ("/v1/chat/completions", {"error": {"message": "a bad grammar", "code": 400}}, "invalid"),
+        ("/v1/messages", {"type": "error", "error": {"type": "internal_error", "message": "it died"}}, "error"),
+        ("/v1/responses", {"type": "response.failed", "response": {"status": "failed"}}, "error"),
+    ],
+)
+async def test_a_forwarded_stream_that_ends_in_an_error_is_not_ok(cluster, log, tmp_path, path, failure, outcome):
+    piece = {"choices": [{"delta": {"content": "error"}}], "error": None}
+    stream = "".join(f"data: {data}\n\n" for data in (*map(json.dumps, (piece, piece, failure)), "[DONE]"))
+
+    async def answer(_request, _fields):
+        return aiohttp.web.Response(text=stream, content_type="text/event-stream")
+
+    cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=4096)
+    server = await ScriptedServer().start()
+    server.on_request = answer
+    await add_bridge(cluster, "w", server)
+    router = await cluster.add_router(usage_log=str(log))
+    async with post(router, path, messages=[{"role": "user", "content": "hi"}], input="hi", stream=True) as reply:
+        assert await reply.text() == stream
+    (record,) = await read_records(log, 1)
+    assert (record["outcome"], record["completion_tokens"]) == (outcome, 2)
+
+
+async def test_a_forwarded_stream_that_is_read_too_slowly_counts_as_cancelled(cluster, log, tmp_path, monkeypatch):
+    monkeypatch.setattr("warmroute_router.forwarding.relay.MAX_UNREAD_BYTES", 0)
+    cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=4096)
+    await add_vllm(cluster, "w")
+    router = await cluster.add_router(usage_log=str(log))
+    async with post(
+        router, "/v1/messages", messages=[{"role": "user", "content": "hi"}], max_tokens=8, stream=True
+    ) as got:
+        assert "left unread" in await got.text()
+    assert [record["outcome"] for record in await read_records(log, 1)] == ["cancelled"]
+
+
 async def test_the_log_can_be_rotated_and_a_record_that_it_cannot_take_is_logged(cluster, log, caplog):
     with pytest.raises(StartError, match="cannot write --usage-log"):
         await cluster.add_router(usage_log=str(log / "no" / "folder"))

@@ -72,6 +72,22 @@ def find_usage(data: bytes, *, is_event: bool) -> ServerUsage | None:
     return None if is_event and carrier.choices else (carrier.response or carrier).usage
 
 
+class _Verdict(msgspec.Struct):
+    type: object = None
+    error: object = None
+
+
+def is_failure(data: bytes) -> bool:
+    """Whether this event says that the server has given up on the reply, whose status is 200 by then."""
+    if b'"error"' not in data and b'"response.failed"' not in data:
+        return False
+    try:
+        verdict = msgspec.json.decode(data, type=_Verdict)
+    except (ValueError, RecursionError):
+        return False
+    return bool(verdict.error) or verdict.type in ("error", "response.failed")
+
+
 def with_usage_field(data: bytes, name: str, value: object) -> bytes:
     """Add to the usage that `find_usage` found, and leave all else as it is."""
     fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])

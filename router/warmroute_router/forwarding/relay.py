@@ -8,7 +8,7 @@ from warmroute_proto.errors import ServingError, SlowReaderError, UnavailableErr
 from warmroute_proto.jobs import Relayed, Update
 from warmroute_proto.replies import PromptUsage, Usage
 from warmroute_proto.sse import EventSplitter, split_event
-from warmroute_router.forwarding.apis import ServerUsage, find_usage, with_usage_field
+from warmroute_router.forwarding.apis import ServerUsage, find_usage, is_failure, with_usage_field
 
 MAX_UNREAD_BYTES = 64 * 2**20
 """How far a stream's reader may fall behind."""
@@ -22,6 +22,8 @@ class Relay:
         self._on_output = on_output
         self.server_usage: ServerUsage | None = None
         """Known once it has been read."""
+        self.server_error: UpstreamError | None = None
+        """One inside the stream. The caller gets it as the server sent it."""
         self._passed_events = 0
         self._is_prefilled = False
         self._hides_usage = hides_usage
@@ -88,9 +90,12 @@ class Relay:
             unread, self._unread, self._has_begun = bytes(self._unread), bytearray(), True
             ready: list[bytes] = []
             for event in splitter.push(unread):
-                self.server_usage = find_usage(split_event(event)[1], is_event=True) or self.server_usage
+                data = split_event(event)[1]
+                if is_failure(data):
+                    self.server_error = UpstreamError.from_body(data)
+                self.server_usage = find_usage(data, is_event=True) or self.server_usage
                 (self._held if self.server_usage else ready).append(event)
-            self._passed_events += len(ready)
+                self._passed_events += not (self.server_usage or self.server_error or data in (b"", b"[DONE]"))
             if ready:
                 yield _join(ready)
 

@@ -7,7 +7,7 @@ from warmroute_proto.replies import to_json
 from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
 from warmroute_router.forwarding.apis import APIS, COUNT_TOKENS, MESSAGES, RESPONSES, Api
 from warmroute_router.forwarding.calls import Call
-from warmroute_router.observing.records import outcome_of_status
+from warmroute_router.observing.records import outcome_of_error, outcome_of_status
 from warmroute_router.openai.fields import name_field
 from warmroute_router.openai.routes import as_http_error, send_error
 from warmroute_router.router import Router
@@ -56,6 +56,7 @@ async def _relay(router: Router, call: Call, exchange: Exchange) -> None:
 async def send_api_error(exchange: Exchange, fault: HttpError | ServingError) -> None:
     api, param, code = APIS.get(exchange.path), None, None
     if isinstance(fault, ServingError):
+        exchange.trace.end(outcome_of_error(fault))
         param, text = name_field(fault, {"prompt[0]": "input" if api is RESPONSES else "messages"})
         code, fault = fault.openai_code, as_http_error(fault, text)
     message = {"message": str(fault)}

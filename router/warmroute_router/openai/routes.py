@@ -12,7 +12,7 @@ import msgspec
 from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, UpstreamError, quote
 from warmroute_proto.replies import to_json
 from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
-from warmroute_router.observing.records import outcome_of_status
+from warmroute_router.observing.records import outcome_of_error, outcome_of_status
 from warmroute_router.openai import bodies
 from warmroute_router.openai.fields import name_field, read_fields, typed_fields
 from warmroute_router.openai.shapes import ChatShape, CompletionShape, Shape
@@ -137,5 +137,6 @@ async def errors_as_replies(exchange: Exchange, renames: dict[str, str]) -> Asyn
     try:
         yield
     except ServingError as error:
+        exchange.trace.end(outcome_of_error(error))  # The status would pass a slow reader off as an overload.
         param, message = name_field(error, renames)
         await send_error(exchange, as_http_error(error, message), param, error.openai_code)
