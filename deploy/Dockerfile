@@ -26,6 +26,8 @@ WORKDIR /home/warmroute
 
 # Every command. The torch wheel brings its CUDA libraries, so the host gives only the driver.
 FROM base AS worker
+# GKE's device plugin mounts the driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
 # torch compiles some GPU kernels when they are first used.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*

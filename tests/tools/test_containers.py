@@ -1,8 +1,10 @@
 """The commands, environments and probes of the chart and of compose, run without a container engine."""
 
 import asyncio
+import base64
 import json
 
+import pytest
 import yaml
 
 from tests.support.cluster import QUICK, prompt
@@ -63,6 +65,16 @@ def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
             assert {json.loads(line)["level"] for line in container.command.stderr.splitlines()} == {"INFO"}
         records = map(json.loads, router.command.stdout.splitlines())
         assert [(record["key_name"], record["cached_tokens"]) for record in records] == [("b", 0), ("b", 32)]
+
+
+@pytest.mark.parametrize("password", [b"base64/with+signs=", b"ends-a-line\n"])
+def test_the_charts_redis_names_a_password_that_its_url_cannot_hold(program, password):
+    objects = render_chart(program("helm"), {})
+    objects["Secret", "warmroute"]["data"]["redis-password"] = base64.b64encode(password)
+    with Network([], {}) as network:
+        redis = start(network, objects, "redis").command
+        assert redis.process.wait(10) == 1
+        assert "redis-password goes into a URL" in redis.stderr
 
 
 async def test_the_charts_bridges_get_a_hit_from_a_stand_in_for_vllm(program, toy_model):

@@ -59,6 +59,27 @@ def test_the_engine_gets_its_gpus_shared_memory_and_time_to_load(program, varian
     assert engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] == 1800
 
 
+def test_a_data_parallel_vllm_can_be_given_more_gpus(program):
+    values = {"workers": {"engine": "vllm", "resources": {"limits": {"nvidia.com/gpu": 4}}}}
+    (engine,) = pod_of(render_chart(program("helm"), values)["Deployment", "worker"])["initContainers"]
+    assert engine["resources"]["limits"] == {"nvidia.com/gpu": 4}
+
+
+@pytest.mark.parametrize(
+    ("secrets", "restarted"),
+    [
+        ({"apiKeys": ["new=key"]}, {"router"}),
+        ({"vllmApiKey": "key"}, {"worker"}),
+        ({"hfToken": "token"}, {"router", "worker"}),
+    ],
+)
+def test_a_changed_secret_restarts_only_the_pods_that_read_it(program, secrets, restarted):
+    before, after = (render_chart(program("helm"), values) for values in ({}, {"secrets": secrets}))
+    assert {
+        name for kind, name in before if kind == "Deployment" and before[kind, name] != after[kind, name]
+    } == restarted
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [

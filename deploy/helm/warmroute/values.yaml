@@ -19,6 +19,7 @@ images:
 secrets:
   # A Secret of your own, with the keys cluster-secret, api-keys (may be empty), redis-password or redis-url, and
   # optionally hf-token and vllm-api-key. Without one the chart makes it, and keeps its random values over upgrades.
+  # redis-password must be letters, digits, - and _. Pods read a Secret once, so restart them when yours changes.
   existingSecret: ""
   # Each is [GROUP/][NAME=]KEY. Without any, everyone who can reach a router is admitted.
   apiKeys: []
@@ -55,7 +56,7 @@ workers:
   # For `warmroute worker`, which on vLLM is the bridge.
   extraArgs: []
   extraEnv: []
-  # For the container that holds the model. The chart adds the GPUs.
+  # For the container that holds the model. The chart adds the GPUs, unless the limits here name them.
   resources:
     requests: {cpu: "2", memory: 8Gi}
   runtimeClassName: ""
@@ -64,7 +65,7 @@ workers:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 vllm:
-  # Also the number of GPUs in each pod.
+  # Also the number of GPUs in each pod. For data or pipeline parallelism, raise that in workers.resources.limits.
   tensorParallelSize: 1
   # Where vLLM listens in its pod. With engine none, give the ports that your Deployment uses.
   port: 8000

@@ -30,12 +30,14 @@ warmroute-member: {{ .Release.Name | quote }}
 {{/* Takes (list $ COMPONENT). */}}
 {{- define "warmroute.podMetadata" -}}
 {{- $ := first . -}}
+{{- $secrets := $.Values.secrets -}}
+{{- $read := dict "router" (omit $secrets "vllmApiKey") "worker" (omit $secrets "apiKeys") "redis" $secrets.existingSecret -}}
 labels:
   {{- include "warmroute.selector" . | nindent 2 }}
   {{- include "warmroute.memberLabel" $ | nindent 2 }}
 annotations:
-  # A process reads its secrets once, so changed ones must start new pods.
-  checksum/secrets: {{ list $.Values.secrets $.Values.redis.url | toJson | sha256sum }}
+  # A process reads its secrets once, so changed ones must start new pods. Only those: a new worker has a cold cache.
+  checksum/secrets: {{ list (get $read (last .)) $.Values.redis.url | toJson | sha256sum }}
 {{- end }}
 
 {{- define "warmroute.podSettings" -}}

@@ -47,7 +47,7 @@ volumeMounts:
 {{- define "warmroute.engineResources" -}}
 {{- $workers := (first .).Values.workers -}}
 {{- $gpus := ternary (dict "limits" (dict $workers.gpuResource (last .))) dict (gt (last . | int) 0) -}}
-{{ merge $gpus (deepCopy $workers.resources) | toJson }}
+{{ merge (deepCopy $workers.resources) $gpus | toJson }}
 {{- end }}
 
 {{/* vLLM listens on loopback, where the kubelet cannot call it. */}}

@@ -24,6 +24,10 @@ spec:
             - sh
             - -c
             - |
+              case "$REDIS_PASSWORD" in ""|*[!A-Za-z0-9_-]*)
+                echo "redis-password goes into a URL, so it must be letters, digits, - and _, without a newline" >&2
+                exit 1
+              esac
               exec redis-server - "$@" <<END
               requirepass "$REDIS_PASSWORD"
               END
