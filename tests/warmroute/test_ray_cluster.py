@@ -123,3 +123,8 @@ def test_an_address_without_a_cluster_is_one_line(address, cause):
     result = run("scale", 2, "--ray", address)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert cause in result.stderr
+
+
+def test_a_drain_time_that_is_no_number_never_reaches_the_pool():
+    result = run("scale", 1, "--ray", f"127.0.0.1:{free_port()}", "--drain-seconds", "nan")
+    assert (result.returncode, "not a number" in result.stderr) == (2, True)

@@ -1,5 +1,6 @@
 """The flags that commands share. Each can also be set by a variable: --grpc-port by WARMROUTE_GRPC_PORT."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,15 @@ Decorator = Callable[[Command], Command]
 
 PORT = click.IntRange(0, 65535)
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+class Number(click.FloatRange):
+    """click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 def flag(name: str, *parameter: str, **settings: Any) -> Decorator:
@@ -123,7 +133,7 @@ secret_flag = flag("--cluster-secret", default="", help="Workers admit only rout
 
 drain_flag = flag(
     "--drain-seconds",
-    type=click.FloatRange(0, 86_400),
+    type=Number(0, 86_400),
     default=120,
     help="After SIGTERM, how long running requests may take.",
 )

@@ -1,6 +1,5 @@
 """The commands that measure: simulate and bench."""
 
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import click
 import msgspec
 
 from warmroute.cli import display, flags
+from warmroute.cli.flags import Number
 from warmroute.cli.lifetime import progress, run_until_signalled
 from warmroute.lab.results import Result, summarize
 from warmroute.lab.simulation.cluster import Setup, Simulation
@@ -22,13 +22,6 @@ from warmroute_proto.replies import to_json
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _LATE_SECONDS = 1.0
-
-
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
-            self.fail(f"{value} is not a number.", param, ctx)
-        return number
 
 
 def _check_plot(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:
@@ -63,7 +56,7 @@ _trace_flags = flags.together(
         type=click.IntRange(min=1),
         help=f"The tokens that one of the trace's hash_ids stands for.  [default: {MOONCAKE_BLOCK_TOKENS}]",
     ),
-    click.option("--speedup", type=_Number(1e-3, 1e6), default=1.0, help="Requests come this many times as fast."),
+    click.option("--speedup", type=Number(1e-3, 1e6), default=1.0, help="Requests come this many times as fast."),
     click.option("--seed", type=int, default=0, help="Decides all that is random."),
 )
 
@@ -83,13 +76,13 @@ _trace_flags = flags.together(
 @click.option(
     "--worker-speed",
     "worker_speeds",
-    type=_Number(1e-3, 1e3),
+    type=Number(1e-3, 1e3),
     multiple=True,
     default=Setup.worker_speeds,
     help="0.5 is half as fast. If repeated, workers take the speeds in turn.",
 )
 @click.option("--routers", type=click.IntRange(1, 64), default=1, help="Each request goes to one of them at random.")
-@click.option("--index-lag-seconds", type=_Number(0, 1e6), default=0.0, help="How late the index hears of changes.")
+@click.option("--index-lag-seconds", type=Number(0, 1e6), default=0.0, help="How late the index hears of changes.")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -111,9 +104,12 @@ def simulate(
     other routers are our reading of their rules, not their code.
     """
     setup = Setup(**settings)
+    if setup.cache_tokens < setup.block_tokens:
+        raise click.UsageError(f"--kv-cache-tokens {setup.cache_tokens} is less than --block-size {setup.block_tokens}")
+    if len(setup.worker_speeds) > setup.workers:
+        raise click.UsageError(f"--worker-speed is given more often than there are --workers ({setup.workers})")
     with _trace_errors():
-        sizes = [trace_block_size] if trace_block_size else [MOONCAKE_BLOCK_TOKENS, setup.block_tokens]
-        trace = _load(trace_path, sizes, setup.seed)
+        trace = _load(trace_path, trace_block_size, [MOONCAKE_BLOCK_TOKENS, setup.block_tokens], setup.seed)
         simulation = Simulation(trace, setup)
     if refused := simulation.refused_requests:
         progress(f"Leaving out {refused:,} requests whose prompts do not fit --kv-cache-tokens {setup.cache_tokens}")
@@ -153,7 +149,7 @@ def simulate(
 @flags.caller_key_flag
 @click.option("--requests", "limit", type=click.IntRange(min=1), help="Send only the first so many.")
 @click.option("--shrink", type=click.IntRange(min=1), default=1, help="Divide prompt and output lengths by this.")
-@click.option("--timeout", type=_Number(0, 1e6, min_open=True), default=600.0, help="Seconds of silence that fail.")
+@click.option("--timeout", type=Number(0, 1e6, min_open=True), default=600.0, help="Seconds of silence that fail.")
 @flags.json_flag
 def bench(trace_path: Path | None, trace_block_size: int | None, as_json: bool, **given: Any) -> None:
     """Replay a trace against a running OpenAI endpoint.
@@ -164,7 +160,7 @@ def bench(trace_path: Path | None, trace_block_size: int | None, as_json: bool, 
     from warmroute.lab.replay import Endpoint, PromptWriter, ReplayError, replay
 
     with _trace_errors():
-        trace = _load(trace_path, [trace_block_size or MOONCAKE_BLOCK_TOKENS], given["seed"])
+        trace = _load(trace_path, trace_block_size, [MOONCAKE_BLOCK_TOKENS], given["seed"])
     requests = trace.schedule(given["speedup"], given["seed"])[: given["limit"]]
     key = given["api_keys"][0].secret if given["api_keys"] else ""
     endpoint = Endpoint(given["url"], given["model"], key, given["timeout"])
@@ -208,8 +204,12 @@ def format_results(subject: str, results: Sequence[Result]) -> str:
     return display.format_table((subject, "first token: mean", "p50", "p99", "per output token", "hit rate"), rows)
 
 
-def _load(path: Path | None, block_sizes: list[int], seed: int) -> Trace:
-    return read_trace(path, block_sizes) if path else generate_trace(seed)
+def _load(path: Path | None, block_size: int | None, likely_sizes: list[int], seed: int) -> Trace:
+    if path:
+        return read_trace(path, [block_size] if block_size else likely_sizes)
+    if block_size:
+        raise click.UsageError("--trace-block-size needs --trace")
+    return generate_trace(seed)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from warmroute.cli.lifetime import run_until_signalled
 @flags.flag("--cluster", help="Which pool, if the Ray cluster has several.")
 @flags.flag(
     "--drain-seconds",
-    type=click.FloatRange(0, 86_400),
+    type=flags.Number(0, 86_400),
     default=120,
     help="How long a leaving worker's requests may take to end or move.",
 )

@@ -31,7 +31,9 @@ def draw(path: Path, settings: Sequence[Setting]) -> None:
     height = sum(1 + 0.26 * len(setting.results) for setting in settings)
     figure = Figure(figsize=(11, height), layout="constrained")
     for row, setting in zip(figure.subfigures(len(settings), squeeze=False).flat, settings, strict=True):
-        row.suptitle(setting.title, x=0.01, horizontalalignment="left", fontweight="bold", fontsize=11)
+        row.suptitle(
+            setting.title, x=0.01, horizontalalignment="left", fontweight="bold", fontsize=11, parse_math=False
+        )
         *panels, last = row.subplots(1, len(_TIMES) + 1, sharey=True)
         policies = [result.policy for result in setting.results]
         for axes, (label, measure) in zip(panels, _TIMES.items(), strict=True):

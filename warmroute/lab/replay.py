@@ -213,5 +213,7 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status == 401:
+        raise ReplayError(f"{response.url}: status 401: give a valid key with --api-key")
     if response.status != 200:
         raise ValueError(f"status {response.status}: {(await response.content.read(300)).decode(errors='replace')}")

@@ -9,6 +9,7 @@ from aiohttp.test_utils import TestServer
 from tests.support.commands import run
 from warmroute.lab.replay import Endpoint, PromptWriter, ReplayError, replay
 from warmroute.lab.trace import TracedRequest
+from warmroute_proto.api_keys import ApiKey
 
 FIRST, SECOND = TracedRequest(0, 1100, 8, (0, 1, 2)), TracedRequest(0.05, 1500, 8, (0, 3, 4))
 
@@ -63,3 +64,10 @@ async def test_an_endpoint_that_is_down_is_named_at_once():
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
         with pytest.raises(ReplayError, match=f"{url}/v1/models: Cannot connect"):
             await replay(Endpoint(url), [FIRST], PromptWriter(512, 1, 0), lambda: None)
+
+
+@pytest.mark.parametrize("model", [None, "any"])
+async def test_an_endpoint_that_wants_a_key_is_answered_with_the_flag(cluster, model):
+    router = await cluster.add_router(api_keys=(ApiKey.parse("key"),))
+    with pytest.raises(ReplayError, match=r"with --api-key$"):
+        await replay(Endpoint(router.running.http_url, model), [FIRST], PromptWriter(512, 1, 0), lambda: None)

@@ -125,7 +125,8 @@ def simulate(tmp_path):
 
 
 def test_the_command_prints_a_table_and_draws_it(simulate, tmp_path):
-    done = simulate("--plot", tmp_path / "plot.svg")
+    (odd_name := tmp_path / "$_$.jsonl").symlink_to("trace.jsonl")  # matplotlib would read that as a formula.
+    done = simulate("--trace", odd_name, "--plot", tmp_path / "plot.svg")
     assert [line.split()[0] for line in done.stdout.splitlines()[3:10]] == list(POLICY_NAMES)
     assert "One pooled cache would hit 48.2%" in done.stdout
     assert "our reading" in done.stdout
@@ -144,7 +145,9 @@ def test_the_command_prints_json_and_counts_prompts_that_fit_no_cache(simulate):
     ("arguments", "problem"),
     [
         (["--trace", "missing.jsonl"], "missing.jsonl: cannot read it: No such file"),
-        (["--kv-cache-tokens", 100], "no prompt of trace.jsonl fits"),
+        (["--kv-cache-tokens", 600], "no prompt of trace.jsonl fits"),
+        (["--kv-cache-tokens", 100], "less than --block-size 512"),
+        (["--workers", 1, "--worker-speed", 1, "--worker-speed", 0.5], "more often than there are --workers"),
         (["--speedup", "nan"], "not a number"),
         (["--plot", "plot.txt"], "must end in one of .png"),
         (["--plot", "missing/plot.png"], "no folder missing"),
@@ -155,3 +158,8 @@ def test_bad_input_is_refused_before_any_work(simulate, arguments, problem):
     assert done.exit_code
     assert problem in done.stderr
     assert "Simulating" not in done.stderr
+
+
+def test_a_block_size_for_no_trace_is_refused():
+    done = CliRunner().invoke(main, ["simulate", "--trace-block-size", "16", "--policy", "round-robin"])
+    assert (done.exit_code, "needs --trace" in done.stderr) == (2, True)
