@@ -8,15 +8,15 @@ Held units are kept in *runs*, each unit the parent of the next, so that most co
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import repeat
+
+import msgspec
 
 _MAX_RUN_UNITS = 256
 """Cutting a run takes time in proportion to its length."""
 
 
-@dataclass(eq=False, slots=True)
-class _Run:
+class _Run(msgspec.Struct, eq=False, gc=False):
     units: list[bytes]
     parent: bytes | None
     is_unbroken: bool
