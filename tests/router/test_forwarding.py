@@ -25,7 +25,7 @@ HELLO = {"messages": [{"role": "user", "content": "hello"}], "input": "hello", "
 
 @pytest.fixture(autouse=True)
 def chat_model(cluster, tmp_path):
-    cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=4096)
+    cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=16384)
 
 
 @pytest.fixture
@@ -99,7 +99,9 @@ async def message_turn(clients, history, text, image, stream):
 @pytest.mark.parametrize("case", ["same rendering", "other rendering", "image"])
 async def test_follow_up_turns_return_to_their_server_through_either_router(cluster, case):
     for name in ("a", "b", "c"):
-        await add_vllm(cluster, name, server={"preamble": "Today is Friday.\n" * (case == "other rendering")})
+        await add_vllm(
+            cluster, name, server={"preamble": "Today is Friday.\n" * (case == "other rendering")}, cache_tokens=2**18
+        )
     routers = [await cluster.add_router() for _ in range(2)]
     async with AsyncExitStack() as stack:
         settings = {"api_key": "unused", "max_retries": 0}
@@ -114,7 +116,8 @@ async def test_follow_up_turns_return_to_their_server_through_either_router(clus
         async def converse(take_turn, number):
             history, turns = [], []
             for turn in range(4):
-                text = f"{take_turn.__name__} {number}, turn {turn}. " + "Please look into this. " * (3 if turn else 50)
+                # A history that is shorter than one image would rightly lose to a shorter queue.
+                text = f"{take_turn.__name__} {number}, turn {turn}. " + "Please look at this. " * (3 if turn else 400)
                 image = f"data:image/png;base64,{number}{'A' * 4000}" if (case, turn) == ("image", 1) else None
                 turns.append(await take_turn(clients[(number + turn) % 2], history, text, image, stream=number % 2))
             return turns
@@ -125,7 +128,7 @@ async def test_follow_up_turns_return_to_their_server_through_either_router(clus
             returned = [turn for turn, before in follow_ups if turn["worker"] == before["worker"]]
             assert len({turns[0]["worker"] for turns in conversations}) > 1
             assert len(returned) >= 0.95 * len(follow_ups), take_turn.__name__
-            assert all(turn["cached_tokens"] > 1200 and turn["predicted_cached_tokens"] > 300 for turn in returned)
+            assert all(turn["cached_tokens"] > 8400 and turn["predicted_cached_tokens"] > 2100 for turn in returned)
             if case == "same rendering":
                 assert all(turn["predicted_cached_tokens"] == turn["cached_tokens"] for turn in returned)
 
