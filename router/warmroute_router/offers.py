@@ -5,6 +5,8 @@ Rules:
 - Blocks of prompts already sent to a worker count as held there, since the worker makes a prompt wait for them.
 - A price uses the true hit. A hybrid worker may match more of a prompt than it can resume from. Running the prompt
   there makes it keep that place, so among the workers with the best true hit, the longest match is preferred.
+- Every router sees the same crowded cache. If each moved prompts off it in full, together they would move too many, and
+  lose their hits. So a router reacts to memory only by its own share of the sequences in flight.
 """
 
 from collections.abc import Iterable
@@ -109,6 +111,8 @@ class Market:
     def __init__(self, workers: list[WorkerState], speeds: FleetSpeeds, now: float) -> None:
         self.workers, self.now, self._typical = workers, now, speeds.typical
         self.outlooks = dict(zip(workers, map(Outlook, speeds.each), strict=True))
+        own_sequences = 1 + sum(worker.own_load.sequences for worker in workers)
+        self._own_share = own_sequences / (own_sequences + sum(worker.report.others.sequences for worker in workers))
 
     def busyness(self, worker: WorkerState) -> tuple[float, int, float]:
         """A rough order of workers, for a fraction of what their prices take to work out."""
@@ -154,10 +158,10 @@ class Market:
             max(0, holding.future_hit_tokens - hit_tokens) if hit_tokens == demand.best_hit_tokens else 0,
             load,
             queue_seconds,
-            max(0, wanted_tokens - member.cache_tokens),
+            max(0, wanted_tokens - member.cache_tokens) * self._own_share,
             # A worker that keeps nothing has nothing to evict.
             member.cache_tokens - gauges.used_tokens * member.prefix_caching,
-            worker.turnover,
+            1 + (worker.turnover - 1) * self._own_share,
         )
         return price(demand, supply, outlook.speeds, self._typical)
 

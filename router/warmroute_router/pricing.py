@@ -41,7 +41,7 @@ class Supply(NamedTuple):
     """Uncached tokens that later prompts will hit only if this one runs here. Their time is not lost."""
     load: Load
     queue_seconds: float
-    lacking_tokens: int
+    lacking_tokens: float
     """The room that running sequences must free before the prompt can start."""
     empty_tokens: int
     """The part of the cache that holds nothing."""

@@ -43,6 +43,18 @@ def test_a_full_cache_does_not_attract_new_prefixes_by_a_shared_header():
     assert place(placement, ticket(prompt(0, 1000), a=2)) == [("b", 0)]
 
 
+@pytest.mark.parametrize(("other_sequences", "share"), [(0, 1), (2, 0.5), (6, 0.25)])
+def test_a_router_weighs_a_lack_of_room_by_its_share_of_the_load(other_sequences, share):
+    placement, late = placement_of("ab", cache_tokens=2000), ticket(prompt(1, 1000))
+    assert place(placement, ticket(prompt(0, 33), a=2))[0][0] == "a"
+    placement.workers[1].report = Report(b"b", Load(other_sequences), Gauges(speeds=SPEEDS))
+    queues = []
+    for pinned_tokens in (1000, 1500):
+        placement.workers[0].report = Report(b"a", Load(), Gauges(pinned_tokens=pinned_tokens, speeds=SPEEDS))
+        queues.append(placement.preview([late], 0)[late][0][0].price.queue_seconds)
+    assert queues[1] - queues[0] == pytest.approx(share * 2 * 500 * SPEEDS.prefill_token_seconds)
+
+
 def test_new_prefixes_take_turns_among_idle_workers_whatever_hits_come_between():
     placement, homes = placement_of("ab"), []
     for now in range(0, 8, 2):
