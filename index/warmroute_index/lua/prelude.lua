@@ -83,15 +83,13 @@ local function apply_batch(is_store)
   local size = KEY_BYTES + tag
   -- A call costs more than a field, so fields go in slices. A slice must fit Lua's stack.
   for first = 1, #items, 1024 * size do
-    local fields, holders = {}, {}
-    for at = first, math.min(first + 1024 * size - 1, #items), size do
-      local n = #fields + 1
-      fields[n] = prefix .. string.sub(items, at, at + KEY_BYTES - 1)
-      holders[n] = not is_store and '' or tag == 0 and id or id .. string.sub(items, at + KEY_BYTES, at + size - 1)
-    end
-    local changed, emptied = {}, {}
-    for i, others in ipairs(redis.call('HMGET', ENTRIES, unpack(fields))) do
-      local value = holders[i]
+    local count = math.min(1024, (#items - first + 1) / size)
+    local fields = {struct.unpack(string.rep('c' .. KEY_BYTES .. string.rep('x', tag), count), items, first)}
+    for i = 1, prefix == '' and 0 or count do fields[i] = prefix .. fields[i] end
+    local found, changed, emptied, n = redis.call('HMGET', ENTRIES, unpack(fields, 1, count)), {}, {}, 0
+    for i = 1, count do
+      local value, others = is_store and id or '', found[i]
+      if is_store and tag > 0 then value = id .. string.sub(items, first + i * size - tag, first + i * size - 1) end
       if others then
         local before, after = split_at(others, id, ID_BYTES + tag)
         value = before .. value .. after
@@ -99,8 +97,7 @@ local function apply_batch(is_store)
       if value == '' then
         emptied[#emptied + 1] = fields[i]
       else
-        local n = #changed
-        changed[n + 1], changed[n + 2] = fields[i], value
+        changed[n + 1], changed[n + 2], n = fields[i], value, n + 2
       end
     end
     if #changed > 0 then redis.call('HSET', ENTRIES, unpack(changed)) end
