@@ -59,6 +59,8 @@ class Matcher:
                     answers = dict(zip(asked, await self._store.lookup(asked), strict=True))
             except (IndexStoreError, TimeoutError) as error:
                 logger.debug("a lookup failed: %r", error)
+            except Exception:  # The requests that came meanwhile have no one else to ask for them.
+                logger.exception("a lookup failed")
             finally:
                 for question in questions:
                     if not question.answers.done():

@@ -48,3 +48,20 @@ async def test_requests_that_come_together_share_a_lookup_and_get_their_own_answ
     calls.pop().cancel()
     assert [match.units[b"w"] for (match,) in await asyncio.gather(*calls)] == [1, 3, 2]
     assert store.calls == 1
+
+
+async def test_a_lookup_that_breaks_leaves_no_later_request_waiting():
+    class Store:
+        later = None
+
+        async def lookup(self, queries):
+            if self.later:
+                return [Answer({b"w": 1}, {})]
+            self.later = asyncio.create_task(matcher.look_up([prompt], [chains]))
+            await asyncio.sleep(0)
+            raise ValueError("not an answer")
+
+    store, prompt = Store(), Prompt(pack_ids([1] * 4), Sampling(1))
+    matcher, chains = Matcher(store), PromptHasher().hash(prompt, [ChainKind(layout(4))])
+    assert await matcher.look_up([prompt], [chains]) is None
+    assert (await asyncio.wait_for(store.later, 5))[0].units == {b"w": 1}
