@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/warmroute_proto/v1/*.proto
 # Two files at a time, each on one thread. Most slow tests wait for one process to start.
-PARALLEL := --numprocesses 2 --dist loadfile
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 

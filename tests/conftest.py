@@ -10,6 +10,15 @@ from tests.support.models import write_description
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+SLOWEST_FILES = ("test_serve", "test_real_model", "test_hybrid_models", "test_ray_cluster", "test_fault_run")
+SLOWEST_FILES += ("test_openai_tools", "test_install", "test_loopback")
+
+
+def pytest_collection_modifyitems(items):
+    """A slow file that came last would leave the other process idle."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST_FILES)
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the engine's tests run")
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as failed")
