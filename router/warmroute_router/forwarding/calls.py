@@ -19,6 +19,7 @@ from warmroute_router.forwarding.chats import Fields
 from warmroute_router.forwarding.outline import outline_of
 from warmroute_router.intake import Intake, cache_key
 from warmroute_router.loop_budget import spend
+from warmroute_router.openai.bodies import StreamOptions
 from warmroute_router.openai.fields import decode_object, typed_fields
 from warmroute_router.request import Prompt
 from warmroute_router.sampling import MAX_SAMPLES
@@ -29,15 +30,11 @@ _MAX_JOB_BYTES = MAX_MESSAGE_BYTES - 2 * 2**20
 _REPORT_MODE = "kv_cache_report_mode"
 
 
-class _StreamOptions(msgspec.Struct):
-    include_usage: bool | None = None
-
-
 class _Known(msgspec.Struct):
     model: str | None = None
     cache_salt: str | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     n: int | None = None
     priority: int | None = None
     max_completion_tokens: int | None = None
@@ -89,7 +86,7 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
     if key:
         fields["cache_salt"] = key
     hides_usage = (
-        call.api is CHAT and bool(known.stream) and not (known.stream_options or _StreamOptions()).include_usage
+        call.api is CHAT and bool(known.stream) and not (known.stream_options or StreamOptions()).include_usage
     )
     if hides_usage:
         fields["stream_options"] = {"include_usage": True}

@@ -14,7 +14,7 @@ _COMPLETION_TOKENS = 16
 Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
-class _StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
@@ -116,7 +116,7 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     cache_salt: str = ""
     priority: Priority = 0
     stream: bool = False
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
