@@ -86,13 +86,16 @@ def cpu_seconds(*pids: int) -> float:
     return sum(int(path.read_text().split()[0]) for path in paths) / 1e9
 
 
-def verdict(label: str, figures: Sequence[float], target: float, unit: str = "x") -> bool:
-    """Print the median of some rounds, with their spread, against an upper bound."""
+def verdict(
+    label: str, figures: Sequence[float], target: float, unit: str = "x", *, at_least: bool = False, digits: int = 2
+) -> bool:
+    """Print the median of some rounds, with their spread, against an upper bound or, with `at_least`, a lower one."""
     figure = statistics.median(figures)
-    spread = f" ({min(figures):.2f} to {max(figures):.2f})" if len(figures) > 1 else ""
-    outcome = "met" if figure <= target else "MISSED"
-    print(f"{label}: {figure:.2f}{unit}{spread}, target at most {target:g}{unit}: {outcome}", flush=True)
-    return figure <= target
+    spread = f" ({min(figures):.{digits}f} to {max(figures):.{digits}f})" if len(figures) > 1 else ""
+    bound, is_met = ("at least", figure >= target) if at_least else ("at most", figure <= target)
+    outcome = "met" if is_met else "MISSED"
+    print(f"{label}: {figure:.{digits}f}{unit}{spread}, target {bound} {target:g}{unit}: {outcome}", flush=True)
+    return is_met
 
 
 def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:
