@@ -67,6 +67,8 @@ class TorchRunner:
         geometry = Geometry(plan, sizes, dtype)
         self.budget = self._budget(config, plan.layout, geometry)
         self._pages = Pages(geometry, self.budget.total_pages, self.device, _GATHER_BYTES[self.device.type])
+        if config.cache_tokens:  # A size that was asked for is taken now, not page by page under load.
+            self._pages.memory.zero_()
         self.planner = Planner(self._pages)
         self._drafter = head and Drafter(head, self.planner, model.lora, plan.layout.draft_mode, config.draft_tokens)
 
