@@ -25,10 +25,12 @@ import torch
 from benchmarks.engines.llama_cpp import LlamaCpp
 from benchmarks.engines.local import OWNER, BandwidthLimit, Clock, Contender, Ours, Prompts, Transformers
 from benchmarks.engines.vllm_peer import Vllm
+from benchmarks.rig import verdict
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.jobs import Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
+from warmroute_workers.engine.kernel_plan import KernelPlan
 from warmroute_workers.loading import load_engine
 
 OURS, PLAIN, VLLM, LLAMA_CPP, LIMIT = "warmroute", "transformers", "vLLM", "llama.cpp", "bandwidth limit"
@@ -94,28 +96,18 @@ class Field:
         return self.take_turns(lambda: {name: contender.decode(steps) for name, contender in contenders.items()})
 
 
-def spread(ratios: list[float], digits: int = 2) -> str:
-    return f"{statistics.median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
-
-
-def verdict(is_met: bool, target: str) -> str:
-    return f", target {target}: {'met' if is_met else 'MISSED'}"
-
-
 def compare(title: str, tokens: int, rounds: Rounds, targets: dict[str, float]) -> Iterator[bool]:
     print(f"{title}: {tokens / statistics.median(rounds[OURS]):.0f} tokens/s")
-    for name in [name for name in rounds | targets if name != OURS]:
-        line, ratio = "not measured, since its program was not found", 0.0
-        if name in rounds:
-            ratios = [theirs / ours for ours, theirs in zip(rounds[OURS], rounds[name], strict=True)]
-            line, ratio = (
-                f"{spread(ratios)} its {tokens / statistics.median(rounds[name]):.0f} tokens/s",
-                statistics.median(ratios),
-            )
+    for name in [name for name in rounds if name != OURS]:
+        label = f"  against {name}, at {tokens / statistics.median(rounds[name]):.0f} tokens/s"
+        ratios = [theirs / ours for ours, theirs in zip(rounds[OURS], rounds[name], strict=True)]
         if name in targets:
-            line += verdict(ratio >= targets[name], f"at least {targets[name]}x")
-            yield ratio >= targets[name]
-        print(f"  against {name}: {line}")
+            yield verdict(label, ratios, targets[name], at_least=True)
+        else:
+            print(f"{label}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    for name in targets.keys() - rounds.keys():
+        print(f"  against {name}: not measured, since its program was not found: MISSED")
+        yield False
 
 
 def measure_decode(field: Field) -> Iterator[bool]:
@@ -147,9 +139,7 @@ def measure_prefill(field: Field) -> Iterator[bool]:
     shares = [warm / cold for warm, cold in zip(rounds.pop("warm"), rounds[OURS], strict=True)]
     targets = dict.fromkeys((PLAIN, VLLM), PREFILL_TARGET)
     yield from compare(f"cold prefill of {PREFILL_TOKENS}", PREFILL_TOKENS, rounds, targets)
-    is_met = statistics.median(shares) <= WARM_TARGET
-    print(f"first token when warm: {spread(shares, 3)} cold{verdict(is_met, f'at most {WARM_TARGET}x')}")
-    yield is_met
+    yield verdict("first token when warm, against cold", shares, WARM_TARGET, digits=3)
 
 
 def measure_shared(field: Field) -> Iterator[bool]:
@@ -172,11 +162,9 @@ def measure_memory(field: Field) -> Iterator[bool]:
         resident_bytes.append(psutil.Process().memory_info().rss)
     quarter = MEMORY_STEPS // 4
     peaks = [max(resident_bytes[start : start + quarter]) for start in range(0, MEMORY_STEPS, quarter)]
-    growth = peaks[-1] / max(peaks[:2])
-    sizes, is_met = ", ".join(f"{peak / 2**20:.0f}" for peak in peaks), growth <= MEMORY_TARGET
+    sizes = ", ".join(f"{peak / 2**20:.0f}" for peak in peaks)
     print(f"peak memory in each {quarter} of {MEMORY_STEPS} steps: {sizes} MiB")
-    print(f"  the last against the first half: {growth:.3f}x{verdict(is_met, f'at most {MEMORY_TARGET}x')}")
-    yield is_met
+    yield verdict("  the last against the first half", [peaks[-1] / max(peaks[:2])], MEMORY_TARGET, digits=3)
 
 
 def measure_gpu(field: Field) -> Iterator[bool]:
@@ -189,7 +177,7 @@ def measure_gpu(field: Field) -> Iterator[bool]:
             PLAIN: field.plain.generate(prompts, GPU_NEW_TOKENS),
         }
 
-    uses_kernel = all(field.ours.core.runner.planner.uses_kernel.values())
+    uses_kernel = set(field.ours.core.runner.planner.paths.values()) == {KernelPlan}
     print(f"attention: {'the Triton kernel' if uses_kernel else 'the portable path, NOT the Triton kernel'}")
     yield uses_kernel
     title = f"{GPU_NEW_TOKENS} tokens for {GPU_SEQUENCES} prompts of {GPU_PROMPT_TOKENS}, beside `generate`"

@@ -47,7 +47,7 @@ def test_a_model_answers_through_the_kernel_as_in_transformers(kind, views, devi
     driver, prompts = rig.driver(step_tokens=40), [PROMPT[:3], PROMPT, [*PROMPT[:33], 7]]
     results = [driver.submit(prompt, 2, logprobs=2) for prompt in prompts]
     driver.finish()
-    assert list(rig.runner.planner.uses_kernel.values()) == [True] * views
+    assert list(rig.runner.planner.paths.values()) == [KernelPlan] * views
     reference = Reference(model, device)
     for prompt, result in zip(prompts, results, strict=True):
         reference.assert_greedy(prompt, result, 2)

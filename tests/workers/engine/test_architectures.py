@@ -5,6 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -139,7 +140,8 @@ def test_the_stock_decoder_gives_the_same_logits(variant, device, tmp_path, monk
     test_logits_equal_plain_transformers(variant, device, tmp_path)
 
 
-@pytest.mark.parametrize("variant", ["llama", "mistral with a window", "gpt_oss", "qwen3_next"])
+@pytest.mark.usefixtures("without_cpu_kernels")
+@pytest.mark.parametrize("variant", ["llama", "mistral with a window", "qwen3", "gpt_oss", "qwen3_next"])
 def test_small_gathers_and_tiles_give_the_same_logits(variant, device, tmp_path, monkeypatch):
     monkeypatch.setattr(portable_attention, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
     monkeypatch.setattr(states, "_PIECE_TOKENS", 11)
@@ -189,6 +191,14 @@ def test_the_default_cache_takes_what_memory_allows(device, tmp_path, monkeypatc
     token_bytes = 2 * 2 * 2 * 16 * 4
     assert 0.2 * free < core.cache_tokens * token_bytes < 0.5 * free
     assert Driver(core).run([5] * 40, 3).finish_reason == "length"
+
+
+def test_a_cache_of_a_given_size_takes_no_more_memory_as_it_fills(tmp_path):
+    config = EngineConfig(write_checkpoint(tmp_path), device="cpu", dtype="float32", cache_tokens=2**17)
+    memory = load_engine(config).core.runner._pages.memory
+    resident_bytes = psutil.Process().memory_info().rss
+    memory.fill_(1)
+    assert psutil.Process().memory_info().rss - resident_bytes < memory.nbytes / 4
 
 
 @pytest.mark.parametrize(

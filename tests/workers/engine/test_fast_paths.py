@@ -1,4 +1,4 @@
-"""Each fast path beside its fallback, but for the Triton kernel itself, whose tests need triton."""
+"""Each fast path beside its fallback, but for the kernels themselves: the CPU's and Triton's have their own tests."""
 
 import random
 import sys
@@ -73,16 +73,11 @@ def test_a_shared_prefix_is_read_once_or_by_each_with_the_same_result(
     assert sum(reads) > shared_reads + 1800
 
 
-@pytest.mark.parametrize("by_products", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"window": 70, "has_sinks": True}], ids=str)
 @pytest.mark.parametrize("ranges", [[(300, 301), (290, 291), (9, 10)], [(0, 150), (200, 203), (130, 131), (90, 160)]])
-def test_matrix_products_and_torchs_own_attention_give_the_same_result(ranges, settings, by_products, monkeypatch):
-    calls, attend = [], gathered.attend_by_products
-    monkeypatch.setattr(gathered, "has_fast_products", lambda *_: by_products)
-    monkeypatch.setattr(gathered, "attend_by_products", lambda *given: calls.append(given) or attend(*given))
+def test_the_portable_path_follows_the_definition(ranges, settings):
     scratch = Scratch(view_of(2, 3, 16, **settings), ranges * 4, "cpu")
     assert (scratch.attend(PortablePlan) - scratch.by_definition()).abs().max() < 1e-5
-    assert bool(calls) == by_products
 
 
 def test_requests_that_share_a_prefix_answer_as_in_transformers(model, reads):
@@ -96,6 +91,7 @@ def test_requests_that_share_a_prefix_answer_as_in_transformers(model, reads):
         reference.assert_greedy(prompt, result, 6)
 
 
+@pytest.mark.usefixtures("without_cpu_kernels")
 @pytest.mark.parametrize("rows", [3, 300])
 def test_a_norm_of_few_rows_and_of_many_follows_the_definition(rows, device):
     inputs, weight = 3 + torch.randn(rows, 2, 64, device=device), torch.randn(64, device=device)

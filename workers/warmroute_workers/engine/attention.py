@@ -4,12 +4,15 @@ Each layer first writes the step's keys and values to their slots, then reads wh
 that a sequence has written are ever read, padding included, so a NaN that another sequence left behind cannot leak
 through a mask. For the same reason a rejected draft needs no undoing: its slot is written before it is read again.
 
-A GPU reads through the Triton kernel, and everything else through the portable path.
+A GPU reads through the Triton kernel, and a CPU decodes through a kernel of its own. The portable path does the rest.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from warmroute_workers.engine.cpu.plan import CpuPlan
 from warmroute_workers.engine.kernel_check import kernel_passes
 from warmroute_workers.engine.kernel_plan import KernelPlan
 from warmroute_workers.engine.pages import Pages
@@ -18,26 +21,31 @@ from warmroute_workers.engine.spans import Plan, Span, View
 
 _KERNEL_DEVICES = ("cuda",)
 
+Path = Callable[[Pages, list[Span], View], Plan]
+
 
 class Planner:
     """Chooses a path for each view when it first sees it. That is in the warm-up, which runs every layer."""
 
     def __init__(self, pages: Pages) -> None:
         self.pages = pages
-        self.uses_kernel: dict[View, bool] = {}
+        self.paths: dict[View, Path] = {}
 
     def plan(self, spans: list[Span], view: View) -> Plan:
-        if view not in self.uses_kernel:
-            self.uses_kernel[view] = self._choose(view)
-        return (KernelPlan if self.uses_kernel[view] else PortablePlan)(self.pages, spans, view)
+        if view not in self.paths:
+            self.paths[view] = self._choose(view)
+        return self.paths[view](self.pages, spans, view)
 
-    def _choose(self, view: View) -> bool:
+    def _choose(self, view: View) -> Path:
         geometry, device = self.pages.geometry, self.pages.device
         kept = geometry.groups[view.group].window_tokens
         if kept and (view.window is None or view.window > kept):
             raise ValueError(f"a layer with a window of {view.window} is in a cache group that keeps {kept} tokens")
-        fills_one_lane = view.kv_shape == geometry.kv_shape  # A draft head's KV may not.
-        return device.type in _KERNEL_DEVICES and fills_one_lane and kernel_passes(view, geometry, device)
+        if view.kv_shape != geometry.kv_shape:  # A draft head's KV may not fill one lane.
+            return PortablePlan
+        if device.type in _KERNEL_DEVICES and kernel_passes(view, geometry, device):
+            return KernelPlan
+        return CpuPlan if CpuPlan.fits(self.pages, view) else PortablePlan
 
 
 class PagedStep:

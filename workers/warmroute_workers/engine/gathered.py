@@ -31,21 +31,6 @@ def attend_tile(query: Tensor, context: Tensor, mask: Tensor | None, scale: floa
     return output.permute(2, 0, 1, 3).reshape(query.shape)
 
 
-def has_fast_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether matrix products use bfloat16 instructions that torch's own attention leaves idle. It does use AMX."""
-    if device.type != "cpu" or dtype is not torch.bfloat16 or not torch.backends.mkldnn.is_available():
-        return False
-    return bool(torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported())
-
-
-def attend_by_products(query: Tensor, context: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Like `attend_batch`, with a `mask` of [span and KV head, row, slot]. Scores are rounded to the dtype."""
-    assert mask is not None
-    grouped, (key, value) = _by_kv_head(query, context), context.flatten(1, 2).unbind()
-    scores = torch.baddbmm(mask, grouped.flatten(0, 1), key.mT, alpha=scale)
-    return _by_token(torch.bmm(torch.softmax(scores, -1, out=scores), value).view(grouped.shape), query)
-
-
 def can_attend_in_two(device: torch.device) -> bool:
     return device.type == "cpu" and _attend_with_log_sums is not None
 

@@ -1,7 +1,7 @@
 """Linear layers with their weights laid out for the device.
 
-On a CPU, decoding waits for memory, so the layout of the weights sets its speed. The kernels that take packed
-weights are private to torch and missing from some builds; the plain layer is the fallback for each.
+On a CPU, decoding waits for memory, so the layout of the weights sets its speed. Our own kernel needs AVX-512.
+Torch's for packed weights are private and missing from some builds. The plain layer is the fallback for all.
 """
 
 import math
@@ -11,6 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from warmroute_workers.engine.cpu.linear import KernelLinear
 
 # oneDNN keeps about 2 MB for every token count that it has seen, unless its caches are bounded.
 _ONEDNN_CACHE_LIMITS = {"LRU_CACHE_CAPACITY": "128", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128"}
@@ -39,8 +41,6 @@ class PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        for name, value in _ONEDNN_CACHE_LIMITS.items():
-            os.environ.setdefault(name, value)
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None), bias
         self._run = torch.ops.mkldnn._linear_pointwise.default
 
@@ -100,9 +100,11 @@ def fast_linear(*layers: nn.Module) -> nn.Module:
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases) if biases else None
     if weight.device.type == "cpu":
+        for name, value in _ONEDNN_CACHE_LIMITS.items():  # Torch's own products use it too, as in a MoE's experts.
+            os.environ.setdefault(name, value)
         # A CPU that has bfloat16 arithmetic is fastest with it.
         kinds = (NarrowLinear, PackedLinear) if weight.dtype is torch.float32 else (PackedLinear, NarrowLinear)
-        for kind in kinds:
+        for kind in (KernelLinear, *kinds):
             if kind.fits(weight):
                 return kind(weight, bias)
     return PlainLinear(weight, bias)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,27 +26,47 @@ _SHORT_TOKENS = 8
 # The kernel computes what a mask hides too, so short tiles of queries waste less.
 _TILE_TOKENS = {"cpu": 256, "cuda": 2048}
 
-_PRODUCT_TILE_TOKENS = 128
-_PRODUCT_SCORES = range(512, 4096 * _PRODUCT_TILE_TOKENS + 1)
-"""Scores per head for which products pay. Fewer do not cover the calls, and more leave the processor's cache."""
-
 _LEAST_SAVED_SLOTS = 1024
 """Reading a shared prefix once takes a second call and a merge, which cost about as much as reading this many."""
 
 
-@dataclass(frozen=True)
-class _Part:
-    """One call of a kernel: a batch of short spans padded to one shape, or a tile of a long span."""
+class _Part(Protocol):
+    """One call of a kernel, for some rows of the step."""
 
-    attend: Callable[[Tensor, Tensor, Tensor | None, float], Tensor]
+    @property
+    def rows(self) -> Tensor | slice: ...
+
+    def attend(self, place: KvPlace, query: Tensor, scale: float, sinks: Tensor | None) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _Gathered:
+    """A batch of short spans padded to one shape, or a tile of a long span."""
+
+    pages: Pages
+    kernel: Callable[[Tensor, Tensor, Tensor | None, float], Tensor]
     rows: Tensor | slice
     context: Gather
     mask: Tensor | None
     prefix: Gather | None = None
     """What every span of a batch sees in front of its own `context`."""
 
+    def attend(self, place: KvPlace, query: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+        context = self.pages.read_kv(place, self.context)
+        if sinks is not None:
+            query, context = gathered.with_sink_scores(query, sinks / scale), gathered.with_sink_keys(context)
+        if self.prefix is None:
+            output = self.kernel(query, context, self.mask, scale)
+        else:
+            own = gathered.attend_partly(query, context, self.mask, scale)
+            prefix = self.pages.read_kv(place, self.prefix)
+            if sinks is not None:
+                prefix = pad(prefix, (0, gathered.SINK_DIMENSIONS))
+            output = gathered.merge(own, gathered.attend_partly(query, prefix, None, scale))
+        return output if sinks is None else output[..., : -gathered.SINK_DIMENSIONS]
 
-class _Queries(NamedTuple):
+
+class Queries(NamedTuple):
     row: int
     start: int
     end: int
@@ -58,50 +78,36 @@ class PortablePlan:
     def __init__(self, pages: Pages, spans: list[Span], view: View) -> None:
         self._pages, self._view = pages, view
         self._parts: list[_Part] = []
-        self._has_products = gathered.has_fast_products(pages.device, pages.geometry.dtype)
-        written, short, row = [], [], 0
+        written, short, long, row = [], list[Queries](), list[Queries](), 0
         for tables, start, end in spans:
             first = view.first_seen(start)
             slots = self._slots(tables[view.group], first + view.shift, end + view.shift)
             written.append(slots[:, start - first :])
-            if end - start <= _SHORT_TOKENS:
-                short.append(_Queries(row, start, end, slots))
-            else:
-                by_products = self._has_products and (end - first) * _PRODUCT_TILE_TOKENS < _PRODUCT_SCORES.stop
-                tile_tokens = _PRODUCT_TILE_TOKENS if by_products else _TILE_TOKENS[pages.device.type]
-                for tile in range(start, end, tile_tokens):
-                    tile_end = min(tile + tile_tokens, end)
-                    seen = slots[:, view.first_seen(tile) - first : tile_end - first]
-                    queries = _Queries(row + tile - start, tile, tile_end, seen)
-                    self._parts.append(self._plan_batch([queries], None) if by_products else self._plan_tile(queries))
+            (short if end - start <= _SHORT_TOKENS else long).append(Queries(row, start, end, slots))
             row += end - start
+        if long:
+            self._plan_long(long)
         self._plan_short(short)
         self.written = pages.to_device(np.concatenate(written, axis=1)).unbind()
 
     def attend(self, place: KvPlace, query: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
-        if sinks is not None:
-            query = gathered.with_sink_scores(query, sinks / scale)
         if len(self._parts) == 1 and isinstance(self._parts[0].rows, slice):
-            output = self._attend_part(self._parts[0], place, query, scale)
-        else:
-            output = torch.empty_like(query, memory_format=torch.contiguous_format)
-            for part in self._parts:
-                output[part.rows] = self._attend_part(part, place, query[part.rows], scale)
-        return output if sinks is None else output[..., : -gathered.SINK_DIMENSIONS]
+            return self._parts[0].attend(place, query, scale, sinks)
+        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        for part in self._parts:
+            output[part.rows] = part.attend(place, query[part.rows], scale, sinks)
+        return output
 
-    def _attend_part(self, part: _Part, place: KvPlace, query: Tensor, scale: float) -> Tensor:
-        context = self._pages.read_kv(place, part.context)
-        if self._view.has_sinks:
-            context = gathered.with_sink_keys(context)
-        if part.prefix is None:
-            return part.attend(query, context, part.mask, scale)
-        own = gathered.attend_partly(query, context, part.mask, scale)
-        prefix = self._pages.read_kv(place, part.prefix)
-        if self._view.has_sinks:
-            prefix = pad(prefix, (0, gathered.SINK_DIMENSIONS))
-        return gathered.merge(own, gathered.attend_partly(query, prefix, None, scale))
+    def _plan_long(self, long: list[Queries]) -> None:
+        view, tile_tokens = self._view, _TILE_TOKENS[self._pages.device.type]
+        for row, start, end, slots in long:
+            first = view.first_seen(start)
+            for tile in range(start, end, tile_tokens):
+                tile_end = min(tile + tile_tokens, end)
+                seen = slots[:, view.first_seen(tile) - first : tile_end - first]
+                self._parts.append(self._plan_tile(Queries(row + tile - start, tile, tile_end, seen)))
 
-    def _plan_short(self, short: list[_Queries]) -> None:
+    def _plan_short(self, short: list[Queries]) -> None:
         alone = dict(enumerate(short))
         if gathered.can_attend_in_two(self._pages.device) and not self._view.window:
             contexts = [queries.slots[0, : queries.start] for queries in short]
@@ -109,9 +115,13 @@ class PortablePlan:
                 sharers = [alone.pop(number) for number in numbers]
                 prefix = self._pages.plan_gather(self._view.kv_shape, sharers[0].slots[:, None, :shared])
                 self._plan_batches([queries._replace(slots=queries.slots[:, shared:]) for queries in sharers], prefix)
-        self._plan_batches(list(alone.values()), None)
+        if alone:
+            self._plan_unshared(list(alone.values()))
 
-    def _plan_batches(self, short: list[_Queries], prefix: Gather | None) -> None:
+    def _plan_unshared(self, short: list[Queries]) -> None:
+        self._plan_batches(short, None)
+
+    def _plan_batches(self, short: list[Queries], prefix: Gather | None) -> None:
         # Longest first, so that a batch ends where padding would more than double a context.
         short.sort(key=lambda queries: -queries.slots.shape[1])
         while short:
@@ -128,14 +138,11 @@ class PortablePlan:
         slots = (pages[:, :, None] * size + np.arange(size)).reshape(len(pages), -1)
         return slots[:, start % size : start % size + end - start]
 
-    def _plan_batch(self, batch: list[_Queries], prefix: Gather | None) -> _Part:
+    def _plan_batch(self, batch: list[Queries], prefix: Gather | None) -> _Part:
         """A shorter span repeats its last query, and a shorter context its first slot."""
         view, sink, to_device = self._view, int(self._view.has_sinks), self._pages.to_device
         first_rows, tokens, seen = np.array([(q.row, q.end - q.start, q.slots.shape[1]) for q in batch]).T[:, :, None]
         offsets, columns = np.minimum(np.arange(tokens.max()), tokens - 1), int(seen.max())
-        by_products = self._has_products and prefix is None and offsets.size * columns in _PRODUCT_SCORES
-        if by_products:  # oneDNN compiles a product for each shape, so there must be few.
-            columns += -columns % max(16, 1 << max(0, columns.bit_length() - 4))
         padded = np.empty((len(batch[0].slots), len(batch), sink + columns), dtype=np.int64)
         for number, (*_, slots) in enumerate(batch):
             padded[:, number] = slots[:, :1]
@@ -145,16 +152,12 @@ class PortablePlan:
         if offsets.shape[1] > 1:
             own_columns = np.repeat(seen - tokens + offsets, view.heads_per_kv_head, axis=1)
             mask = self._mask(to_device(own_columns)[:, None], columns)
-        elif by_products or seen.min() < columns:
+        elif seen.min() < columns:
             mask = self._mask(to_device(seen - 1)[:, None], columns)
-        if by_products and mask is not None:
-            mask = mask.expand(-1, view.kv_shape[1], -1, -1).flatten(0, 1)
-        rows = (first_rows + offsets).ravel()
-        selector = slice(int(rows[0]), int(rows[-1]) + 1) if (np.diff(rows) == 1).all() else to_device(rows)
-        attend = gathered.attend_by_products if by_products else gathered.attend_batch
-        return _Part(attend, selector, self._pages.plan_gather(view.kv_shape, padded), mask, prefix)
+        rows, context = self._select((first_rows + offsets).ravel()), self._pages.plan_gather(view.kv_shape, padded)
+        return _Gathered(self._pages, gathered.attend_batch, rows, context, mask, prefix)
 
-    def _plan_tile(self, queries: _Queries) -> _Part:
+    def _plan_tile(self, queries: Queries) -> _Part:
         row, start, end, slots = queries
         view, seen, mask = self._view, slots.shape[1], None
         if start or view.first_seen(end - 1) or view.has_sinks:
@@ -162,7 +165,10 @@ class PortablePlan:
         if view.has_sinks:
             slots = np.concatenate((slots[:, :1], slots), axis=1)
         context = self._pages.plan_gather(view.kv_shape, slots[:, None])
-        return _Part(gathered.attend_tile, slice(row, row + end - start), context, mask)
+        return _Gathered(self._pages, gathered.attend_tile, slice(row, row + end - start), context, mask)
+
+    def _select(self, rows: NDArray[np.int64]) -> Tensor | slice:
+        return slice(int(rows[0]), int(rows[-1]) + 1) if (np.diff(rows) == 1).all() else self._pages.to_device(rows)
 
     def _mask(self, own_columns: Tensor, columns: int) -> Tensor:
         """An additive mask with a row for each of `own_columns`, the place of that query's own key."""
