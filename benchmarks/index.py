@@ -19,13 +19,13 @@ from tests.index.blocks import member
 from tests.support.redis_process import RedisProcess
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.ledger import Batch
-from warmroute_index.members import WorkerId, new_worker_id
+from warmroute_index.members import ChainKind, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling
-from warmroute_router.matching import Matcher
+from warmroute_router.matching import look_up
 from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import ChainKind, Ticket
+from warmroute_router.tickets import Ticket
 
 BLOCK_TOKENS, INDEX_BLOCKS, ROUNDS, REPEATS = 16, 1_000_000, 9, 200
 GROWTH_TARGET, MEMORY_TARGET_BYTES = 4.0, 100
@@ -35,7 +35,7 @@ rng = random.Random(0)
 
 class Cluster:
     def __init__(self, store: IndexStore) -> None:
-        self.store, self.matcher, self.placement = store, Matcher(store), Placement(POLICIES["warm"])
+        self.store, self.placement = store, Placement(POLICIES["warm"])
         self.batches: dict[WorkerId, int] = {}
 
     async def add_workers(self, count: int) -> list[WorkerId]:
@@ -56,7 +56,7 @@ class Cluster:
 
     async def look_up(self, keys: bytes) -> Ticket:
         prompt = Prompt(bytes(4 * BLOCK_TOKENS * len(keys) // KEY_BYTES), Sampling(128))
-        (match,) = await self.matcher.look_up([prompt], [{ChainKind(RECORD.layout): keys}])
+        (match,) = await look_up(self.store, [prompt], [{ChainKind(RECORD.layout): keys}])
         assert match.units
         return Ticket(prompt, match)
 

@@ -26,8 +26,8 @@ services:
         - python
         - -c
         - >-
-          import grpc, os; address = '{WARMROUTE_HOST}:{WARMROUTE_PORT}'.format_map(os.environ);
-          grpc.channel_ready_future(grpc.insecure_channel(address)).result(3)
+          import http.client as h, os; c = h.HTTPConnection(os.environ['WARMROUTE_HOST'], os.environ['WARMROUTE_PORT'], 3);
+          c.request('GET', '/health'); assert c.getresponse().status == 200
 
   gpu-worker:
     extends: any-worker

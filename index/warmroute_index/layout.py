@@ -55,10 +55,6 @@ class Layout:
         if self.hash_unit_tokens < 1 or any(g.block_tokens % self.hash_unit_tokens for g in self.groups):
             raise ValueError(f"the hash unit, {self.hash_unit_tokens}, must divide every block size")
 
-    def __hash__(self) -> int:
-        """A router hashes a layout several times for each prompt and worker, so the groups are left to equality."""
-        return self.hash_unit_tokens
-
     @classmethod
     def full_attention(cls, block_tokens: int) -> Self:
         return cls((CacheGroup(GroupKind.FULL, block_tokens),), block_tokens)

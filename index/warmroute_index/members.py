@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property, lru_cache
 from typing import NewType, Self
 
 import msgspec
@@ -35,6 +36,17 @@ class Adapter:
     """Of its weights and settings. This, and not the name, enters the block hashes."""
 
 
+class ChainKind(msgspec.Struct, frozen=True, cache_hash=True):
+    """All that workers may differ in when they hash one prompt."""
+
+    layout: Layout
+    adapter_digest: str = ""
+
+
+_shared_kind = lru_cache(maxsize=1024)(ChainKind)
+"""Equal kinds are then one object, and a table finds that without comparing layouts."""
+
+
 @dataclass(frozen=True)
 class Member:
     name: str
@@ -62,14 +74,20 @@ class Member:
     notes: tuple[str, ...] = ()
     """What its server lacks, and the cure."""
 
-    @property
+    @cached_property
     def max_sequence_tokens(self) -> int:
         """The longest prompt plus output that the worker can run."""
         return min(self.context_tokens, self.cache_tokens)
 
-    @property
+    @cached_property
     def forwards(self) -> bool:
         return Capability.FORWARD in self.capabilities
+
+    @cached_property
+    def chain_kinds(self) -> dict[str, ChainKind]:
+        """By the name of each adapter for which the worker can hold blocks."""
+        digests = {"": "", **{adapter.name: adapter.digest for adapter in self.adapters}} if self.prefix_caching else {}
+        return {name: _shared_kind(self.layout, digest) for name, digest in digests.items()}
 
     def adapter_digest(self, name: str) -> str | None:
         """Empty for the base model, whose name here is empty too, and None for an adapter that the worker lacks."""

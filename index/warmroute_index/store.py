@@ -1,25 +1,28 @@
 """One cluster's index in Redis. Every call is one Lua script; `lua/prelude.lua` describes the keys."""
 
-import asyncio
+import hashlib
 import logging
 import secrets
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urlsplit
 
-import redis.asyncio as redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, OutOfMemoryError, RedisError
+from msgspec import Struct
+from redis.exceptions import RedisError
 
-from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreachableError, JoinRefusedError
+from warmroute_index.errors import (
+    HistoryLostError,
+    IndexFullError,
+    IndexUnreachableError,
+    JoinRefusedError,
+)
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.layout import Layout
 from warmroute_index.ledger import Batch
 from warmroute_index.members import WORKER_ID_BYTES, Member, WorkerId
+from warmroute_index.pipe import CALL_SECONDS, Pipe, RefusedError
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +30,6 @@ FORMAT_VERSION = 2
 """Part of every key. Raise it when the hashes or the Redis layout change: workers refill the new keys."""
 
 _SCRIPTS = ("heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
-_CALL_SECONDS = 3.0
-_MAX_CONNECTIONS = 32
 _SWEEP_STEP_ENTRIES = 500
 _SWEEP_CLAIM_MS = 5_000
 
@@ -40,7 +41,7 @@ class Roster:
     """Ids that entries may still name."""
 
 
-class Query(NamedTuple):
+class Query(Struct, frozen=True):
     keys: bytes
     """A prompt's index keys, end to end."""
     resume_units: int = 0
@@ -72,32 +73,24 @@ class IndexStore:
     def __init__(self, url: str, cluster: str, *, lease_seconds: float = 10.0) -> None:
         try:
             self.location = _without_secrets(url)
-            # The client must not retry by itself: a publisher has to know which try Redis refused. Nor may it
-            # time its writes, since on Python 3.11 the `asyncio.wait_for` that it uses can swallow a cancellation.
-            pool = redis.BlockingConnectionPool.from_url(
-                url, max_connections=_MAX_CONNECTIONS, socket_timeout=None, retry=Retry(NoBackoff(), 0)
-            )
-            self._lean_connection = pool.make_connection()  # Opens nothing yet, but checks the URL's options.
+            self._pipe = Pipe(url)
         except (TypeError, ValueError, RedisError) as error:
             # Without its "@", a URL's password is taken for the port, and the error would quote it.
             cause = "the port is not a number" if "Port" in str(error) else error
             raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {cause}") from None
-        self._redis = redis.Redis.from_pool(pool)
         # The braces are a hash tag, which keeps both keys in one slot.
         prefix = f"warmroute:{FORMAT_VERSION}:{{{quote(cluster, safe='/')}}}"
         self.keys = (f"{prefix}:entries", f"{prefix}:members")
-        self._scripts = {name: self._redis.register_script(_script_source(name)) for name in _SCRIPTS}
+        self._scripts = {name: _read_script(name) for name in _SCRIPTS}
         self._lease_ms = round(lease_seconds * 1000)
-        self._lean_lock = asyncio.Lock()
         self._records: dict[bytes, Member] = {}
 
     async def close(self) -> None:
-        await self._lean_connection.disconnect(nowait=True)
-        await self._redis.aclose()
+        await self._pipe.close()
 
-    async def lookup(self, queries: Sequence[Query]) -> list[Answer]:
+    async def lookup(self, queries: Sequence[Query], seconds: float = CALL_SECONDS) -> list[Answer]:
         arguments = [part for query in queries for part in (query.keys, query.resume_units, int(query.ends_prompt))]
-        answers = await self._guard(self._look_up(arguments))
+        answers = await self._run("lookup", *arguments, seconds=seconds)
         return [Answer(_by_worker(depths), _by_worker(hits)) for depths, hits in answers]
 
     async def roster(self) -> Roster:
@@ -136,49 +129,35 @@ class IndexStore:
         """
         script = "store" if batch.is_store else "remove"
         arguments = worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value
-        if not await self._guard(self._call_lean(script, *arguments)):
+        if not await self._run(script, *arguments):
             raise HistoryLostError(f"the index lacks what came before batch {sequence}")
 
     async def heartbeat(self, worker_id: WorkerId, sequence: int) -> None:
         """Renew the lease of a worker whose last batch was `sequence`. Raises HistoryLostError."""
-        if not await self._guard(self._call_lean("heartbeat", worker_id, sequence, self._lease_ms)):
+        if not await self._run("heartbeat", worker_id, sequence, self._lease_ms):
             raise HistoryLostError(f"the index does not end at batch {sequence}")
 
-    async def _look_up(self, arguments: list[bytes | int]) -> Any:
-        with suppress(redis.ConnectionError):  # As after a restart of Redis.
-            return await self._call_lean("lookup", *arguments)
-        return await self._scripts["lookup"](self.keys, arguments)
-
-    async def _call_lean(self, name: str, *arguments: bytes | str | int) -> Any:
-        """For the calls that come with every request, whose cost the client's pool and layers would double."""
-        script, connection = self._scripts[name], self._lean_connection
-        async with self._lean_lock:
-            with suppress(NoScriptError):
-                try:
-                    await connection.send_command("EVALSHA", script.sha, len(self.keys), *self.keys, *arguments)
-                    return await connection.read_response()
-                except BaseException:  # A late reply must not pass for the next one.
-                    await connection.disconnect(nowait=True)
-                    raise
-        return await script(self.keys, arguments)
-
-    async def _run(self, script: str, *arguments: bytes | str | int) -> Any:
-        return await self._guard(self._scripts[script](self.keys, arguments))
-
-    async def _guard(self, call: Awaitable[Any]) -> Any:
+    async def _run(self, script: str, *arguments: bytes | str | int, seconds: float = CALL_SECONDS) -> Any:
+        source, digest = self._scripts[script]
         try:
-            async with asyncio.timeout(_CALL_SECONDS):
-                return await call
+            try:
+                return await self._pipe.call(("EVALSHA", digest, len(self.keys), *self.keys, *arguments), seconds)
+            except RefusedError as error:
+                if not str(error).startswith("NOSCRIPT"):
+                    raise
+            return await self._pipe.call(("EVAL", source, len(self.keys), *self.keys, *arguments), seconds)
         except TimeoutError:
-            raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {_CALL_SECONDS:g} s") from None
-        except OutOfMemoryError as error:
-            raise IndexFullError(f"Redis at {self.location} is out of memory") from error
-        except (RedisError, OSError, UnicodeError) as error:
+            raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {seconds:g} s") from None
+        except (RefusedError, RedisError, OSError, UnicodeError) as error:
+            if isinstance(error, RefusedError) and str(error).startswith("OOM"):
+                raise IndexFullError(f"Redis at {self.location} is out of memory") from error
             raise IndexUnreachableError(f"cannot use Redis at {self.location}: {error}") from error
 
 
 def _by_worker(pairs: list[Any]) -> dict[WorkerId, int]:
     """From a count, then ids end to end, and so on. An id's last count stands."""
+    if not pairs:
+        return {}
     return {
         WorkerId(ids[at : at + WORKER_ID_BYTES]): units
         for units, ids in zip(pairs[::2], pairs[1::2], strict=True)
@@ -186,11 +165,12 @@ def _by_worker(pairs: list[Any]) -> dict[WorkerId, int]:
     }
 
 
-def _script_source(name: str) -> str:
-    """Put the prelude behind a script's first line, which Redis reads its flags from."""
+def _read_script(name: str) -> tuple[bytes, str]:
+    """Its source and Redis's digest of that. The prelude goes behind the first line, which holds the flags."""
     folder = files(__package__) / "lua"
     flags, body = (folder / f"{name}.lua").read_text().split("\n", 1)
-    return "\n".join([flags, (folder / "prelude.lua").read_text(), body])
+    source = "\n".join([flags, (folder / "prelude.lua").read_text(), body]).encode()
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
 
 
 def _without_secrets(url: str) -> str:

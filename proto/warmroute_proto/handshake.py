@@ -1,7 +1,7 @@
 """How a router and a worker show each other that they have the cluster's secret, without sending it.
 
-1. The router's call carries a random challenge, and the worker's reply headers carry another.
-2. The router's first message holds its proof, and the worker's greeting holds its own.
+1. The router's first message carries a random challenge, and the worker's answer carries another.
+2. The router sends its proof, and the worker's greeting holds its own.
 
 A proof covers both challenges and the worker's address, so it can be neither replayed nor passed on to another
 worker. This admits; it does not encrypt.
@@ -9,22 +9,14 @@ worker. This admits; it does not encrypt.
 
 import hmac
 import secrets
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
-
-CHALLENGE_HEADER = "warmroute-challenge"
 
 Role = Literal["router", "worker"]
 
 
 def new_challenge() -> str:
     return secrets.token_hex(16)
-
-
-def find_challenge(headers: Iterable[tuple[str, str | bytes]] | None) -> str:
-    """Empty if the other end has no secret."""
-    return next((str(value) for name, value in headers or () if name == CHALLENGE_HEADER), "")
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
+
 from warmroute_proto.errors import ServingError
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
+class Value(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Crosses the wire as it is, with its fields in order. wire.py says how they may change."""
+
+
+class Sampling(Value, frozen=True):
     """Fully resolved: workers apply no defaults, and the router has put EOS among the stop tokens."""
 
     max_tokens: int
@@ -33,15 +38,13 @@ class Sampling:
     """Whether special tokens show in the text."""
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(Value, frozen=True):
     index: int
     delivered: bytes = b""
     """Packed ids that another worker has already produced. They count towards `max_tokens`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Forward:
+class Forward(Value, frozen=True):
     """An HTTP request for a worker to pass to its vLLM server."""
 
     target: str
@@ -52,14 +55,16 @@ class Forward:
     """As the caller named it."""
     shape: str = ""
     """Requests of one shape are taken to be all rendered as the server does, or all in another way."""
-    token_ids: bytes = b""
-    """Packed, as the router renders the request. Empty if it did not."""
-    outline: bytes = b""
-    """Packed stand-ins for ids, made of the messages alone."""
+    token_ids: bytes | None = None
+    """Packed, as the router renders the request, or empty if it did not. None if the job's prompt is just that."""
+    outline_tokens: int = 0
+    """The most that the request's outline may have. 0 if the route runs no prompt."""
+
+    def rendered_ids(self, prompt: bytes) -> bytes:
+        return prompt if self.token_ids is None else self.token_ids
 
 
-@dataclass(frozen=True, slots=True)
-class Submit:
+class Submit(Value, frozen=True, tag=True):
     job_id: int
     prompt: bytes
     """Packed ids."""
@@ -79,24 +84,21 @@ class Submit:
     """If given, this is what runs. The rest only describes its load."""
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(Value, frozen=True, tag=True):
     job_id: int
 
 
 Command = Submit | Cancel
 
 
-@dataclass(frozen=True, slots=True)
-class Count:
+class Count(Value, frozen=True):
     """A worker's one statement of how many prompt tokens it did not compute."""
 
     cached_tokens: int | None
     """None if the worker cannot know."""
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
+class Score(Value, frozen=True):
     """Logprobs at one position, from the model's own logits: before bias, penalties, grammar and temperature."""
 
     logprob: float
@@ -105,8 +107,7 @@ class Score:
     """The likeliest token ids with their logprobs, best first."""
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(Value, frozen=True):
     """New output of one sample. A token is sent only once its text is final, so any cut can be resumed."""
 
     sample: int
@@ -117,8 +118,7 @@ class Delta:
     """One for each token, if logprobs were asked for."""
 
 
-@dataclass(frozen=True, slots=True)
-class Relayed:
+class Relayed(Value, frozen=True):
     """A piece of the reply to a `Forward`. Only the first has a status and a content type."""
 
     body: bytes
@@ -126,8 +126,7 @@ class Relayed:
     content_type: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(Value, frozen=True, tag=True):
     """News of one job. The job is over after an error, or once each sample has a finish reason."""
 
     job_id: int
@@ -140,8 +139,7 @@ class Update:
     """A forwarded job's deltas are empty, and only mark the end of its prefill and its own end."""
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
+class Load(Value, frozen=True):
     sequences: int = 0
     prefill_tokens: int = 0
     """Prompt tokens that have yet to be computed."""
@@ -156,7 +154,11 @@ class Load:
         )
 
     def __sub__(self, other: Self) -> "Load":
-        return self + type(self)(-other.sequences, -other.prefill_tokens, -other.context_tokens)
+        return Load(
+            self.sequences - other.sequences,
+            self.prefill_tokens - other.prefill_tokens,
+            self.context_tokens - other.context_tokens,
+        )
 
 
 @dataclass(frozen=True)
@@ -185,8 +187,7 @@ class Speeds:
         return self.step_seconds + sequences * self.prefill_token_seconds + context_tokens * self.decode_context_seconds
 
 
-@dataclass(frozen=True, slots=True)
-class Gauges:
+class Gauges(Value, frozen=True):
     used_tokens: int = 0
     pinned_tokens: int = 0
     prefill_tokens_per_second: float = 0.0
@@ -203,8 +204,7 @@ class Gauges:
     """None until the worker has timed enough to be compared with others."""
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
+class Report(Value, frozen=True, tag=True):
     """A worker's state, as one router needs it."""
 
     worker_id: bytes

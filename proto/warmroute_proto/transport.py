@@ -1,34 +1,38 @@
 """Sockets and gRPC settings shared by every end. gRPC ignores a misspelt option, so each name appears once."""
 
-import asyncio
 import ipaddress
 import os
 import socket
-from collections import deque
 from collections.abc import Sequence
-from typing import Generic, TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
 from warmroute_proto.errors import StartError
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 """The largest message that a router or worker accepts."""
 
-_BATCH_BYTES = 2**20
-_PING_MS, _PING_ANSWER_MS = 10_000, 20_000
-_WORKER_PING_MS, _WORKER_PING_ANSWER_MS = 1_000, 4_000
-"""gRPC's own threads answer pings, so a worker that misses one is frozen or cut off, and not just busy."""
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 _FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2**22)]
 """To size its window, gRPC would answer data with pings, and each of those wakes both ends."""
 
-_Item = TypeVar("_Item", bound=Message)
-
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Raises ValueError."""
+    host, _, port = address.rpartition(":")
+    if not 0 < int(port) < 2**16:
+        raise ValueError(f"{port} is no port")
+    return host.strip("[]"), int(port)
 
 
 def listen(host: str, port: int, purpose: str) -> socket.socket:
@@ -60,7 +64,7 @@ def grpc_server(
             ("grpc.so_reuseport", 0),
             # A long prefill is silent, and a client that pings through it must not be cut off.
             ("grpc.http2.max_ping_strikes", 0),
-            *_keepalive_options(_PING_MS, _PING_ANSWER_MS),
+            *_KEEPALIVE,
             *_FIXED_WINDOW,
         ],
     )
@@ -73,24 +77,14 @@ def grpc_server(
         raise StartError(f"cannot listen for {purpose} on {address}") from None
 
 
-def channel_options(address: str, *, internal: bool = False) -> list[tuple[str, int]]:
+def channel_options(address: str) -> list[tuple[str, int]]:
     return [
         ("grpc.max_receive_message_length", -1),
         ("grpc.max_reconnect_backoff_ms", 1_000),
         # A new channel connects at once, whatever an earlier one to that address has been through.
         ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.enable_http_proxy", int(not internal and not is_loopback(address))),
-        *_keepalive_options(*((_WORKER_PING_MS, _WORKER_PING_ANSWER_MS) if internal else (_PING_MS, _PING_ANSWER_MS))),
-        *_FIXED_WINDOW * internal,
-    ]
-
-
-def _keepalive_options(interval_ms: int, answer_ms: int) -> list[tuple[str, int]]:
-    return [
-        ("grpc.keepalive_time_ms", interval_ms),
-        ("grpc.keepalive_timeout_ms", answer_ms),
-        ("grpc.http2.ping_timeout_ms", answer_ms),
-        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.enable_http_proxy", int(not is_loopback(address))),
+        *_KEEPALIVE,
     ]
 
 
@@ -100,30 +94,3 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-class Outbox(Generic[_Item]):
-    """Items that wait for a stream. Those that pile up share a message, since each message costs CPU."""
-
-    def __init__(self) -> None:
-        self._items: deque[_Item] = deque()
-        self._awake = asyncio.Event()
-
-    def put(self, item: _Item) -> None:
-        self._items.append(item)
-        self.wake()
-
-    def wake(self) -> None:
-        """Make `take` return even if there are no items."""
-        self._awake.set()
-
-    async def take(self) -> list[_Item]:
-        """Wait for items, and return as many as fit a message well below the limit."""
-        await self._awake.wait()
-        batch, size = [], 0
-        while self._items and size < _BATCH_BYTES:
-            batch.append(self._items.popleft())
-            size += batch[-1].ByteSize()
-        if not self._items:
-            self._awake.clear()
-        return batch

@@ -1,169 +1,77 @@
-"""Converts the values in `jobs` to and from the messages of worker.proto."""
+"""The messages between a router and a worker, and their bytes.
 
-from collections.abc import Iterable
+1. The router says `Hello`. If the worker has a cluster secret, it says `Hello` too, and the router sends its `Proof`.
+2. The worker sends a `Greeting`.
+3. Commands go one way, and news the other, until either end closes. A worker may give a `Refusal` first, at any point.
+
+A *frame* is a length, in four bytes with the lowest first, and then a MessagePack array of messages. A message is an
+array of its class's name and its fields. Routers and workers of two releases may meet, so a new field goes last and
+has a default.
+"""
+
+import struct
+from typing import Any
 
 import msgspec
 
 from warmroute_proto.errors import ServingError, UpstreamError, error_from_code
-from warmroute_proto.jobs import (
-    Cancel,
-    Command,
-    Count,
-    Delta,
-    Forward,
-    Gauges,
-    Load,
-    Relayed,
-    Report,
-    Sample,
-    Sampling,
-    Score,
-    Speeds,
-    Submit,
-    Update,
-)
-from warmroute_proto.token_ids import pack_ids, unpack_ids
-from warmroute_proto.v1 import worker_pb2 as pb
+from warmroute_proto.jobs import Cancel, Report, Submit, Update, Value
+
+LENGTH_BYTES = 4
+
+_FRAME_HEAD = struct.Struct("<IB4s")
+_ARRAY_32 = 0xDD
 
 
-def encode_command(command: Command) -> pb.Command:
-    if isinstance(command, Cancel):
-        return pb.Command(cancel=pb.Cancel(job_id=command.job_id))
-    fields = msgspec.to_builtins(command, builtin_types=(bytes,))
-    fields["sampling"]["logit_bias"] = dict(command.sampling.logit_bias)
-    if command.forward:
-        fields["forward"]["headers"] = dict(command.forward.headers)
-    return pb.Command(submit=fields)
+class Hello(Value, frozen=True, tag=True):
+    challenge: str
+    """Empty without a secret. handshake.py has the rules."""
 
 
-def decode_command(message: pb.Command) -> Command:
-    if message.HasField("cancel"):
-        return Cancel(message.cancel.job_id)
-    submit, sampling = message.submit, message.submit.sampling
-    return Submit(
-        job_id=submit.job_id,
-        prompt=submit.prompt,
-        sampling=Sampling(
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            seed=sampling.seed,
-            stop=tuple(sampling.stop),
-            stop_token_ids=tuple(sampling.stop_token_ids),
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            repetition_penalty=sampling.repetition_penalty,
-            logit_bias=tuple(sorted(sampling.logit_bias.items())),
-            logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
-            grammar=sampling.grammar,
-            keep_special_tokens=sampling.keep_special_tokens,
-        ),
-        samples=tuple(Sample(sample.index, sample.delivered) for sample in submit.samples),
-        cache_key=submit.cache_key,
-        adapter=submit.adapter,
-        score_from=submit.score_from if submit.HasField("score_from") else None,
-        generation_prompt_at=submit.generation_prompt_at,
-        forward=_decode_forward(submit.forward) if submit.HasField("forward") else None,
-    )
+class Proof(Value, frozen=True, tag=True):
+    proof: bytes
 
 
-def encode_update(update: Update) -> pb.Update:
-    piece = update.relayed
-    return pb.Update(
-        job_id=update.job_id,
-        count=pb.Count(cached_tokens=update.count.cached_tokens) if update.count else None,
-        deltas=[_encode_delta(delta) for delta in update.deltas],
-        error=_encode_error(update.error) if update.error else None,
-        prompt_scores=_encode_scores(update.prompt_scores),
-        relayed=pb.Relayed(body=piece.body, status=piece.status, content_type=piece.content_type) if piece else None,
-    )
+class Greeting(Value, frozen=True, tag=True):
+    member: bytes
+    """The worker's member record, as JSON."""
+    report: Report
+    proof: bytes
 
 
-def decode_update(message: pb.Update) -> Update:
-    count, piece = None, message.relayed
-    if message.HasField("count"):
-        count = Count(message.count.cached_tokens if message.count.HasField("cached_tokens") else None)
-    return Update(
-        job_id=message.job_id,
-        count=count,
-        deltas=tuple(map(_decode_delta, message.deltas)),
-        error=_decode_error(message.error) if message.HasField("error") else None,
-        prompt_scores=_decode_scores(message.prompt_scores),
-        relayed=Relayed(piece.body, piece.status, piece.content_type) if message.HasField("relayed") else None,
-    )
+class Change(Value, frozen=True, tag=True):
+    """The worker's member record is not what it was, or it has begun to drain."""
+
+    member: bytes
+    is_draining: bool
+    """It is about to stop. A router sends it nothing new, and closes once it has no job left there."""
 
 
-def encode_report(report: Report) -> pb.Report:
-    return pb.Report(**msgspec.to_builtins(report, builtin_types=(bytes,)))
+class Refusal(Value, frozen=True, tag=True):
+    reason: str
 
 
-def decode_report(message: pb.Report) -> Report:
-    others, gauges = message.others, message.gauges
-    speeds = None
-    if gauges.HasField("speeds"):
-        s = gauges.speeds
-        speeds = Speeds(s.step_seconds, s.prefill_token_seconds, s.prefill_pair_seconds, s.decode_context_seconds)
-    return Report(
-        worker_id=message.worker_id,
-        others=Load(others.sequences, others.prefill_tokens, others.context_tokens),
-        gauges=Gauges(
-            gauges.used_tokens,
-            gauges.pinned_tokens,
-            gauges.prefill_tokens_per_second,
-            gauges.preemptions,
-            malformed_events=gauges.malformed_events,
-            ignored_events=gauges.ignored_events,
-            drafted_tokens=tuple(gauges.drafted_tokens),
-            accepted_tokens=tuple(gauges.accepted_tokens),
-            speeds=speeds,
-        ),
-        evicted_blocks=message.evicted_blocks,
-        republishes=message.republishes,
-        index_lag_seconds=message.index_lag_seconds,
-    )
+ToWorker = Hello | Proof | Submit | Cancel
+ToRouter = Hello | Greeting | Change | Refusal | Report | Update
 
 
-def _decode_forward(m: pb.Forward) -> Forward:
-    return Forward(m.target, m.body, tuple(sorted(m.headers.items())), m.model, m.shape, m.token_ids, m.outline)
+def _encode_error(error: object) -> tuple[str, str, int]:
+    if not isinstance(error, ServingError):
+        raise NotImplementedError(f"a message cannot hold a {type(error).__name__}")
+    return error.code, str(error), error.status if isinstance(error, UpstreamError) else 0
 
 
-def _encode_error(error: ServingError) -> pb.Error:
-    status = error.status if isinstance(error, UpstreamError) else 0
-    return pb.Error(code=error.code, message=str(error), http_status=status)
+def _decode_error(_kind: type, fields: Any) -> ServingError:
+    code, message, status = msgspec.convert(fields, tuple[str, str, int])
+    return UpstreamError(message, status) if status else error_from_code(code, message)
 
 
-def _decode_error(error: pb.Error) -> ServingError:
-    if error.http_status:
-        return UpstreamError(error.message, error.http_status)
-    return error_from_code(error.code, error.message)
+encode = msgspec.msgpack.Encoder(enc_hook=_encode_error).encode
+TO_WORKER = msgspec.msgpack.Decoder(list[ToWorker])
+TO_ROUTER = msgspec.msgpack.Decoder(list[ToRouter], dec_hook=_decode_error)
 
 
-def _encode_delta(delta: Delta) -> pb.Delta:
-    return pb.Delta(
-        sample=delta.sample,
-        token_ids=pack_ids(delta.token_ids),
-        text=delta.text,
-        finish_reason=delta.finish_reason,
-        scores=_encode_scores(delta.scores),
-    )
-
-
-def _decode_delta(message: pb.Delta) -> Delta:
-    token_ids, scores = unpack_ids(message.token_ids), _decode_scores(message.scores)
-    return Delta(message.sample, token_ids, message.text, message.finish_reason or None, scores)
-
-
-def _encode_scores(scores: Iterable[Score]) -> list[pb.Score]:
-    return [
-        pb.Score(logprob=s.logprob, top_ids=[token for token, _ in s.top], top_logprobs=[value for _, value in s.top])
-        for s in scores
-    ]
-
-
-def _decode_scores(messages: Iterable[pb.Score]) -> tuple[Score, ...]:
-    return tuple(map(_decode_score, messages))
-
-
-def _decode_score(message: pb.Score) -> Score:
-    return Score(message.logprob, tuple(zip(message.top_ids, message.top_logprobs, strict=True)))
+def frame(messages: list[bytes], message_bytes: int) -> bytes:
+    """Of encoded messages, whose lengths add up to `message_bytes`."""
+    length = _FRAME_HEAD.size - LENGTH_BYTES + message_bytes
+    return b"".join([_FRAME_HEAD.pack(length, _ARRAY_32, len(messages).to_bytes(4)), *messages])

@@ -3,8 +3,7 @@
 A request *waits* from its arrival until its first output, wherever it is queued.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 from warmroute_proto.errors import OverloadedError
 
@@ -18,16 +17,11 @@ class Admission:
         self.waiting_requests = 0
         self.waiting_bytes = 0
 
-    @contextmanager
-    def place(self) -> Iterator["Place"]:
-        """Raises OverloadedError."""
+    def place(self) -> "Place":
+        """For a `with` block. Raises OverloadedError."""
         if self.waiting_requests >= self.max_waiting_requests:
             raise OverloadedError(f"the router is overloaded: {self.waiting_requests} requests are waiting")
-        place = Place(self)
-        try:
-            yield place
-        finally:
-            place.leave()
+        return Place(self)
 
 
 class Place:
@@ -37,6 +31,12 @@ class Place:
         self._admission = admission
         self._bytes: int | None = 0
         admission.waiting_requests += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.leave()
 
     def hold(self, size: int) -> None:
         """Count more bytes. Raises OverloadedError."""

@@ -5,12 +5,14 @@ Nothing here awaits, so between two events each prompt is waiting for placement,
 
 import asyncio
 import time
+from array import array
 from collections import defaultdict
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from warmroute_proto.errors import ServingError, UnavailableError, UpstreamError
 from warmroute_proto.jobs import Sample, Update
-from warmroute_proto.replies import PromptUsage, Totals
+from warmroute_proto.replies import PromptUsage, Usage
 from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.fleet import Fleet
 from warmroute_router.forwarding.relay import Relay
@@ -21,7 +23,7 @@ from warmroute_router.placement import Placement
 from warmroute_router.reply import Reply
 from warmroute_router.request import Prompt
 from warmroute_router.tickets import Match, Ticket
-from warmroute_router.usage import PromptTally, add_to_totals, sum_usage
+from warmroute_router.usage import PromptTally, RunningTotals, sum_usage
 from warmroute_router.worker_state import WorkerState
 
 MAX_ATTEMPTS = 3
@@ -35,16 +37,16 @@ class Dispatcher:
     def __init__(self, placement: Placement, fleet: Fleet) -> None:
         self.placement = placement
         self.fleet = fleet
-        self.totals: defaultdict[str | None, Totals] = defaultdict(Totals)
-        """By the tenant's name, and under None for all."""
+        self.totals: defaultdict[str, RunningTotals] = defaultdict(RunningTotals)
+        """By the tenant's name."""
         self._waiting: dict[Ticket, _PromptRun] = {}
         self._alarm: asyncio.Handle | None = None
         self._is_due = False
         fleet.on_opening = self._assign_soon
 
     def enqueue(self, runs: list["_PromptRun"]) -> None:
-        self._waiting.update({run.ticket: run for run in runs})
-        self.placement.arrive(run.ticket for run in runs)
+        self._waiting |= (by_ticket := {run.ticket: run for run in runs})
+        self.placement.arrive(by_ticket)
         self._assign()
 
     def note_first_token(self, ticket: Ticket) -> None:
@@ -52,8 +54,7 @@ class Dispatcher:
         self._assign_soon()
 
     def count(self, prompt: Prompt, usage: PromptUsage, *, by_messages: bool = False) -> None:
-        for name in (None, prompt.tenant_name):
-            self.totals[name] = add_to_totals(self.totals[name], usage, by_messages=by_messages)
+        self.totals[prompt.tenant_name].add(usage, by_messages=by_messages)
 
     def withdraw(self, ticket: Ticket) -> None:
         self._waiting.pop(ticket, None)
@@ -93,13 +94,14 @@ class RequestRun:
             for index, (prompt, match) in enumerate(zip(prompts, matches, strict=True))
         ]
         self._unfinished = len(self._runs)
+        self._usage: Usage | None = None  # Once every prompt has finished.
 
     def start(self) -> None:
         self.dispatcher.enqueue(self._runs)
 
     def cancel(self) -> None:
         """Stop whatever still runs. This is safe at any time, and more than once."""
-        for run in self._runs:
+        for run in self._runs if self._unfinished else ():
             run.stop(cancel=True)
 
     def close(self) -> None:
@@ -109,13 +111,15 @@ class RequestRun:
         for run in started:
             run.count(run.tally.usage)
             self.trace.saved_seconds += run.saved_seconds(run.tally.usage)
-        self.trace.usage = sum_usage(run.tally for run in started)
+        known = self._usage if len(started) == len(self._runs) else None
+        self.trace.usage = known or sum_usage([run.tally for run in started])
 
     def count_forwarded(self, relay: Relay, *, by_messages: bool) -> None:
         """In place of `close`'s count, since only the server's reply tells what a forwarded request used."""
         (run,) = self._runs
-        assert run.ticket.prompt.forward is not None
-        if usage := relay.final_usage(run.tally.usage, count_ids(run.ticket.prompt.forward.token_ids)):
+        prompt = run.ticket.prompt
+        assert prompt.forward is not None
+        if usage := relay.final_usage(run.tally.usage, count_ids(prompt.forward.rendered_ids(prompt.token_ids))):
             run.count(usage.prompts[0], by_messages=by_messages)
             self.trace.usage, self.trace.is_estimate = usage, relay.server_usage is None
             self.trace.saved_seconds = run.saved_seconds(usage.prompts[0])
@@ -127,7 +131,8 @@ class RequestRun:
     def finish_prompt(self) -> None:
         self._unfinished -= 1
         if not self._unfinished:
-            self.reply.end(sum_usage(run.tally for run in self._runs))
+            self._usage = sum_usage([run.tally for run in self._runs])
+            self.reply.end(self._usage)
 
 
 class _PromptRun:
@@ -144,7 +149,7 @@ class _PromptRun:
         self._score_from = ticket.prompt.score_from  # The first prompt token whose score is still to come.
         self._job: tuple[WorkerLink, int] | None = None
         # For each unfinished sample, what another worker would need to carry on.
-        self._delivered = {sample: bytearray() for sample in range(ticket.prompt.samples)}
+        self._delivered = {sample: array("I") for sample in range(ticket.prompt.samples)}
 
     def begin(self, offer: Offer | None) -> None:
         if offer is None:
@@ -155,7 +160,7 @@ class _PromptRun:
         self.tally.begin_attempt(offer.worker.member.name, offer.predicted_tokens)
         self._worker = self._worker if self.is_counted else offer.worker
         link = self._dispatcher.fleet.links[offer.worker]
-        samples = tuple(Sample(sample, bytes(delivered)) for sample, delivered in self._delivered.items())
+        samples = tuple([Sample(sample, pack_ids(ids) if ids else b"") for sample, ids in self._delivered.items()])
         self._job = link, link.submit(self.ticket.prompt, samples, self)
 
     def stop(self, *, cancel: bool) -> None:
@@ -204,7 +209,7 @@ class _PromptRun:
         if self._attempts == MAX_ATTEMPTS:
             self._request.fail(UnavailableError(f"prompts[{self._index}]: {MAX_ATTEMPTS} workers were lost running it"))
             return
-        delivered_tokens = max(count_ids(bytes(delivered)) for delivered in self._delivered.values())
+        delivered_tokens = max(map(len, self._delivered.values()))
         self.ticket = Ticket(
             replace(self.ticket.prompt, score_from=self._score_from), self.ticket.match, delivered_tokens
         )
@@ -216,29 +221,33 @@ class _PromptRun:
         return None
 
     def _apply(self, update: Update) -> None:
-        if isinstance(update.error, UpstreamError):
-            raise update.error
         if update.error:
-            field, problem = f"prompts[{self._index}]", str(update.error)
-            if problem.startswith(_GRAMMAR_FAULT):
-                field = self.ticket.prompt.grammar_field
-                problem = f"cannot enforce the schema: {problem.removeprefix(_GRAMMAR_FAULT)}"
-            raise type(update.error)(f"{field}: {problem}")
+            raise self._as_callers_error(update.error)
         if update.count and self.tally.report(update.count):
             self.count(self.tally.usage)
         if self._score_from is not None:
             self._score_from += len(update.prompt_scores)
-        if update.deltas and self._is_prefilling:
-            self._is_prefilling = False
-            self._dispatcher.note_first_token(self.ticket)
-        if update.deltas and not self.ticket.prompt.forward:
-            self._request.trace.note_output(self._index)
+        if update.deltas:
+            if self._is_prefilling:
+                self._is_prefilling = False
+                self._dispatcher.note_first_token(self.ticket)
+            if not self.ticket.prompt.forward:
+                self._request.trace.note_output(self._index)
         for delta in update.deltas:
             self.tally.completion_tokens += len(delta.token_ids)
-            self._delivered[delta.sample] += pack_ids(delta.token_ids)
+            self._delivered[delta.sample].extend(delta.token_ids)
             if delta.finish_reason:
                 del self._delivered[delta.sample]
         self._request.reply.take(self._index, update)
+
+    def _as_callers_error(self, error: ServingError) -> ServingError:
+        if isinstance(error, UpstreamError):
+            return error
+        field, problem = f"prompts[{self._index}]", str(error)
+        if problem.startswith(_GRAMMAR_FAULT):
+            field = self.ticket.prompt.grammar_field
+            problem = f"cannot enforce the schema: {problem.removeprefix(_GRAMMAR_FAULT)}"
+        return type(error)(f"{field}: {problem}")
 
     def _describe_lack_of_workers(self) -> str:
         if self._attempts:

@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
+from warmroute_proto.channel import LinkError
 from warmroute_proto.jobs import Report
-from warmroute_router.link import LinkError, WorkerLink, open_link
+from warmroute_router.link import WorkerLink, open_link
 from warmroute_router.placement import Placement
 from warmroute_router.worker_state import WorkerState
 
@@ -26,6 +28,8 @@ class Fleet:
         self, store: IndexStore, placement: Placement, cluster: str, tokenizer_digest: str, secret: str
     ) -> None:
         self.links: dict[WorkerState, WorkerLink] = {}
+        self.members: list[Member] = []
+        """Of the workers in use, with one for all that differ only in name. Each request is checked against them."""
         self.index_reachable = True
         self.on_opening: Callable[[], None] = lambda: None
         """Called when a waiting prompt may have somewhere new to go, or nowhere any more."""
@@ -111,7 +115,7 @@ class Fleet:
             if link.is_draining:
                 self._listed = [member for member in self._listed if member != listed]
             else:
-                self._note_problem(listed, problem or "it closed the stream")
+                self._note_problem(listed, problem or "it closed the connection")
         except LinkError as error:
             self._note_problem(listed, str(error))
         finally:
@@ -121,7 +125,9 @@ class Fleet:
         worker = self._placement.add_worker(link.member, link.first_report)
 
         def store_report(report: Report) -> None:
-            worker.member = link.member
+            if worker.member is not link.member:
+                worker.member = link.member
+                self._list_members()
             if worker.take_report(report):
                 self.on_opening()
 
@@ -141,7 +147,12 @@ class Fleet:
             withdraw()
             link.abandon_jobs()
 
+    def _list_members(self) -> None:
+        members = (worker.member for worker in self._placement.workers)
+        self.members = list({replace(member, name="", address="", notes=()): member for member in members}.values())
+
     def announce_change(self) -> None:
+        self._list_members()
         self._change.set()
         self._change = asyncio.Event()
         self.on_opening()

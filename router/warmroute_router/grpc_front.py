@@ -1,7 +1,6 @@
 """The gRPC front end: router.proto, with reflection and health."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -10,12 +9,13 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from msgspec.structs import replace
 
 from warmroute_proto.errors import ServingError, UnauthenticatedError
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.access import Access
-from warmroute_router.grpc_requests import decode_prompts, decode_request, parse_message
+from warmroute_router.grpc_requests import decode_prompts, decode_request, message_parser
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
@@ -60,8 +60,7 @@ def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> N
     for method in _SERVICE.methods:
         # With gRPC's own parsing, a bad message would end as UNKNOWN, and a bloated one would be parsed.
         kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        handle = partial(service.handle, method)
-        handlers[method.name] = kind(handle, response_serializer=methodcaller("SerializeToString"))
+        handlers[method.name] = kind(service.handler_of(method), response_serializer=methodcaller("SerializeToString"))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), server)
     reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
@@ -74,19 +73,25 @@ class _RouterService:
         self._router = router
         self._access = access
 
-    async def handle(self, method: MethodDescriptor, data: bytes, context: _Context) -> Any:
-        """The one place where errors get their gRPC status."""
-        route, headers = f"/{SERVICE_NAME}/{method.name}", tuple(context.invocation_metadata() or ())
-        try:
-            with self._router.observer.trace(route, headers, is_recorded=route in _RECORDED_METHODS) as trace:
-                context.set_trailing_metadata([(ID_HEADER, trace.id)])
-                trace.tenant = self._access.identify(headers)
-                trace.check_id()
-                reply = await getattr(self, method.name)(parse_message(data, method.input_type), context, trace)
-                trace.end(Outcome.OK)
-                return reply
-        except ServingError as error:
-            await _refuse(error, data, context)
+    def handler_of(self, method: MethodDescriptor) -> Callable[[bytes, _Context], Awaitable[Any]]:
+        route, serve, kind = f"/{SERVICE_NAME}/{method.name}", getattr(self, method.name), method.input_type
+        parse, is_recorded = message_parser(kind), route in _RECORDED_METHODS
+
+        async def handle(data: bytes, context: _Context) -> Any:
+            """The one place where errors get their gRPC status."""
+            headers = context.invocation_metadata() or ()
+            try:
+                with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
+                    context.set_trailing_metadata(((ID_HEADER, trace.id),))
+                    trace.tenant = self._access.identify(headers)
+                    trace.check_id()
+                    reply = await serve(parse(data), context, trace)
+                    trace.end(Outcome.OK)
+                    return reply
+            except ServingError as error:
+                await _refuse(error, data, context)
+
+        return handle
 
     def _decode(self, request: pb.GenerateRequest | pb.ExplainRequest, trace: Trace) -> Request:
         decoded = decode_request(request)

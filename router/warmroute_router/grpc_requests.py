@@ -1,7 +1,6 @@
 """Reads the messages of router.proto into a `Request`. Every function may raise InvalidRequestError."""
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -16,15 +15,20 @@ from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.intake import MAX_CHOICES
 from warmroute_router.json_limits import check_json_limits
 from warmroute_router.protobuf_limits import check_protobuf_limits
-from warmroute_router.request import Chat, Content, Message, Request, SamplingOptions
+from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions
 
 
-def parse_message(data: bytes, descriptor: Descriptor) -> Any:
-    try:
-        check_protobuf_limits(data, descriptor)
-        return GetMessageClass(descriptor).FromString(data)
-    except (ValueError, DecodeError) as error:
-        raise InvalidRequestError(f"the request is not a usable {descriptor.name}: {error}") from None
+def message_parser(descriptor: Descriptor) -> Callable[[bytes], Any]:
+    kind = GetMessageClass(descriptor)
+
+    def parse(data: bytes) -> Any:
+        try:
+            check_protobuf_limits(data, descriptor)
+            return kind.FromString(data)
+        except (ValueError, DecodeError) as error:
+            raise InvalidRequestError(f"the request is not a usable {descriptor.name}: {error}") from None
+
+    return parse
 
 
 def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
@@ -47,8 +51,8 @@ def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
             return prompt.text
         case "token_ids":
             # Through NumPy, no id becomes a Python object. One that does not fit is left for the intake to name.
-            ids = np.array(prompt.token_ids.ids, np.int64)
-            return prompt.token_ids.ids if (ids >> 32).any() else array("I", ids.astype(np.uint32).tobytes())
+            given = prompt.token_ids.ids
+            return PackedIds.narrow(np.asarray(given, np.int64).view(np.uint64)) or given
         case "chat":
             return _decode_chat(f"prompts[{number}].chat", prompt.chat)
     return None

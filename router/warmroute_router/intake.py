@@ -1,12 +1,13 @@
 """Turns a request into prompts that a worker can run, or says what is wrong with it."""
 
 import hashlib
-import secrets
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
+from msgspec.structs import replace
 
 from warmroute_index.members import Capability, Member
 from warmroute_proto.api_keys import Tenant
@@ -19,7 +20,7 @@ from warmroute_router.chat.output import CALL_OPEN, THINK_CLOSE, OutputFormat, T
 from warmroute_router.chat.template import ChatTemplate
 from warmroute_router.chat.tools import ToolRules, tool_rules
 from warmroute_router.loop_budget import spend
-from warmroute_router.request import Chat, Content, Prompt, Request
+from warmroute_router.request import Chat, Content, PackedIds, Plain, Prompt, Request
 from warmroute_router.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.tokenizing import TextTokenizer
 
@@ -63,18 +64,18 @@ class Intake:
             plain = replace(plain, max_tokens=request.default_max_tokens)
 
         prompts, key = [], cache_key(request.tenant, request.cache_salt)
-        is_hybrid = not all(member.layout.is_plain for member in members)
         total_tokens = 0
         for number, content in enumerate(request.prompts):
             field = _field_of(number, content)
             if isinstance(content, Chat):
                 if options.echo:
                     raise InvalidRequestError("sampling.echo: a chat cannot be echoed; send its token ids")
+                is_hybrid = not all(member.layout.is_plain for member in members)
                 prompt = self._prepare_chat(field, content, key, sampling, schema_rule, is_hybrid)
             else:
                 prompt = self._prepare_plain(field, content, key, plain, request)
             # Without a seed, equal prompts in one request must not give equal output.
-            seeded = replace(prompt.sampling, seed=secrets.randbits(63) if options.seed is None else options.seed)
+            seeded = replace(prompt.sampling, seed=random.getrandbits(63) if options.seed is None else options.seed)
             prompts.append(
                 replace(
                     prompt,
@@ -120,7 +121,7 @@ class Intake:
 
     def find_adapter(self, model: str, members: Sequence[Member]) -> str:
         """The adapter that `model` names, or "" for the base model."""
-        if not model or model in (names := self.model_names(members)):
+        if not model or model in self._served_names or model in (names := self.model_names(members)):
             return ""
         if model not in (adapters := adapter_names(members)):
             served = ", ".join(map(repr, (*names, *adapters)))
@@ -128,7 +129,12 @@ class Intake:
         return model
 
     def _prepare_plain(
-        self, field: str, content: str | Sequence[int] | None, key: str, sampling: Sampling, request: Request
+        self,
+        field: str,
+        content: Plain | None,
+        key: str,
+        sampling: Sampling,
+        request: Request,
     ) -> Prompt:
         token_ids = self._token_ids(field, content, key, request.add_special_tokens) if content else b""
         prompt = Prompt(token_ids, sampling)
@@ -180,8 +186,17 @@ class Intake:
         return start if token_ids[start * ID_BYTES :] == ending_ids else max(0, start - 1)
 
     def _token_ids(
-        self, field: str, content: str | Sequence[int], key: str | None = None, add_special_tokens: bool = False
+        self,
+        field: str,
+        content: Plain,
+        key: str | None = None,
+        add_special_tokens: bool = False,
     ) -> bytes:
+        if isinstance(content, PackedIds):
+            check_request_tokens(count_ids(content.token_ids))
+            if content.largest >= self._vocab_size:
+                raise self._unknown_id_error(field, unpack_ids(content.token_ids))
+            return content.token_ids
         spend(0.01 * len(content))
         if not isinstance(content, str):
             check_request_tokens(len(content))
@@ -197,7 +212,7 @@ class Intake:
             token_ids = self.tokenizer.encode_packed(content, key, add_special_tokens=add_special_tokens)
         except TypeError:
             raise InvalidRequestError(f"{field}: the text holds half of a surrogate pair") from None
-        if not self._are_known(token_ids):  # A tokenizer may have more ids than its model.
+        if self.tokenizer.id_count > self._vocab_size and not self._are_known(token_ids):
             raise self._unknown_id_error(field, unpack_ids(token_ids))
         return token_ids
 
@@ -209,8 +224,11 @@ class Intake:
         return InvalidRequestError(f"{field}[{at}]: {describe_unknown_token(token, self._vocab_size)}")
 
     def _check_fit(self, field: str, prompt: Prompt, members: Sequence[Member]) -> None:
-        if not prompt.tokens:
+        if not (tokens := prompt.tokens):
             raise InvalidRequestError(f"{field}: the prompt is empty")
+        for member in members:
+            if tokens < member.max_sequence_tokens and prompt.missing_on(member) is None:
+                return
         able = [member for member in members if prompt.missing_on(member) is None]
         if members and not able:
             missing = {prompt.missing_on(member) for member in members}
@@ -247,9 +265,9 @@ def cache_key(tenant: Tenant, salt: str) -> str:
 
 
 def _spend_on_template(chat: Chat) -> None:
-    if chat.tools or chat.template_kwargs or any(message.tool_calls for message in chat.messages):
+    if chat.tools or chat.template_kwargs or any(map(attrgetter("tool_calls"), chat.messages)):
         spend()
-    spend(sum(10 + 0.002 * len(message.content) for message in chat.messages))
+    spend(10 * len(chat.messages) + 0.002 * sum(map(len, map(attrgetter("content"), chat.messages))))
 
 
 def _field_of(number: int, content: Content) -> str:

@@ -30,6 +30,12 @@ class Memo(Generic[_Key]):
                     self._values.move_to_end(key)
         return known
 
+    def get(self, key: _Key) -> bytes | None:
+        with self._lock:
+            if (value := self._values.get(key)) is not None:
+                self._values.move_to_end(key)
+        return value
+
     def keep(self, entries: Mapping[_Key, bytes]) -> None:
         with self._lock:
             for key, value in entries.items():

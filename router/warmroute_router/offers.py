@@ -9,21 +9,23 @@ Rules:
   lose their hits. So a router reacts to memory only by its own share of the sequences in flight.
 """
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_proto.jobs import Speeds
 from warmroute_proto.replies import Price
 from warmroute_router.fleet_speeds import FleetSpeeds
 from warmroute_router.pricing import Demand, Supply, price
+from warmroute_router.request import Prompt
 from warmroute_router.sent_chains import common_units
 from warmroute_router.tickets import Ticket
 from warmroute_router.worker_state import WorkerState
 
 
-class Offer(NamedTuple):
+class Offer(Struct, frozen=True):
     worker: WorkerState
     matched_tokens: int
     predicted_tokens: int
@@ -38,7 +40,7 @@ class Holding:
         self.chain = ticket.chain_on(worker.member)
         self.pinned_tokens = 0
         """The start of the prompt that this router's prompts in flight have too."""
-        self._layout, self._reusable_tokens = worker.member.layout, ticket.prompt.reusable_tokens
+        self._layout, self._prompt = worker.member.layout, ticket.prompt
         worker_id, unit = worker.report.worker_id, self._layout.hash_unit_tokens
         self._kept_units = self._indexed_units = ticket.match.units.get(worker_id, 0)
         self._resume_tokens = ticket.match.resume_units.get(worker_id, 0) * unit
@@ -52,7 +54,7 @@ class Holding:
         self.pinned_tokens = sent_units * unit
         if (units := max(sent_units, self._kept_units)) != self._units:
             self._units = units
-            self.future_hit_tokens = chain_hit_tokens(self._layout, self._reusable_tokens, units * unit)
+            self.future_hit_tokens = chain_hit_tokens(self._layout, self._prompt.reusable_tokens, units * unit)
             # A prompt that is still being computed keeps a window or a state for one that waits for it.
             resumes = self._layout.is_plain or sent_units > self._indexed_units
             self.predicted_tokens = max(self._resume_tokens, self.future_hit_tokens * resumes)
@@ -94,8 +96,7 @@ class Candidate:
         return holding
 
 
-@dataclass(slots=True)
-class Outlook:
+class Outlook(Struct):
     """A worker during one round of placing."""
 
     speeds: Speeds
@@ -111,8 +112,11 @@ class Market:
     def __init__(self, workers: list[WorkerState], speeds: FleetSpeeds, now: float) -> None:
         self.workers, self.now, self._typical = workers, now, speeds.typical
         self.outlooks = dict(zip(workers, map(Outlook, speeds.each), strict=True))
-        own_sequences = 1 + sum(worker.own_load.sequences for worker in workers)
-        self._own_share = own_sequences / (own_sequences + sum(worker.report.others.sequences for worker in workers))
+        own_sequences, others_sequences = 1, 0
+        for worker in workers:
+            own_sequences += worker.own_load.sequences
+            others_sequences += worker.report.others.sequences
+        self._own_share = own_sequences / (own_sequences + others_sequences)
 
     def busyness(self, worker: WorkerState) -> tuple[float, int, float]:
         """A rough order of workers, for a fraction of what their prices take to work out."""
@@ -126,23 +130,46 @@ class Market:
         return self.outlooks[offer.worker].speeds.prefill_seconds(offer.predicted_tokens, end)
 
     def offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
-        prompt, holdings = candidate.ticket.prompt, {worker: candidate.holding_on(worker) for worker in workers}
-        longest_tokens = best_hit_tokens = 0
-        for holding in holdings.values():
-            longest_tokens = max(longest_tokens, holding.matched_tokens)
-            best_hit_tokens = max(best_hit_tokens, holding.predicted_tokens)
-        readers = sum(
-            worker.sent_keys.count_readers(holding.chain, longest_tokens // worker.member.layout.hash_unit_tokens)
-            for worker, holding in holdings.items()
-            if 0 < longest_tokens == holding.pinned_tokens
-        )
-        heat = readers and readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
-        demand = Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, heat)
+        holdings = {worker: candidate.holding_on(worker) for worker in workers}
+        demand = self._demand(candidate.ticket.prompt, holdings)
+        return [self._offer(candidate, demand, worker, held) for worker, held in holdings.items()]
+
+    def close_offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
+        """Without those workers where the prefill alone costs more than the best hit's whole price."""
+        holdings = {worker: candidate.holding_on(worker) for worker in workers}
+        demand, best, bound_seconds = self._demand(candidate.ticket.prompt, holdings), None, math.inf
+        for worker, held in holdings.items():
+            if held.predicted_tokens == demand.best_hit_tokens:
+                best = self._offer(candidate, demand, worker, held)
+                bound_seconds = best.price.total_seconds if best.price else math.inf
+                break
         offers = []
         for worker, held in holdings.items():
-            its_price = self._price(demand, worker, held) if candidate.can_use(worker) else None
-            offers.append(Offer(worker, held.matched_tokens, held.predicted_tokens, its_price))
+            if best and worker is best.worker:
+                offers.append(best)
+            elif (
+                self.outlooks[worker].speeds.prefill_seconds(held.predicted_tokens, demand.prompt_tokens)
+                <= bound_seconds
+            ):
+                offers.append(self._offer(candidate, demand, worker, held))
         return offers
+
+    def _demand(self, prompt: Prompt, holdings: dict[WorkerState, Holding]) -> Demand:
+        longest_tokens = best_hit_tokens = readers = 0
+        for holding in holdings.values():
+            if holding.matched_tokens:
+                longest_tokens = max(longest_tokens, holding.matched_tokens)
+                best_hit_tokens = max(best_hit_tokens, holding.predicted_tokens)
+        for worker, holding in holdings.items():
+            if 0 < longest_tokens == holding.pinned_tokens:
+                units = longest_tokens // worker.member.layout.hash_unit_tokens
+                readers += worker.sent_keys.count_readers(holding.chain, units)
+        heat = readers and readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
+        return Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, heat)
+
+    def _offer(self, candidate: Candidate, demand: Demand, worker: WorkerState, held: Holding) -> Offer:
+        its_price = self._price(demand, worker, held) if candidate.can_use(worker) else None
+        return Offer(worker, held.matched_tokens, held.predicted_tokens, its_price)
 
     def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price:
         outlook, member, hit_tokens = self.outlooks[worker], worker.member, holding.predicted_tokens

@@ -1,4 +1,8 @@
-"""Tokenizes only those pieces of a text that it has not seen before."""
+"""Tokenizes only those pieces of a text that it has not seen before.
+
+A text is looked up in long *stretches*, so that a known one takes few steps. Only a stretch that is new is cut into
+short *pieces*, so that little is tokenized again.
+"""
 
 import sys
 
@@ -9,9 +13,9 @@ from warmroute_router.loop_budget import spend
 from warmroute_router.memo import Memo
 from warmroute_router.text_cuts import LEAD, cut, find_cut_pattern
 
-PIECE_CHARACTERS = 512
+STRETCH_CHARACTERS, PIECE_CHARACTERS = 4096, 256
 MAX_BYTES = 2**27
-"""About 12 million tokens of English."""
+"""About 7 million tokens of English."""
 
 MICROSECONDS_PER_CHARACTER = 0.5
 
@@ -33,15 +37,22 @@ class PieceCache:
 
     def encode(self, text: str, owner: str) -> bytes:
         """Packed ids, without added special tokens. Owners share nothing, so timing tells none of another's text."""
-        pieces = cut(text, self._pattern, PIECE_CHARACTERS) if self._pattern else [text]
-        keys = [(owner, number > 0, piece) for number, piece in enumerate(pieces)]
-        known = self.ids.recall(keys)
-        if missing := [key for key in dict.fromkeys(keys) if key not in known]:
-            new = self._tokenize(missing)
-            known |= new
+        stretches = self._cut((owner, False, text), STRETCH_CHARACTERS)
+        known = self.ids.recall(stretches)
+        if pieces := {key: self._cut(key, PIECE_CHARACTERS) for key in stretches if key not in known}:
+            wanted = {key: None for own in pieces.values() for key in own}
+            known |= self.ids.recall(wanted)
+            known |= (new := self._tokenize([key for key in wanted if key not in known]))
+            known |= (joined := {key: b"".join([known[piece] for piece in own]) for key, own in pieces.items()})
             if len(text) >= PIECE_CHARACTERS:  # A short text costs less to tokenize than to keep.
-                self.ids.keep(new)
-        return b"".join([known[key] for key in keys])
+                joined.pop(stretches[-1], None)  # The next turn makes it longer.
+                self.ids.keep(new | joined)
+        return b"".join([known[key] for key in stretches])
+
+    def _cut(self, key: _Key, least_characters: int) -> list[_Key]:
+        owner, is_later, text = key
+        first, *later = cut(text, self._pattern, least_characters) if self._pattern else [text]
+        return [(owner, is_later, first), *[(owner, True, piece) for piece in later]]
 
     def _tokenize(self, keys: list[_Key]) -> dict[_Key, bytes]:
         texts = [LEAD * is_later + piece for _, is_later, piece in keys]

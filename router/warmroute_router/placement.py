@@ -15,9 +15,11 @@ Rules:
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from warmroute_index.members import Member
 from warmroute_proto.jobs import Load, Report
@@ -40,9 +42,10 @@ _RECHECK_SECONDS = 1.0
 _SPEEDS_SECONDS = 0.1
 """Speeds change slowly, so a busy router compares them only this often."""
 
+_cache_tokens = attrgetter("member.cache_tokens")
 
-@dataclass(frozen=True)
-class Assignment:
+
+class Assignment(Struct, frozen=True):
     ticket: Ticket
     offer: Offer | None
     """None if no worker can take the prompt."""
@@ -56,6 +59,8 @@ class Policy(NamedTuple):
 
 
 def _cheapest(ticket: Ticket, offers: list[Offer], turn: int) -> Offer:
+    if len(offers) == 1:
+        return offers[0]
     # Among equals, new prefixes take turns, so that every cache keeps its blocks equally long.
     return min(offers, key=lambda offer: (offer.price and offer.price.total_seconds, offer.worker.last_cold_at))
 
@@ -67,8 +72,7 @@ def _round_robin(ticket: Ticket, offers: list[Offer], turn: int) -> Offer:
 POLICIES: Mapping[str, Policy] = {"warm": Policy(_cheapest, goes_by_price=True), "round-robin": Policy(_round_robin)}
 
 
-@dataclass
-class _Placed:
+class _Placed(Struct):
     worker: WorkerState
     load: Load
     chain: bytes
@@ -164,8 +168,9 @@ class Placement:
         return Market(self.workers, self._speeds, now)
 
     def _offers(self, candidate: Candidate, market: Market) -> list[Offer]:
-        workers = self._shortlister.pick(candidate, market) if self._policy.goes_by_price else self.workers
-        return market.offers(candidate, workers)
+        if not self._policy.goes_by_price:
+            return market.offers(candidate, self.workers)
+        return market.close_offers(candidate, self._shortlister.pick(candidate, market))
 
     def _in_own_order(self, tickets: list[Ticket]) -> list[Ticket]:
         return in_own_order(tickets, [w.report.worker_id for w in self.workers]) if len(tickets) > 1 else tickets
@@ -317,12 +322,15 @@ class Placement:
 
     def _can_start(self, ticket: Ticket, offer: Offer, market: Market, *, is_overdue: bool = False) -> bool:
         worker = offer.worker
-        if self._open_at(worker, market) > market.now:
+        if worker.prefills.done_at > market.now and self._open_at(worker, market) > market.now:
             return False
         if is_overdue and not worker.prefills:  # Other routers may take every opening, so queue at the worker.
             return True
-        others_seconds = worker.others_prefill_seconds(market.outlooks[worker].speeds)
-        return others_seconds <= _lead_seconds(worker, market) and worker.may_have_room(ticket, offer.predicted_tokens)
+        if worker.report.others.prefill_tokens and (
+            worker.others_prefill_seconds(market.outlooks[worker].speeds) > _lead_seconds(worker, market)
+        ):
+            return False
+        return worker.may_have_room(ticket, offer.predicted_tokens)
 
     def _stop_waiting(self, ticket: Ticket) -> None:
         waiter = self._waiters.pop(ticket)
@@ -341,8 +349,8 @@ class Placement:
             return Assignment(ticket, None)
         self._turn += 1
         worker, prompt = offer.worker, ticket.prompt
-        uncached_tokens = prompt.tokens - offer.predicted_tokens
-        load = Load(prompt.samples, uncached_tokens + ticket.delivered_tokens, prompt.samples * prompt.tokens)
+        uncached_tokens = (tokens := prompt.tokens) - offer.predicted_tokens
+        load = Load(prompt.samples, uncached_tokens + ticket.delivered_tokens, prompt.samples * tokens)
         placed = self._placed[ticket] = _Placed(worker, load, ticket.chain_on(worker.member))
         worker.own_load += load
         worker.sent_keys.add(placed.chain)
@@ -350,7 +358,7 @@ class Placement:
         worker.prefills.add(ticket, market.prefill_seconds(ticket, offer), market.now)
         if uncached_tokens > offer.predicted_tokens:
             worker.last_cold_at = market.now
-        fading = math.exp(-uncached_tokens / sum(other.member.cache_tokens for other in self.workers))
+        fading = math.exp(-uncached_tokens / sum(map(_cache_tokens, self.workers)))
         for other in self.workers:
             other.turnover *= fading
         worker.turnover += uncached_tokens / worker.member.cache_tokens

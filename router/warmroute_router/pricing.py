@@ -3,7 +3,7 @@
 The weights are ratios of times, so they hold on any hardware.
 """
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from warmroute_proto.jobs import Load, Speeds
 from warmroute_proto.replies import Price
@@ -21,7 +21,7 @@ _ROOM_WAIT = 2
 """A full worker prefills about half of the time, and frees room as fast as that fills it."""
 
 
-class Demand(NamedTuple):
+class Demand(Struct, frozen=True):
     """What a prompt asks of any worker."""
 
     prompt_tokens: int
@@ -33,7 +33,7 @@ class Demand(NamedTuple):
     """The share of all context in flight that those reads are."""
 
 
-class Supply(NamedTuple):
+class Supply(Struct, frozen=True):
     """What one worker has for that prompt."""
 
     hit_tokens: int

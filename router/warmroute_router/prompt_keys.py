@@ -3,15 +3,17 @@
 from collections.abc import Collection
 
 from warmroute_index.hashing import ROOT, chain, index_keys, packed_encoding
+from warmroute_index.members import ChainKind
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.loop_budget import spend
 from warmroute_router.memo import Memo
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import ChainKind
 
 STRETCH_TOKENS = 1024
 MAX_BYTES = 2**26
 """About 14 million tokens."""
+
+_DIGEST_BYTES = len(ROOT)
 
 Chains = dict[ChainKind, bytes]
 
@@ -37,10 +39,9 @@ class PromptHasher:
         keys, parent, start = [], ROOT, 0
         while len(ids := prompt.token_ids[start : start + step + ahead]) == step + ahead:
             stretch = ids, parent, unit, lookahead, kind.adapter_digest, prompt.cache_key
-            if not (known := self._stretches.recall([stretch])):
+            if (value := self._stretches.get(stretch)) is None:
                 digests = chain(ids, encoding, unit, lookahead, parent)
-                self._stretches.keep(known := {stretch: digests[-1] + index_keys(digests)})
-            (value,) = known.values()
-            parent, start = value[: len(ROOT)], start + step
-            keys.append(value[len(ROOT) :])
+                self._stretches.keep({stretch: (value := digests[-1] + index_keys(digests))})
+            parent, start = value[:_DIGEST_BYTES], start + step
+            keys.append(value[_DIGEST_BYTES:])
         return b"".join([*keys, index_keys(chain(ids, encoding, unit, lookahead, parent))])

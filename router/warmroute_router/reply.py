@@ -68,7 +68,7 @@ class Reply:
             try:
                 if not self._shortcut(builder.build([delta])):
                     self._wake_reader()
-            except Exception:  # This runs on the worker's stream, which must outlive any one request.
+            except Exception:  # This runs on the worker's link, which must outlive any one request.
                 logger.exception("a piece of output could not be sent")
                 raise EngineError("the router failed; see its log") from None
 

@@ -1,19 +1,21 @@
 """A request as a front end hands it over, and its prompts once they are ready to place."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
 
 from warmroute_index.members import Capability, Member
 from warmroute_proto.api_keys import Tenant
 from warmroute_proto.jobs import Forward, Sampling
 from warmroute_proto.replies import ToolCall
-from warmroute_proto.token_ids import count_ids
+from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.chat.output import OutputFormat
 
 
-@dataclass(frozen=True)
-class SamplingOptions:
+class SamplingOptions(Struct, frozen=True):
     """Unchecked. None asks for the default. router.proto documents the fields."""
 
     max_tokens: int | None = None
@@ -28,7 +30,7 @@ class SamplingOptions:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = {}
     logprobs: int | None = None
     echo: bool = False
     score_from: int | None = None
@@ -36,8 +38,7 @@ class SamplingOptions:
     keep_special_tokens: bool = False
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Struct, frozen=True):
     role: str
     content: str = ""
     name: str = ""
@@ -46,40 +47,52 @@ class Message:
     tool_call_id: str = ""
 
 
-@dataclass(frozen=True)
-class Chat:
+class Chat(Struct, frozen=True):
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     """In OpenAI's form. Templates print them, so the order of their keys is part of the prompt."""
     tool_choice: str = "auto"
     tool_name: str = ""
     parallel_tool_calls: bool = True
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = {}
     reasoning_effort: str = ""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
-Content = str | Sequence[int] | Chat | None
+class PackedIds(Struct, frozen=True):
+    """Token ids that a front end has read in bulk. There is at least one."""
+
+    token_ids: bytes
+    largest: int
+
+    @classmethod
+    def narrow(cls, ids: NDArray[np.uint64]) -> Self | None:
+        """None if there is no id, or one that does not fit."""
+        if len(ids) and (largest := ids.item(ids.argmax())) < 2**32:  # `max` goes through far more code.
+            return cls(ids.astype("<u4").tobytes(), largest)
+        return None
+
+
+Plain = str | Sequence[int] | PackedIds
+Content = Plain | Chat | None
 """Text, token ids or a chat. None stands for a prompt that gave none of them."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     prompts: Sequence[Content]
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    sampling: SamplingOptions = SamplingOptions()
     model: str = ""
     cache_salt: str = ""
     add_special_tokens: bool = True
     """For text. A chat's template writes its own."""
     default_max_tokens: int = 128
     """For text and token ids, if the generation config has none. A chat runs to its end."""
-    tenant: Tenant = field(default_factory=Tenant)
+    tenant: Tenant = Tenant()
     priority: int = 0
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     token_ids: bytes
     """Packed. These very ids are hashed and run."""
     sampling: Sampling
@@ -105,7 +118,7 @@ class Prompt:
 
     @property
     def tokens(self) -> int:
-        return count_ids(self.token_ids)
+        return len(self.token_ids) // ID_BYTES
 
     @property
     def reusable_tokens(self) -> int:
@@ -129,7 +142,7 @@ class Prompt:
 
     def missing_on(self, member: Member) -> str | None:
         """What the worker lacks to run this prompt, length aside."""
-        if member.adapter_digest(self.adapter) is None:
+        if self.adapter and member.adapter_digest(self.adapter) is None:
             return "adapter"
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
             return Capability.LOGPROBS

@@ -20,7 +20,7 @@ from warmroute_router.forwarding.calls import Call, PreparedCall, prepare_call
 from warmroute_router.forwarding.relay import Relay
 from warmroute_router.intake import Intake, adapter_names, check_request_tokens
 from warmroute_router.loop_budget import spare_the_loop
-from warmroute_router.matching import Matcher
+from warmroute_router.matching import look_up
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import outcome_of_error
 from warmroute_router.observing.trace import Trace
@@ -29,7 +29,8 @@ from warmroute_router.prompt_keys import Chains, PromptHasher
 from warmroute_router.reply import Reply
 from warmroute_router.request import Prompt, Request
 from warmroute_router.status import describe_worker
-from warmroute_router.tickets import Match, Ticket, chain_kind
+from warmroute_router.tickets import Match, Ticket
+from warmroute_router.usage import sum_totals
 from warmroute_router.worker_state import WorkerState
 
 _RECHECK_CALLS = 7
@@ -40,7 +41,7 @@ class Router:
     def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, observer: Observer) -> None:
         self.observer = observer
         self._config = config
-        self._hasher, self._matcher = PromptHasher(), Matcher(store)
+        self._hasher, self._store = PromptHasher(), store
         self.served_names = config.served_names
         self._intake = Intake(checkpoint, config.served_names)
         self._placement = Placement(POLICIES[config.policy])
@@ -69,12 +70,12 @@ class Router:
 
     @property
     def context_tokens(self) -> int:
-        return self._intake.context_on(self._members)
+        return self._intake.context_on(self.fleet.members)
 
     @asynccontextmanager
     async def generate(self, request: Request, trace: Trace, *, streamed: bool) -> AsyncIterator[Reply]:
         """Raises ServingError. Leaving the block, for whatever reason, stops the request on its workers."""
-        trace.model = request.model or self._default_model
+        trace.model = request.model or self.served_names[0]
         with self.admission.place() as place:
             prompts, matches, _ = await self._prepare(request)
             place.hold(sum(len(prompt.token_ids) for prompt in prompts))
@@ -89,7 +90,7 @@ class Router:
     @asynccontextmanager
     async def forward(self, call: Call, trace: Trace) -> AsyncIterator[tuple[Relay, bool]]:
         """Like `generate`, for a request that goes whole to a vLLM server. The flag tells if it asks for a stream."""
-        if not (members := self._members):
+        if not (members := self.fleet.members):
             raise UnavailableError(self.fleet.describe_lack_of_workers())
         rechecks_ids = not next(self._forwarded_calls) % _RECHECK_CALLS
 
@@ -101,7 +102,7 @@ class Router:
             place.hold(len(call.body))
             prepared, chains = await spare_the_loop(compute)
             assert prepared.prompt.forward is not None
-            trace.model = prepared.prompt.forward.model or self._default_model
+            trace.model = prepared.prompt.forward.model or self.served_names[0]
             matches, _ = await self._look_up([prepared.prompt], chains)
             relay = Relay(hides_usage=prepared.hides_usage, on_started=place.leave, on_output=trace.note_output)
             run = RequestRun(self._dispatcher, [prepared.prompt], matches, relay, trace)
@@ -129,7 +130,7 @@ class Router:
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
-        self._intake.find_adapter(request.model, self._members)
+        self._intake.find_adapter(request.model, self.fleet.members)
 
         def compute() -> list[list[int]]:
             prompts, total_tokens = [], 0
@@ -144,33 +145,26 @@ class Router:
             return await spare_the_loop(compute)
 
     async def detokenize(self, token_ids: Sequence[int], model: str) -> str:
-        self._intake.find_adapter(model, self._members)
+        self._intake.find_adapter(model, self.fleet.members)
         return await spare_the_loop(lambda: self._intake.detokenize(token_ids))
 
     def status(self, tenant: Tenant | None = None) -> Status:
         """The totals are a tenant's own, or else everyone's."""
+        totals = self._dispatcher.totals
         return Status(
             cluster=self._config.cluster,
-            models=self._intake.model_names(self._members),
+            models=self._intake.model_names(self.fleet.members),
             policy=self._config.policy,
             index_reachable=self.fleet.index_reachable,
             workers=[describe_worker(worker) for worker in self._placement.workers],
-            totals=self._dispatcher.totals[tenant.name if tenant else None],
-            adapters=adapter_names(self._members),
+            totals=sum_totals([totals[tenant.name]] if tenant else totals.values()),
+            adapters=adapter_names(self.fleet.members),
             waiting_prompts=self._placement.waiting_prompts,
         )
 
-    @property
-    def _default_model(self) -> str:
-        return self._intake.model_names(self._members)[0]
-
-    @property
-    def _members(self) -> list[Member]:
-        return [worker.member for worker in self._placement.workers]
-
     async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Match], bool]:
         """Check, tokenize, hash and look up. The flag tells whether the index answered."""
-        members = self._members
+        members = self.fleet.members
 
         def compute() -> tuple[list[Prompt], list[Chains]]:
             prompts = self._intake.prepare(request, members)
@@ -183,11 +177,11 @@ class Router:
         matches, metrics = None, self.observer.metrics
         if self.fleet.index_reachable:
             began_at = time.monotonic()
-            matches = await self._matcher.look_up(prompts, chains)
+            matches = await look_up(self._store, prompts, chains)
             metrics.lookups.add(time.monotonic() - began_at)
         metrics.failed_lookups += matches is None
         return matches or [Match(prompt_chains) for prompt_chains in chains], matches is not None
 
     def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
-        kinds = {kind for member in members if (kind := chain_kind(member, prompts[0].adapter))}
+        kinds = {kind for member in members if (kind := member.chain_kinds.get(prompts[0].adapter))}
         return [self._hasher.hash(prompt, kinds) for prompt in prompts]

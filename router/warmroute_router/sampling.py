@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, StartError
@@ -59,7 +59,8 @@ class SamplingRules:
             _refuse("logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}, not {options.logprobs}")
         if options.score_from is not None and (not options.echo or options.logprobs is None):
             _refuse("score_from", "needs echo and logprobs")
-        self._check_lists(options)
+        if options.stop or options.stop_token_ids or options.logit_bias:
+            self._check_lists(options)
         sampling = replace(
             self._with_numbers(options),
             stop=tuple(options.stop),

@@ -12,8 +12,10 @@ _MAX_KEPT_ANSWERS = 64
 
 
 def common_units(one: bytes, other: bytes) -> int:
+    if one[:KEY_BYTES] != other[:KEY_BYTES]:
+        return 0
     low, high = 0, min(len(one), len(other)) // KEY_BYTES
-    # A key covers all before it. Most pairs part at once, so the probes start there and double.
+    # A key covers all before it. Most pairs part early, so the probes start there and double.
     while low < high:
         middle = min(2 * low, (low + high) // 2)
         at = middle * KEY_BYTES
@@ -45,6 +47,8 @@ class SentChains:
 
     def shared_units(self, chain: bytes) -> int:
         """The longest start of `chain` that any of them has."""
+        if not self._chains:
+            return 0
         if (units := self._answers.get(chain)) is None:
             if len(self._answers) == _MAX_KEPT_ANSWERS:
                 self._answers.clear()

@@ -29,7 +29,10 @@ class TextTokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_tokens: frozenset[str] = frozenset(token.content for token in added.values() if token.special)
-        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, self._tokenizer.get_vocab()))
+        vocabulary = self._tokenizer.get_vocab()
+        self.id_count = 1 + max([*vocabulary.values(), *self._tokenizer.encode("a").ids])
+        """It may be more than the model has."""
+        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
         self._lead_ids = self.encode("a", add_special_tokens=False)
         self._token_bytes: dict[int, bytes] = {}
         self._pieces = PieceCache(self._tokenizer)

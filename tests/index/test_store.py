@@ -171,11 +171,11 @@ async def test_a_sweep_stops_if_redis_goes_back_to_when_the_id_was_alive(open_st
     client = redis_server.client
 
     class RollsBack(IndexStore):
-        async def _run(self, script, *arguments):
+        async def _run(self, script, *arguments, **limit):
             if script == "sweep":
                 for name, dump in zip(self.keys, dumps, strict=True):
                     client.restore(name, 0, dump, replace=True)
-            return await super()._run(script, *arguments)
+            return await super()._run(script, *arguments, **limit)
 
     store = open_store(kind=RollsBack)
     _, worker = await join(store, "other"), await join(store, "w", "ab")

@@ -17,11 +17,12 @@ from tests.support.waiting import until
 from warmroute import AsyncClient, RequestError
 from warmroute.cli import main
 from warmroute_proto.api_keys import ApiKey, Tenant
+from warmroute_proto.channel import LinkError
 from warmroute_proto.errors import StartError
 from warmroute_proto.handshake import Handshake
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.http_front import HttpFront
-from warmroute_router.link import LinkError, open_link
+from warmroute_router.link import open_link
 from warmroute_workers.config import EngineConfig, WorkerConfig
 from warmroute_workers.worker import run_worker
 

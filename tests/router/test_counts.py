@@ -6,6 +6,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from tests.support.cluster import GREEDY, call, prompt
 from tests.support.models import toy_tokenizer
@@ -66,7 +67,7 @@ async def test_an_unknown_count_leaves_the_total_out_although_numbers_follow(clu
         def rewritten():
             progress = take_progress()
             outgoing = [
-                item._replace(update=replace(item.update, count=Count(None if item.update.count else 256)))
+                item._replace(update=structs.replace(item.update, count=Count(None if item.update.count else 256)))
                 for item in progress.outgoing
             ]
             return replace(progress, outgoing=outgoing)

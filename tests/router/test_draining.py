@@ -109,7 +109,7 @@ async def test_a_worker_that_falls_silent_counts_as_lost(cluster, monkeypatch, c
     monkeypatch.setattr("warmroute_router.link._SILENT_SECONDS", 3)
     client = await cluster.start(2)
     call, expected = await stalled_stream(cluster, client)
-    for outbox in cluster.workers["worker-0"].running.service._outboxes.values():
-        outbox.wake = lambda: None
+    for channel in cluster.workers["worker-0"].running.service._channels.values():
+        channel._write = lambda: None
     assert (await call)[0] == expected
     assert "said nothing" in caplog.text

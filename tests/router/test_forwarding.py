@@ -14,8 +14,8 @@ from tests.support.chat import write_chat_model
 from tests.support.vllm import ScriptedServer, add_bridge, add_vllm, event_stream
 from tests.support.waiting import until
 from warmroute_proto.api_keys import ApiKey, Tenant
+from warmroute_proto.outline import outline_of
 from warmroute_proto.sse import EventSplitter, split_event
-from warmroute_router.forwarding.outline import outline_of
 
 PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 SCHEMA = {"type": "object", "properties": {"zone": {"type": "string"}}}
@@ -235,7 +235,9 @@ async def test_without_vllm_the_forwarded_routes_say_what_they_need(cluster):
 
 def test_an_outline_tells_images_apart_and_does_not_grow_with_their_data():
     first, second = (
-        outline_of({"messages": [{"role": "user", "content": [{"type": "image", "source": {"data": letter * 10**6}}]}]})
+        outline_of(
+            {"messages": [{"role": "user", "content": [{"type": "image", "source": {"data": letter * 10**6}}]}]}, 10**6
+        )
         for letter in "ab"
     )
     assert first != second

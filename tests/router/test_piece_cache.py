@@ -85,6 +85,7 @@ def test_cached_ids_equal_a_full_tokenization(name, monkeypatch):
     rng, cache, text = random.Random(0), PieceCache(tokenizer), ""
     for _ in range(400):
         monkeypatch.setattr(piece_cache, "PIECE_CHARACTERS", rng.choice([1, 1, 7]))
+        monkeypatch.setattr(piece_cache, "STRETCH_CHARACTERS", rng.choice([1, 12, 30]))
         monkeypatch.setattr(piece_cache, "_BRIEF_CHARACTERS", rng.choice([0, 2048]))
         text = text[: rng.randint(0, len(text))] + random_text(rng, [*FRAGMENTS, *added[:3], *added[-1:]], 40)
         assert list(unpack_ids(cache.encode(text, ""))) == tokenizer.encode(text, add_special_tokens=False).ids, text
@@ -121,6 +122,7 @@ def test_only_what_is_new_to_an_owner_is_tokenized_and_the_cache_is_bounded(monk
     assert work(turn, "ann") >= len(turn)
     assert work(turn, "ann") == 0
     assert work(turn + " and more", "ann") < 2 * piece_cache.PIECE_CHARACTERS
+    assert work(turn[:5000] + " then something else", "ann") < 2 * piece_cache.PIECE_CHARACTERS
     assert work(turn, "bob") >= len(turn)
     for owner in range(5):
         work(turn, str(owner))

@@ -4,20 +4,23 @@ from collections import Counter
 from dataclasses import astuple, replace
 
 import pytest
+from msgspec import structs
 
 from tests.index.blocks import keys, member, prefixes
 from tests.support.cluster import prompt
 from tests.support.placements import SPEEDS, assign, drain, place, placement_of, ticket
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
+from warmroute_index.members import ChainKind
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router import offers
+from warmroute_router.offers import Market
 from warmroute_router.placement import POLICIES
 from warmroute_router.pricing import price
 from warmroute_router.prompt_keys import PromptHasher
 from warmroute_router.request import Prompt
 from warmroute_router.sent_chains import SentChains
-from warmroute_router.tickets import ChainKind, Match, Ticket
+from warmroute_router.tickets import Match, Ticket
 
 
 def test_the_longest_match_wins_and_the_prediction_follows_the_hit_rule():
@@ -213,7 +216,7 @@ def with_speeds(**slowness):
     placement = placement_of(slowness)
     for worker, factor in zip(placement.workers, slowness.values(), strict=True):
         speeds = factor and Speeds(*(factor * seconds for seconds in astuple(SPEEDS)))
-        worker.report = replace(worker.report, gauges=Gauges(speeds=speeds))
+        worker.report = structs.replace(worker.report, gauges=Gauges(speeds=speeds))
     return placement
 
 
@@ -229,7 +232,7 @@ def test_a_slower_workers_cache_is_used_even_when_the_faster_one_is_idle():
     placement, homes = with_speeds(a=1, b=2), Counter()
     for worker in placement.workers:
         worker.member = replace(worker.member, cache_tokens=4000)
-        worker.report = replace(worker.report, gauges=replace(worker.report.gauges, used_tokens=4000))
+        worker.report = structs.replace(worker.report, gauges=structs.replace(worker.report.gauges, used_tokens=4000))
     for now in range(100):
         homes[place(placement, sent := ticket(prompt(now, 500)), now=now)[0][0]] += 1
         placement.release(sent, now + 1)
@@ -255,3 +258,21 @@ def test_sent_chains_agree_with_a_set_of_all_prefixes():
         held, probe = {prefix for path in paths for prefix in prefixes(path)}, "".join(rng.choices("aaab", k=10))
         assert (sent.distinct_units, sent.shared_units(keys(probe))) == (len(held), len(held & {*prefixes(probe)}))
         assert sent.count_readers(keys(probe), 3) == sum(path.startswith(probe[:3]) for path in paths)
+
+
+def test_leaving_out_hopeless_workers_changes_no_choice(monkeypatch):
+    def run():
+        rng, placement, sent = random.Random(0), placement_of("abcd", cache_tokens=6000), []
+        for now in range(400):
+            ids = [rng.randrange(3)] * rng.randrange(20, 900) + [rng.randrange(50)] * rng.randrange(40)
+            held = {name: rng.randrange(len(ids) // 16 + 1) for name in "abcd" if rng.random() < 0.4}
+            sent += assign(placement, now / 4, ticket(ids, rng.choice([1, 500]), **held)).items()
+            for running, _ in sent[-8:]:
+                if rng.random() < 0.3:
+                    placement.release(running, now / 4)
+        return [(running.prompt, choice) for running, choice in sent]
+
+    with_few = run()
+    monkeypatch.setattr(Market, "close_offers", Market.offers)
+    assert with_few == run()
+    assert len(with_few) > 50

@@ -1,18 +1,17 @@
-"""Remembered stretches and shared lookups must give what the plain ways do."""
+"""Remembered stretches and joint lookups must give what the plain ways do."""
 
-import asyncio
 import random
 
 from warmroute_index.hashing import chain, index_keys, packed_encoding
 from warmroute_index.layout import CacheGroup, DraftMode, GroupKind, Layout
+from warmroute_index.members import ChainKind
 from warmroute_index.store import Answer
 from warmroute_proto.jobs import Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router import prompt_keys
-from warmroute_router.matching import Matcher
+from warmroute_router.matching import look_up
 from warmroute_router.prompt_keys import PromptHasher
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import ChainKind
 
 
 def layout(block_tokens, mode=DraftMode.NONE):
@@ -32,36 +31,21 @@ def test_remembered_keys_equal_fresh_ones(monkeypatch):
         assert hasher.hash(Prompt(pack_ids(ids), Sampling(1), cache_key=key), [kind]) == {kind: fresh}
 
 
-async def test_requests_that_come_together_share_a_lookup_and_get_their_own_answers():
+async def test_equal_prompts_are_asked_about_once_and_each_gets_its_own_answer():
     class Store:
-        calls = 0
-
-        async def lookup(self, queries):
-            self.calls += 1
+        async def lookup(self, queries, seconds):
+            assert len(queries) == 3
             return [Answer({b"w": len(query.keys) // 8}, {}) for query in queries]
 
-    store = Store()
-    matcher, kind = Matcher(store), ChainKind(layout(4))
-    prompts = [Prompt(pack_ids([1] * tokens), Sampling(1)) for tokens in (4, 12, 8, 4)]
-    calls = [asyncio.create_task(matcher.look_up([p], [PromptHasher().hash(p, [kind])])) for p in prompts]
-    await asyncio.sleep(0)
-    calls.pop().cancel()
-    assert [match.units[b"w"] for (match,) in await asyncio.gather(*calls)] == [1, 3, 2]
-    assert store.calls == 1
+    prompts = [Prompt(pack_ids([1] * tokens), Sampling(1)) for tokens in (4, 12, 3, 8, 4)]
+    matches = await look_up(Store(), prompts, [PromptHasher().hash(p, [ChainKind(layout(4))]) for p in prompts])
+    assert [match.units.get(b"w") for match in matches] == [1, 3, None, 2, 1]
 
 
-async def test_a_lookup_that_breaks_leaves_no_later_request_waiting():
+async def test_an_answer_that_cannot_be_read_counts_as_none():
     class Store:
-        later = None
+        async def lookup(self, queries, seconds):
+            return []
 
-        async def lookup(self, queries):
-            if self.later:
-                return [Answer({b"w": 1}, {})]
-            self.later = asyncio.create_task(matcher.look_up([prompt], [chains]))
-            await asyncio.sleep(0)
-            raise ValueError("not an answer")
-
-    store, prompt = Store(), Prompt(pack_ids([1] * 4), Sampling(1))
-    matcher, chains = Matcher(store), PromptHasher().hash(prompt, [ChainKind(layout(4))])
-    assert await matcher.look_up([prompt], [chains]) is None
-    assert (await asyncio.wait_for(store.later, 5))[0].units == {b"w": 1}
+    prompt = Prompt(pack_ids([1] * 4), Sampling(1))
+    assert await look_up(Store(), [prompt], [PromptHasher().hash(prompt, [ChainKind(layout(4))])]) is None

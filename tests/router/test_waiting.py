@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from tests.support.cluster import prompt
 from tests.support.placements import SPEEDS, assign, drain, placement_of, ticket
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
+from warmroute_index.members import ChainKind
 from warmroute_proto.jobs import Gauges, Load
-from warmroute_router.tickets import ChainKind
 from warmroute_router.waiting import PATIENCE_SECONDS
 
 HYBRID = ChainKind(Layout((CacheGroup(GroupKind.FULL, 16), CacheGroup(GroupKind.RECURRENT, 16)), 16))
@@ -98,7 +99,7 @@ def test_a_prompt_without_room_lets_smaller_ones_pass_but_not_less_urgent_ones_a
 def test_other_routers_cannot_keep_a_prompt_out_for_ever():
     placement, held = placement_of("a", cache_tokens=1000), ticket(prompt(0, 500))
     worker = placement.workers[0]
-    worker.take_report(replace(worker.report, others=Load(2, 0, 900), gauges=Gauges(900, 900, speeds=SPEEDS)))
+    worker.take_report(structs.replace(worker.report, others=Load(2, 0, 900), gauges=Gauges(900, 900, speeds=SPEEDS)))
     assert assign(placement, 0, held) == {}
     assert assign(placement, 11 + PATIENCE_SECONDS) == {held: ("a", 0)}
 
@@ -106,7 +107,7 @@ def test_other_routers_cannot_keep_a_prompt_out_for_ever():
 def test_a_hit_that_other_routers_may_have_pinned_needs_no_room():
     placement, warm = placement_of("a", cache_tokens=1000), ticket(prompt(0, 801), a=50)
     worker = placement.workers[0]
-    worker.take_report(replace(worker.report, others=Load(1, 0, 800), gauges=Gauges(816, 816, speeds=SPEEDS)))
+    worker.take_report(structs.replace(worker.report, others=Load(1, 0, 800), gauges=Gauges(816, 816, speeds=SPEEDS)))
     assert assign(placement, 0, warm) == {warm: ("a", 800)}
 
 

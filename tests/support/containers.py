@@ -10,9 +10,6 @@ import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-
 from tests.support.commands import WARMROUTE, Command
 from tests.support.deploy_files import image_steps, image_variables
 from tests.support.redis_process import spare_port
@@ -84,17 +81,13 @@ class _Container:
         if "exec" in probe:
             command = [self._local(word) for word in probe["exec"]["command"]]
             return subprocess.run(command, env=os.environ | self._env, capture_output=True).returncode == 0
-        kind = next(kind for kind in ("tcpSocket", "httpGet", "grpc") if kind in probe)
+        kind = next(kind for kind in ("tcpSocket", "httpGet") if kind in probe)
         port = self._ports[probe[kind]["port"]]
-        with suppress(OSError, grpc.RpcError):
+        with suppress(OSError):
             if kind == "tcpSocket":
                 socket.create_connection((HOST, port), 1).close()
-            elif kind == "httpGet":
-                urllib.request.urlopen(f"http://{HOST}:{port}{probe[kind]['path']}", timeout=5).close()
             else:
-                with grpc.insecure_channel(f"{HOST}:{port}") as channel:
-                    reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=3)
-                return reply.status == reply.SERVING
+                urllib.request.urlopen(f"http://{HOST}:{port}{probe[kind]['path']}", timeout=5).close()
             return True
         return False
 

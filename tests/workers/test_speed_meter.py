@@ -41,6 +41,6 @@ def test_an_engine_reports_its_speeds_once_it_has_timed_enough():
     assert driver.step().gauges.speeds is None
     for token in range(6, 12):
         driver.run([token] * 500 * (token - 5), 10)
-    report = wire.decode_report(wire.encode_report(Report(b"id", Load(), driver.step().gauges)))
+    (report,) = wire.TO_ROUTER.decode(wire.encode([Report(b"id", Load(), driver.step().gauges)]))
     assert report.gauges.speeds.prefill_seconds(0, 2000) == pytest.approx(truth.prefill_seconds(0, 2000), rel=0.05)
     assert report.gauges.speeds.decode_seconds(1, 1000) == pytest.approx(truth.decode_seconds(1, 1000), rel=0.15)

@@ -40,6 +40,7 @@ class Lifetime:
     def start_serving(self, drain: Callable[[], Awaitable[None]]) -> None:
         self.drain = drain
         gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
+        gc.set_threshold(10_000)  # Most objects end with their request, so collecting sooner finds nothing.
 
 
 def run_until_signalled(

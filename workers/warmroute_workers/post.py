@@ -1,17 +1,15 @@
 """A worker's place in a cluster, whatever runs its jobs: its port for routers, and its connection to the index."""
 
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
-from warmroute_proto.transport import grpc_server, is_loopback, join_address
-from warmroute_proto.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from warmroute_proto.transport import is_loopback, join_address, listen
+from warmroute_workers.port import accept_routers
 from warmroute_workers.service import Engine, WorkerService
 
 _WILDCARD_HOSTS = ("0.0.0.0", "::", "")
@@ -20,7 +18,7 @@ _WILDCARD_HOSTS = ("0.0.0.0", "::", "")
 @dataclass(frozen=True)
 class Post:
     store: IndexStore
-    server: grpc.aio.Server
+    listener: socket.socket
     port: int
     address: str
 
@@ -28,17 +26,14 @@ class Post:
     async def serve(self, service: WorkerService, engine: Engine) -> AsyncIterator[None]:
         """Be a member of the cluster until the block is left. Raises StartError."""
         service.engine = engine
-        add_WorkerServicer_to_server(service, self.server)
-        # For probes. The port is open while the model loads, but nothing answers until the server starts.
-        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(service.publisher.stop)
             try:
                 await service.publisher.start()
             except IndexStoreError as error:
                 raise StartError(str(error)) from None
-            await self.server.start()
-            stack.push_async_callback(self.server.stop, None)  # Routers must hear first that the worker is going.
+            # The port is open while the model loads, but answers only now. It closes first, so routers hear first.
+            await stack.enter_async_context(accept_routers(self.listener, service.serve))
             yield
 
 
@@ -56,6 +51,6 @@ async def open_post(redis_url: str, cluster: str, secret: str, host: str, port: 
             await store.roster()
         except IndexStoreError as error:
             raise StartError(str(error)) from None
-        server, port = grpc_server(host, port, "routers (--port)")
-        stack.push_async_callback(server.stop, None)
-        yield Post(store, server, port, join_address(host, port))
+        listener = stack.enter_context(listen(host, port, "routers (--port)"))
+        port = listener.getsockname()[1]
+        yield Post(store, listener, port, join_address(host, port))

@@ -64,7 +64,7 @@ local function resume(chain, units, ends_prompt)
     end
   end
 
-  local anywhere = units > 0 and redis.call('HGET', ENTRIES, 'm' .. ANY_STRETCH) or ''
+  local anywhere = redis.call('HGET', ENTRIES, 'm' .. ANY_STRETCH) or ''
   for first = units - (units - 1) % STRETCH_UNITS, 1, -STRETCH_UNITS do
     if names_someone_new((redis.call('HGET', ENTRIES, 'm' .. key_at(chain, first)) or '') .. anywhere) then
       local fields = {}
@@ -80,6 +80,7 @@ end
 
 local answers = {}
 for i = 1, #ARGV, 3 do
-  answers[#answers + 1] = {match(ARGV[i]), resume(ARGV[i], tonumber(ARGV[i + 1]), ARGV[i + 2] == '1')}
+  local units = tonumber(ARGV[i + 1])
+  answers[#answers + 1] = {match(ARGV[i]), units > 0 and resume(ARGV[i], units, ARGV[i + 2] == '1') or {}}
 end
 return answers

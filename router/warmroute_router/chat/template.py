@@ -7,12 +7,15 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from operator import attrgetter
 from typing import Any
+
+from msgspec.structs import replace
 
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, one_line, quote
 from warmroute_proto.replies import ToolCall
+from warmroute_router.chat.jinja import Renderer
 from warmroute_router.chat.output import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
 from warmroute_router.request import Chat, Message
 
@@ -45,11 +48,13 @@ class ChatTemplate:
         self._special_tokens = checkpoint.special_tokens()
         self._can_think = THINK_CLOSE in added_tokens or any(THINK_CLOSE in s for s in self._sources.values())
         if self._sources:
-            # This part of transformers loads no torch. It is slow to import, so that is not left to a request.
-            from transformers.utils.chat_template_utils import render_jinja_template
-
-            self._render_jinja = render_jinja_template
+            self._renderer = Renderer()
         self._sources_that_show_calls = set(filter(self._shows_calls, self._sources.values()))
+        self._sources_with_short_ids = set(filter(_NINE_CHARACTER_IDS.search, self._sources.values()))
+        self._plain_roles = {  # Those that a template gets as they are.
+            source: {role for role in _COMMON_ROLES if _with_known_role(source, 0, Message(role)).role == role}
+            for source in self._sources.values()
+        }
 
     def marks_calls(self, chat: Chat) -> bool:
         """Whether calls stand between markers, as in the Hermes format. If not, they are Llama's bare JSON."""
@@ -66,28 +71,23 @@ class ChatTemplate:
         source = self._source_for(chat)
         if not chat.messages:
             raise InvalidRequestError("messages: give at least one message")
-        messages = [_with_known_role(source, number, message) for number, message in enumerate(chat.messages)]
+        messages = chat.messages
+        if not self._plain_roles[source].issuperset(map(attrgetter("role"), messages)):
+            messages = [_with_known_role(source, number, message) for number, message in enumerate(messages)]
         tools = [dict(tool) for tool in chat.tools]
-        if _NINE_CHARACTER_IDS.search(source):
+        if source in self._sources_with_short_ids:
             messages = [_with_short_ids(message) for message in messages]
         entries = [_as_entry(number, message) for number, message in enumerate(messages)]
         if source not in self._sources_that_show_calls:
-            entries = [_spell_out_calls(entry) for entry in entries]
+            entries = [_spell_out_calls(e) if "tool_calls" in e or e["role"] == "tool" else e for e in entries]
         if tools and not _mentions(source, "tools"):
             entries = _with_tool_instructions(entries, tools)
-        kwargs = {**self._special_tokens, **self._kwargs_for(source, chat)}
+        opens_answer = chat.add_generation_prompt and not chat.continue_final_message
+        names = {**self._special_tokens, **self._kwargs_for(source, chat), "add_generation_prompt": opens_answer}
         try:
-            rendered = self._render_jinja(
-                [entries],
-                tools=[*tools] or None,
-                chat_template=source,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **kwargs,
-            )
+            return self._renderer.render(source, entries, tools or None, names, continues=chat.continue_final_message)
         except Exception as error:  # Templates refuse by raising, and trip over shapes that they do not expect.
             raise InvalidRequestError(f"messages: the chat template failed: {one_line(error)[:300]}") from None
-        return rendered[0][0]
 
     def generation_prompt(self, chat: Chat, text: str) -> str:
         """The end of `text`, which `render` gave for `chat`, that opens the answer."""
@@ -107,9 +107,11 @@ class ChatTemplate:
         ]
         function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
         entries = [_as_entry(number, message) for number, message in enumerate(chat)]
-        kwargs: dict[str, Any] = {"tools": [{"type": "function", "function": function}], **self._special_tokens}
+        tools, names = [{"type": "function", "function": function}], {"add_generation_prompt": False}
         try:
-            return call.name in self._render_jinja([entries], chat_template=source, **kwargs)[0][0]
+            return call.name in self._renderer.render(
+                source, entries, tools, self._special_tokens | names, continues=False
+            )
         except Exception:
             return False
 
@@ -148,13 +150,15 @@ def _with_known_role(source: str, number: int, message: Message) -> Message:
 
 
 def _with_short_ids(message: Message) -> Message:
-    calls = [replace(call, id=call.id[-9:].rjust(9, "0")) for call in message.tool_calls]
+    calls = [ToolCall(call.id[-9:].rjust(9, "0"), call.name, call.arguments, call.index) for call in message.tool_calls]
     return replace(
         message, tool_calls=calls, tool_call_id=message.tool_call_id and message.tool_call_id[-9:].rjust(9, "0")
     )
 
 
 def _as_entry(number: int, message: Message) -> dict[str, Any]:
+    if not (message.name or message.reasoning or message.tool_calls or message.tool_call_id):
+        return {"role": message.role, "content": message.content}
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,

@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from http import HTTPStatus
 
 import msgspec
+from msgspec import Struct
 
 from warmroute_index.members import Member
 from warmroute_proto.api_keys import Tenant
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.jobs import Forward, Sampling
+from warmroute_proto.outline import outline_of
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_proto.transport import MAX_MESSAGE_BYTES
 from warmroute_router.asgi import HttpError
 from warmroute_router.forwarding.apis import CHAT, Api
 from warmroute_router.forwarding.chats import Fields
-from warmroute_router.forwarding.outline import outline_of
 from warmroute_router.intake import Intake, cache_key
+from warmroute_router.json_limits import count_up_to
 from warmroute_router.loop_budget import spend
 from warmroute_router.openai.bodies import StreamOptions
 from warmroute_router.openai.fields import decode_object, typed_fields
@@ -42,8 +43,7 @@ class _Known(msgspec.Struct):
     max_tokens: int | None = None
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     api: Api
     query: str
     headers: tuple[tuple[str, str], ...]
@@ -51,8 +51,7 @@ class Call:
     tenant: Tenant
 
 
-@dataclass(frozen=True)
-class PreparedCall:
+class PreparedCall(Struct, frozen=True):
     prompt: Prompt
     is_streamed: bool
     is_placed_by_messages: bool
@@ -65,8 +64,7 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
 
     A shape of request that a server renders in its own way is not rendered here, unless `rechecks_ids`.
     """
-    spend(0.01 * len(call.body))
-    spend(10 * call.body.count(b"{"))
+    spend(0.01 * len(call.body) + 10 * count_up_to(call.body, b"{", 1000))
     fields = decode_object(call.body)
     with typed_fields():
         known = msgspec.convert(fields, _Known)
@@ -79,8 +77,9 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
     token_ids = _render(call.api, fields, key, intake) if rechecks_ids or not is_doubted else b""
     if len(token_ids) > room_tokens * ID_BYTES:  # The server has the last word on what is too long.
         token_ids = b""
-    outline = outline_of(fields)[: room_tokens * ID_BYTES] if call.api.to_chat else b""
-    placed_by = (b"" if is_doubted else token_ids) or outline or bytes(ID_BYTES)
+    outline_tokens = room_tokens if call.api.to_chat else 0
+    is_placed_by_ids = bool(token_ids) and not is_doubted
+    placed_by = token_ids if is_placed_by_ids else outline_of(fields, outline_tokens) or bytes(ID_BYTES)
 
     fields.pop("cache_salt", None)
     if key:
@@ -91,8 +90,10 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
     if hides_usage:
         fields["stream_options"] = {"include_usage": True}
     target = f"{call.api.path}?{call.query}" if call.query else call.api.path
-    forward = Forward(target, msgspec.json.encode(fields), call.headers, known.model or "", shape, token_ids, outline)
-    if sum(map(len, (forward.body, token_ids, outline, placed_by))) > _MAX_JOB_BYTES:
+    other_ids = None if is_placed_by_ids else token_ids
+    body = msgspec.json.encode(fields)
+    forward = Forward(target, body, call.headers, known.model or "", shape, other_ids, outline_tokens)
+    if len(body) + len(placed_by) + len(other_ids or b"") > _MAX_JOB_BYTES:
         raise HttpError(
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"with its prompt, the body exceeds {_MAX_JOB_BYTES} bytes"
         )
@@ -103,7 +104,7 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
     prompt = Prompt(
         placed_by, sampling, samples, key, adapter, tenant_name=call.tenant.name, priority=priority, forward=forward
     )
-    return PreparedCall(prompt, bool(known.stream), placed_by is outline, hides_usage)
+    return PreparedCall(prompt, bool(known.stream), bool(outline_tokens) and not is_placed_by_ids, hides_usage)
 
 
 def _refuse_what_breaks_routing(fields: Fields, known: _Known) -> None:

@@ -9,11 +9,9 @@ from typing import Any
 import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, quote
+from warmroute_proto.outline import BILLING_LINE
 from warmroute_router.openai.bodies import chat_of
 from warmroute_router.request import Chat
-
-BILLING_LINE = "x-anthropic-billing-header"
-"""Starts a line of Claude Code's system prompt that changes with every request. vLLM leaves it out."""
 
 Fields = dict[str, Any]
 

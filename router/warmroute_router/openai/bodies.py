@@ -1,12 +1,13 @@
 """The bodies of OpenAI requests as typed models, and the `Request` that each stands for."""
 
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_proto.replies import ToolCall
-from warmroute_router.request import Chat, Content, Message, Request, SamplingOptions
+from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for completions."""
@@ -68,7 +69,11 @@ class _Message(msgspec.Struct):
     audio: Any = None
     function_call: Any = None
 
-    def to_message(self, field: str) -> Message:
+    def to_message(self, number: int) -> Message:
+        content = self.content
+        if isinstance(content, str) and self == _Message(self.role, content):  # As most of a long chat is.
+            return Message(self.role, content)
+        field = f"messages[{number}]"
         for name in ("audio", "function_call"):
             if getattr(self, name) is not None:
                 raise InvalidRequestError(f"{field}.{name}: not supported")
@@ -97,7 +102,7 @@ class _ChatFields(msgspec.Struct, kw_only=True):
     def to_chat(self) -> Chat:
         choice = self.tool_choice
         return Chat(
-            messages=[message.to_message(f"messages[{number}]") for number, message in enumerate(self.messages)],
+            messages=[message.to_message(number) for number, message in enumerate(self.messages)],
             tools=self.tools,
             tool_choice=choice if isinstance(choice, str) else "required",
             tool_name="" if isinstance(choice, str) else choice.function.name,
@@ -140,11 +145,14 @@ class GenerationBody(msgspec.Struct, kw_only=True):
         return bool(self.stream_options and self.stream_options.include_usage)
 
     def _options(self, **own: Any) -> SamplingOptions:
-        shared = {name: getattr(self, name) for name in GenerationBody.__struct_fields__}
-        given = {name: value for name, value in shared.items() if name in SamplingOptions.__dataclass_fields__}
+        given = dict(zip(_OPTIONS, _get_options(self), strict=True))
         given["stop"] = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop or ()
         given["json_schema"] = self.response_format and self.response_format.to_schema()
         return SamplingOptions(**{**given, **own}, keep_special_tokens=not self.skip_special_tokens)
+
+
+_OPTIONS = [name for name in GenerationBody.__struct_fields__ if name in SamplingOptions.__struct_fields__]
+_get_options = attrgetter(*_OPTIONS)
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -152,11 +160,12 @@ class CompletionBody(GenerationBody, kw_only=True):
     logprobs: int | bool | None = None
     add_special_tokens: bool = True
 
-    def to_request(self) -> Request:
+    def to_request(self, token_ids: PackedIds | None = None) -> Request:
+        """`token_ids` stand in for the prompt."""
         options = self._options(
             logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         )
-        prompts = _split_prompts(self.prompt)
+        prompts = _split_prompts(self.prompt) if token_ids is None else [token_ids]
         return Request(
             prompts,
             options,

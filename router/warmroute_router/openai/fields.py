@@ -30,18 +30,24 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
 }
 
+_FIELDS = msgspec.json.Decoder(dict[str, Any])
+
 
 def decode_object(body: bytes) -> dict[str, Any]:
     """Raises HttpError."""
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        return _FIELDS.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (ValueError, RecursionError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"the body must be a JSON object: {error}") from None
 
 
 def read_fields(body: bytes) -> dict[str, Any]:
     """A body's fields, without those that are null. Raises HttpError and InvalidRequestError."""
-    fields = {name: value for name, value in decode_object(body).items() if value is not None}
+    return supported_fields(decode_object(body))
+
+
+def supported_fields(given: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
             raise InvalidRequestError(f"{name}: not supported; leave it out")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import openai
 import pytest
+from msgspec import structs
 
 from tests.support.cluster import prompt
 from tests.support.engines import fail_next_step
@@ -68,7 +69,9 @@ async def test_an_unknown_count_leaves_the_details_out(cluster, connect, streame
 
         def rewritten():
             progress = take_progress()
-            unknown = [item._replace(update=replace(item.update, count=Count(None))) for item in progress.outgoing]
+            unknown = [
+                item._replace(update=structs.replace(item.update, count=Count(None))) for item in progress.outgoing
+            ]
             return replace(progress, outgoing=unknown)
 
         core.take_progress = rewritten

@@ -4,6 +4,7 @@ from dataclasses import astuple, replace
 
 import pytest
 from click.testing import CliRunner
+from msgspec import structs
 
 from tests.support.cluster import prompt
 from tests.support.placements import assign, placement_of, ticket
@@ -112,7 +113,7 @@ def test_each_peers_rule_leaves_a_warm_worker_where_it_should(policy, blocks, ot
     for worker in placement_of("ab").workers:
         placement.add_worker(worker.member, worker.report)
     warm = placement.workers[0]
-    warm.take_report(replace(warm.report, others=others, gauges=Gauges(pinned_tokens=pinned_tokens)))
+    warm.take_report(structs.replace(warm.report, others=others, gauges=Gauges(pinned_tokens=pinned_tokens)))
     assert [name for name, _ in assign(placement, 0, ticket(prompt(0, 1600), a=blocks)).values()] == [expected]
 
 

@@ -10,15 +10,16 @@ from tests.workers.cache.integer_runner import IntegerRunner, continuation
 from warmroute_index.events import BlockStored
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.layout import GroupKind
+from warmroute_index.members import ChainKind
 from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.matching import Matcher
+from warmroute_router.matching import look_up
 from warmroute_router.placement import POLICIES, Placement
 from warmroute_router.prompt_keys import PromptHasher
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import ChainKind, Ticket
+from warmroute_router.tickets import Ticket
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.sequence import Sequence
 
@@ -83,9 +84,7 @@ class RandomWorker:
 async def predict(store, publisher, layout, prompts):
     placement = Placement(POLICIES["warm"])
     placement.add_worker(member("w", layout=layout), Report(publisher.worker_id, Load(), Gauges()))
-    matches = await Matcher(store).look_up(
-        prompts, [PromptHasher().hash(prompt, [ChainKind(layout)]) for prompt in prompts]
-    )
+    matches = await look_up(store, prompts, [PromptHasher().hash(prompt, [ChainKind(layout)]) for prompt in prompts])
     tickets = [Ticket(*pair) for pair in zip(prompts, matches, strict=True)]
     return [placement.preview([ticket], 0)[ticket][0][0].predicted_tokens for ticket in tickets]
 

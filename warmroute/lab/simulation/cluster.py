@@ -12,11 +12,11 @@ from warmroute.lab.simulation.index import Index, block_keys, pooled_hit_rate
 from warmroute.lab.simulation.peers import make_policy
 from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError
 from warmroute_index.layout import Layout
-from warmroute_index.members import Member
+from warmroute_index.members import ChainKind, Member
 from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_router.placement import Placement
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import ChainKind, Match, Ticket
+from warmroute_router.tickets import Match, Ticket
 from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS
 
 _JITTER_SECONDS = 1e-3
@@ -59,8 +59,7 @@ class Simulation:
         return summarize(policy, _Run(self, policy, on_end).finish())
 
 
-@dataclass(frozen=True)
-class _TracedPrompt(Prompt):
+class _TracedPrompt(Prompt, frozen=True):
     """A trace has no token ids."""
 
     length: int = 0

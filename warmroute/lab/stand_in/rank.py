@@ -4,8 +4,9 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from warmroute.lab.stand_in.events import EventSockets, Origin, word_events
 from warmroute_index.hashing import packed_encoding

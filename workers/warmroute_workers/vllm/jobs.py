@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from warmroute_proto.errors import (
     EngineError,
@@ -17,6 +18,7 @@ from warmroute_proto.errors import (
     one_line,
 )
 from warmroute_proto.jobs import Command, Delta, Forward, Load, Relayed, Submit, Update
+from warmroute_proto.outline import outline_of
 from warmroute_proto.sse import EventSplitter, split_event
 from warmroute_proto.token_ids import count_ids
 from warmroute_workers.core import Outgoing, Progress
@@ -53,7 +55,7 @@ class RankJobs:
         detokenizer: Detokenizer,
         check_server: Callable[[], Awaitable[None]],
     ) -> None:
-        """`headers` choose the rank. `check_server` ends the routers' streams if the server is down."""
+        """`headers` choose the rank. `check_server` closes the routers' links if the server is down."""
         self._service, self._cache, self._upstream, self._headers = service, cache, upstream, headers
         self._detokenizers = {False: detokenizer, True: detokenizer.keeping_special_tokens()}
         self._check_server = check_server
@@ -89,8 +91,9 @@ class RankJobs:
 
     async def _run(self, owner: int, submit: Submit) -> None:
         forward = submit.forward
-        prompt = SentPrompt(forward.token_ids if forward else submit.prompt, submit.adapter, submit.cache_key)
-        outline = SentPrompt(forward.outline, submit.adapter, submit.cache_key) if forward else None
+        token_ids = forward.rendered_ids(submit.prompt) if forward else submit.prompt
+        prompt = SentPrompt(token_ids, submit.adapter, submit.cache_key)
+        outline = SentPrompt(_outline(submit, forward), submit.adapter, submit.cache_key) if forward else None
         job, tokens, samples = _Job(owner, submit, prompt, outline), count_ids(submit.prompt), len(submit.samples)
         held_tokens = max(self._cache.held_tokens(sent) for sent in (prompt, outline) if sent)
         try:
@@ -201,3 +204,10 @@ class RankJobs:
 
     def _report(self, *outgoing: Outgoing) -> None:
         self._service.on_progress(Progress([*outgoing], [], self._loads, self._gauges))
+
+
+def _outline(submit: Submit, forward: Forward) -> bytes:
+    """A router makes it only to place a request by it. Otherwise that work is left to the many bridges."""
+    if forward.token_ids is None:
+        return outline_of(msgspec.json.decode(forward.body), forward.outline_tokens)
+    return submit.prompt if forward.outline_tokens else b""

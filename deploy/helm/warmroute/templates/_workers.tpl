@@ -3,11 +3,11 @@
 {{ include "warmroute.containerSettings" . }}
 ports: [{name: warmroute, containerPort: 50100}]
 startupProbe:
-  grpc: {port: 50100}
+  httpGet: {path: /health, port: 50100}
   periodSeconds: 5
   timeoutSeconds: 3
   failureThreshold: {{ div .Values.workers.startupSeconds 5 }}
-livenessProbe: {grpc: {port: 50100}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+livenessProbe: {httpGet: {path: /health, port: 50100}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
 env:
   {{- include "warmroute.env" . | nindent 2 }}
   - {name: WARMROUTE_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

@@ -6,12 +6,15 @@ without changing the prompt, is left out.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import msgspec
 
 from warmroute_proto.token_ids import ID_BYTES
-from warmroute_router.forwarding.chats import BILLING_LINE, Fields
+
+BILLING_LINE = "x-anthropic-billing-header"
+"""Starts a line of Claude Code's system prompt that changes with every request. vLLM leaves it out."""
 
 _FIELDS = ("chat_template_kwargs", "tools", "instructions", "system", "messages", "input")
 """In the order in which templates print them."""
@@ -23,7 +26,7 @@ _MEDIA_BYTES = 512 * ID_BYTES
 """The length of an image's data says nothing about its tokens."""
 
 
-def outline_of(fields: Fields) -> bytes:
+def outline_of(fields: Mapping[str, Any], max_tokens: int) -> bytes:
     parts = []
     for name in _FIELDS:
         value = fields.get(name) or []
@@ -32,7 +35,8 @@ def outline_of(fields: Fields) -> bytes:
         for item in value if isinstance(value, list) and name in ("messages", "input") else [value]:
             text = b"\0".join(_tool_texts(item) if name == "tools" else _texts(item))
             parts.append(text + bytes(-len(text) % _MESSAGE_STEP_BYTES))
-    return b"".join([*parts, bytes(ID_BYTES)])  # The last id of a prompt never counts towards a hit.
+    # The last id of a prompt never counts towards a hit.
+    return b"".join([*parts, bytes(ID_BYTES)])[: max_tokens * ID_BYTES]
 
 
 def _tool_texts(tools: object) -> Iterator[bytes]:

@@ -1,0 +1,110 @@
+"""One connection to Redis, which all calls share without waiting for one another.
+
+redis-py reads the URL and opens the connection, with its TLS and passwords. Its way of making a call costs more than
+Redis spends on a lookup, so the socket is then taken over. Nothing is ever sent twice: a publisher has to know which
+try Redis refused.
+"""
+
+import asyncio
+from collections import deque
+from typing import Any, NamedTuple
+
+import hiredis
+import redis.asyncio as redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+CALL_SECONDS = 3.0
+"""The longest that any call may wait. A connection that is silent for this long is given up."""
+
+_CHECK_SECONDS = 0.05
+"""One timer serves all calls, so a deadline may be this late."""
+
+Command = tuple[bytes | str | int, ...]
+
+
+class RefusedError(Exception):
+    """Redis answered with an error. The message starts with its code."""
+
+
+class _Call(NamedTuple):
+    reply: asyncio.Future[Any]
+    asked_at: float
+    seconds: float
+
+
+class Pipe:
+    def __init__(self, url: str) -> None:
+        """Opens nothing yet. Raises TypeError, ValueError and RedisError for a bad URL."""
+        # On Python 3.11, the `asyncio.wait_for` with which the client times its writes can swallow a cancellation.
+        self._pool = redis.ConnectionPool.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0), protocol=2)
+        self._connection = self._pool.make_connection()
+        self._opening = asyncio.Lock()
+        self._stream: _Stream | None = None
+
+    async def call(self, command: Command, seconds: float = CALL_SECONDS) -> Any:
+        """Raises RefusedError, TimeoutError, OSError and RedisError."""
+        if self._stream is None or self._stream.transport.is_closing():
+            async with asyncio.timeout(seconds), self._opening:
+                await self._open()
+        assert self._stream is not None
+        return await self._stream.ask(command, seconds)
+
+    async def close(self) -> None:
+        if self._stream:
+            self._stream.transport.abort()
+        await self._connection.disconnect(nowait=True)
+
+    async def _open(self) -> None:
+        if self._stream is None or self._stream.transport.is_closing():
+            await self._connection.disconnect(nowait=True)
+            await self._connection.connect()
+            writer = self._connection._writer
+            if writer is None or writer.is_closing():
+                raise ConnectionResetError("Redis closed the connection")
+            self._stream = _Stream(writer.transport)
+
+
+class _Stream(asyncio.Protocol):
+    """Replies come in the order of the calls, so one that nobody waits for any more is still told from the next."""
+
+    def __init__(self, transport: asyncio.WriteTransport) -> None:
+        self.transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._reader = hiredis.Reader(replyError=RefusedError, notEnoughData=...)
+        self._calls: deque[_Call] = deque()
+        self._is_watched = False
+        transport.set_protocol(self)
+
+    def ask(self, command: Command, seconds: float) -> asyncio.Future[Any]:
+        self.transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
+        self._calls.append(call := _Call(self._loop.create_future(), self._loop.time(), seconds))
+        if not self._is_watched:
+            self._is_watched = True
+            self._loop.call_later(_CHECK_SECONDS, self._check_deadlines)
+        return call.reply
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        try:
+            while (answer := self._reader.gets()) is not ...:
+                if not (reply := self._calls.popleft().reply).done():
+                    (reply.set_exception if isinstance(answer, RefusedError) else reply.set_result)(answer)
+        except (hiredis.ProtocolError, IndexError):
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        while self._calls:
+            if not (reply := self._calls.popleft().reply).done():
+                reply.set_exception(ConnectionResetError(str(error or "Redis closed the connection")))
+
+    def _check_deadlines(self) -> None:
+        now = self._loop.time()
+        for call in self._calls:
+            if now - call.asked_at >= call.seconds and not call.reply.done():
+                call.reply.set_exception(TimeoutError())
+        if self._calls and now - self._calls[0].asked_at >= CALL_SECONDS:
+            self.transport.abort()
+        self._is_watched = bool(self._calls)
+        if self._is_watched:
+            self._loop.call_later(_CHECK_SECONDS, self._check_deadlines)
