@@ -66,6 +66,9 @@ def grpc_server(
             ("grpc.http2.max_ping_strikes", 0),
             *_KEEPALIVE,
             *_FIXED_WINDOW,
+            # Each of these saves work on every call.
+            ("grpc.enable_channelz", 0),
+            ("grpc.http2.max_frame_size", 2**22),
         ],
     )
     address = join_address(host, port)

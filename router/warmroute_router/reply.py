@@ -126,8 +126,14 @@ class Reply:
 
     async def _take(self) -> list[Choice]:
         unread, self._unread, self._unread_tokens = self._unread, {}, 0
-        self._is_large = sum(self._builders[key].count_entries(unread[key]) for key in unread) > _INLINE_ENTRIES
-        return await self.render(lambda: [self._builders[key].build(unread[key]) for key in sorted(unread)])
+        entries = 0
+        for key, deltas in unread.items():
+            entries += self._builders[key].count_entries(deltas)
+        self._is_large = entries > _INLINE_ENTRIES
+        return await asyncio.to_thread(self._build, unread) if self._is_large else self._build(unread)
+
+    def _build(self, unread: dict[_SampleKey, list[Delta]]) -> list[Choice]:
+        return [self._builders[key].build(unread[key]) for key in sorted(unread)]
 
     def _usage(self) -> Usage:
         self.raise_if_failed()

@@ -13,6 +13,7 @@ from typing import Any
 import click
 import uvloop
 
+from warmroute.cli.huge_pages import use_huge_pages
 from warmroute_proto.errors import EngineError, StartError
 from warmroute_proto.logs import configure_logs, logs_are_json
 
@@ -37,10 +38,12 @@ class Lifetime:
         self.drain: Callable[[], Awaitable[None]] | None = None
         """What SIGTERM awaits before the command stops."""
 
-    def start_serving(self, drain: Callable[[], Awaitable[None]]) -> None:
+    def start_serving(self, drain: Callable[[], Awaitable[None]], *, holds_model: bool = False) -> None:
         self.drain = drain
         gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
         gc.set_threshold(10_000)  # Most objects end with their request, so collecting sooner finds nothing.
+        if not holds_model:  # Moving its gigabytes would take long, and gain little.
+            use_huge_pages()
 
 
 def run_until_signalled(

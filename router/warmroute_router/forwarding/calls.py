@@ -81,17 +81,12 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
     is_placed_by_ids = bool(token_ids) and not is_doubted
     placed_by = token_ids if is_placed_by_ids else outline_of(fields, outline_tokens) or bytes(ID_BYTES)
 
-    fields.pop("cache_salt", None)
-    if key:
-        fields["cache_salt"] = key
     hides_usage = (
         call.api is CHAT and bool(known.stream) and not (known.stream_options or StreamOptions()).include_usage
     )
-    if hides_usage:
-        fields["stream_options"] = {"include_usage": True}
+    body = _body_to_send(call.body, fields, key, asks_usage=hides_usage)
     target = f"{call.api.path}?{call.query}" if call.query else call.api.path
     other_ids = None if is_placed_by_ids else token_ids
-    body = msgspec.json.encode(fields)
     forward = Forward(target, body, call.headers, known.model or "", shape, other_ids, outline_tokens)
     if len(body) + len(placed_by) + len(other_ids or b"") > _MAX_JOB_BYTES:
         raise HttpError(
@@ -105,6 +100,18 @@ def prepare_call(call: Call, intake: Intake, members: Sequence[Member], *, reche
         placed_by, sampling, samples, key, adapter, tenant_name=call.tenant.name, priority=priority, forward=forward
     )
     return PreparedCall(prompt, bool(known.stream), bool(outline_tokens) and not is_placed_by_ids, hides_usage)
+
+
+def _body_to_send(given: bytes, fields: Fields, key: str, *, asks_usage: bool) -> bytes:
+    """The caller's salt stays here, and the cache key goes in its place."""
+    if not (key or asks_usage or "cache_salt" in fields) and given.startswith(b"{"):
+        return given
+    fields.pop("cache_salt", None)
+    if key:
+        fields["cache_salt"] = key
+    if asks_usage:
+        fields["stream_options"] = {"include_usage": True}
+    return msgspec.json.encode(fields)
 
 
 def _refuse_what_breaks_routing(fields: Fields, known: _Known) -> None:

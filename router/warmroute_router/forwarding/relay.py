@@ -50,10 +50,12 @@ class Relay:
                 raise UnavailableError("the worker was lost in the middle of its reply")
             self._head, self._unread = piece, bytearray()
         self._unread += piece.body
-        if piece.body and self._is_stream:
+        if not self._is_stream:
+            return
+        if piece.body:
             self._on_output()
         self._news.set()
-        if self._is_stream and len(self._unread) > MAX_UNREAD_BYTES:
+        if len(self._unread) > MAX_UNREAD_BYTES:
             raise SlowReaderError(f"more than {MAX_UNREAD_BYTES} bytes of the stream were left unread")
 
     def end(self, outcome: Usage | ServingError) -> None:

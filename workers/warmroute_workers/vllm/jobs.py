@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import aiohttp
 import msgspec
 from msgspec.structs import replace
 
@@ -32,6 +33,7 @@ from warmroute_workers.vllm.upstream import ServerLostError, Upstream, raise_if_
 logger = logging.getLogger(__name__)
 
 _UNTIMED_TOKENS_PER_SECOND = 10_000.0
+_SHORT_REPLY_BYTES = 2**20
 _CHUNKS = msgspec.json.Decoder(Chunk)
 
 
@@ -110,7 +112,7 @@ class RankJobs:
     async def _run_checked(self, job: _Job) -> Update:
         """If the server turns out to be down, the job is cancelled here, and its router tries another worker."""
         try:
-            with self._cache.running(job.prompt) as stored:
+            with self._cache.running(job.prompt, job.outline) as stored:
                 forward = job.submit.forward
                 return await (self._forward(job, forward, stored) if forward else self._complete(job))
         except ServerLostError as error:
@@ -157,7 +159,7 @@ class RankJobs:
             raise ServerLostError("its stream ended early")
 
     async def _forward(self, job: _Job, forward: Forward, stored: asyncio.Event) -> Update:
-        job_id, fields = job.submit.job_id, msgspec.json.decode(forward.body, type=dict[str, msgspec.Raw])
+        fields = msgspec.json.decode(forward.body, type=dict[str, msgspec.Raw])
         body = msgspec.json.encode({**fields, "model": self._model_of(job.submit, forward.model)})
         prefill = asyncio.create_task(self._await_prefill(job, stored))
         try:
@@ -166,15 +168,23 @@ class RankJobs:
                     self._cache.note_accepted(job.prompt, job.outline)
                 elif response.status >= 500:
                     await self._check_server()
-                head = Relayed(b"", response.status, response.headers.get("Content-Type", ""))
-                self._report(Outgoing(job.owner, Update(job_id, relayed=head), ends_job=False))
-                async for piece in response.content.iter_any():
-                    self._report(Outgoing(job.owner, Update(job_id, relayed=Relayed(piece)), ends_job=False))
+                rest = await self._relay(job, response)
         finally:
             prefill.cancel()
         if response.status == 200:
             await self._cache.note_answered(job.prompt, job.outline, forward.shape)
-        return Update(job_id, deltas=tuple(Delta(sample.index, (), "", "stop") for sample in job.submit.samples))
+        endings = tuple(Delta(sample.index, (), "", "stop") for sample in job.submit.samples)
+        return Update(job.submit.job_id, deltas=endings, relayed=rest)
+
+    async def _relay(self, job: _Job, response: aiohttp.ClientResponse) -> Relayed | None:
+        """A short reply that is no stream is returned, since the router has no use for it before the job's end."""
+        head = Relayed(b"", response.status, response.headers.get("Content-Type", ""))
+        if response.content_length is not None and response.content_length <= _SHORT_REPLY_BYTES:
+            return replace(head, body=await response.read())
+        self._report(Outgoing(job.owner, Update(job.submit.job_id, relayed=head), ends_job=False))
+        async for piece in response.content.iter_any():
+            self._report(Outgoing(job.owner, Update(job.submit.job_id, relayed=Relayed(piece)), ends_job=False))
+        return None
 
     async def _await_prefill(self, job: _Job, stored: asyncio.Event) -> None:
         """A reply that is not streamed shows no first token. So go by the events, or else by the server's speed."""

@@ -15,6 +15,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import zmq
 
@@ -39,6 +40,11 @@ _EVENT_SECONDS = 0.25
 _AGREEMENTS_TO_TRUST = 8
 
 
+class _Awaited(NamedTuple):
+    stored: asyncio.Event
+    outline: SentPrompt | None
+
+
 class RankCache:
     def __init__(self, service: WorkerService, facts: RankFacts, on_break: Callable[[], None]) -> None:
         self.metrics = RankMetrics()
@@ -46,7 +52,7 @@ class RankCache:
         self._on_break = on_break
         self._recent = RecentPrompts()
         self._counts = EventCounts()
-        self._awaited: dict[SentPrompt, asyncio.Event] = {}
+        self._awaited: dict[SentPrompt, _Awaited] = {}
         self._doubts: dict[str, int] = {}  # By shape of request, how many more must agree with the server's ids.
         self._server_notes: tuple[str, ...] = ()
         self._events_lag = False
@@ -109,9 +115,9 @@ class RankCache:
         return bisect.bisect_left(digests[stride - 1 :: stride], True, key=is_missing) * layout.scheduler_block_tokens
 
     @contextmanager
-    def running(self, prompt: SentPrompt) -> Iterator[asyncio.Event]:
+    def running(self, prompt: SentPrompt, outline: SentPrompt | None) -> Iterator[asyncio.Event]:
         """The event is set once the server has announced the prompt's blocks."""
-        stored = self._awaited[prompt] = asyncio.Event()
+        self._awaited[prompt] = _Awaited(stored := asyncio.Event(), outline)
         self._check_awaited(prompt)
         try:
             with self._recent.running(prompt):
@@ -127,13 +133,13 @@ class RankCache:
 
     async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, shape: str) -> None:
         """Call it while `running`. A caller's next turn may come at once, so wait a moment for this one's blocks."""
-        stored = self._awaited.get(prompt)
+        awaited = self._awaited.get(prompt)
         if self._feed and self._facts.prefix_caching and self._last_block(prompt):
             is_due = shape not in self._doubts if shape and self._has_heard else not self._events_lag
-            if stored and is_due and not self._translator.is_blind:
+            if awaited and is_due and not self._translator.is_blind:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_EVENT_SECONDS):
-                        await stored.wait()
+                        await awaited.stored.wait()
             self._events_lag = prompt in self._awaited
             if shape and self._has_heard and self._is_exact:
                 self._compare(shape, agrees=not self._events_lag)
@@ -191,7 +197,10 @@ class RankCache:
 
     def _check_awaited(self, prompt: SentPrompt) -> None:
         if (digest := self._last_block(prompt)) and self._translator.claims(digest):
-            self._awaited.pop(prompt).set()
+            awaited = self._awaited.pop(prompt)
+            awaited.stored.set()
+            if awaited.outline:  # Now it shares a call to Redis with the prompt's own blocks.
+                self._claim(awaited.outline)
 
     def _last_block(self, prompt: SentPrompt) -> bytes | None:
         """The hash of the deepest whole block that running the prompt is sure to store."""
