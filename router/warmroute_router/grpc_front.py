@@ -62,8 +62,19 @@ def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> N
         kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
         handlers[method.name] = kind(service.handler_of(method), response_serializer=methodcaller("SerializeToString"))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
-    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), server)
-    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    by_name: Any = _ByNameOnly(server)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), by_name)
+    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), by_name)
+
+
+class _ByNameOnly:
+    """A server keeps a task waiting for each *registered* method, and goes through them all for every call."""
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
+
+    def add_registered_method_handlers(self, *_: object) -> None:
+        pass
 
 
 class _RouterService:
@@ -98,11 +109,11 @@ class _RouterService:
         return decoded if self._access.is_open or not trace.tenant else replace(decoded, tenant=trace.tenant)
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context, trace: Trace) -> pb.GenerateResponse:
-        async with self._router.generate(self._decode(request, trace), trace, streamed=False) as reply:
+        with await self._router.generate(self._decode(request, trace), trace, streamed=False) as reply:
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: _Context, trace: Trace) -> None:
-        async with self._router.generate(self._decode(request, trace), trace, streamed=True) as reply:
+        with await self._router.generate(self._decode(request, trace), trace, streamed=True) as reply:
             async for chunk in reply.chunks():
                 await _write(context, await reply.render(to_message, chunk, pb.GenerateResponse), trace)
 

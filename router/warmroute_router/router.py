@@ -5,13 +5,15 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from msgspec import Struct
+
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.api_keys import Tenant
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status
-from warmroute_router.admission import Admission
+from warmroute_router.admission import Admission, Place
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch import Dispatcher, RequestRun
 from warmroute_router.explain import explain_prompt
@@ -35,6 +37,26 @@ from warmroute_router.worker_state import WorkerState
 
 _RECHECK_CALLS = 7
 """One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""
+
+
+class Running(Struct, frozen=True):
+    """Leaving the block, for whatever reason, stops the request on its workers."""
+
+    run: RequestRun
+    reply: Reply
+    place: Place
+
+    def __enter__(self) -> Reply:
+        try:
+            self.run.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self.reply
+
+    def __exit__(self, *_: object) -> None:
+        self.place.leave()
+        self.run.close()
 
 
 class Router:
@@ -72,20 +94,18 @@ class Router:
     def context_tokens(self) -> int:
         return self._intake.context_on(self.fleet.members)
 
-    @asynccontextmanager
-    async def generate(self, request: Request, trace: Trace, *, streamed: bool) -> AsyncIterator[Reply]:
-        """Raises ServingError. Leaving the block, for whatever reason, stops the request on its workers."""
+    async def generate(self, request: Request, trace: Trace, *, streamed: bool) -> Running:
+        """For a `with` block, with no wait between. Raises ServingError."""
         trace.model = request.model or self.served_names[0]
-        with self.admission.place() as place:
+        place = self.admission.place()
+        try:
             prompts, matches, _ = await self._prepare(request)
-            place.hold(sum(len(prompt.token_ids) for prompt in prompts))
+            place.hold(sum([len(prompt.token_ids) for prompt in prompts]))
             reply = Reply(prompts, self._intake.tokenizer, streamed=streamed, on_started=place.leave)
-            run = RequestRun(self._dispatcher, prompts, matches, reply, trace)
-            try:
-                run.start()
-                yield reply
-            finally:
-                run.close()
+            return Running(RequestRun(self._dispatcher, prompts, matches, reply, trace), reply, place)
+        except BaseException:
+            place.leave()
+            raise
 
     @asynccontextmanager
     async def forward(self, call: Call, trace: Trace) -> AsyncIterator[tuple[Relay, bool]]:

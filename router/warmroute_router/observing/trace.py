@@ -1,7 +1,7 @@
 """One request, as it runs. Front ends open a trace, and the request path fills it in."""
 
+import random
 import re
-import secrets
 import time
 from collections.abc import Iterable
 
@@ -20,6 +20,11 @@ _MAX_MODEL_CHARACTERS = 256
 _NO_USAGE = Usage(0, 0, 0, 0, [])
 
 
+def new_id() -> str:
+    """Unique, but no secret, so it needs no call to the system."""
+    return random.randbytes(16).hex()
+
+
 class Trace:
     def __init__(self, metrics: Metrics, route: str, headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
         """`headers` are HTTP's or gRPC's, with names in lower case."""
@@ -29,7 +34,7 @@ class Trace:
                 given = value if isinstance(value, str) else value.decode("latin-1")
                 break
         self._has_bad_id = bool(given) and not _VALID_ID.fullmatch(given)
-        self.id = given if given and not self._has_bad_id else secrets.token_hex(16)
+        self.id = given if given and not self._has_bad_id else new_id()
         self.tenant: Tenant | None = None
         """None until the caller has been admitted."""
         self.model: str | None = None

@@ -105,7 +105,7 @@ class OpenAiRoutes:
     ) -> None:
         model = request.model or self._router.served_names[0]
         shape = kind(model, has_logprobs=request.sampling.logprobs is not None, streams_usage=body.streams_usage)
-        async with self._router.generate(
+        with await self._router.generate(
             replace(request, tenant=exchange.tenant), exchange.trace, streamed=body.stream
         ) as reply:
             if not body.stream:

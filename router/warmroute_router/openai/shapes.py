@@ -1,7 +1,6 @@
 """Replies in OpenAI's shapes."""
 
 import codecs
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,6 +9,7 @@ from typing import Any
 
 from warmroute_proto.replies import Choice, Generation, TokenLogprob, Usage, to_json
 from warmroute_router.asgi import frame_events
+from warmroute_router.observing.trace import new_id
 
 Json = dict[str, Any]
 
@@ -25,7 +25,7 @@ class Shape(ABC):
     def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
         self._has_logprobs = has_logprobs
         self._streams_usage = streams_usage
-        self._head = {"id": f"{self._ID_PREFIX}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self._ID_PREFIX}-{new_id()}", "created": int(time.time()), "model": model}
         self._chunk_head = {**self._head, "object": self._CHUNK_OBJECT, **({"usage": None} if streams_usage else {})}
         self._event_start = to_json({**self._chunk_head, "choices": []}).removesuffix(b"]}")
 
