@@ -113,12 +113,16 @@ class RequestRun:
             self.trace.saved_seconds += run.saved_seconds(run.tally.usage)
         known = self._usage if len(started) == len(self._runs) else None
         self.trace.usage = known or sum_usage([run.tally for run in started])
+        self._runs.clear()  # They point back here. Left to the collector, long prompts would pile up.
 
-    def count_forwarded(self, relay: Relay, *, by_messages: bool) -> None:
-        """In place of `close`'s count, since only the server's reply tells what a forwarded request used."""
-        (run,) = self._runs
+    def close_forwarded(self, relay: Relay, *, by_messages: bool) -> None:
+        """In place of `close`, since only the server's reply tells what a forwarded request used."""
+        self.cancel()
+        run = self._runs.pop()
         prompt = run.ticket.prompt
         assert prompt.forward is not None
+        if not prompt.sampling.max_tokens:  # The route runs no prompt.
+            return
         if usage := relay.final_usage(run.tally.usage, count_ids(prompt.forward.rendered_ids(prompt.token_ids))):
             run.count(usage.prompts[0], by_messages=by_messages)
             self.trace.usage, self.trace.is_estimate = usage, relay.server_usage is None

@@ -130,11 +130,9 @@ class Router:
                 run.start()
                 yield relay, prepared.is_streamed
             finally:
-                run.cancel()
+                run.close_forwarded(relay, by_messages=prepared.is_placed_by_messages)
                 if relay.server_error:
                     trace.end(outcome_of_error(relay.server_error))
-                if call.api.to_chat:
-                    run.count_forwarded(relay, by_messages=prepared.is_placed_by_messages)
 
     async def explain(self, request: Request) -> Explanation:
         with self.admission.place():

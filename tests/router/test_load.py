@@ -1,6 +1,7 @@
 """Where a live cluster puts its load, and that the load ends at zero on every path."""
 
 import asyncio
+import gc
 import json
 from collections import Counter
 from contextlib import suppress
@@ -19,6 +20,7 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_proto.v1.router_pb2_grpc import RouterStub
 from warmroute_router import reply
+from warmroute_router.tickets import Ticket
 
 ENDLESS = {"max_tokens": 10**6, **GREEDY}
 
@@ -257,3 +259,14 @@ async def test_an_http_reader_that_stalls_loses_nothing_until_it_is_cut_off(clus
     assert expected.startswith(text)
     assert (text == expected, "left unread" in str(events[-1])) == (comes_back, not comes_back)
     assert (await scrape(cluster.routers[0]))["requests_total", "cancelled"] == (not comes_back)
+
+
+async def test_an_ended_request_leaves_no_prompt_to_the_collector(cluster):
+    client = await cluster.start(1)
+    gc.collect()
+    gc.disable()
+    try:
+        await client.generate(prompt(0, 77), max_tokens=2)
+        await until(lambda: not any(type(each) is Ticket and each.prompt.tokens == 77 for each in gc.get_objects()), 2)
+    finally:
+        gc.enable()

@@ -41,7 +41,6 @@ class Lifetime:
     def start_serving(self, drain: Callable[[], Awaitable[None]], *, holds_model: bool = False) -> None:
         self.drain = drain
         gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
-        gc.set_threshold(10_000)  # Most objects end with their request, so collecting sooner finds nothing.
         if not holds_model:  # Moving its gigabytes would take long, and gain little.
             use_huge_pages()
 
