@@ -1,4 +1,4 @@
-"""How a router copes with size, age and loss. Live, with real Redis and gRPC, in front of simulated workers.
+"""How a router copes with size, age and loss. Live, with real Redis, in front of simulated workers.
 
 The router is a process of its own. Its memory is read from Linux's /proc.
 """

@@ -51,7 +51,7 @@ def redis_server():
 
 @pytest.fixture
 async def cluster(redis_server, toy_model):
-    """An empty cluster in this process, on real Redis and gRPC. Tests add routers and workers."""
+    """An empty cluster in this process, on real Redis and sockets. Tests add routers and workers."""
     from tests.support.cluster import Cluster
 
     cluster = Cluster(redis_server, toy_model)

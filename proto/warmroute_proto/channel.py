@@ -9,7 +9,7 @@ Rules:
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar, cast
 
 import msgspec
@@ -102,23 +102,27 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         self._silent_seconds = 0
         self._partial += data
         try:
-            while not self._is_closed and (messages := self._next_frame()) is not None:
-                self._take(messages)
+            for frame in self._whole_frames():
+                if not self._is_closed:
+                    self._take(self._decode(frame))
         except Exception as error:
             self._end(error)
 
-    def _next_frame(self) -> list[_Message] | None:
-        partial = self._partial
-        if len(partial) < wire.LENGTH_BYTES:
-            return None
-        end = wire.LENGTH_BYTES + int.from_bytes(partial[: wire.LENGTH_BYTES], "little")
-        if end > self.max_frame_bytes:
-            raise LinkError(f"it sent what is no frame of at most {self.max_frame_bytes} bytes")
-        if len(partial) < end:
-            return None
-        self._partial = partial[end:]
+    def _whole_frames(self) -> Iterator[memoryview]:
+        partial, start = self._partial, 0
+        while (body := start + wire.LENGTH_BYTES) <= len(partial):
+            end = body + int.from_bytes(partial[start:body], "little")
+            if end - start > self.max_frame_bytes:
+                raise LinkError(f"it sent what is no frame of at most {self.max_frame_bytes} bytes")
+            if end > len(partial):
+                break
+            yield memoryview(partial)[body : (start := end)]
+        if start:
+            self._partial = partial[start:]
+
+    def _decode(self, frame: memoryview) -> list[_Message]:
         try:
-            return self._decoder.decode(memoryview(partial)[wire.LENGTH_BYTES : end])
+            return self._decoder.decode(frame)
         except (ValueError, RecursionError) as error:
             raise LinkError(f"it sent a frame that cannot be read ({one_line(error)[:200]})") from None
 

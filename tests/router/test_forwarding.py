@@ -244,6 +244,25 @@ def test_an_outline_tells_images_apart_and_does_not_grow_with_their_data():
     assert len(first) < 4096
 
 
+def test_an_outline_ends_after_a_bounded_number_of_values():
+    def outline(padding, last):
+        return outline_of({"messages": [{"content": "a", "extra": [[]] * padding}, {"content": last}]}, 10**6)
+
+    assert outline(1000, "b") != outline(1000, "c")
+    assert outline(10**6, "b") == outline(10**6, "c")
+
+
+async def test_a_reply_of_several_mebibytes_comes_back_whole(cluster, scripted):
+    reply = {"choices": [{"message": {"content": "é" * 2**21}}], "usage": {"prompt_tokens": 9, "completion_tokens": 4}}
+
+    async def answer(request, fields):
+        return web.json_response(reply)
+
+    scripted.on_request = answer
+    status, text = await post(await cluster.add_router(), PATHS[0], **HELLO)
+    assert (status, json.loads(text)["choices"]) == (200, reply["choices"])
+
+
 @pytest.mark.parametrize("step", [1, 1000])
 def test_events_are_read_however_they_are_cut(step):
     stream, splitter = b": note\n\nevent: a\r\ndata: 1\r\n\r\ndata:2\n\ndata: half", EventSplitter()

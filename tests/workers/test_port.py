@@ -27,6 +27,7 @@ async def test_a_get_is_a_health_check_and_needs_no_secret(cluster):
     [
         b"POST / HTTP/1.1\r\n\r\n",
         (2**20).to_bytes(4, "little"),
+        wire.frame([], 0) * 1000,
         framed(Submit(0, b"\5\0\0\0", Sampling(1))),
         framed(wire.Hello("challenge")) + framed(Submit(0, b"\5\0\0\0", Sampling(1))),
         framed(wire.Hello("challenge")) + framed(wire.Proof(b"guess")) + framed(Submit(0, b"\5\0\0\0", Sampling(1))),

@@ -17,9 +17,13 @@ def use_huge_pages() -> None:
     """Call it once all is loaded. It does nothing unless this is Linux 6.1 or later, with huge pages to spare."""
     if sys.platform != "linux":
         return
+    try:
+        areas = psutil.Process().memory_maps(grouped=False)
+    except (psutil.Error, OSError, AttributeError):  # A sandbox may hide them, and psutil then lacks the method.
+        return
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
-    for area in psutil.Process().memory_maps(grouped=False):
+    for area in areas:
         # One that is mostly untouched, such as a thread's stack, would only grow.
         if area.path in ("[heap]", "[anon]") and area.perms == "rw-p" and _HUGE_PAGE_BYTES <= area.size < 2 * area.rss:
             madvise(int(area.addr.partition("-")[0], 16), area.size, _MADV_COLLAPSE)

@@ -12,8 +12,8 @@ from warmroute_proto.channel import Channel
 _SILENT_SECONDS = 30
 """Dropping a router's jobs helps none of its callers, so a worker waits longer for it than the other way round."""
 
-_STRANGER_FRAME_BYTES = 1024
-"""The limit until a router has been admitted. So no frame's length can be read as the letters of a GET."""
+_STRANGER_BYTES = 1024
+"""All that a caller may send until it has been admitted. So no frame's length can be read as the letters of a GET."""
 
 _HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 
@@ -43,9 +43,9 @@ async def accept_routers(listener: socket.socket, serve: Serve) -> AsyncIterator
 
 class _Caller(Channel[wire.ToWorker]):
     def __init__(self, on_connected: Callable[["_Caller"], None]) -> None:
-        super().__init__(wire.TO_WORKER, max_frame_bytes=_STRANGER_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
+        super().__init__(wire.TO_WORKER, max_frame_bytes=_STRANGER_BYTES, patience_seconds=_SILENT_SECONDS)
         self._on_connected = on_connected
-        self._has_spoken = False
+        self._received_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -55,9 +55,12 @@ class _Caller(Channel[wire.ToWorker]):
         self._on_connected(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._has_spoken or not data.startswith(b"GET "):
-            self._has_spoken = True
-            super().data_received(data)
-        elif self._transport:
+        is_probe = not self._received_bytes and data.startswith(b"GET ")
+        self._received_bytes += len(data)
+        if is_probe and self._transport:
             self._transport.write(_HEALTHY)
             self.close()
+        elif self._received_bytes > self.max_frame_bytes == _STRANGER_BYTES:
+            self.close()
+        else:
+            super().data_received(data)

@@ -17,12 +17,14 @@ ID_HEADER = "x-request-id"
 _ID_NAMES = frozenset((ID_HEADER, ID_HEADER.encode()))
 _VALID_ID = re.compile(r"[ -~]{1,256}")
 _MAX_MODEL_CHARACTERS = 256
+_IDS = random.Random()
+"""Ids give its state away, so it must not be the generator of sampling seeds."""
 _NO_USAGE = Usage(0, 0, 0, 0, [])
 
 
 def new_id() -> str:
     """Unique, but no secret, so it needs no call to the system."""
-    return random.randbytes(16).hex()
+    return _IDS.randbytes(16).hex()
 
 
 class Trace:

@@ -4,7 +4,8 @@ Each layer first writes the step's keys and values to their slots, then reads wh
 that a sequence has written are ever read, padding included, so a NaN that another sequence left behind cannot leak
 through a mask. For the same reason a rejected draft needs no undoing: its slot is written before it is read again.
 
-A GPU reads through the Triton kernel, and a CPU decodes through a kernel of its own. The portable path does the rest.
+A GPU reads through the Triton kernel. A CPU has kernels of its own for decode and, with AVX-512, for prefill. The
+portable path does the rest.
 """
 
 from collections.abc import Callable

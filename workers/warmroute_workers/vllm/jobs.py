@@ -219,5 +219,8 @@ class RankJobs:
 def _outline(submit: Submit, forward: Forward) -> bytes:
     """A router makes it only to place a request by it. Otherwise that work is left to the many bridges."""
     if forward.token_ids is None:
-        return outline_of(msgspec.json.decode(forward.body), forward.outline_tokens)
+        try:
+            return outline_of(msgspec.json.decode(forward.body), forward.outline_tokens)
+        except (ValueError, RecursionError):  # The job must still end, with whatever fault the body leads to.
+            return b""
     return submit.prompt if forward.outline_tokens else b""
