@@ -206,30 +206,38 @@ async def measure_text(rig: Rig) -> list[bool]:
     ]
 
 
-async def measure_ids(rig: Rig) -> list[bool]:
-    prompts = [rig.tokenizer.encode(rig.prose(PROMPT_TOKENS, f"ids {caller}")).ids for caller in range(IN_FLIGHT)]
-    bodies = [encode(prompt=prompt) for prompt in prompts]
-    messages = [
-        pb.GenerateRequest(prompts=[{"token_ids": {"ids": prompt}}], sampling={"max_tokens": 1}).SerializeToString()
-        for prompt in prompts
-    ]
+async def compare_ids(rig: Rig, kind: str, next_prompt: Callable[[int], tuple[bytes, bytes]]) -> list[bool]:
+    """`next_prompt` gives a caller's next HTTP body and gRPC message."""
 
     def over_http(contender: Contender) -> tuple[Contender, Load]:
-        return contender, in_flight(lambda caller: rig.post(f"{contender.url}/v1/completions", bodies[caller]))
+        return contender, in_flight(lambda caller: rig.post(f"{contender.url}/v1/completions", next_prompt(caller)[0]))
 
     async with grpc.aio.insecure_channel(rig.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
         generate = channel.unary_unary("/warmroute.v1.Router/Generate")
-        over_grpc = rig.ours, in_flight(lambda caller: generate(messages[caller]))
+        over_grpc = rig.ours, in_flight(lambda caller: generate(next_prompt(caller)[1]))
         loads = {"HTTP": over_http(rig.ours), "gRPC": over_grpc, "vllm-router": over_http(rig.theirs)}
         measured = await costs(rig.rounds, loads)
+    theirs = measured.pop("vllm-router")
     return [
-        verdict(
-            f"CPU per id prompt over {name}, against vllm-router",
-            ratios(measured[name], measured["vllm-router"]),
-            IDS_TARGET,
-        )
-        for name in ("HTTP", "gRPC")
+        verdict(f"CPU per {kind} id prompt over {name}, against vllm-router", ratios(ours, theirs), IDS_TARGET)
+        for name, ours in measured.items()
     ]
+
+
+def id_requests(token_ids: list[int]) -> tuple[bytes, bytes]:
+    message = pb.GenerateRequest(prompts=[{"token_ids": {"ids": token_ids}}], sampling={"max_tokens": 1})
+    return encode(prompt=token_ids), message.SerializeToString()
+
+
+async def measure_ids(rig: Rig) -> list[bool]:
+    prompts = [rig.tokenizer.encode(rig.prose(PROMPT_TOKENS, f"ids {caller}")).ids for caller in range(IN_FLIGHT)]
+    return await compare_ids(rig, "warm", list(map(id_requests, prompts)).__getitem__)
+
+
+async def measure_cold_ids(rig: Rig) -> list[bool]:
+    """No two prompts share a block, so both routers also take in the events of 512 new blocks for each."""
+    token_ids, rng = rig.tokenizer.encode(rig.prose(PROMPT_TOKENS, "cold")).ids, random.Random(0)
+    return await compare_ids(rig, "cold", lambda _: id_requests(rng.sample(token_ids, PROMPT_TOKENS)))
 
 
 async def measure_chunks(rig: Rig) -> list[bool]:
@@ -269,7 +277,13 @@ def p99(values: list[float]) -> float:
     return statistics.quantiles(values, n=100, method="inclusive")[-1]
 
 
-PARTS = {"text": measure_text, "ids": measure_ids, "chunks": measure_chunks, "gaps": measure_gaps}
+PARTS = {
+    "text": measure_text,
+    "ids": measure_ids,
+    "chunks": measure_chunks,
+    "gaps": measure_gaps,
+    "cold-ids": measure_cold_ids,
+}
 
 
 @click.command(help=__doc__)
