@@ -116,7 +116,8 @@ class Channel(asyncio.Protocol, Generic[_Message]):
                 raise LinkError(f"it sent what is no frame of at most {self.max_frame_bytes} bytes")
             if end > len(partial):
                 break
-            yield memoryview(partial)[body : (start := end)]
+            yield memoryview(partial)[body:end]
+            start = end
         if start:
             self._partial = partial[start:]
 

@@ -9,13 +9,14 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from msgspec.structs import replace
 
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.errors import ServingError, UnauthenticatedError
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.access import Access
 from warmroute_router.grpc_requests import decode_prompts, decode_request, message_parser
+from warmroute_router.id_prompts import ProtobufLifter
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
@@ -83,10 +84,12 @@ class _RouterService:
     def __init__(self, router: Router, access: Access) -> None:
         self._router = router
         self._access = access
+        self._id_lifter = ProtobufLifter()
 
     def handler_of(self, method: MethodDescriptor) -> Callable[[bytes, _Context], Awaitable[Any]]:
         route, serve, kind = f"/{SERVICE_NAME}/{method.name}", getattr(self, method.name), method.input_type
         parse, is_recorded = message_parser(kind), route in _RECORDED_METHODS
+        read = partial(self._read_request, parse) if is_recorded else lambda data, _: parse(data)
 
         async def handle(data: bytes, context: _Context) -> Any:
             """The one place where errors get their gRPC status."""
@@ -96,7 +99,7 @@ class _RouterService:
                     context.set_trailing_metadata(((ID_HEADER, trace.id),))
                     trace.tenant = self._access.identify(headers)
                     trace.check_id()
-                    reply = await serve(parse(data), context, trace)
+                    reply = await serve(read(data, trace.tenant), context, trace)
                     trace.end(Outcome.OK)
                     return reply
             except ServingError as error:
@@ -104,21 +107,22 @@ class _RouterService:
 
         return handle
 
-    def _decode(self, request: pb.GenerateRequest | pb.ExplainRequest, trace: Trace) -> Request:
-        decoded = decode_request(request)
-        return decoded if self._access.is_open or not trace.tenant else replace(decoded, tenant=trace.tenant)
+    def _read_request(self, parse: Callable[[bytes], pb.GenerateRequest], data: bytes, tenant: Tenant) -> Request:
+        message, first_prompt = self._id_lifter.lift(data, tenant) or (parse(data), None)
+        return decode_request(message, tenant, first_prompt)
 
-    async def Generate(self, request: pb.GenerateRequest, context: _Context, trace: Trace) -> pb.GenerateResponse:
-        with await self._router.generate(self._decode(request, trace), trace, streamed=False) as reply:
+    async def Generate(self, request: Request, context: _Context, trace: Trace) -> pb.GenerateResponse:
+        with await self._router.generate(request, trace, streamed=False) as reply:
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: _Context, trace: Trace) -> None:
-        with await self._router.generate(self._decode(request, trace), trace, streamed=True) as reply:
+    async def GenerateStream(self, request: Request, context: _Context, trace: Trace) -> None:
+        with await self._router.generate(request, trace, streamed=True) as reply:
             async for chunk in reply.chunks():
                 await _write(context, await reply.render(to_message, chunk, pb.GenerateResponse), trace)
 
     async def Explain(self, request: pb.ExplainRequest, context: _Context, trace: Trace) -> pb.ExplainResponse:
-        return to_message(await self._router.explain(self._decode(request, trace)), pb.ExplainResponse)
+        assert trace.tenant is not None
+        return to_message(await self._router.explain(decode_request(request, trace.tenant)), pb.ExplainResponse)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context, trace: Trace) -> pb.GetStatusResponse:
         return to_message(self._router.status(trace.tenant), pb.GetStatusResponse)

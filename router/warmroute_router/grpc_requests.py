@@ -9,6 +9,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from warmroute_proto.api_keys import Tenant
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.replies import ToolCall, from_message
 from warmroute_proto.v1 import router_pb2 as pb
@@ -31,18 +32,24 @@ def message_parser(descriptor: Descriptor) -> Callable[[bytes], Any]:
     return parse
 
 
-def decode_request(request: pb.GenerateRequest | pb.ExplainRequest) -> Request:
+def decode_request(
+    request: pb.GenerateRequest | pb.ExplainRequest, tenant: Tenant, first_prompt: PackedIds | None = None
+) -> Request:
+    """`first_prompt` has been lifted out of the message."""
     options = {field.name: value for field, value in request.sampling.ListFields()}
     if "json_schema" in options:
         options["json_schema"] = _json_object("sampling.json_schema", options["json_schema"])
-    prompts = decode_prompts(request.prompts)
-    return Request(prompts, SamplingOptions(**options), request.model, request.cache_salt, priority=request.priority)
+    prompts, sampling = (
+        decode_prompts(request.prompts, [first_prompt] if first_prompt else []),
+        SamplingOptions(**options),
+    )
+    return Request(prompts, sampling, request.model, request.cache_salt, tenant=tenant, priority=request.priority)
 
 
-def decode_prompts(prompts: Sequence[pb.Prompt]) -> list[Content]:
-    if len(prompts) > MAX_CHOICES:  # Millions of empty prompts fit a message, and would stall the loop.
-        raise InvalidRequestError(f"prompts: there are {len(prompts)}; the limit is {MAX_CHOICES}")
-    return [_decode_prompt(number, prompt) for number, prompt in enumerate(prompts)]
+def decode_prompts(prompts: Sequence[pb.Prompt], before: Sequence[Content] = ()) -> list[Content]:
+    if (count := len(before) + len(prompts)) > MAX_CHOICES:  # Millions of empty ones fit a message.
+        raise InvalidRequestError(f"prompts: there are {count}; the limit is {MAX_CHOICES}")
+    return [*before, *map(_decode_prompt, range(len(before), count), prompts or ())]
 
 
 def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:

@@ -9,18 +9,19 @@ _ENTRY_BYTES = 300
 """What Python spends on an entry beside its contents."""
 
 _Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
 
 
-class Memo(Generic[_Key]):
+class Memo(Generic[_Key, _Value]):
     """When it is full, the entry that was used longest ago goes."""
 
-    def __init__(self, max_bytes: int, key_bytes: Callable[[_Key], int]) -> None:
+    def __init__(self, max_bytes: int, measure: Callable[[_Key, _Value], int]) -> None:
         self.used_bytes = 0
-        self._max_bytes, self._key_bytes = max_bytes, key_bytes
-        self._values: OrderedDict[_Key, bytes] = OrderedDict()
+        self._max_bytes, self._measure = max_bytes, measure
+        self._values: OrderedDict[_Key, _Value] = OrderedDict()
         self._lock = threading.Lock()
 
-    def recall(self, keys: Iterable[_Key]) -> dict[_Key, bytes]:
+    def recall(self, keys: Iterable[_Key]) -> dict[_Key, _Value]:
         """The entries of those keys that are known."""
         known = {}
         with self._lock:
@@ -30,13 +31,13 @@ class Memo(Generic[_Key]):
                     self._values.move_to_end(key)
         return known
 
-    def get(self, key: _Key) -> bytes | None:
+    def get(self, key: _Key) -> _Value | None:
         with self._lock:
             if (value := self._values.get(key)) is not None:
                 self._values.move_to_end(key)
         return value
 
-    def keep(self, entries: Mapping[_Key, bytes]) -> None:
+    def keep(self, entries: Mapping[_Key, _Value]) -> None:
         with self._lock:
             for key, value in entries.items():
                 if key not in self._values:
@@ -45,5 +46,5 @@ class Memo(Generic[_Key]):
             while self.used_bytes > self._max_bytes:
                 self.used_bytes -= self._size(*self._values.popitem(last=False))
 
-    def _size(self, key: _Key, value: bytes) -> int:
-        return _ENTRY_BYTES + self._key_bytes(key) + len(value)
+    def _size(self, key: _Key, value: _Value) -> int:
+        return _ENTRY_BYTES + self._measure(key, value)

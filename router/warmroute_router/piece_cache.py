@@ -30,7 +30,7 @@ class PieceCache:
     """Threads may share one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.ids: Memo[_Key] = Memo(MAX_BYTES, lambda key: sys.getsizeof(key[2]))
+        self.ids: Memo[_Key, bytes] = Memo(MAX_BYTES, lambda key, ids: sys.getsizeof(key[2]) + len(ids))
         self._tokenizer = tokenizer
         self._pattern = find_cut_pattern(tokenizer)
         self._lead_tokens = len(tokenizer.encode(LEAD, add_special_tokens=False).ids)

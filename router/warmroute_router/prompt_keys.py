@@ -26,7 +26,7 @@ class PromptHasher:
 
     def __init__(self) -> None:
         # A value is the stretch's last digest, and then its keys.
-        self._stretches: Memo[_Stretch] = Memo(MAX_BYTES, lambda stretch: len(stretch[0]))
+        self._stretches: Memo[_Stretch, bytes] = Memo(MAX_BYTES, lambda stretch, keys: len(stretch[0]) + len(keys))
 
     def hash(self, prompt: Prompt, kinds: Collection[ChainKind]) -> Chains:
         return {kind: self._keys(prompt, kind) for kind in kinds}

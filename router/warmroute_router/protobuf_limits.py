@@ -5,13 +5,15 @@ from google.protobuf.descriptor import Descriptor
 MAX_FIELDS = 2**19
 MAX_PACKED_BYTES = 2**25
 """For lists of numbers, such as token ids."""
+SMALL_BYTES = 2 * MAX_FIELDS
+"""No message of this size can be past a limit."""
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 
 def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
     """Raises ValueError. Bytes that are no such message may pass."""
-    if len(data) <= 2 * MAX_FIELDS:
+    if len(data) <= SMALL_BYTES:
         return
     fields = packed_bytes = 0
     messages = [(descriptor, 0, len(data))]
@@ -20,11 +22,11 @@ def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
         while at < end:
             if (fields := fields + 1) > MAX_FIELDS:
                 raise ValueError(f"it has more than {MAX_FIELDS} fields")
-            tag, at = _varint(data, at)
+            tag, at = read_varint(data, at)
             if tag & 7 in (_FIXED64, _FIXED32):
                 at += 8 if tag & 7 == _FIXED64 else 4
                 continue
-            value, at = _varint(data, at)
+            value, at = read_varint(data, at)
             if tag & 7 == _SIZED:
                 field = descriptor.fields_by_number.get(tag >> 3) if tag < 2**32 else None
                 if field and field.message_type:
@@ -38,7 +40,7 @@ def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
         raise ValueError(f"its lists of ids take more than {MAX_PACKED_BYTES} bytes")
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
     value = 0
     for place, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * place

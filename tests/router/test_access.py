@@ -156,6 +156,11 @@ async def test_both_front_ends_serve_tls_only(cluster, tmp_path):
         with pytest.raises(aiohttp.ClientError):
             await http.get(url.replace("https", "http"))
 
+    async with AsyncClient(
+        (await cluster.add_router(tls_cert=files.both)).running.grpc_address, tls=files.ca
+    ) as client:
+        assert len((await client.status()).workers) == 1
+
     for settings, message in (
         ({"tls_cert": files.ca, "tls_key": files.key}, "TLS needs a PEM certificate"),
         ({"tls_cert": str(tmp_path / "absent")}, "cannot read .*absent for TLS"),

@@ -4,10 +4,11 @@ import trustme
 
 
 def write_certificates(folder):
-    """The paths of a new authority's certificate, and of a certificate and key for loopback."""
+    """The paths of a new authority's certificate, and of a certificate and key for loopback, apart and in one file."""
     authority = trustme.CA()
     issued = authority.issue_cert("127.0.0.1", "localhost")
     blobs = {"ca": authority.cert_pem, "cert": issued.cert_chain_pems[0], "key": issued.private_key_pem}
+    blobs["both"] = issued.private_key_and_cert_chain_pem
     for name, blob in blobs.items():
         blob.write_to_path(folder / f"{name}.pem")
     return SimpleNamespace(**{name: str(folder / f"{name}.pem") for name in blobs})

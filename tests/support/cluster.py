@@ -1,4 +1,4 @@
-"""Routers and workers in the test's own event loop, talking over real gRPC and Redis."""
+"""Routers and workers in the test's own event loop, talking over real sockets and Redis."""
 
 import threading
 from contextlib import AsyncExitStack

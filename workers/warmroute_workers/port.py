@@ -56,11 +56,12 @@ class _Caller(Channel[wire.ToWorker]):
 
     def data_received(self, data: bytes) -> None:
         is_probe = not self._received_bytes and data.startswith(b"GET ")
+        is_stranger = self.max_frame_bytes == _STRANGER_BYTES
         self._received_bytes += len(data)
         if is_probe and self._transport:
             self._transport.write(_HEALTHY)
             self.close()
-        elif self._received_bytes > self.max_frame_bytes == _STRANGER_BYTES:
+        elif is_stranger and self._received_bytes > _STRANGER_BYTES:
             self.close()
         else:
             super().data_received(data)

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, UpstreamError, quote
 from warmroute_proto.replies import to_json
 from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
+from warmroute_router.id_prompts import JsonLifter
 from warmroute_router.observing.records import outcome_of_error, outcome_of_status
 from warmroute_router.openai import bodies
 from warmroute_router.openai.fields import decode_object, name_field, read_fields, supported_fields, typed_fields
-from warmroute_router.openai.id_prompts import IdLifter
 from warmroute_router.openai.shapes import ChatShape, CompletionShape, Shape
 from warmroute_router.request import Request
 from warmroute_router.router import Router
@@ -38,7 +38,7 @@ _DONE = b"[DONE]"
 class OpenAiRoutes:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._id_lifter = IdLifter()
+        self._id_lifter = JsonLifter()
         self._started_at = int(time.time())
 
     async def completions(self, exchange: Exchange) -> None:
@@ -46,7 +46,7 @@ class OpenAiRoutes:
         async with errors_as_replies(exchange, renames):
             with typed_fields():
                 text = await exchange.read_body()
-                fields, token_ids = self._id_lifter.lift(text) or (decode_object(text), None)
+                fields, token_ids = self._id_lifter.lift(text, exchange.tenant) or (decode_object(text), None)
                 body = msgspec.convert(supported_fields(fields), bodies.CompletionBody, str_keys=True)
             request = body.to_request(token_ids)
             if len(request.prompts) == 1:
