@@ -47,8 +47,9 @@ def by_full_attention_alone() -> AbstractContextManager[object]:
     """Makes the router take every full-attention match for a hit, as routers that know no other group do."""
     lookup = IndexStore.lookup
 
-    async def credulous_lookup(store: IndexStore, queries: list[Query]) -> list[Answer]:
-        return [Answer(answer.matched_units, answer.matched_units) for answer in await lookup(store, queries)]
+    async def credulous_lookup(store: IndexStore, queries: list[Query], seconds: float) -> list[Answer]:
+        answers = await lookup(store, queries, seconds)
+        return [Answer(answer.matched_units, answer.matched_units) for answer in answers]
 
     return patch.object(IndexStore, "lookup", credulous_lookup)
 
