@@ -85,7 +85,7 @@ def check_small_operations(dtype, width):
 
 
 def linear_of(outputs, inputs, dtype):
-    if not has_tiles(CPU, dtype):
+    if not has_tiles(CPU, dtype if torch.cpu._is_avx512_bf16_supported() else torch.float32):
         pytest.skip(f"this processor takes torch's products in {dtype}")
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs).bfloat16().to(dtype) / 8, torch.randn(outputs).to(dtype)
@@ -107,9 +107,11 @@ def test_the_small_operations_follow_their_definitions(width, dtype):
     check_small_operations(dtype, width)
 
 
-@each_dtype
+@pytest.mark.parametrize(("dtype", "widens"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
 @pytest.mark.parametrize("outputs", [5, 64, 100, 144])
-def test_a_linear_layer_gives_a_row_the_same_result_in_any_batch(outputs, dtype):
+def test_a_linear_layer_gives_a_row_the_same_result_in_any_batch(outputs, dtype, widens, monkeypatch):
+    if widens:
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     layer, weight, bias = linear_of(outputs, 70, dtype)
     inputs = torch.randn(70, 140).to(dtype).T
     whole = layer(inputs)

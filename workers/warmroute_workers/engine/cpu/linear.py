@@ -27,7 +27,7 @@ class KernelLinear(nn.Module):
     @staticmethod
     def fits(weight: Tensor) -> bool:
         """A float32 layer fits if its weights were saved in bfloat16, so that narrowing them loses nothing."""
-        if not has_tiles(weight.device, weight.dtype) or weight.shape[1] % 2:
+        if not has_tiles(weight.device, _factor_dtype(weight.dtype)) or weight.shape[1] % 2:
             return False
         is_lossless = (torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(256))
         return weight.dtype is torch.bfloat16 or all(is_lossless)
@@ -40,7 +40,8 @@ class KernelLinear(nn.Module):
         pairs = pad(weight.bfloat16().contiguous().view(torch.int32), (0, 0, 0, spare))
         self._weight = pairs.unflatten(0, (-1, LANES)).mT.contiguous()
         self._bias = torch.zeros(len(pairs)) if bias is None else pad(bias.float(), (0, spare))
-        self._kernel = _compile(weight.dtype)
+        self._factor_dtype = _factor_dtype(weight.dtype)
+        self._kernel = _compile(weight.dtype, self._factor_dtype)
 
     def forward(self, rows: Tensor) -> Tensor:
         *batch, inputs = rows.shape
@@ -48,6 +49,8 @@ class KernelLinear(nn.Module):
             raise ValueError(f"a layer of {self._inputs} inputs in {self._dtype} got {inputs} in {rows.dtype}")
         rows, outputs = rows.contiguous(), self._padded_outputs
         output = rows.new_empty((*batch, outputs))
+        if self._factor_dtype is not self._dtype:
+            rows = rows.to(self._factor_dtype)
         addresses = (output.data_ptr(), rows.data_ptr(), self._weight.data_ptr(), self._bias.data_ptr())
         count = rows.numel() // inputs
         bands = -(-count // _ITEM_ROWS)
@@ -56,14 +59,19 @@ class KernelLinear(nn.Module):
         return output if outputs == self._outputs else output[..., : self._outputs].contiguous()
 
 
+def _factor_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Without bfloat16 instructions, rows are widened to float32, which holds them exactly."""
+    return torch.float32 if dtype is torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported() else dtype
+
+
 @cache
-def _compile(dtype: torch.dtype) -> Kernel:
-    return Kernel(partial(_multiply, dtype))
+def _compile(output_dtype: torch.dtype, dtype: torch.dtype) -> Kernel:
+    return Kernel(partial(_multiply, output_dtype, dtype))
 
 
-def _multiply(dtype: torch.dtype, code: Code, item: Value) -> None:
+def _multiply(output_dtype: torch.dtype, dtype: torch.dtype, code: Code, item: Value) -> None:
     """An item is one tile's panels, for a band of rows."""
-    output, inputs = code.arrays(dtype, 2)
+    (output,), (inputs,) = code.arrays(output_dtype, 1), code.arrays(dtype, 1)
     (weight,), (bias,) = code.arrays(torch.int32, 1), code.arrays(torch.float32, 1)
     rows, bands, pairs, outputs = code.integers(4)
     done = code.variable(item % bands * _ITEM_ROWS)
