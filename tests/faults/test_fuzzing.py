@@ -116,6 +116,7 @@ async def test_grpc_requests(running, pytestconfig):
 
 def test_parsers_of_bytes_refuse_with_value_errors_only(monkeypatch):
     monkeypatch.setattr(protobuf_limits, "MAX_FIELDS", 40)
+    monkeypatch.setattr(protobuf_limits, "SMALL_BYTES", 80)
     message = json_format.ParseDict(GRPC_REQUESTS[0][1], pb.GenerateRequest()).SerializeToString()
     parsers = [
         (member("w").to_json(), Member.from_json),
