@@ -114,6 +114,8 @@ class Fleet:
                     await self._use(link)
             if link.is_draining:
                 self._listed = [member for member in self._listed if member != listed]
+                # Its record may outlast the link by a moment. Being refused there is then no news.
+                self._problems[listed.address] = f"worker {listed.name!r}: it is stopping"
             else:
                 self._note_problem(listed, problem or "it closed the connection")
         except LinkError as error:

@@ -58,6 +58,19 @@ async def test_the_last_worker_keeps_its_jobs_while_it_drains(cluster, monkeypat
     assert (await call)[0] == expected
 
 
+async def test_a_worker_that_left_is_no_cause_for_a_warning_while_redis_still_lists_it(cluster, monkeypatch, caplog):
+    client = await cluster.start(1)
+    service, callers = cluster.workers["worker-0"].running.service, []
+    admit = service._admit
+    monkeypatch.setattr(service, "_admit", lambda channel: callers.append(channel) or admit(channel))
+    with monkeypatch.context() as patch:
+        patch.setattr(service.publisher, "stop", lambda: until(lambda: len(callers) > 1))
+        await service.drain(60)
+    with pytest.raises(RequestError, match="'worker-0': it is stopping"):
+        await client.generate("hello")
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
 async def test_a_draining_router_refuses_connections_and_finishes_its_calls(cluster):
     client = await cluster.start(1)
     running, worker = cluster.routers[0].running, cluster.workers["worker-0"]

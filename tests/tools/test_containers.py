@@ -62,7 +62,8 @@ def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
         for container in (worker, router):
             container.command.process.terminate()
             assert container.command.wait() == 0
-            assert {json.loads(line)["level"] for line in container.command.stderr.splitlines()} == {"INFO"}
+            log = container.command.stderr
+            assert {json.loads(line)["level"] for line in log.splitlines()} == {"INFO"}, log
         records = map(json.loads, router.command.stdout.splitlines())
         assert [(record["key_name"], record["cached_tokens"]) for record in records] == [("b", 0), ("b", 32)]
 
