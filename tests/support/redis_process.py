@@ -24,7 +24,7 @@ _SPARE_PORTS = iter(random.SystemRandom().sample(range(12_000, 30_000), 500))
 
 
 def spare_port():
-    """For a program that binds it much later: the system gives these to nobody who asks for any free one."""
+    """For a port that is used much later: the system gives these to nobody who asks for any free one."""
     for port in _SPARE_PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
