@@ -67,7 +67,9 @@ def test_a_bad_row_is_named_by_line(tmp_path, row, problem):
         read(tmp_path, lines(ROWS) + "\n" + bad)
 
 
-@pytest.mark.parametrize(("content", "problem"), [("\n", "no requests"), (gzip.compress(b"{}")[:-5], "cannot read")])
+@pytest.mark.parametrize(
+    ("content", "problem"), [("\n", "no requests"), (gzip.compress(b"{}", mtime=0)[:-5], "cannot read")]
+)
 def test_an_empty_or_cut_file_is_refused(tmp_path, content, problem):
     with pytest.raises(TraceError, match=problem):
         read(tmp_path, content)
