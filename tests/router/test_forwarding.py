@@ -207,6 +207,28 @@ async def test_a_caller_who_leaves_aborts_the_request_and_an_unstreamed_one_does
 
 
 @pytest.mark.parametrize("stream", [False, True])
+async def test_an_answered_request_does_not_count_as_prefill_while_its_events_are_awaited(
+    cluster, scripted, monkeypatch, stream
+):
+    async def answer(*_):
+        return event_stream('{"choices": []}', "[DONE]") if stream else web.json_response({"choices": []})
+
+    monkeypatch.setattr("warmroute_workers.vllm.rank_cache._EVENT_SECONDS", 600)
+    monkeypatch.setattr("warmroute_workers.vllm.jobs._UNTIMED_TOKENS_PER_SECOND", 0.01)
+    scripted.on_request = answer
+    routers = [await cluster.add_router() for _ in range(2)]
+    caller = asyncio.create_task(
+        post(routers[0], PATHS[0], messages=[{"role": "user", "content": SYSTEM}], stream=stream)
+    )
+    await until(
+        lambda: all((r.workers["w"].in_flight, r.workers["w"].queued_prefill_tokens) == (1, 0) for r in routers)
+    )
+    assert scripted.requests
+    caller.cancel()
+    await cluster.until_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
 async def test_when_a_server_dies_a_request_moves_unless_its_reply_has_begun(cluster, stream):
     workers = [await add_vllm(cluster, name) for name in ("a", "b")]
     router = await cluster.add_router()

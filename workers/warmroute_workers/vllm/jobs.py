@@ -172,6 +172,8 @@ class RankJobs:
         finally:
             prefill.cancel()
         if response.status == 200:
+            if job.load.prefill_tokens:  # The wait for its events must not make an idle server look busy.
+                self._tell_prefilled(job)
             await self._cache.note_answered(job.prompt, job.outline, forward.shape)
         endings = tuple(Delta(sample.index, (), "", "stop") for sample in job.submit.samples)
         return Update(job.submit.job_id, deltas=endings, relayed=rest)
@@ -193,6 +195,10 @@ class RankJobs:
         with suppress(TimeoutError):
             async with asyncio.timeout(queued_tokens / speed):
                 await stored.wait()
+        self._tell_prefilled(job)
+
+    def _tell_prefilled(self, job: _Job) -> None:
+        """A forwarded request has no token ids to send, so an empty delta stands for its first."""
         self._note_prefilled(job)
         self._report(Outgoing(job.owner, Update(job.submit.job_id, deltas=(Delta(0, (), ""),)), ends_job=False))
 
