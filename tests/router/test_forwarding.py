@@ -113,6 +113,8 @@ async def test_follow_up_turns_return_to_their_server_through_either_router(clus
             for url in (router.running.http_url for router in routers)
         ]
 
+        first_turns = asyncio.Barrier(7)
+
         async def converse(take_turn, number):
             history, turns = [], []
             for turn in range(4):
@@ -120,6 +122,8 @@ async def test_follow_up_turns_return_to_their_server_through_either_router(clus
                 text = f"{take_turn.__name__} {number}, turn {turn}. " + "Please look at this. " * (3 if turn else 400)
                 image = f"data:image/png;base64,{number}{'A' * 4000}" if (case, turn) == ("image", 1) else None
                 turns.append(await take_turn(clients[(number + turn) % 2], history, text, image, stream=number % 2))
+                if not turn:  # A follow-up may rightly leave a server where others' cold prompts are still queued.
+                    await first_turns.wait()
             return turns
 
         for take_turn in (chat_turn, response_turn, message_turn):
@@ -127,7 +131,7 @@ async def test_follow_up_turns_return_to_their_server_through_either_router(clus
             follow_ups = [(turn, turns[at]) for turns in conversations for at, turn in enumerate(turns[1:])]
             returned = [turn for turn, before in follow_ups if turn["worker"] == before["worker"]]
             assert len({turns[0]["worker"] for turns in conversations}) > 1
-            assert len(returned) >= 0.95 * len(follow_ups), take_turn.__name__
+            assert len(returned) == len(follow_ups), take_turn.__name__
             assert all(turn["cached_tokens"] > 8400 and turn["predicted_cached_tokens"] > 2100 for turn in returned)
             if case == "same rendering":
                 assert all(turn["predicted_cached_tokens"] == turn["cached_tokens"] for turn in returned)
