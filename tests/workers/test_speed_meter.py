@@ -44,3 +44,13 @@ def test_an_engine_reports_its_speeds_once_it_has_timed_enough():
     (report,) = wire.TO_ROUTER.decode(wire.encode([Report(b"id", Load(), driver.step().gauges)]))
     assert report.gauges.speeds.prefill_seconds(0, 2000) == pytest.approx(truth.prefill_seconds(0, 2000), rel=0.05)
     assert report.gauges.speeds.decode_seconds(1, 1000) == pytest.approx(truth.decode_seconds(1, 1000), rel=0.15)
+
+
+def test_a_slow_warm_up_gives_a_rough_rate_but_no_speeds_to_be_shunned_for():
+    elapsed = []
+    core = make_core(SimulatedRunner(2000, 4096, TimeModel(0, 0.1, 0, 0), elapse=elapsed.append))
+    core._clock = lambda: sum(elapsed)
+    core.warm_up()
+    gauges = core.take_progress().gauges
+    assert core.warm_up_seconds > 1
+    assert (gauges.speeds, gauges.prefill_tokens_per_second) == (None, pytest.approx(10))

@@ -104,7 +104,7 @@ class EngineCore:
         return self.scheduler.is_idle
 
     def warm_up(self) -> None:
-        """Run a throwaway prompt. It shows a broken model at start, and gives routers a first speed."""
+        """Run a throwaway prompt. It shows a broken model at start, and gives routers a rough speed."""
         tokens = min(TIMED_PREFILL_TOKENS, self._max_sequence_tokens, self.scheduler.limits.tokens)
         sequence = Sequence([0] * tokens, tokens, packed_encoding(), Sampling(max_tokens=1))
         self.cache.admit(sequence, 0, tokens, tokens)
@@ -112,8 +112,10 @@ class EngineCore:
         chunks = [Chunk(sequence, 0, tokens, reserved_end=tokens)]
         self.runner.run(chunks)  # The first run pays for one-off set-up.
         started = self._clock()
-        self._run(chunks)
+        self.runner.run(chunks)
         self.warm_up_seconds = self._clock() - started
+        # Other workers may be loading beside it. One that was priced by this time might never get a prompt to mend it.
+        self._meter.record_rate(tokens, self.warm_up_seconds)
         self.cache.release(sequence)
 
     def submit(self, owner: int, submit: Submit) -> None:

@@ -101,11 +101,15 @@ class SpeedMeter:
             context * _USUAL.decode_context_seconds,
         )
 
+    def record_rate(self, prefill_tokens: int, seconds: float) -> None:
+        """For the rough figure alone."""
+        self._rated_tokens = self._rated_tokens * _RATE_DECAY + prefill_tokens
+        self._rated_seconds = self._rated_seconds * _RATE_DECAY + seconds
+
     def record(self, work: StepWork, seconds: float) -> None:
         is_long = work.prefill_tokens >= TIMED_PREFILL_TOKENS
         if is_long or not self._rated_seconds:
-            self._rated_tokens = self._rated_tokens * _RATE_DECAY + work.prefill_tokens
-            self._rated_seconds = self._rated_seconds * _RATE_DECAY + seconds
+            self.record_rate(work.prefill_tokens, seconds)
         fixed, reading = work.steps * _USUAL.step_seconds, work.context_tokens * _USUAL.decode_context_seconds
         if not work.prefill_tokens:
             self._decode.add(fixed, reading, seconds)
