@@ -6,7 +6,8 @@ from collections import Counter
 from contextlib import ExitStack
 
 from tests.support.commands import Command
-from tests.support.redis_process import RedisProcess, free_port
+from tests.support.ports import free_port
+from tests.support.redis_process import RedisProcess
 from tests.support.waiting import until
 from warmroute import AsyncClient, RequestError
 from warmroute_index.members import WORKER_ID_BYTES

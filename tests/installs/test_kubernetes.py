@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from tests.support.certificates import write_certificates
 from tests.support.commands import Command
 from tests.support.deploy_files import CHART, DEPLOY, RAY_CLUSTER_SCHEMA, VARIANTS, output_of, pod_of
-from tests.support.redis_process import spare_port
+from tests.support.ports import free_port
 from tests.support.waiting import block_until
 
 PROGRAMS = ("etcd", "helm", "kube-apiserver", "kube-controller-manager", "kubectl")
@@ -49,7 +49,7 @@ def server(tmp_path_factory):
         pytest.fail(f"not on PATH: {', '.join(missing)}")
     folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex()
     tls, config = write_certificates(folder), folder / "config"
-    clients, peers, port = f"http://127.0.0.1:{spare_port()}", f"http://127.0.0.1:{spare_port()}", spare_port()
+    clients, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
     encoding = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     (folder / "signing.pem").write_bytes(rsa.generate_private_key(65537, 2048).private_bytes(*encoding))
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")

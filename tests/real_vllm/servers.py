@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from tests.support.commands import FREE_PORTS, Command
-from tests.support.redis_process import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import block_until
 
 BYTE_HASHES = {"VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0"}

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 
 from tests.support.commands import Command
-from tests.support.redis_process import spare_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 _FLAGS = (
@@ -66,7 +66,7 @@ class Browser:
 
 @asynccontextmanager
 async def open_browser(chromium, chromedriver, *flags):
-    port = spare_port()
+    port = free_port()
     with tempfile.TemporaryDirectory() as profile, Command(f"--port={port}", program=[chromedriver]) as driver:
         await until(lambda: "started successfully" in driver.stdout)
         flags = [*_FLAGS, *flags, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]

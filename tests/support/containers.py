@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.support.commands import WARMROUTE, Command
 from tests.support.deploy_files import image_steps, image_variables
-from tests.support.redis_process import spare_port
+from tests.support.ports import free_port
 from tests.support.waiting import block_until
 
 HOST = "127.0.0.1"
@@ -26,7 +26,7 @@ class Network(ExitStack):
     def __init__(self, hosts, ports):
         super().__init__()
         self._hosts = re.compile(rf"(?:^|(?<=[/@=]))(?:{'|'.join(map(re.escape, ['0.0.0.0', *hosts]))})(?=:\d|$)")
-        self.ports = {6379: spare_port(), 50051: spare_port(), **ports}
+        self.ports = {6379: free_port(), 50051: free_port(), **ports}
 
     def start_service(self, service):
         """One of compose. Its health check is its only probe."""
@@ -61,7 +61,7 @@ class Network(ExitStack):
 
 class _Container:
     def __init__(self, network, target, entrypoint, arguments, env):
-        self._network, self._ports = network, {50100: spare_port(), **network.ports}
+        self._network, self._ports = network, {50100: free_port(), **network.ports}
         if target:
             entrypoint = entrypoint or json.loads(dict(image_steps(target))["ENTRYPOINT"])
             env = image_variables(target) | env

@@ -1,7 +1,5 @@
 import asyncio
-import random
 import signal
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,24 +9,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.ports import free_port
 from tests.support.waiting import block_until
 from warmroute.local.redis_server import find_redis_server, redis_arguments
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-_SPARE_PORTS = iter(random.SystemRandom().sample(range(12_000, 30_000), 500))
-
-
-def spare_port():
-    """For a port that is used much later: the system gives these to nobody who asks for any free one."""
-    for port in _SPARE_PORTS:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is left")
 
 
 @cache

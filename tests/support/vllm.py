@@ -4,7 +4,6 @@ import asyncio
 import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from socket import create_server
 
 import msgspec
 import zmq
@@ -12,6 +11,7 @@ import zmq.asyncio
 from aiohttp import web
 
 from tests.support.cluster import QUICK, Gate
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from warmroute.lab.stand_in.server import StandInConfig, run_stand_in
 from warmroute_workers.config import EngineConfig
@@ -113,9 +113,7 @@ class ScriptedServer:
         """Takes a request and its fields, and returns the response. The default is one token and no hit."""
         self._context = zmq.asyncio.Context()
         self._context.linger = 0
-        with create_server(("127.0.0.1", 0)) as first, create_server(("127.0.0.1", 0)) as second:
-            ports = [socket.getsockname()[1] for socket in (first, second)]
-        self.endpoint, self.replay_endpoint = (f"tcp://127.0.0.1:{port}" for port in ports)
+        self.endpoint, self.replay_endpoint = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
 
     async def start(self):
         await self._open_sockets()

@@ -11,7 +11,7 @@ from tests.support.cluster import QUICK, prompt
 from tests.support.containers import HOST, Network
 from tests.support.deploy_files import compose_services, pod_of, render_chart
 from tests.support.models import write_checkpoint
-from tests.support.redis_process import spare_port
+from tests.support.ports import free_port
 from tests.support.vllm import StandIn
 from tests.support.waiting import block_until
 from warmroute import Client
@@ -37,7 +37,7 @@ def test_the_cpu_compose_file_gets_a_hit(program, tmp_path):
     model = write_checkpoint(tmp_path / "model")
     services = compose_services(program("docker-compose"), "compose.cpu.yaml", MODEL=model)
     hosts = services.keys() - {"router"}  # That is also a command, and no container calls it.
-    with Network(hosts, {8000: spare_port()}) as network:
+    with Network(hosts, {8000: free_port()}) as network:
         network.start_service(services.pop("redis")).pass_probes()
         for container in [network.start_service(service) for service in services.values()]:
             container.pass_probes()
@@ -48,7 +48,7 @@ def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
     values = {"model": toy_model, "workers": {"device": "cpu", "extraArgs": ["--simulated"]}}
     values |= {"router": {"usageLog": True}, "secrets": {"apiKeys": ["a=1", "b=2"]}}
     objects = render_chart(program("helm"), values)
-    with Network(["warmroute-redis"], {8000: spare_port()}) as network:
+    with Network(["warmroute-redis"], {8000: free_port()}) as network:
         start(network, objects, "redis").pass_probes()
         router = start(network, objects, "router")
         *alive, ready = router.probes
@@ -79,7 +79,7 @@ def test_the_charts_redis_names_a_password_that_its_url_cannot_hold(program, pas
 
 
 async def test_the_charts_bridges_get_a_hit_from_a_stand_in_for_vllm(program, toy_model):
-    ports = {port: spare_port() for port in (8000, 8001, 5557, 5657)}
+    ports = {port: free_port() for port in (8000, 8001, 5557, 5657)}
     values = {"model": toy_model, "vllm": {"port": 8001}, "workers": {"engine": "none"}}
     objects = render_chart(program("helm"), values)
     patch = yaml.safe_load(objects["ConfigMap", "bridge-patch"]["data"]["patch"])

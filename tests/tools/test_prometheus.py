@@ -15,7 +15,7 @@ from tests.support.cluster import GREEDY, call, prompt
 from tests.support.commands import Command
 from tests.support.deploy_files import DEPLOY, ROOT, output_of
 from tests.support.observing import TOKEN_COUNTS, read_records, scrape, token_sums
-from tests.support.redis_process import spare_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 MONITORING = DEPLOY / "monitoring"
@@ -53,7 +53,7 @@ async def test_every_dashboard_query_has_data_and_the_token_counts_agree(program
 
     for name in "ab":
         await cluster.add_worker(name, draft="ngram", cache_tokens=512, adjust=repeat_one_token)
-    log, address = tmp_path / "usage.jsonl", f"127.0.0.1:{spare_port()}"
+    log, address = tmp_path / "usage.jsonl", f"127.0.0.1:{free_port()}"
     routers = [await cluster.add_router(usage_log=str(log)) for _ in range(2)]
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     unanswered = [target["expr"] for panel in panels for target in panel["targets"]]

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.certificates import write_certificates
 from tests.support.cluster import Cluster, prompt
-from tests.support.redis_process import RedisProcess, free_port
+from tests.support.ports import free_port
+from tests.support.redis_process import RedisProcess
 from tests.support.waiting import until
 from warmroute_proto.errors import StartError
 

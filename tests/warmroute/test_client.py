@@ -10,7 +10,7 @@ import pytest
 import warmroute
 from tests.support.chat import write_chat_model
 from tests.support.cluster import GREEDY
-from tests.support.redis_process import free_port
+from tests.support.ports import free_port
 from warmroute import Client, RequestError
 
 

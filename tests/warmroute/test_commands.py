@@ -7,7 +7,8 @@ import socket
 import pytest
 
 from tests.support.commands import FREE_PORTS, Command, run
-from tests.support.redis_process import RedisProcess, free_port
+from tests.support.ports import free_port
+from tests.support.redis_process import RedisProcess
 from tests.support.waiting import block_until
 from warmroute import Client
 from warmroute.cli import main

@@ -11,8 +11,8 @@ import pytest
 from tests.support.cluster import GREEDY, prompt
 from tests.support.commands import FREE_PORTS, Command, run
 from tests.support.models import write_description
+from tests.support.ports import free_port
 from tests.support.ray_nodes import ray_nodes
-from tests.support.redis_process import spare_port
 from tests.support.waiting import block_until
 from warmroute import Client
 
@@ -116,7 +116,7 @@ def test_nodes_without_the_package_or_the_model_are_named(ray, home, tmp_path):
 
 @pytest.mark.parametrize(
     ("address", "cause"),
-    [(f"127.0.0.1:{spare_port()}", "no Ray cluster answers"), ("ray://127.0.0.1:1", "HOST:PORT")],
+    [(f"127.0.0.1:{free_port()}", "no Ray cluster answers"), ("ray://127.0.0.1:1", "HOST:PORT")],
     ids=["closed", "client"],
 )
 def test_an_address_without_a_cluster_is_one_line(address, cause):
@@ -126,5 +126,5 @@ def test_an_address_without_a_cluster_is_one_line(address, cause):
 
 
 def test_a_drain_time_that_is_no_number_never_reaches_the_pool():
-    result = run("scale", 1, "--ray", f"127.0.0.1:{spare_port()}", "--drain-seconds", "nan")
+    result = run("scale", 1, "--ray", f"127.0.0.1:{free_port()}", "--drain-seconds", "nan")
     assert (result.returncode, "not a number" in result.stderr) == (2, True)
