@@ -13,8 +13,9 @@ from pathlib import Path
 
 import click
 import psutil
-from rig import HOST, NAME, StandIn, as_flags, free_ports, kv_aware_flags, peer_flags, plan_stand_ins, running, verdict
+from rig import HOST, NAME, StandIn, as_flags, kv_aware_flags, peer_flags, plan_stand_ins, running, verdict
 
+from tests.support.ports import free_port
 from warmroute.cli.lab import format_results
 from warmroute.lab.replay import Endpoint, PromptWriter, replay
 from warmroute.lab.results import Result, summarize
@@ -71,7 +72,7 @@ def main(path: Path | None, model: str, requests: int, speedup: float) -> None:
         raise click.ClickException(str(error)) from None
     servers, results = plan_stand_ins(WORKERS), []
     with running([stand_in_command(model, server, speedup) for server in servers], [server.url for server in servers]):
-        port, metrics_port = free_ports(2)
+        port, metrics_port = free_port(), free_port()
         url = f"http://{HOST}:{port}"
         for seed, (name, command) in enumerate(router_commands(model, servers, port, metrics_port).items()):
             with running([command], [url]):

@@ -1,6 +1,5 @@
 """What the live benchmarks share: real programs on loopback, stand-in vLLM servers, and verdicts."""
 
-import socket
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
+
+from tests.support.ports import free_port
 
 HOST, NAME = "127.0.0.1", "stand-in"
 _START_SECONDS = 90
@@ -32,14 +33,8 @@ class StandIn(NamedTuple):
         return [sys.executable, "-m", "warmroute.lab.stand_in", model, *flags]
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
-
-
 def plan_stand_ins(count: int) -> list[StandIn]:
-    ports = free_ports(3 * count)
-    return [StandIn(*ports[number::count]) for number in range(count)]
+    return [StandIn(free_port(), free_port(), free_port()) for _ in range(count)]
 
 
 def as_flags(**values: object) -> list[str]:

@@ -30,7 +30,6 @@ from rig import (
     NAME,
     as_flags,
     cpu_seconds,
-    free_ports,
     kv_aware_flags,
     peer_flags,
     plan_stand_ins,
@@ -39,6 +38,7 @@ from rig import (
 )
 from tokenizers import Tokenizer
 
+from tests.support.ports import free_port
 from tests.support.waiting import until
 from warmroute.local.redis_server import find_redis_server, redis_arguments
 from warmroute_proto.v1 import router_pb2 as pb
@@ -112,7 +112,7 @@ def start_routers(model: str) -> Iterator[tuple[Contender, Contender, str]]:
     commands = [server.command(model, block_size=BLOCK_TOKENS, step_seconds=STEP_SECONDS, **free) for server in servers]
     with ExitStack() as stack:
         stack.enter_context(running(commands, [server.url for server in servers]))
-        redis_port, http_port, grpc_port, peer_port, metrics_port = free_ports(5)
+        redis_port, http_port, grpc_port, peer_port, metrics_port = (free_port() for _ in range(5))
         redis = [asyncio.run(find_redis_server()), *redis_arguments(redis_port)]
         (redis_pid,) = stack.enter_context(running([redis], []))
         program, shared = (
