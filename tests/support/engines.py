@@ -35,11 +35,14 @@ def make_core(
     budget=None,
     draft_tokens=0,
     ngrams=False,
+    runs_ahead=None,
 ):
     runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, TimeModel(), elapse=lambda _: None)
     layout = layout or Layout.full_attention(block_tokens)
     cache = CacheManager(layout, budget or Budget(blocks, (1,) * len(layout.groups)), prefix_caching=prefix_caching)
-    scheduler = Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16)), draft_tokens)
+    if runs_ahead is None:
+        runs_ahead = hasattr(runner, "limits") and runner.limits.runs_ahead
+    scheduler = Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16), runs_ahead), draft_tokens)
     return EngineCore(
         scheduler, runner, detokenizer, grammars, adapters, ngrams=NgramDrafter(draft_tokens) if ngrams else None
     )

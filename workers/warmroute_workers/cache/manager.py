@@ -75,6 +75,7 @@ class CacheManager:
             if source:
                 sequence.copies += ((source, table[-1]),)
         sequence.block_tables, sequence.computed_tokens = [table for table, _ in found], hit
+        sequence.unchanged_blocks = 0
         return True
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -150,6 +151,7 @@ class CacheManager:
                     if twin != block:  # The same KV is cached already, and a whole block is never written again.
                         self.pool.exchange(block, twin)
                         table[position] = twin
+                        sequence.unchanged_blocks = min(sequence.unchanged_blocks, position)
 
     def _release_sources(self, sequence: Sequence) -> None:
         for source, _ in sequence.copies:

@@ -11,6 +11,8 @@ Rules:
   prefill leaves no step to the queue until it is past.
 - Drafts ride with their sequence's last token, as far as the step has tokens to spare.
 - While one sample scores its prompt, its siblings stay in the queue, so that no output overtakes the scores.
+- For a runner that can run ahead, a step that only decodes comes with a *promise*: each sequence has the slot for
+  its next token, and the next step admits no one. So an arrival waits one step longer, and no work is thrown away.
 """
 
 from bisect import bisect_left
@@ -23,11 +25,16 @@ from warmroute_index.layout import DraftMode
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.sequence import Chunk, Sequence
 
+_PATIENCE_STEPS = 16
+"""How many promises pass before a queue that could not move is tried again, if no sequence comes or goes."""
+
 
 @dataclass(frozen=True)
 class StepLimits:
     tokens: int
     sequences: int
+    runs_ahead: bool = False
+    """Whether the runner can start a decode step before the host has the tokens of the one before."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.sequences <= self.tokens:
@@ -44,6 +51,8 @@ class Scheduler:
         self._head_tokens = 0 if cache.layout.draft_mode is DraftMode.NONE else draft_tokens + 1
         self.preemptions = 0
         self._is_settled = False  # Whether the last step was planned without a preemption or an admission.
+        self._has_promised = False
+        self._patience_steps = 0
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: OrderedDict[Sequence, None] = OrderedDict()
 
@@ -54,6 +63,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, which must fit the cache when it runs alone."""
         self._waiting[sequence] = None
+        self._patience_steps = 0
         if retention := self.cache.retention:
             for ahead in self._running:
                 retention.keep_parting(ahead, sequence)
@@ -61,6 +71,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
+        self._patience_steps = 0
         self.cache.release(sequence)
 
     def schedule(self) -> list[Chunk]:
@@ -75,9 +86,12 @@ class Scheduler:
                 chunks.append(chunk)
                 budget -= chunk.tokens
         continuing = len(chunks)
-        if self._waiting and budget and self.preemptions == preemptions:
+        is_bound = self._has_promised and chunks
+        if self._waiting and budget and self.preemptions == preemptions and not is_bound:
             self._admit(chunks, budget)
+            self._patience_steps = _PATIENCE_STEPS if len(chunks) == continuing else 0
         self._is_settled = self.preemptions == preemptions and len(chunks) == continuing
+        self._has_promised = self.limits.runs_ahead and self._make_promise(chunks)
         if retention := self.cache.retention:  # Last, since saved states take only the room that is left.
             return [c._replace(saves=saves) if (saves := retention.plan_saves(c)) else c for c in chunks]
         return chunks
@@ -99,6 +113,25 @@ class Scheduler:
                 return 1
             steps = min(steps, stop - chunk.start % size, sequence.longest_tokens - chunk.end)
         return max(1, steps)
+
+    def _make_promise(self, chunks: list[Chunk]) -> bool:
+        """Mark the chunks whose sequences go on, if that can be promised for all of them."""
+        if not self._is_settled or (self._waiting and not self._patience_steps):
+            return False
+        going_on = []
+        for number, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            is_decoding = sequence.prompt_tokens <= chunk.start == len(sequence.token_ids) - 1
+            if not is_decoding or not sequence.draws_tokens or sequence.draws_by_output:
+                return False
+            if chunk.end + 1 < sequence.longest_tokens:
+                going_on.append(number)
+        if not all(self.cache.grow(chunks[number].sequence, chunks[number].end + 1) for number in going_on):
+            return False
+        for number in going_on:
+            chunks[number] = chunks[number]._replace(is_followed=True)
+        self._patience_steps = max(0, self._patience_steps - 1)
+        return bool(going_on)
 
     def _admit(self, chunks: list[Chunk], budget: int) -> None:
         in_progress: dict[bytes, Sequence] = {}

@@ -27,6 +27,8 @@ class Sequence:
     A block that has left its window is `()`. A recurrent group has one block: the state after `computed_tokens`,
     which is undefined while that is 0.
     """
+    unchanged_blocks: int = 0
+    """How many blocks at the front of each table are as a runner last copied them. The runner raises this."""
     computed_tokens: int = 0
     """How many tokens have KV in those blocks, whether it came from the cache or from running them."""
     cached_tokens: int | None = None
@@ -70,6 +72,13 @@ class Sequence:
         return len(self.token_ids) if self.score_from is None else self.score_from
 
     @property
+    def draws_by_output(self) -> bool:
+        """Whether the host must have seen a token before the next can be drawn, as under a grammar or a penalty."""
+        sampling = self.sampling
+        has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        return bool(has_penalty or sampling.grammar)
+
+    @property
     def awaits_scorer(self) -> bool:
         return self.scorer is not None and self.scorer.score_from is not None
 
@@ -102,6 +111,8 @@ class Chunk(NamedTuple):
     """Blocks to copy before the step: source, then target."""
     saves: tuple[tuple[int, Block], ...] = ()
     """Ascending positions, each with the block for the recurrent state after that many tokens."""
+    is_followed: bool = False
+    """Whether the runner may start on the sequence's next token at once. See the scheduler's *promise*."""
 
     @property
     def tokens(self) -> int:
