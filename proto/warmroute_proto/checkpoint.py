@@ -94,6 +94,10 @@ class Checkpoint:
             raise StartError(f"eos_token_id in {self.folder} must be a token id or a list of them, not {eos!r}")
         return tuple(token_ids)
 
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted(self.folder.glob(_WEIGHT_FILES))
+
     def chat_templates(self) -> dict[str, str]:
         """By name; the usual one is "default". Template files win over the tokenizer's config, as in transformers."""
         paths = {path.stem: path for path in self.folder.glob("additional_chat_templates/*.jinja")}
@@ -129,7 +133,7 @@ class Checkpoint:
     def weights_digest(self) -> str:
         """Tells checkpoints apart, fine-tunes included, by evenly spread samples of their weight files."""
         digest = hashlib.sha256(self.config_digest().encode())
-        for path in sorted(self.folder.glob(_WEIGHT_FILES)):
+        for path in self.weight_files:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // _WEIGHT_SAMPLES, 1)):

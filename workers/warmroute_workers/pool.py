@@ -84,12 +84,12 @@ class WorkerPool:
 
 
 def usable_local_gpus() -> int:
-    """Ray counts the machine's GPUs, but a CPU build of torch can use none of them."""
+    """Ray counts the machine's GPUs, but a CPU build of torch can use none of them. Raises StartError."""
     gpus = int(ray.cluster_resources().get("GPU", 0))
     if gpus:
-        import torch
+        from warmroute_workers.engine.device import has_gpu
 
-        return gpus if torch.cuda.is_available() else 0
+        return gpus if has_gpu() else 0
     return 0
 
 

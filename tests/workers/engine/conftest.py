@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from warmroute_workers.engine.cpu import compiler
+from warmroute_workers.engine.cpu import support as cpu_support
+from warmroute_workers.engine.gpu import support as gpu_support
 
 
 @pytest.fixture(scope="session")
@@ -13,5 +14,6 @@ def device(request):
 
 
 @pytest.fixture
-def without_cpu_kernels(monkeypatch):
-    monkeypatch.setattr(compiler, "_can_compile", lambda: False)
+def without_kernels(monkeypatch):
+    monkeypatch.setattr(cpu_support, "_can_compile", lambda: False)
+    monkeypatch.setattr(gpu_support, "_KERNEL_DEVICES", ())

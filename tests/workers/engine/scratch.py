@@ -3,6 +3,7 @@
 import random
 
 import torch
+from torch.nn.functional import pad
 
 from warmroute_index.layout import Layout
 from warmroute_workers.cache_layout import CachePlan
@@ -44,11 +45,13 @@ class Scratch:
         self.scale = 2 * dimensions**-0.5
         self.own = [slot for (start, end), slots in zip(ranges, self.slots, strict=True) for slot in slots[start:end]]
 
-    def attend(self, plan_type):
+    def attend(self, plan_type, padding_tokens=0):
         self.memory[self.own] = torch.nan
         plan, place = plan_type(self.pages, self.spans, self.view), self.pages.geometry.places[0]
-        self.pages.write_kv(place, plan.written, self.key_value)
-        return plan.attend(place, self.query, self.scale, self.sinks).double()
+        spare = (0, 0, 0, 0, 0, padding_tokens)
+        plan.write(place, pad(self.key_value, (0, 0, *spare), value=torch.nan))
+        query = pad(self.query, spare, value=torch.nan) if padding_tokens else self.query
+        return plan.attend(place, query, self.scale, self.sinks).double()
 
     def by_definition(self):
         self.memory[self.own] = self.key_value

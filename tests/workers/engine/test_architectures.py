@@ -61,6 +61,8 @@ VARIANTS = {
     ),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
+    "qwen3_moe with a dense layer": ("qwen3_moe", {**EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen3_moe with gelu": ("qwen3_moe", {**EXPERTS, "hidden_act": "gelu"}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_oss": ("gpt_oss", {}),
     "gemma3_text": ("gemma3_text", {}),
@@ -95,13 +97,14 @@ def write_multimodal(folder, model_type, **vision):
 def logits_of_mixed_traffic(folder, device, dtype):
     """Run overlapping prompts through a small cache. Returns each context that was sampled from, with its logits."""
     rig, seen = Rig(EngineConfig(folder, device=device, dtype=dtype, block_tokens=8, cache_tokens=240)), []
-    verify = rig.runner._picker.verify
+    plan_draw = rig.runner._picker.plan_draw
 
-    def record(logits, chunks):
-        seen.extend(zip([list(chunk.sequence.token_ids) for chunk in chunks], logits.float(), strict=True))
-        return verify(logits, chunks)
+    def plan_recording(sequences, pending, host, unseen_tokens=0):
+        draw = plan_draw(sequences, pending, host, unseen_tokens)
+        lengths = [len(sequence.token_ids) + unseen_tokens for sequence in sequences]
+        return lambda logits: seen.extend(zip(sequences, lengths, logits.float(), strict=True)) or draw(logits)
 
-    rig.runner._picker.verify = record
+    rig.runner._picker.plan_draw = plan_recording
     rng, driver = random.Random(0), rig.driver(step_tokens=50)
     shared = rng.choices(range(2000), k=150)
     for shared_tokens, own_tokens in ((0, 1), (150, 10), (0, 30), (40, 1), (150, 3), (0, 9), (64, 0)):
@@ -111,7 +114,7 @@ def logits_of_mixed_traffic(folder, device, dtype):
     assert driver.core.scheduler.preemptions > 0 or not rig.layout.is_plain
     assert [driver.run(shared[:45]).cached_tokens for _ in range(2)][-1] == 40
     assert len(seen) == 7 * 14 + 2
-    return seen
+    return [(sequence.token_ids[:length], logits) for sequence, length, logits in seen]
 
 
 def worst_error(seen, reference):
@@ -140,7 +143,7 @@ def test_the_stock_decoder_gives_the_same_logits(variant, device, tmp_path, monk
     test_logits_equal_plain_transformers(variant, device, tmp_path)
 
 
-@pytest.mark.usefixtures("without_cpu_kernels")
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("variant", ["llama", "mistral with a window", "qwen3", "gpt_oss", "qwen3_next"])
 def test_small_gathers_and_tiles_give_the_same_logits(variant, device, tmp_path, monkeypatch):
     monkeypatch.setattr(portable_attention, "_TILE_TOKENS", {"cpu": 7, "cuda": 7})
@@ -186,7 +189,8 @@ def test_the_default_cache_takes_what_memory_allows(device, tmp_path, monkeypatc
     folder = write_checkpoint(tmp_path)
     if device == "cpu":
         monkeypatch.setattr(devices, "_free_host_bytes", lambda: 4 * 2**30)
-    free = devices.free_bytes(torch.device(device))
+    # A worker's share is of the whole GPU, since others may be loading beside it.
+    free = devices.free_bytes(torch.device(device)) if device == "cpu" else torch.cuda.mem_get_info()[1]
     core = load_engine(EngineConfig(folder, device=device, dtype="float32", memory_share=0.5)).core
     token_bytes = 2 * 2 * 2 * 16 * 4
     assert 0.2 * free < core.cache_tokens * token_bytes < 0.5 * free

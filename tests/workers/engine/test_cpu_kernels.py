@@ -13,7 +13,7 @@ from tests.support.models import write_checkpoint
 from tests.workers.engine.reference import Reference
 from tests.workers.engine.scratch import Scratch, view_of
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.engine.cpu import compiler, plan, rows
+from warmroute_workers.engine.cpu import compiler, plan, rows, support
 from warmroute_workers.engine.cpu.linear import KernelLinear
 from warmroute_workers.engine.cpu.plan import CpuPlan
 from warmroute_workers.engine.cpu.tiles import has_tiles
@@ -68,7 +68,7 @@ def check_attention(view, dtype):
 
 
 def check_small_operations(dtype, width):
-    assert compiler.has_kernels(CPU, dtype)
+    assert support.has_kernels(CPU, dtype)
     torch.manual_seed(0)
     heads, (cos, sin) = torch.randn(5, 4, width).to(dtype), torch.randn(2, 5, 1, width).to(dtype)
     exact, weight = heads.double(), cos[0, 0]
@@ -145,10 +145,10 @@ def test_tensors_that_a_kernel_would_misread_are_refused():
 
 
 def test_several_threads_give_the_bits_of_one(threads, monkeypatch):
-    if not (run_on_threads := compiler._run_on_threads):
+    if not (run_on_threads := support.run_on_threads):
         pytest.skip("torch's threads are not OpenMP's")
     teams, scratch = [], Scratch(VIEWS[0], MIXED_STEP, "cpu")
-    monkeypatch.setattr(compiler, "_run_on_threads", lambda *given: teams.append(given[2]) or run_on_threads(*given))
+    monkeypatch.setattr(support, "run_on_threads", lambda *given: teams.append(given[2]) or run_on_threads(*given))
     threads(1)
     alone = scratch.attend(CpuPlan)
     assert not teams
@@ -158,10 +158,10 @@ def test_several_threads_give_the_bits_of_one(threads, monkeypatch):
 
 
 def test_without_openmp_several_threads_are_left_to_torch(threads, monkeypatch):
-    monkeypatch.setattr(compiler, "_run_on_threads", None)
+    monkeypatch.setattr(support, "run_on_threads", None)
     for count in (1, 2):
         threads(count)
-        assert compiler.has_kernels(CPU, torch.float32) == (count == 1)
+        assert support.has_kernels(CPU, torch.float32) == (count == 1)
 
 
 @each_dtype
@@ -193,7 +193,7 @@ def test_a_worker_compiles_all_its_kernels_at_start(model, monkeypatch):
     for name in ("compile_token_attention", "compile_tile_attention"):
         monkeypatch.setattr(plan, name, cache(getattr(plan, name).__wrapped__))
     core = load_engine(EngineConfig(model, device="cpu", dtype="float32", cache_tokens=256)).core
-    assert set(core.runner.planner.paths.values()) == {CpuPlan}
+    assert set(core.runner.forward.planner.paths.values()) == {CpuPlan}
     monkeypatch.delattr(compiler, "_module")
     Reference(model, "cpu").assert_greedy(TEXT, Driver(core).run(TEXT, 4, logprobs=2), 4)
 
@@ -203,9 +203,9 @@ def test_a_worker_that_may_not_compile_warns_once_and_serves(model, monkeypatch,
         raise PermissionError("cannot allocate executable memory")
 
     monkeypatch.setattr(binding, "check_jit_execution", forbid)
-    monkeypatch.setattr(compiler, "_can_compile", cache(compiler._can_compile.__wrapped__))
+    monkeypatch.setattr(support, "_can_compile", cache(support._can_compile.__wrapped__))
     monkeypatch.delattr(compiler.Kernel, "__call__")
     core = load_engine(EngineConfig(model, device="cpu", dtype="float32", cache_tokens=256)).core
-    assert set(core.runner.planner.paths.values()) == {PortablePlan}
+    assert set(core.runner.forward.planner.paths.values()) == {PortablePlan}
     Reference(model, "cpu").assert_greedy(TEXT, Driver(core).run(TEXT, 4, logprobs=2), 4)
     assert caplog.text.count("kernels cannot be compiled (cannot allocate executable memory)") == 1

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from tests.support.models import write_checkpoint
 from tests.workers.engine.reference import Reference, Rig
 from tests.workers.engine.scratch import Scratch, view_of
 from warmroute_workers.config import NGRAM, EngineConfig
-from warmroute_workers.engine import attention, gathered, picker
+from warmroute_workers.engine import gathered, picker
 from warmroute_workers.engine.fused import Norm
+from warmroute_workers.engine.gpu import support
 from warmroute_workers.engine.pages import Pages
 from warmroute_workers.engine.portable_attention import PortablePlan
 from warmroute_workers.engine.shared_prefixes import find_sharers
@@ -91,7 +93,7 @@ def test_requests_that_share_a_prefix_answer_as_in_transformers(model, reads):
         reference.assert_greedy(prompt, result, 6)
 
 
-@pytest.mark.usefixtures("without_cpu_kernels")
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("rows", [3, 300])
 def test_a_norm_of_few_rows_and_of_many_follows_the_definition(rows, device):
     inputs, weight = 3 + torch.randn(rows, 2, 64, device=device), torch.randn(64, device=device)
@@ -100,10 +102,11 @@ def test_a_norm_of_few_rows_and_of_many_follows_the_definition(rows, device):
 
 
 def test_a_worker_without_a_working_kernel_warns_at_start_and_serves(model, device, monkeypatch, caplog):
-    monkeypatch.setattr(attention, "_KERNEL_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setitem(sys.modules, "warmroute_workers.engine.triton_kernel", None)
+    monkeypatch.setattr(support, "_KERNEL_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(support, "_can_launch", cache(support._can_launch.__wrapped__))
+    monkeypatch.setitem(sys.modules, "warmroute_workers.engine.gpu.kernels.rows", None)
     core = load_engine(EngineConfig(model, device=device, dtype="float32", cache_tokens=256)).core
-    assert "the Triton attention kernel failed (import of" in caplog.text
+    assert "Triton's kernels do not run (import of" in caplog.text
     Reference(model, device).assert_greedy(TEXT[:40], Driver(core).run(TEXT[:40], 4, logprobs=2), 4)
     assert caplog.text.count("Triton") == 1
 
@@ -115,7 +118,7 @@ class HostCopies(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in self.NAMES
+        self.count += function.__name__ in self.NAMES or (function.__name__ == "to" and args[1:] == ("cpu",))
         return function(*args, **kwargs or {})
 
 

@@ -3,6 +3,7 @@
 import random
 from fractions import Fraction
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,15 +77,18 @@ def watch(folder, head_folder, device, mode="lookahead"):
     sizes = {"block_tokens": 8, "hash_unit_tokens": 2, "cache_tokens": 400}
     rig = Rig(EngineConfig(folder, device=device, dtype="float32", draft=head_folder, draft_cache=mode, **sizes))
     picker, seen = rig.runner._drafter._picker, []
-    pick = picker.pick
 
     def record(logits, sequences, pending):
         for row, sequence, tokens in zip(logits.cpu(), sequences, pending, strict=True):
             guesses = list(sequence.draft_ids)
             seen.append((sequence.token_ids + tokens[: len(tokens) - len(guesses)], guesses, row))
-        return pick(logits, sequences, pending)
+        return logits
 
-    picker.pick = record
+    def plan_pick(sequences, pending):
+        pick = picker.plan_pick(sequences, pending)
+        return lambda logits: pick(record(logits, sequences, pending))
+
+    rig.runner._drafter._picker = SimpleNamespace(plan_pick=plan_pick)
     return rig.driver(step_tokens=19), seen
 
 

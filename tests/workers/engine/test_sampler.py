@@ -5,7 +5,8 @@ import torch
 
 from warmroute_proto.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
-from warmroute_workers.engine.sampler import sample
+from warmroute_workers.engine.sampler import plan_sample
+from warmroute_workers.engine.upload import Upload
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.25, 0.2]
 DRAWS = 6000
@@ -13,6 +14,10 @@ DRAWS = 6000
 
 def sequence(position=1, index=0, **sampling):
     return Sequence([0] * position, 1, None, Sampling(1, **{"temperature": 1.0, **sampling}), index)
+
+
+def sample(logits, sequences):
+    return plan_sample(sequences, [0] * len(sequences), logits.shape[1], Upload(logits.device))(logits)
 
 
 def assert_follows(tokens, weights):

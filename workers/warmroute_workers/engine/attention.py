@@ -13,14 +13,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from warmroute_workers.engine.cpu.plan import CpuPlan
-from warmroute_workers.engine.kernel_check import kernel_passes
-from warmroute_workers.engine.kernel_plan import KernelPlan
+from warmroute_workers.engine.cpu.support import has_kernels
 from warmroute_workers.engine.pages import Pages
 from warmroute_workers.engine.portable_attention import PortablePlan
 from warmroute_workers.engine.spans import Plan, Span, View
-
-_KERNEL_DEVICES = ("cuda",)
 
 Path = Callable[[Pages, list[Span], View], Plan]
 
@@ -38,24 +34,31 @@ class Planner:
         return self.paths[view](self.pages, spans, view)
 
     def _choose(self, view: View) -> Path:
-        geometry, device = self.pages.geometry, self.pages.device
+        geometry = self.pages.geometry
         kept = geometry.groups[view.group].window_tokens
         if kept and (view.window is None or view.window > kept):
             raise ValueError(f"a layer with a window of {view.window} is in a cache group that keeps {kept} tokens")
         if view.kv_shape != geometry.kv_shape:  # A draft head's KV may not fill one lane.
             return PortablePlan
-        if device.type in _KERNEL_DEVICES and kernel_passes(view, geometry, device):
-            return KernelPlan
+        return self._fastest_path(view)
+
+    def _fastest_path(self, view: View) -> Path:
+        if not has_kernels(self.pages.device, self.pages.geometry.dtype):
+            return PortablePlan
+        from warmroute_workers.engine.cpu.plan import CpuPlan
+
         return CpuPlan if CpuPlan.fits(self.pages, view) else PortablePlan
 
 
 class PagedStep:
     """What all attention layers share in one step. The model hands it to `paged_attention` as a keyword argument."""
 
-    def __init__(self, planner: Planner, spans: list[Span], shift: int = 0) -> None:
-        """The KV of a position lies `shift` slots after that position's own."""
+    def __init__(
+        self, planner: Planner, spans: list[Span], shift: int = 0, plans: dict[View, Plan] | None = None
+    ) -> None:
+        """The KV of a position lies `shift` slots after that position's own. Missing `plans` are made when needed."""
         self._planner, self._pages, self._spans, self._shift = planner, planner.pages, spans, shift
-        self._plans: dict[View, Plan] = {}
+        self._plans = plans or {}
 
     def attend(
         self,
@@ -71,7 +74,7 @@ class PagedStep:
         view = View(place.group, place.shape, query.shape[1] // place.shape[1], window, sinks is not None, self._shift)
         if (plan := self._plans.get(view)) is None:
             plan = self._plans[view] = self._planner.plan(self._spans, view)
-        self._pages.write_kv(place, plan.written, key_value)
+        plan.write(place, key_value)
         return plan.attend(place, query, scale, sinks)
 
 

@@ -2,16 +2,20 @@
 
 import math
 import mmap
-from contextlib import suppress
+import os
+import warnings
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 import torch
+from safetensors import SafetensorError, safe_open
 
 from warmroute_proto.checkpoint import Checkpoint
-from warmroute_proto.errors import StartError
+from warmroute_proto.errors import StartError, one_line
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _GPU_FILL = 0.9
 _CPU_FILL = 0.5
 """A CPU shares its memory with everything else on the machine."""
@@ -19,15 +23,35 @@ _CPU_FILL = 0.5
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+def has_gpu() -> bool:
+    """Raises StartError if there is one that torch cannot start, as with a driver that is older than its CUDA."""
+    if not torch.cuda.device_count():  # This asks the driver alone.
+        return False
+    with warnings.catch_warnings(record=True) as remarks:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+    cause = one_line(RuntimeError(remarks[0].message)).partition(". Please")[0] if remarks else "CUDA does not start"
+    raise StartError(
+        f"torch {torch.__version__} cannot use this machine's GPU ({cause}): install an NVIDIA driver for "
+        f"CUDA {torch.version.cuda} or a torch built for your driver, or pass --device cpu"
+    )
+
+
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
+    if name == "cpu" or (not has_gpu() and name == "auto"):
+        return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
         raise StartError(f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
+    # Joining layers frees parts of the one allocation that weights are loaded into. Only so can they be given back.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return torch.device("cuda", index)
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs use the thread's current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
@@ -35,12 +59,25 @@ def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> tor
         return _DTYPES[name]
     if device.type == "cpu":
         return torch.float32  # Most CPUs only emulate the 16-bit types, several times more slowly.
-    saved = _DTYPES.get(str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), torch.float32)
+    saved = _saved_dtype(checkpoint)
     lacks_bfloat16 = torch.cuda.get_device_capability(device) < (8, 0)
     if saved is not torch.bfloat16 or not lacks_bfloat16:
         return saved
     # Gemma 3's activations leave the range of float16.
     return torch.float32 if checkpoint.text_config.get("model_type") == "gemma3_text" else torch.float16
+
+
+def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """By the config, or else by the largest tensor in the weights' first file. gpt-oss names none."""
+    for config in (checkpoint.config, checkpoint.text_config):
+        if dtype := _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))):
+            return dtype
+    with suppress(OSError, SafetensorError), safe_open(checkpoint.weight_files[0], "pt") as file:  # Loading will say.
+        slices = [file.get_slice(name) for name in file.keys()]  # noqa: SIM118 (It is no dict.)
+        floats = [part for part in slices if part.get_dtype() in _STORED_DTYPES]
+        if floats:
+            return _STORED_DTYPES[max(floats, key=lambda part: math.prod(part.get_shape())).get_dtype()]
+    return torch.bfloat16
 
 
 def default_cache_bytes(device: torch.device, share: float, step_bytes: int) -> int:

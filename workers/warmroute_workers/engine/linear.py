@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from warmroute_workers.engine.cpu.linear import KernelLinear
+from warmroute_workers.engine.cpu.support import has_kernels
 
 # oneDNN keeps about 2 MB for every token count that it has seen, unless its caches are bounded.
 _ONEDNN_CACHE_LIMITS = {"LRU_CACHE_CAPACITY": "128", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128"}
@@ -104,7 +104,12 @@ def fast_linear(*layers: nn.Module) -> nn.Module:
             os.environ.setdefault(name, value)
         # A CPU that has bfloat16 arithmetic is fastest with it.
         kinds = (NarrowLinear, PackedLinear) if weight.dtype is torch.float32 else (PackedLinear, NarrowLinear)
-        for kind in (KernelLinear, *kinds):
+        if has_kernels(weight.device, weight.dtype):
+            from warmroute_workers.engine.cpu.linear import KernelLinear
+
+            if KernelLinear.fits(weight):
+                return KernelLinear(weight, bias)
+        for kind in kinds:
             if kind.fits(weight):
                 return kind(weight, bias)
     return PlainLinear(weight, bias)

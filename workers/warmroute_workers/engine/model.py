@@ -15,6 +15,7 @@ from warmroute_workers.adapters import AdapterFiles
 from warmroute_workers.architectures import is_mxfp4
 from warmroute_workers.engine.attention import paged_attention
 from warmroute_workers.engine.decoders import Decoder, FusedDecoder, StockDecoder
+from warmroute_workers.engine.gpu.support import has_gpu_kernels
 from warmroute_workers.engine.lora import Lora
 from warmroute_workers.engine.lora_weights import load_lora
 from warmroute_workers.engine.pages import KvShape
@@ -49,6 +50,7 @@ def load_model(
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             dtype=dtype,
+            device_map=None if device.type == "cpu" else device,  # Or experts would be joined in host memory first.
             attn_implementation=_ATTENTION_NAME,
             use_safetensors=True,
             output_loading_info=True,
@@ -56,12 +58,16 @@ def load_model(
         )
         model, loading = loaded
         body = getattr(model.base_model, "language_model", model.base_model)
-        nn.ModuleList([body, model.get_output_embeddings()]).requires_grad_(False).eval().to(device)
+        nn.ModuleList([body, model.get_output_embeddings()]).requires_grad_(False).eval()
     except Exception as error:  # Damaged files and full memory come as many types.
         raise StartError(f"cannot load the model in {checkpoint.folder}: {one_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with random numbers.
         raise StartError(f"the model in {checkpoint.folder} lacks {len(missing)} weights, such as {missing[0]}")
     lora = Lora({files.digest: load_lora(files, model) for files in adapters}, device)
+    if has_gpu_kernels(device):
+        from warmroute_workers.engine.gpu.modules import replace_modules
+
+        replace_modules(body)
     config = body.config
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_dimensions = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -12,6 +12,7 @@ n % planes of the block's page n // planes.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,21 +95,26 @@ class Pages:
     def __init__(self, geometry: Geometry, total_pages: int, device: torch.device, gather_bytes: int) -> None:
         """Callers should read about `gather_bytes` at a time."""
         self.geometry, self.device, self.gather_bytes = geometry, device, gather_bytes
+        self.total_pages = total_pages
         self.gather_slots = max(1, gather_bytes // geometry.slot_bytes)
         shape = (geometry.planes, total_pages * geometry.block_tokens, *geometry.kv_shape)
         self.memory = devices.allocate(shape, geometry.dtype, device)
         self._planes = self.memory.unbind()
         self._head_rows = self.memory.flatten(1, 3).unbind()
-        self._scratch = self.memory.new_empty((self.gather_slots, *geometry.kv_shape)).flatten(0, 2)
         # As integers, so that the halves of a float32 state are never taken for 16-bit floats.
         self._page_bits = self.memory.view(geometry.planes, total_pages, -1).view(torch.int32)
-        self._cells = self.memory.view(-1, geometry.cell_slots * math.prod(geometry.kv_shape)).view(torch.float32)
+        self.cells = self.memory.view(-1, geometry.cell_slots * math.prod(geometry.kv_shape)).view(torch.float32)
 
-        self._lane_cells = geometry.block_tokens // geometry.cell_slots
+        self.lane_cells = geometry.block_tokens // geometry.cell_slots
         cells = torch.arange(len(geometry.state_layers) * geometry.layer_cells, device=device)
-        lanes = cells // self._lane_cells
+        lanes = cells // self.lane_cells
         self._cell_pages = lanes // geometry.planes
-        self._cell_offsets = lanes % geometry.planes * total_pages * self._lane_cells + cells % self._lane_cells
+        self._cell_offsets = lanes % geometry.planes * total_pages * self.lane_cells + cells % self.lane_cells
+
+    @cached_property
+    def _scratch(self) -> Tensor:
+        """Made when first needed, since a GPU's kernels gather nothing."""
+        return self.memory.new_empty((self.gather_slots, *self.geometry.kv_shape)).flatten(0, 2)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -118,8 +124,8 @@ class Pages:
         page, plane = divmod(lane, len(self._planes))
         return page, self._planes[plane]
 
-    def copy(self, source: Block, target: Block) -> None:
-        sources, targets = torch.tensor([source, target], device=self.device)
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """Each holds the pages of a block."""
         self._page_bits.index_copy_(1, targets, self._page_bits.index_select(1, sources))
 
     def write_kv(self, place: KvPlace, slots: Sequence[Tensor], key_value: Tensor) -> None:
@@ -158,18 +164,18 @@ class Pages:
     def state_cells(self, blocks: Sequence[Block]) -> dict[int, Tensor]:
         """By recurrent layer, the cells of its state in each of `blocks`, as [block, cell]."""
         pages = torch.tensor(blocks, device=self.device)
-        cells = pages[:, self._cell_pages] * self._lane_cells + self._cell_offsets
+        cells = pages[:, self._cell_pages] * self.lane_cells + self._cell_offsets
         return dict(zip(self.geometry.state_layers, cells.split(self.geometry.layer_cells, dim=1), strict=True))
 
     def read_states(self, cells: Tensor) -> Tensor:
         """A copy, as [block, float]."""
-        return self._cells.index_select(0, cells.flatten()).view(len(cells), -1)[:, : self.geometry.state_floats]
+        return self.cells.index_select(0, cells.flatten()).view(len(cells), -1)[:, : self.geometry.state_floats]
 
     def write_states(self, cells: Tensor, parts: Sequence[Tensor]) -> None:
         """`parts` are [block, ...], and make up the states side by side."""
-        padding = parts[0].new_zeros((len(cells), cells.shape[1] * self._cells.shape[1] - self.geometry.state_floats))
+        padding = parts[0].new_zeros((len(cells), cells.shape[1] * self.cells.shape[1] - self.geometry.state_floats))
         states = torch.cat([*(part.flatten(1) for part in parts), padding], dim=1)
-        self._cells.index_copy_(0, cells.flatten(), states.view(cells.numel(), -1))
+        self.cells.index_copy_(0, cells.flatten(), states.view(cells.numel(), -1))
 
     def _write_lane(self, lane: int, slots: Sequence[Tensor], key_value: Tensor) -> None:
         page, plane = self.locate(lane)

@@ -5,6 +5,7 @@ worker. A step touches only the logits of tokens that are biased or have occurre
 """
 
 from array import array
+from collections.abc import Callable
 from copy import copy
 from typing import Self
 from weakref import WeakKeyDictionary
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from warmroute_proto.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
+from warmroute_workers.engine.upload import Upload
 
 _LARGEST_LOGIT = 1e30
 """Stays finite under any temperature, so a token that a grammar allows always beats those that it forbids."""
@@ -24,28 +26,33 @@ _NEUTRAL_TERMS = (0.0, 1.0, 0.0)
 
 
 class Penalties:
-    def __init__(self) -> None:
+    def __init__(self, upload: Upload, vocab_size: int) -> None:
+        self._upload = upload
+        self._vocab_size = vocab_size
         self._tallies: WeakKeyDictionary[Sequence, _Tally] = WeakKeyDictionary()
 
-    def apply(self, logits: Tensor, sequences: list[Sequence], pending: list[list[int]]) -> Tensor:
-        """`logits` has one row for each sequence, and is left as it is. `pending` tokens count for this call only."""
+    def plan(self, sequences: list[Sequence], pending: list[list[int]]) -> Callable[[Tensor], Tensor]:
+        """From logits, with a row for each sequence, to an adjusted copy. `pending` tokens count for this call only."""
         tallies = {
             row: self._tally(sequence).followed_by(pending[row])
             for row, sequence in enumerate(sequences)
             if _has_any(sequence.sampling)
         }
         if not tallies:
-            return logits
-        places = np.concatenate([np.asarray(tally.token_ids) + row * logits.shape[1] for row, tally in tallies.items()])
+            return lambda logits: logits
+        places = [np.asarray(tally.token_ids) + row * self._vocab_size for row, tally in tallies.items()]
         terms = np.concatenate([np.asarray(tally.terms) for tally in tallies.values()]).reshape(-1, len(_NEUTRAL_TERMS))
-        index = torch.from_numpy(places).to(logits.device)
-        bias, divisor, deduction = torch.from_numpy(terms).to(logits.device).unbind(dim=1)
+        index = self._upload.add(np.concatenate(places))
+        bias, divisor, deduction = self._upload.add(terms).unbind(dim=1)
 
-        adjusted = logits.to(torch.float32, copy=True).flatten()
-        values = adjusted[index] + bias
-        values = torch.where(values < 0, values * divisor, values / divisor) - deduction
-        adjusted[index] = values.nan_to_num_(0.0).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        return adjusted.view(logits.shape)
+        def apply(logits: Tensor) -> Tensor:
+            adjusted = logits.to(torch.float32, copy=True).flatten()
+            values = adjusted[index] + bias
+            values = torch.where(values < 0, values * divisor, values / divisor) - deduction
+            adjusted[index] = values.nan_to_num_(0.0).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+            return adjusted.view(logits.shape)
+
+        return apply
 
     def _tally(self, sequence: Sequence) -> "_Tally":
         tally = self._tallies.get(sequence)

@@ -88,7 +88,10 @@ class PortablePlan:
         if long:
             self._plan_long(long)
         self._plan_short(short)
-        self.written = pages.to_device(np.concatenate(written, axis=1)).unbind()
+        self._written = pages.to_device(np.concatenate(written, axis=1)).unbind()
+
+    def write(self, place: KvPlace, key_value: Tensor) -> None:
+        self._pages.write_kv(place, self._written, key_value)
 
     def attend(self, place: KvPlace, query: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         if len(self._parts) == 1 and isinstance(self._parts[0].rows, slice):

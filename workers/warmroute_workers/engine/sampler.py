@@ -1,5 +1,7 @@
 """Picks each sequence's next token from its logits, on the logits' device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,10 +9,13 @@ from torch import Tensor
 from warmroute_proto.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
 from warmroute_workers.draws import draw_key
+from warmroute_workers.engine.gpu.support import has_gpu_kernels
+from warmroute_workers.engine.upload import Upload
 
 _MIN_TEMPERATURE = 1e-5
 """Below this, dividing by the temperature overflows and the draw is greedy anyway."""
 
+_MAX_TEMPERATURE = 1e30
 _ROWS_AT_ONCE = 32
 
 # The constants of the SplitMix64 generator, as signed integers.
@@ -18,26 +23,61 @@ _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-def sample(logits: Tensor, sequences: list[Sequence], ahead: list[int] | None = None) -> Tensor:
-    """`logits` has one row for each sequence, and is left as it is. A row may be `ahead` of the next position."""
-    if rows := [row for row, sequence in enumerate(sequences) if sequence.allowed_tokens is not None]:
-        logits = _mask(logits, rows, b"".join(sequences[row].allowed_tokens or b"" for row in rows))
-    tokens = logits.max(dim=-1).indices
+def plan_sample(
+    sequences: list[Sequence], ahead: list[int], vocab_size: int, upload: Upload
+) -> Callable[[Tensor], Tensor]:
+    """From logits, which are left as they are, to tokens. Each row is that many tokens `ahead` of the next position."""
     drawn = [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature >= _MIN_TEMPERATURE]
-    for first in range(0, len(drawn), _ROWS_AT_ONCE):  # In slices, since a draw needs many copies of its row.
-        rows = drawn[first : first + _ROWS_AT_ONCE]
-        keys = [draw_key(sequences[row], ahead[row] if ahead else 0) for row in rows]
-        tokens[rows] = _draw(logits[rows].float(), [sequences[row].sampling for row in rows], keys)
-    return tokens
+    keys = [draw_key(sequences[row], ahead[row]) for row in drawn]
+    settings = [sequences[row].sampling for row in drawn]
+    mask = _plan_mask(sequences, upload)
+    if has_gpu_kernels(upload.device):
+        draw = _plan_kernel(len(sequences), drawn, settings, keys, vocab_size, upload)
+        return lambda logits: draw(mask(logits))
+
+    def sample(logits: Tensor) -> Tensor:
+        logits = mask(logits)
+        tokens = logits.max(dim=-1).indices
+        for first in range(0, len(drawn), _ROWS_AT_ONCE):  # In slices, since a draw needs many copies of its row.
+            part = slice(first, first + _ROWS_AT_ONCE)
+            tokens[drawn[part]] = _draw(logits[drawn[part]].float(), settings[part], keys[part])
+        return tokens
+
+    return sample
 
 
-def _mask(logits: Tensor, rows: list[int], bit_masks: bytes) -> Tensor:
-    """A copy with the forbidden tokens of `rows` at minus infinity. The masks reach the device as bits."""
-    packed = torch.tensor(np.frombuffer(bit_masks, dtype=np.uint8), device=logits.device).view(len(rows), -1, 1)
-    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-    forbidden = torch.zeros_like(logits, dtype=torch.bool)
-    forbidden[rows] = bits.flatten(1)[:, : logits.shape[1]] == 0
-    return logits.masked_fill(forbidden, -torch.inf)
+def _plan_kernel(
+    rows: int, drawn: list[int], settings: list[Sampling], keys: list[int], vocab_size: int, upload: Upload
+) -> Callable[[Tensor], Tensor]:
+    from warmroute_workers.engine.gpu.kernels.sampling import draw
+
+    all_keys = np.zeros(rows, np.int64)
+    all_keys[drawn] = keys
+    table = np.zeros((rows, 3), np.float32)
+    # The kernel keeps all logits that tie, but a top-k of 1 is how many callers ask for the best token.
+    table[drawn, 0] = [0 if s.top_k == 1 else min(s.temperature, _MAX_TEMPERATURE) for s in settings]
+    table[drawn, 1] = [s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in settings]
+    table[drawn, 2] = [s.top_p for s in settings]
+    inputs = (upload.add(all_keys), upload.add(table))
+    return lambda logits: draw(logits, *inputs)
+
+
+def _plan_mask(sequences: list[Sequence], upload: Upload) -> Callable[[Tensor], Tensor]:
+    """To a copy with the tokens that grammars forbid at minus infinity. The masks reach the device as bits."""
+    rows = [row for row, sequence in enumerate(sequences) if sequence.allowed_tokens is not None]
+    if not rows:
+        return lambda logits: logits
+    bit_masks = bytearray().join(sequences[row].allowed_tokens or b"" for row in rows)
+    packed = upload.add(np.frombuffer(bit_masks, np.uint8).reshape(len(rows), -1, 1))
+    index = upload.add(np.array(rows, np.int64))
+
+    def mask(logits: Tensor) -> Tensor:
+        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
+        forbidden = torch.zeros_like(logits, dtype=torch.bool)
+        forbidden.index_copy_(0, index, bits.flatten(1)[:, : logits.shape[1]] == 0)
+        return logits.masked_fill(forbidden, -torch.inf)
+
+    return mask
 
 
 def _draw(logits: Tensor, settings: list[Sampling], keys: list[int]) -> Tensor:
@@ -47,7 +87,7 @@ def _draw(logits: Tensor, settings: list[Sampling], keys: list[int]) -> Tensor:
     the two best candidates all but tie. So a seed gives the same tokens cold, warm and in any batch.
     """
     vocab_size = logits.shape[1]
-    scores = logits / logits.new_tensor([min(s.temperature, 1e30) for s in settings])[:, None]
+    scores = logits / logits.new_tensor([min(s.temperature, _MAX_TEMPERATURE) for s in settings])[:, None]
     top_k = [s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in settings]
     top_p = [s.top_p for s in settings]
     if min(top_k) < vocab_size or min(top_p) < 1:

@@ -34,8 +34,8 @@ class View(NamedTuple):
 class Plan(Protocol):
     """The indices that one step needs for one view."""
 
-    written: tuple[Tensor, ...]
-    """The slots of the step's own tokens."""
+    def write(self, place: KvPlace, key_value: Tensor) -> None:
+        """Put the step's own KV into its slots. It is [token, key or value, head, dimension]."""
 
     def attend(self, place: KvPlace, query: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         """`query` and the result are [token, head, dimension]. The step's own KV must be in its slots."""

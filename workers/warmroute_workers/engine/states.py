@@ -6,7 +6,6 @@ a piece's tokens follows in one product. So a save needs no cut, and a rejected 
 writes nothing until `settle` knows where each sequence stands.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from warmroute_workers.cache.sequence import Chunk
+from warmroute_workers.engine.delta_rule import DeltaRule, Trace
 from warmroute_workers.engine.pages import Pages
 
 _PIECE_TOKENS = 64
@@ -25,13 +25,14 @@ _WAVE_GATHERS = 4
 """A wave's states may take this many times the bytes that attention gathers at once."""
 
 
-class Trace(Protocol):
-    def states_after(self, before: Tensor, pieces: Tensor, tokens: Tensor) -> Sequence[Tensor]:
-        """For each of `pieces`, the parts of its state after that many `tokens`, given its state `before`."""
+class States(Protocol):
+    """What all recurrent layers share in one step. The model hands it to them as a keyword argument."""
 
+    def run(self, layer: int, inputs: Tensor, rule: DeltaRule) -> Tensor:
+        """Takes [token, feature] and returns [token, head, dimension]."""
 
-Scan = Callable[[Tensor, Tensor], tuple[Tensor, Trace]]
-"""From inputs as [piece, token, feature] and states as [piece, float], to outputs as [piece, token, ...]."""
+    def settle(self, computed_tokens: list[int]) -> None:
+        """Leave each chunk's working state after that many tokens of its sequence."""
 
 
 class _Piece(NamedTuple):
@@ -66,7 +67,7 @@ class _Wave:
 
 
 class StateStep:
-    """What all recurrent layers share in one step. The model hands it to them as a keyword argument."""
+    """`States` in torch's own operations."""
 
     def __init__(self, pages: Pages, chunks: list[Chunk]) -> None:
         self._pages, self._chunks = pages, chunks
@@ -75,12 +76,11 @@ class StateStep:
             self._blocks = [chunk.sequence.block_tables[group][0] for chunk in chunks]
             self._waves = [self._plan_wave(pieces) for pieces in self._cut()]
 
-    def run(self, layer: int, inputs: Tensor, scan: Scan) -> Tensor:
-        """Takes [token, feature] and returns [token, ...]."""
+    def run(self, layer: int, inputs: Tensor, rule: DeltaRule) -> Tensor:
         result = None
         for wave in self._waves:
             states = self._read(wave, layer)
-            outputs, trace = scan(inputs[wave.rows], states)
+            outputs, trace = rule.scan(inputs[wave.rows].float(), states)
             if wave.writes:
                 self._write(wave.writes, layer, states, trace)
             else:
@@ -89,10 +89,9 @@ class StateStep:
                 result = outputs.new_empty((len(inputs), *outputs.shape[2:]))
             result[wave.real_rows] = outputs.flatten(0, 1)[wave.real]
         assert result is not None
-        return result
+        return result.to(inputs.dtype)
 
     def settle(self, computed_tokens: list[int]) -> None:
-        """Leave each chunk's working state after that many tokens of its sequence."""
         for wave in self._waves:
             if not wave.writes:
                 pieces = [piece._replace(end=min(piece.end, computed_tokens[piece.number])) for piece in wave.pieces]

@@ -5,20 +5,14 @@ nothing checks what it reads or writes: its caller must make sure of dtypes, sha
 """
 
 import ctypes
-import logging
 from array import array
 from collections.abc import Callable
-from functools import cache
 
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 
-from warmroute_proto.errors import one_line
+from warmroute_workers.engine.cpu import support
 from warmroute_workers.engine.cpu.language import Array, Code, Value
-
-logger = logging.getLogger(__name__)
-
-_DTYPES = (torch.float32, torch.bfloat16)
 
 _VALUES_PER_THREAD = 2**14
 """A thread is not worth waking for fewer."""
@@ -26,35 +20,9 @@ _VALUES_PER_THREAD = 2**14
 _RUNS_PER_THREAD = 4
 """Threads claim items in runs. With several runs each, uneven items even out."""
 
-# OpenMP's call to run a function on several threads. Torch has loaded it, if that is what its threads are.
-_run_on_threads = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
-if _run_on_threads:
-    _run_on_threads.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-
-
-def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    has_threads = _run_on_threads is not None or torch.get_num_threads() == 1
-    return device.type == "cpu" and dtype in _DTYPES and has_threads and _can_compile()
-
-
-@cache
-def _can_compile() -> bool:
-    try:
-        from llvmlite import binding  # It is large, and a GPU's worker has no use for it.
-
-        binding.check_jit_execution()
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-    except (ImportError, OSError) as error:  # Some systems forbid code that is made at run time.
-        logger.warning("kernels cannot be compiled (%s), so the CPU takes the slower portable path", one_line(error))
-        return False
-    return True
-
 
 def _host() -> tuple[str, str]:
     """The processor's name and its features, in LLVM's words."""
-    from llvmlite import binding
-
     try:
         return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     except RuntimeError:  # Then the name stands for the features.
@@ -64,8 +32,6 @@ def _host() -> tuple[str, str]:
 class Kernel:
     def __init__(self, write: Callable[[Code, Value], None]) -> None:
         """`write` writes the code for the item of a given number. Ask `has_kernels` first."""
-        from llvmlite import binding
-
         name, features = _host()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
             name, features, opt=2, jit=True
@@ -82,10 +48,10 @@ class Kernel:
     def __call__(self, items: int, values: int, *arguments: int) -> None:
         """`values` is about how many all items read together."""
         threads = min(torch.get_num_threads(), items, values // _VALUES_PER_THREAD)
-        if threads > 1 and _run_on_threads:
+        if threads > 1 and support.run_on_threads:
             job = array("q", (0, max(1, items // (threads * _RUNS_PER_THREAD)), items, *arguments))
             # Always all of them, because OpenMP ends the threads that a smaller team leaves out.
-            _run_on_threads(self._address, job.buffer_info()[0], torch.get_num_threads(), 0)
+            support.run_on_threads(self._address, job.buffer_info()[0], torch.get_num_threads(), 0)
         else:
             job = array("q", (0, items, items, *arguments))
             self._run(job.buffer_info()[0])

@@ -6,8 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from warmroute_workers.engine.cpu.attention import Shape, Work, launch
-from warmroute_workers.engine.cpu.compiler import Kernel, has_kernels
+from warmroute_workers.engine.cpu.compiler import Kernel
 from warmroute_workers.engine.cpu.language import LANES
+from warmroute_workers.engine.cpu.support import has_kernels
 from warmroute_workers.engine.cpu.tile_attention import GROUP_ROWS, compile_tile_attention
 from warmroute_workers.engine.cpu.tiles import has_tiles
 from warmroute_workers.engine.cpu.token_attention import compile_token_attention

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from warmroute_workers.engine.cpu.compiler import has_kernels
 from warmroute_workers.engine.cpu.language import LANES, Array, Code, Value
+from warmroute_workers.engine.cpu.support import has_kernels
 
 TILE_ROWS = 8
 TILE_COLUMNS = 3 * LANES

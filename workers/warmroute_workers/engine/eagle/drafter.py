@@ -8,25 +8,31 @@ computed tokens, where nothing is hashed, and the next step writes over it.
 
 from itertools import accumulate
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from warmroute_index.layout import DraftMode
 from warmroute_workers.cache.sequence import Chunk
-from warmroute_workers.engine.attention import PagedStep, Planner
+from warmroute_workers.engine.attention import PagedStep
 from warmroute_workers.engine.decoders import Hidden
 from warmroute_workers.engine.eagle.head import Head
-from warmroute_workers.engine.host_copy import HostCopy
+from warmroute_workers.engine.forward import Forward
 from warmroute_workers.engine.lora import Lora
 from warmroute_workers.engine.picker import Picker
 from warmroute_workers.engine.spans import Span
 
 
 class Drafter:
-    def __init__(self, head: Head, planner: Planner, lora: Lora, mode: DraftMode, draft_tokens: int) -> None:
-        self._head, self._planner, self._lora, self._draft_tokens = head, planner, lora, draft_tokens
+    def __init__(
+        self, head: Head, forward: Forward, picker: Picker, lora: Lora, mode: DraftMode, draft_tokens: int
+    ) -> None:
+        self._head = head
+        self._planner = forward.planner
+        self._upload = forward.upload
+        self._picker = picker
+        self._lora = lora
+        self._draft_tokens = draft_tokens
         self._shift = 1 if mode is DraftMode.DROP else 0
-        self._picker = Picker(HostCopy())
 
     def follow(self, chunks: list[Chunk], hidden: Hidden, outputs: list[list[int]]) -> None:
         """Call this after the model's pass, before `outputs` join their sequences. It sets their `draft_ids`."""
@@ -48,7 +54,7 @@ class Drafter:
                 guessing.append((chunk, output))
                 last_rows.append(len(rows) - 1)
         if spans:
-            features = self._head.features(hidden, torch.tensor(rows, device=self._planner.pages.device))
+            features = self._head.features(hidden, self._send(rows))
             self._guess(guessing, self._advance(spans, token_ids, features)[last_rows])
 
     def _guess(self, guessing: list[tuple[Chunk, list[int]]], features: Tensor) -> None:
@@ -57,7 +63,9 @@ class Drafter:
             sequences = [chunk.sequence for chunk, _ in guessing]
             pending = [[*output, *chunk.sequence.draft_ids] for chunk, output in guessing]
             self._lora.assign((sequence.adapter, 1) for sequence in sequences)  # A head may use the model's lm_head.
-            tokens = self._picker.pick(self._head.logits(features), sequences, pending).tolist()
+            pick = self._picker.plan_pick(sequences, pending)
+            self._upload.send()
+            tokens = pick(self._head.logits(features)).tolist()
             rows, spans = [], []
             for row, (chunk, _) in enumerate(guessing):
                 chunk.sequence.draft_ids += (tokens[row],)
@@ -71,8 +79,13 @@ class Drafter:
 
     def _advance(self, spans: list[Span], token_ids: list[int], features: Tensor) -> Tensor:
         positions = [position for span in spans for position in range(span.start, span.end)]
-        inputs = torch.tensor([token_ids, positions], device=self._planner.pages.device)
+        inputs = self._send([token_ids, positions])
         return self._head.advance(inputs[0], features, inputs[1], PagedStep(self._planner, spans, self._shift))
+
+    def _send(self, integers: list[int] | list[list[int]]) -> Tensor:
+        tensor = self._upload.add(np.array(integers, np.int64))
+        self._upload.send()
+        return tensor
 
     def _room(self, chunk: Chunk) -> int:
         """How many positions have a slot."""

@@ -119,7 +119,7 @@ class Head:
         embedded = embedding(token_ids, self._embeddings)
         rotation = Rotation.at(positions, self._rotary, embedded)
         hidden = features if self._is_eagle3 else self._join(torch.cat((embedded, features), dim=1))
-        for number, (norm, attention, mlp) in enumerate(self._layers):
+        for number, (norm, attention, mlp_norm, mlp) in enumerate(self._layers):
             if self._is_eagle3 and number == 0:
                 normed = self._feature_norm(hidden)
                 rows = torch.cat((norm(embedded), normed), dim=1)
@@ -127,7 +127,7 @@ class Head:
             else:
                 rows = norm(hidden)
             hidden = hidden + attention(rows, rotation, step)
-            hidden += mlp(hidden)
+            hidden += mlp(mlp_norm(hidden))
         return self._last_norm(hidden) if self._settings.norm_output else hidden
 
     def logits(self, features: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ class Head:
         )
 
 
-def _layer(files: HeadFiles, weights: _Weights, layer: int, first_layer: int) -> tuple[Transform, Attention, Mlp]:
+def _layer(files: HeadFiles, weights: _Weights, layer: int, first_layer: int) -> tuple[Transform, Attention, Norm, Mlp]:
     settings, name = files.settings, f"layers.{layer}"
     size, inner, dimensions = settings.hidden_size, settings.intermediate_size, settings.head_dimensions
     queries, keys = settings.num_attention_heads * dimensions, settings.kv_heads * dimensions
@@ -159,13 +159,15 @@ def _layer(files: HeadFiles, weights: _Weights, layer: int, first_layer: int) ->
         window=settings.window(layer),
         head_norms=tuple(weights.norm(f"{name}.self_attn.{part}_norm", dimensions) for part in normed_parts),
     )
+    mlp_norm = weights.norm(f"{name}.post_attention_layernorm", size)
     mlp = Mlp(
-        weights.norm(f"{name}.post_attention_layernorm", size),
         weights.linear(size, {f"{name}.mlp.gate_proj": inner, f"{name}.mlp.up_proj": inner}),
         weights.linear(inner, {f"{name}.mlp.down_proj": size}),
         settings.hidden_act,
+        like=mlp_norm.weight,
     )
-    return weights.norm(f"{name}.input_layernorm", size) if files.is_eagle3 or layer else _same, attention, mlp
+    norm = weights.norm(f"{name}.input_layernorm", size) if files.is_eagle3 or layer else _same
+    return norm, attention, mlp_norm, mlp
 
 
 def _rotary(files: HeadFiles) -> nn.Module:
