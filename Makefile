@@ -40,8 +40,8 @@ test: $(READY) ## Run the tests that need only Python
 	$(BIN)/python -m pip --disable-pip-version-check install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@
 
-test-kernel: $(READY) .tools/triton/.installed ## Interpret and compile the GPU's attention kernel, without a GPU
-	PYTHONPATH="$(CURDIR)/.tools/triton$${PYTHONPATH:+:$$PYTHONPATH}" TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/tools/kernel --fail-on-skip
+test-kernel: $(READY) .tools/triton/.installed ## Interpret and compile the GPU's kernels, without a GPU
+	PYTHONPATH="$(CURDIR)/.tools/triton$${PYTHONPATH:+:$$PYTHONPATH}" TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/tools/kernel --fail-on-skip
 
 test-tools: test-kernel .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
 	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest $(PARALLEL) tests/tools --ignore tests/tools/kernel --fail-on-skip
@@ -54,8 +54,7 @@ test-installs: $(READY) ## Install the chart on a Kubernetes API server, and eac
 	$(BIN)/python -m pytest tests/installs -rs
 
 test-gpu: $(READY) ## Test and measure the engine on a GPU, without Redis or Ray
-	$(BIN)/python -m pytest tests/tools/kernel tests/workers/engine --device cuda --fail-on-skip
-	$(BIN)/python -m benchmarks.engine gpu
+	$(BIN)/python scripts/gpu_check.py
 
 test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their program
 	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm

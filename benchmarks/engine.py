@@ -1,7 +1,7 @@
-"""The torch engine beside plain transformers, vLLM's CPU build and llama.cpp, at equal dtype on the same cores.
+"""The torch engine beside transformers, vLLM and llama.cpp, at equal dtype on the same CPU cores.
 
 Contenders take turns in short rounds, because this kind of timing drifts. Each figure is the median of the rounds'
-ratios, with their range. Without a part named, all but `gpu` run. A target that cannot be measured counts as missed.
+ratios, with their range. Without a part named, all run. A target that cannot be measured counts as missed.
 """
 
 import math
@@ -20,7 +20,6 @@ from pathlib import Path
 
 import click
 import psutil
-import torch
 
 from benchmarks.engines.llama_cpp import LlamaCpp
 from benchmarks.engines.local import OWNER, BandwidthLimit, Clock, Contender, Ours, Prompts, Transformers
@@ -30,7 +29,6 @@ from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.jobs import Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.engine.kernel_plan import KernelPlan
 from warmroute_workers.loading import load_engine
 
 OURS, PLAIN, VLLM, LLAMA_CPP, LIMIT = "warmroute", "transformers", "vLLM", "llama.cpp", "bandwidth limit"
@@ -44,7 +42,6 @@ DECODE_TARGETS = {
 PREFILL_TOKENS, PREFILL_TARGET, WARM_TARGET = 1024, 0.95, 0.1
 SHARERS, SHARED_TOKENS, OWN_TOKENS, SHARED_TARGET = 32, 2048, 4, 8.0
 MEMORY_STEPS, MEMORY_TARGET = 2000, 1.02
-GPU_SEQUENCES, GPU_PROMPT_TOKENS, GPU_NEW_TOKENS = 64, 512, 128
 
 Rounds = dict[str, list[float]]
 """Each contender's seconds."""
@@ -55,7 +52,6 @@ class Field:
     """The contenders at one dtype. Each starts when a part first asks for it."""
 
     model: str
-    device: str
     dtype: str
     threads: int
     rounds: int
@@ -65,14 +61,13 @@ class Field:
     stack: ExitStack
 
     def __post_init__(self) -> None:
-        cache_tokens = 4096 if self.device == "cpu" else 2 * GPU_SEQUENCES * (GPU_PROMPT_TOKENS + GPU_NEW_TOKENS)
-        settings = {"device": self.device, "dtype": self.dtype, "threads": self.threads}
-        config = EngineConfig(self.model, cache_tokens=cache_tokens + SHARERS * 32 * self.rounds, **settings)
+        settings = {"device": "cpu", "dtype": self.dtype, "threads": self.threads}
+        config = EngineConfig(self.model, cache_tokens=4096 + SHARERS * 32 * self.rounds, **settings)
         self.ours, self.rng = Ours(load_engine(config).core, self.clock), random.Random(0)
 
     @cached_property
     def plain(self) -> Transformers:
-        return Transformers(self.model, self.device, self.dtype, self.clock)
+        return Transformers(self.model, "cpu", self.dtype, self.clock)
 
     @cached_property
     def engines(self) -> dict[str, Contender]:
@@ -167,25 +162,8 @@ def measure_memory(field: Field) -> Iterator[bool]:
     yield verdict("  the last against the first half", [peaks[-1] / max(peaks[:2])], MEMORY_TARGET, digits=3)
 
 
-def measure_gpu(field: Field) -> Iterator[bool]:
-    """Fails only if the kernel is not in use. The speed is reported, since nobody has tuned it on a GPU."""
-
-    def turn() -> dict[str, float]:
-        prompts = field.cold_prompts(GPU_SEQUENCES, GPU_PROMPT_TOKENS)
-        return {
-            OURS: field.ours.generate(prompts, GPU_NEW_TOKENS),
-            PLAIN: field.plain.generate(prompts, GPU_NEW_TOKENS),
-        }
-
-    uses_kernel = set(field.ours.core.runner.planner.paths.values()) == {KernelPlan}
-    print(f"attention: {'the Triton kernel' if uses_kernel else 'the portable path, NOT the Triton kernel'}")
-    yield uses_kernel
-    title = f"{GPU_NEW_TOKENS} tokens for {GPU_SEQUENCES} prompts of {GPU_PROMPT_TOKENS}, beside `generate`"
-    yield from compare(title, GPU_SEQUENCES * GPU_NEW_TOKENS, field.take_turns(turn), {})
-
-
 # Memory comes first, while the process holds nothing but our engine.
-CPU_PARTS = {
+PARTS = {
     "memory": measure_memory,
     "decode": measure_decode,
     "prefill": measure_prefill,
@@ -196,7 +174,7 @@ PROGRAM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.argument("parts", nargs=-1, type=click.Choice([*CPU_PARTS, "gpu"]))
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--dtype", "dtypes", multiple=True, type=click.Choice(["bfloat16", "float32"]), help="[default: each]")
 @click.option("--threads", default=1, help="And as many cores.")
@@ -220,21 +198,14 @@ def main(
     vllm: Path | None,
     llama_cpp: Path | None,
 ) -> None:
-    runs = [
-        ("cpu", dtype, [measure for name, measure in CPU_PARTS.items() if name in (parts or CPU_PARTS)])
-        for dtype in dtypes or ("bfloat16", "float32")
-    ]
-    if "gpu" in parts:
-        if len(parts) > 1 or not torch.cuda.is_available():
-            raise click.UsageError("gpu runs by itself, and needs a GPU")
-        runs = [("cuda", dtype, [measure_gpu]) for dtype in dtypes or ("bfloat16",)]
-    elif hasattr(os, "sched_setaffinity"):
+    measures = [measure for name, measure in PARTS.items() if name in (parts or PARTS)]
+    if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
     clock, met = time.process_time if cpu_time else time.perf_counter, []
-    for device, dtype, measures in runs:
-        print(f"{model}, {torch.cuda.get_device_name() if device == 'cuda' else device}, {dtype}, threads: {threads}")
+    for dtype in dtypes or ("bfloat16", "float32"):
+        print(f"{model}, {dtype}, threads: {threads}")
         with ExitStack() as stack:
-            field = Field(model, device, dtype, threads, rounds, clock, vllm, llama_cpp, stack)
+            field = Field(model, dtype, threads, rounds, clock, vllm, llama_cpp, stack)
             met += [is_met for measure in measures for is_met in measure(field)]
     sys.exit(0 if all(met) else 1)
 

@@ -29,11 +29,11 @@ class Ours:
     def __init__(self, core: EngineCore, clock: Clock) -> None:
         self.core, self.clock = core, clock
 
-    def prefill(self, prompts: Prompts, shared_tokens: int = 0) -> float:
+    def prefill(self, prompts: Prompts, shared_tokens: int = 0, **sampling: float) -> float:
         self.core.cancel_all(OWNER)
         started = self.clock()
         for job_id, prompt in enumerate(prompts):
-            self.core.submit(OWNER, Submit(job_id, pack_ids(prompt), Sampling(max_tokens=10**6)))
+            self.core.submit(OWNER, Submit(job_id, pack_ids(prompt), Sampling(max_tokens=10**6, **sampling)))
         while self.core.take_progress().loads[OWNER].prefill_tokens:
             self.core.step()
         self.sequences = len(prompts)
