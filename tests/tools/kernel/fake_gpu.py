@@ -105,7 +105,8 @@ class FakeGpu(TorchDispatchMode):
         config = describe_shape(folder, shape, **settings)
         (folder / "model.safetensors").touch()
 
-        def make(_, *, dtype, attn_implementation, **__):
+        def make(_, *, dtype, attn_implementation, **loading):
+            self.loading = loading
             with torch.device("meta"):
                 model = transformers.AutoModelForCausalLM.from_config(
                     config, dtype=dtype, attn_implementation=attn_implementation

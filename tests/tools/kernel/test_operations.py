@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.engines import Driver
-from tests.tools.kernel.fake_gpu import FakeGpu
+from tests.tools.kernel.fake_gpu import GPU, FakeGpu
+from warmroute_workers.engine import device as devices
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "top_k": 20}
 OPTIONS = [{}, SAMPLED, {"logprobs": 2}, {"logit_bias": ((7, 1.0),)}]
@@ -58,3 +59,15 @@ def test_a_recurrent_prefill_of_2000_tokens_makes_at_most_5000_operations(gpu, t
     result = driver.submit([5] * 2000, 1)
     assert 64 * 10 < count_step(gpu, driver)["operations"] <= 5000
     assert result.ended
+
+
+def test_no_memory_is_set_aside_for_masks_that_the_kernels_never_use(gpu, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(devices, "default_cache_bytes", lambda _, __, step_bytes: asked.append(step_bytes) or 2**32)
+    gpu.load(tmp_path, "qwen3.5-9b", cache_tokens=None, num_hidden_layers=4)
+    assert asked[0] < 2 * 2**30
+
+
+def test_weights_are_loaded_straight_to_the_device(gpu, tmp_path):
+    gpu.load(tmp_path, "qwen3-30b-a3b", num_hidden_layers=2)
+    assert gpu.loading["device_map"] == GPU

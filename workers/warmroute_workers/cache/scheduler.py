@@ -87,7 +87,7 @@ class Scheduler:
                 budget -= chunk.tokens
         continuing = len(chunks)
         is_bound = self._has_promised and chunks
-        if self._waiting and budget and self.preemptions == preemptions and not is_bound:
+        if self._waiting and self.preemptions == preemptions and not is_bound:
             self._admit(chunks, budget)
             self._patience_steps = _PATIENCE_STEPS if len(chunks) == continuing else 0
         self._is_settled = self.preemptions == preemptions and len(chunks) == continuing
@@ -134,6 +134,8 @@ class Scheduler:
         return bool(going_on)
 
     def _admit(self, chunks: list[Chunk], budget: int) -> None:
+        if not budget:
+            return
         in_progress: dict[bytes, Sequence] = {}
         for chunk in chunks:
             self._note_progress(chunk.sequence, in_progress)
