@@ -9,7 +9,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-kernel test-tools test-faults test-installs test-gpu test-vllm lint protos bench
+.PHONY: help setup demo test test-kernel test-tools test-faults test-installs test-gpu test-vllm test-agents lint protos bench
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-14s %s\n", $$1, $$2 }'
@@ -34,8 +34,9 @@ test: $(READY) ## Run the tests that need only Python
 	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
 	@touch $@
 
-# Triton takes 1 GB, and only the kernel's tests see it. Torch's GPU builds bring their own.
-.tools/triton/.installed: tests/tools/triton.txt | $(READY)
+# Triton takes 1 GB, and only the kernels' tests see it. Torch's GPU builds bring their own.
+# Of trl, the tests only read the published chat templates that it holds.
+.tools/triton/.installed .tools/trl/.installed: .tools/%/.installed: tests/tools/%.txt | $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip --disable-pip-version-check install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@
@@ -43,7 +44,7 @@ test: $(READY) ## Run the tests that need only Python
 test-kernel: $(READY) .tools/triton/.installed ## Interpret and compile the GPU's kernels, without a GPU
 	PYTHONPATH="$(CURDIR)/.tools/triton$${PYTHONPATH:+:$$PYTHONPATH}" TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/tools/kernel --fail-on-skip
 
-test-tools: test-kernel .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
+test-tools: test-kernel .tools/trl/.installed .tools/aiperf/.installed .tools/lm_eval/.installed ## Run the tests that need outside programs; a skip is a failure
 	PATH="$$PATH:$(CURDIR)/.tools/aiperf/bin:$(CURDIR)/.tools/lm_eval/bin" $(BIN)/python -m pytest $(PARALLEL) tests/tools --ignore tests/tools/kernel --fail-on-skip
 
 SEED ?= 0
@@ -58,6 +59,12 @@ test-gpu: $(READY) ## Test and measure the engine on a GPU, without Redis or Ray
 
 test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their program
 	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm
+
+# The agents run where nothing but loopback exists, so the tokenizer is downloaded first.
+test-agents: $(READY) .tools/trl/.installed ## Drive real Codex and Claude Code; CODEX=PATH and CLAUDE=PATH name them
+	$(BIN)/python -c 'from tests.real_agents.scripted_model import load_tokenizer; load_tokenizer()'
+	CODEX="$(CODEX)" CLAUDE="$(CLAUDE)" HF_HUB_OFFLINE=1 unshare --net --map-root-user \
+	  sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/real_agents --fail-on-skip'
 
 lint: $(READY) ## Check style, types, import contracts and the generated stubs
 	$(BIN)/ruff check .

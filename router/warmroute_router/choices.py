@@ -7,9 +7,15 @@ from functools import cached_property
 from warmroute_proto.jobs import Delta, Score
 from warmroute_proto.replies import Choice, TokenLogprob, ToolCall
 from warmroute_proto.token_ids import unpack_ids
-from warmroute_router.chat.output import OutputParser
+from warmroute_router.chat.dialects import CallFormat
+from warmroute_router.chat.harmony import HarmonyParser
+from warmroute_router.chat.output import OutputFormat, OutputParser
 from warmroute_router.request import Prompt
 from warmroute_router.tokenizing import TextTokenizer
+
+
+def parser_for(output_format: OutputFormat) -> OutputParser | HarmonyParser:
+    return (HarmonyParser if output_format.dialect.calls is CallFormat.HARMONY else OutputParser)(output_format)
 
 
 class PromptOutput:
@@ -49,7 +55,7 @@ class ChoiceBuilder:
         self._shared, self._prompt = shared, shared.prompt
         self._prompt_index = prompt_index
         self._index = prompt_index * self._prompt.samples + sample
-        self._parser = OutputParser(self._prompt.output_format) if self._prompt.output_format else None
+        self._parser = parser_for(self._prompt.output_format) if self._prompt.output_format else None
         self._echo = self._prompt.echo
         self._calls = 0
         self.has_logprobs = self._prompt.sampling.logprobs is not None

@@ -8,8 +8,9 @@ from http import HTTPStatus
 from warmroute_proto.errors import ServingError
 from warmroute_proto.replies import to_json
 from warmroute_router.access import Access
+from warmroute_router.agents.routes import AgentRoutes
 from warmroute_router.asgi import Exchange, HttpError, Receive, Scope, Send
-from warmroute_router.forwarding.apis import APIS, CHAT
+from warmroute_router.forwarding.apis import APIS, CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, Api
 from warmroute_router.forwarding.routes import forward, send_api_error
 from warmroute_router.observing.routes import PAGE_FILES, OperatorRoutes
 from warmroute_router.openai.routes import MODELS_PATH, OpenAiRoutes
@@ -30,11 +31,17 @@ class HttpFront:
         self._router = router
         self._access = access
         operators = OperatorRoutes(router)
-        self._openai = openai = OpenAiRoutes(router)
+        openai = OpenAiRoutes(router)
+        agents = AgentRoutes(router)
+        own_handlers = {
+            CHAT: openai.chat_completions,
+            RESPONSES: agents.responses,
+            MESSAGES: agents.messages,
+            COUNT_TOKENS: agents.count_tokens,
+        }
         self._routes: dict[str, tuple[tuple[str, ...], _Handler]] = {
             "/v1/completions": (_POST, openai.completions),
-            **{path: (_POST, partial(forward, router, api)) for path, api in APIS.items()},
-            CHAT.path: (_POST, self._chat_completions),
+            **{api.path: (_POST, partial(self._run_or_forward, api, own)) for api, own in own_handlers.items()},
             MODELS_PATH: (_GET, openai.models),
             "/tokenize": (_POST, openai.tokenize),
             "/detokenize": (_POST, openai.detokenize),
@@ -76,11 +83,11 @@ class HttpFront:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", [allow])
         return handler
 
-    async def _chat_completions(self, exchange: Exchange) -> None:
+    async def _run_or_forward(self, api: Api, run: _Handler, exchange: Exchange) -> None:
         if self._router.forwards:
-            await forward(self._router, CHAT, exchange)
+            await forward(self._router, api, exchange)
         else:
-            await self._openai.chat_completions(exchange)
+            await run(exchange)
 
     async def _health(self, exchange: Exchange) -> None:
         await exchange.respond(to_json({"status": "alive"}))

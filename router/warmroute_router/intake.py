@@ -15,8 +15,10 @@ from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, PromptTooLongError, UnknownModelError, quote
 from warmroute_proto.jobs import Sampling
 from warmroute_proto.token_ids import ID_BYTES, count_ids, pack_ids, unpack_ids
-from warmroute_router.chat.grammar import GrammarWriter, json_rule
-from warmroute_router.chat.output import CALL_OPEN, THINK_CLOSE, OutputFormat, Thinking
+from warmroute_router.chat.dialects import CallFormat, Dialect
+from warmroute_router.chat.grammar import write_grammar
+from warmroute_router.chat.output import OutputFormat, Thinking
+from warmroute_router.chat.schemas import json_rule
 from warmroute_router.chat.template import ChatTemplate
 from warmroute_router.chat.tools import ToolRules, tool_rules
 from warmroute_router.loop_budget import spend
@@ -39,7 +41,6 @@ class Intake:
         self.context_tokens = checkpoint.context_tokens
         self._rules = SamplingRules(checkpoint)
         self._template = ChatTemplate(checkpoint, self.tokenizer.added_tokens)
-        self._grammars = GrammarWriter(self.tokenizer.added_tokens)
         self._served_names = served_names
         self._vocab_size = checkpoint.vocab_size
 
@@ -58,7 +59,7 @@ class Intake:
         if options.json_schema is not None:
             spend()
             schema_rule = json_rule(options.json_schema, "sampling.json_schema")
-            grammar = self._grammars.write(schema_rule, ToolRules(), Thinking.NEVER, marks_calls=False)
+            grammar = write_grammar(schema_rule, ToolRules(), Thinking.NEVER, Dialect(), {})
             plain = replace(plain, grammar=grammar)
         if self._rules.leaves_length_open(options):
             plain = replace(plain, max_tokens=request.default_max_tokens)
@@ -96,15 +97,17 @@ class Intake:
         """The ids that `prepare` would run, also if they are none or somewhat too many."""
         return unpack_ids(self.pack(number, content, None, add_special_tokens=add_special_tokens))
 
-    def pack(self, number: int, content: Content, key: str | None, *, add_special_tokens: bool) -> bytes:
-        """The same, packed. Text is remembered under the cache key, if one is given."""
+    def pack(
+        self, number: int, content: Content, key: str | None, *, add_special_tokens: bool, fits: bool = True
+    ) -> bytes:
+        """The same, packed. Text is remembered under the cache key, if one is given. vLLM never `fits` a chat."""
         field = _field_of(number, content)
         spend(10)
         if isinstance(content, Chat):
             _spend_on_template(content)
             with _within(field):
                 tool_rules(content)
-                content, add_special_tokens = self._template.render(content), False
+                content, add_special_tokens = self._template.render(content, fits=fits), False
         return self._token_ids(field, content or (), key, add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -159,12 +162,12 @@ class Intake:
             tools, text = tool_rules(chat), self._template.render(chat)
             # Only a worker that keeps some positions and not others has a use for this second rendering.
             opening = self._template.generation_prompt(chat, text) if is_hybrid else ""
-            thinking = self._template.thinking_after(text)
-            marks_calls = self._template.marks_calls(chat)
-            grammar = self._grammars.write(schema_rule, tools, thinking, marks_calls=marks_calls)
+            thinking = self._template.thinking_after(chat, text)
+            dialect = self._template.dialect(chat)
+            grammar = write_grammar(schema_rule, tools, thinking, dialect, self.tokenizer.added_tokens)
             if grammar and chat.continue_final_message:
                 raise InvalidRequestError("continue_final_message: enforced output cannot start in mid-message")
-        markers = {CALL_OPEN: bool(tools.tools), THINK_CLOSE: thinking is not Thinking.NEVER}
+        markers = {dialect.call_open: bool(tools.tools), dialect.think_close: thinking is not Thinking.NEVER}
         hides_marker = any(is_used and marker in self.tokenizer.special_tokens for marker, is_used in markers.items())
         token_ids = self._token_ids(field, text, key)
         return Prompt(
@@ -174,7 +177,10 @@ class Intake:
                 sampling, grammar=grammar, keep_special_tokens=sampling.keep_special_tokens or hides_marker
             ),
             output_format=OutputFormat(
-                thinking, frozenset(tool.name for tool in tools.tools), not (grammar and marks_calls)
+                thinking,
+                {tool.name: tool.parameters for tool in tools.tools},
+                reads_bare_calls=not grammar or dialect.calls is CallFormat.BARE_JSON,
+                dialect=dialect,
             ),
             grammar_field="sampling.json_schema" if schema_rule else f"{field}.tools",
         )

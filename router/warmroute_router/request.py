@@ -56,6 +56,8 @@ class Chat(Struct, frozen=True):
     parallel_tool_calls: bool = True
     template_kwargs: Mapping[str, Any] = {}
     reasoning_effort: str = ""
+    effort_is_hint: bool = False
+    """Whether an effort that the model lacks is passed over. Agents send one whatever the model is."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

@@ -66,6 +66,7 @@ class Router:
         self._hasher, self._store = PromptHasher(), store
         self.served_names = config.served_names
         self._intake = Intake(checkpoint, config.served_names)
+        self.decode = self._intake.tokenizer.decode
         self._placement = Placement(POLICIES[config.policy])
         self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest, config.cluster_secret)
         self._dispatcher = Dispatcher(self._placement, self.fleet)
@@ -94,9 +95,12 @@ class Router:
     def context_tokens(self) -> int:
         return self._intake.context_on(self.fleet.members)
 
+    def name_of(self, request: Request) -> str:
+        return request.model or self.served_names[0]
+
     async def generate(self, request: Request, trace: Trace, *, streamed: bool) -> Running:
         """For a `with` block, with no wait between. Raises ServingError."""
-        trace.model = request.model or self.served_names[0]
+        trace.model = self.name_of(request)
         place = self.admission.place()
         try:
             prompts, matches, _ = await self._prepare(request)

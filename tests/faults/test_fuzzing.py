@@ -148,6 +148,6 @@ def test_the_output_parser_takes_anything_and_gives_the_same_however_it_is_cut()
         return texts, [tuple(call) for result in results for call in result.calls]
 
     for _ in range(4000):
-        output_format = OutputFormat(rng.choice(list(Thinking)), frozenset(rng.choice(["", "f"])))
+        output_format = OutputFormat(rng.choice(list(Thinking)), rng.choice([{}, {"f": {}}]))
         text = "".join(rng.choices(words, k=rng.randint(0, 10)))
         assert parse(output_format, [text]) == parse(output_format, text), (output_format, text)

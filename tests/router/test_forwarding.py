@@ -253,12 +253,6 @@ async def test_when_a_server_dies_a_request_moves_unless_its_reply_has_begun(clu
     await until(lambda: router.is_idle)
 
 
-async def test_without_vllm_the_forwarded_routes_say_what_they_need(cluster):
-    await cluster.start(1)
-    status, body = await post(cluster.routers[0], "/v1/responses", **HELLO)
-    assert (status, "--vllm" in body) == (404, True)
-
-
 def test_an_outline_tells_images_apart_and_does_not_grow_with_their_data():
     first, second = (
         outline_of(

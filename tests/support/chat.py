@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from tokenizers import AddedToken
 
 from tests.support.models import TOY_EOS, byte_tokenizer, write_description
@@ -38,6 +39,14 @@ def write_chat_model(folder, template="hermes", markers=None, **description):
     source = (Path(__file__).parent / "templates" / f"{template}.jinja").read_text()
     (folder / "chat_template.jinja").write_text(source)
     return str(folder), tokenizer
+
+
+def published_template(name):
+    """From the trl package, which `make test-tools` installs."""
+    path = Path(__file__).parents[2] / ".tools" / "trl" / "trl" / "chat_templates" / f"{name}.jinja"
+    if not path.exists():
+        pytest.skip(f"{path} is missing: run make .tools/trl/.installed")
+    return path.read_text()
 
 
 def say(cluster, tokenizer, text):

@@ -1,109 +1,134 @@
-"""Writes the llguidance grammar that holds an answer to a JSON schema or to its tools. Workers enforce it."""
+"""Writes the llguidance grammar that holds an answer to a JSON schema or to its tools. Workers enforce it.
+
+Calls are spelt as their templates spell them, so that the next turn repeats these tokens and hits them.
+"""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from llguidance import LLMatcher
 
-from warmroute_proto.errors import InvalidRequestError
-from warmroute_router.chat.output import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
-from warmroute_router.chat.tools import ToolRules
+from warmroute_router.chat import dialects
+from warmroute_router.chat.dialects import CallFormat, Dialect
+from warmroute_router.chat.output import Thinking
+from warmroute_router.chat.schemas import json_rule
+from warmroute_router.chat.tools import Tool, ToolRules
+from warmroute_router.chat.xml_grammar import parameter_rules
 
-# With free white space, a model that would rather not go on can emit it until `max_tokens`.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _ANY_TEXT = "/(?s:.*)/"
 
-MAX_SCHEMA_DEPTH = 1000
-"""llguidance follows `$ref`s by native recursion. Some thousands of levels overflow the stack and end the process."""
+
+def write_grammar(
+    schema_rule: str | None, tools: ToolRules, thinking: Thinking, dialect: Dialect, added_tokens: Mapping[str, int]
+) -> str:
+    """`schema_rule` comes from `json_rule`. Returns "" if the answer is free. Raises InvalidRequestError."""
+    if schema_rule is None and not tools.needs_grammar:
+        return ""
+    writer = _Writer(schema_rule, tools, dialect, added_tokens)
+    start = writer.harmony_answer() if dialect.calls is CallFormat.HARMONY else writer.answer(thinking)
+    lines = [f"start: {start}", *(f"{name}: {rule}" for name, rule in writer.rules.items())]
+    return LLMatcher.grammar_from_lark("\n".join(lines))
 
 
-class GrammarWriter:
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+class _Writer:
+    """Each method returns an expression, and adds the rules that it names."""
+
+    def __init__(
+        self, schema_rule: str | None, tools: ToolRules, dialect: Dialect, added_tokens: Mapping[str, int]
+    ) -> None:
+        self.rules = {"schema": schema_rule} if schema_rule else {}
+        self._has_schema = schema_rule is not None
+        self._tools = tools
+        self._dialect = dialect
         self._added_tokens = added_tokens
 
-    def write(self, schema_rule: str | None, tools: ToolRules, thinking: Thinking, *, marks_calls: bool) -> str:
-        """`schema_rule` comes from `json_rule`. Returns "" if the answer is free. Raises InvalidRequestError."""
-        if schema_rule is None and not tools.needs_grammar:
-            return ""
-        rules = {"schema": schema_rule} if schema_rule else {}
-        answers = ["schema"] if schema_rule and not tools.must_call else []
+    def answer(self, thinking: Thinking) -> str:
+        tools, dialect = self._tools, self._dialect
+        answers = ["schema"] if self._has_schema and not tools.must_call else []
         if tools.tools:
-            rules |= self._call_rules(tools, marks_calls)
-            answers += ["calls"] if schema_rule or tools.must_call else self._free_answers(tools, marks_calls, rules)
-        rules["answer"] = " | ".join(answers)
+            self.rules["calls"] = self._calls()
+            answers += ["calls"] if self._has_schema or tools.must_call else self._free_answers()
+        self.rules["answer"] = " | ".join(answers)
+        if thinking is Thinking.NEVER:
+            return "answer"
+        gap = ' "\\n\\n"' if dialect.think_close == dialects.THINK_CLOSE else ""
+        thought = self._text_through(dialect.think_close, "thought") + gap
+        if thinking is Thinking.OPENED:
+            return f"{thought} answer"
+        return f"({self._marker(dialect.think_open)} {thought})? answer"
 
-        start = "answer"
-        if thinking is not Thinking.NEVER:
-            thought = f'{self._text_through(THINK_CLOSE, "thought", rules)} "\\n\\n"'
-            start = (
-                f"{thought} answer"
-                if thinking is Thinking.OPENED
-                else f"({self._marker(THINK_OPEN)} {thought})? answer"
-            )
-        lines = [f"start: {start}", *(f"{name}: {rule}" for name, rule in rules.items())]
-        return LLMatcher.grammar_from_lark("\n".join(lines))
-
-    def _call_rules(self, tools: ToolRules, marks_calls: bool) -> dict[str, str]:
-        """In the spelling of the templates, so that the next turn repeats these tokens and hits them."""
-        key = "arguments" if marks_calls else "parameters"
-        rules, options = {}, []
+    def harmony_answer(self) -> str:
+        """A thought, perhaps a remark, and then one call or the final message."""
+        tools = self._tools
+        start, channel, message = map(self._marker, (dialects.START, dialects.CHANNEL, dialects.MESSAGE))
+        to_next = f'{message} {self._text_through(dialects.END, "body")} {start} "assistant"'
+        answers = []
+        if not tools.must_call:
+            self.rules["text"] = _ANY_TEXT
+            answers.append(f'{channel} "final" {message} {"schema" if self._has_schema else "text"}')
         for number, tool in enumerate(tools.tools):
-            rules[f"arguments_{number}"] = json_rule(tool.schema, tool.field)
-            head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": '
-            options.append(f'{json.dumps(head, ensure_ascii=False)} arguments_{number} "}}"')
-        rules["call"] = " | ".join(options)
-        if not marks_calls:  # Llama's templates take one call at a time.
-            return rules | {"calls": "call"}
-        rules["call_rest"] = f'"\\n" call "\\n" {self._marker(CALL_CLOSE)}'
-        marked = f"{self._marker(CALL_OPEN)} call_rest"
-        return rules | {"calls": f'{marked} ("\\n" {marked})*' if tools.may_repeat else marked}
+            recipient = _literal(f" to=functions.{tool.name}")
+            # The first is the template's order, and the second the one that the model mostly writes.
+            headers = f'{recipient} {channel} "commentary" | {channel} "commentary" {recipient}'
+            kind = f'" " {self._marker(dialects.CONSTRAIN)}? "json"'
+            answers.append(f"({headers}) {kind} {message} {self._json_arguments(number, tool)}")
+        remark = "" if self._has_schema or tools.must_call else f'({channel} "commentary" {to_next})?'
+        return f'({channel} "analysis" {to_next})? {remark} ({" | ".join(answers)})'
 
-    def _free_answers(self, tools: ToolRules, marks_calls: bool, rules: dict[str, str]) -> list[str]:
+    def _calls(self) -> str:
+        """All the calls of an answer. Where they have a marker, `call_rest` is what follows that."""
+        kind, may_repeat = self._dialect.calls, self._tools.may_repeat
+        self.rules["call"] = " | ".join(self._call(number, tool) for number, tool in enumerate(self._tools.tools))
+        if kind is CallFormat.BARE_JSON:  # Llama's templates take one call at a time.
+            return "call"
+        marked = f"{self._marker(self._dialect.call_open)} call_rest"
+        if kind is CallFormat.MISTRAL_LIST:
+            self.rules["call_rest"] = '" "? "[" call (", " call)* "]"' if may_repeat else '" "? "[" call "]"'
+            return marked
+        if kind is CallFormat.MISTRAL:
+            self.rules["call_rest"] = "call"
+            return f"({marked})+" if may_repeat else marked
+        self.rules["call_rest"] = f'"\\n" call "\\n" {self._marker(dialects.CALL_CLOSE)}'
+        return f'{marked} ("\\n" {marked})*' if may_repeat else marked
+
+    def _call(self, number: int, tool: Tool) -> str:
+        kind = self._dialect.calls
+        if kind is CallFormat.XML:
+            self.rules |= parameter_rules(f"arguments_{number}", tool)
+            head = _literal(f"<function={tool.name}>\n")
+            return f'{head} arguments_{number} "</function>"'
+        arguments = self._json_arguments(number, tool)
+        if kind is CallFormat.MISTRAL:
+            return f"{_literal(tool.name)} {self._marker(dialects.MISTRAL_ARGUMENTS)} {arguments}"
+        key = "parameters" if kind is CallFormat.BARE_JSON else "arguments"
+        head = f'{{"name": {_literal(tool.name)}, "{key}": '
+        return f'{_literal(head)} {arguments} "}}"'
+
+    def _json_arguments(self, number: int, tool: Tool) -> str:
+        self.rules[f"arguments_{number}"] = json_rule(tool.schema, tool.field)
+        return f"arguments_{number}"
+
+    def _free_answers(self) -> list[str]:
         """Any text, in which a call, once begun, must be a valid one."""
-        if not marks_calls:
+        kind = self._dialect.calls
+        if kind is CallFormat.BARE_JSON:
             return ["calls", r"/\s*[^{\s](?s:.*)/"]
-        rules["text"] = _ANY_TEXT
-        call = f"{self._text_through(CALL_OPEN, 'lead', rules)} call_rest"
-        return [f"({call})* text"] if tools.may_repeat else [call, "text"]
+        self.rules["text"] = _ANY_TEXT
+        call = f"{self._text_through(self._dialect.call_open, 'lead')} call_rest"
+        if not self._tools.may_repeat or kind is CallFormat.MISTRAL_LIST:
+            return [call, "text"]
+        return [f"{call} calls?", "text"] if kind is CallFormat.MISTRAL else [f"({call})* text"]
 
     def _marker(self, marker: str) -> str:
-        return f"<[{self._added_tokens[marker]}]>" if marker in self._added_tokens else json.dumps(marker)
+        return f"<[{self._added_tokens[marker]}]>" if marker in self._added_tokens else _literal(marker)
 
-    def _text_through(self, marker: str, name: str, rules: dict[str, str]) -> str:
+    def _text_through(self, marker: str, name: str) -> str:
         if marker in self._added_tokens:
-            rules[name] = _ANY_TEXT
+            self.rules[name] = _ANY_TEXT
             return f"{name} {self._marker(marker)}"
-        rules[f"{name}[lazy]"] = f"{_ANY_TEXT} {json.dumps(marker)}"
+        self.rules[f"{name}[lazy]"] = f"{_ANY_TEXT} {_literal(marker)}"
         return name
 
 
-def json_rule(schema: Mapping[str, Any], field: str) -> str:
-    """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
-    if _depth_bound(schema) > MAX_SCHEMA_DEPTH:
-        raise InvalidRequestError(f"{field}: the schema may nest more than {MAX_SCHEMA_DEPTH} levels through its $refs")
-    try:
-        text = json.dumps({**schema, "x-guidance": _JSON_STYLE})
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    if problem:
-        raise InvalidRequestError(f"{field}: cannot enforce this schema: {problem.splitlines()[0][:300]}")
-    return f"%json {text}"
-
-
-def _depth_bound(schema: Mapping[str, Any]) -> int:
-    """A path follows each distinct `$ref` at most once, from no deeper than the deepest place where it stands."""
-    deepest: dict[tuple[int, str], int] = {}
-    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
-    while pending:
-        value, depth, scope = pending.pop()
-        if isinstance(value, Mapping):
-            if any(isinstance(value.get(name), str) for name in ("$id", "id")):
-                scope = id(value)  # Below it, the same `$ref` means another place.
-            if isinstance(reference := value.get("$ref"), str):
-                deepest[scope, reference] = max(depth, deepest.get((scope, reference), 0))
-            value = list(value.values())
-        if isinstance(value, list):
-            pending += [(item, depth + 1, scope) for item in value]
-    return sum(deepest.values())
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

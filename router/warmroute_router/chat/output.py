@@ -4,22 +4,17 @@ The result does not depend on how the text was cut: whatever might still become 
 What looks like a call but does not parse is returned as content, so no output is lost.
 """
 
-import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, NoReturn
 
-import msgspec
+from warmroute_router.chat.calls import Call, Schema, read_json_calls, read_mistral_calls, read_xml_call
+from warmroute_router.chat.dialects import CALL_CLOSE, CALL_OPEN, Dialect
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 
 _BARE_CALL_STARTS = tuple(tag + key for tag in ("", PYTHON_TAG) for key in ('{"name"', '{"type"'))
-_CALL_SEPARATOR = re.compile(r"[\s;]*")
 
 
 class Thinking(Enum):
@@ -33,15 +28,11 @@ class Thinking(Enum):
 @dataclass(frozen=True)
 class OutputFormat:
     thinking: Thinking = Thinking.NEVER
-    tool_names: frozenset[str] = frozenset()
-    """Empty if the answer is not searched for calls."""
+    tools: Mapping[str, Schema] = field(default_factory=dict)
+    """Each one's parameters, by its name. Empty if the answer is not searched for calls."""
     reads_bare_calls: bool = True
     """Off where a grammar binds the marked calls, since bare JSON is free text to that grammar."""
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str
+    dialect: Dialect = Dialect()  # noqa: RUF009 (It is a tuple.)
 
 
 @dataclass
@@ -55,8 +46,9 @@ class OutputParser:
     """Each state consumes what it can of the buffer, and returns whether another state should go on."""
 
     def __init__(self, output_format: OutputFormat) -> None:
-        self._tool_names = output_format.tool_names
-        self._reads_bare_calls = output_format.reads_bare_calls and bool(self._tool_names)
+        self._tools = output_format.tools
+        self._dialect = output_format.dialect
+        self._reads_bare_calls = output_format.reads_bare_calls and bool(self._tools)
         self._buffer = ""
         self._skips_space = output_format.thinking is Thinking.OPENED
         self._state: Callable[[Parsed, bool], bool] = {
@@ -77,17 +69,19 @@ class OutputParser:
 
     def _at_start(self, parsed: Parsed, is_last: bool) -> bool:
         text = self._buffer.lstrip()
-        if text.startswith(THINK_OPEN):
-            return self._go_on(self._in_thought, text[len(THINK_OPEN) :])
-        if THINK_OPEN.startswith(text) and not is_last:
+        marker = self._dialect.think_open
+        if text.startswith(marker):
+            return self._go_on(self._in_thought, text[len(marker) :])
+        if marker.startswith(text) and not is_last:
             return False
         self._state = self._at_answer
         return True
 
     def _in_thought(self, parsed: Parsed, is_last: bool) -> bool:
-        thought, rest = self._take_until(THINK_CLOSE, is_last)
+        marker = self._dialect.think_close
+        thought, rest = self._take_until(marker, is_last)
         parsed.reasoning += thought
-        return rest is not None and self._go_on(self._at_answer, rest[len(THINK_CLOSE) :])
+        return rest is not None and self._go_on(self._at_answer, rest[len(marker) :])
 
     def _at_answer(self, parsed: Parsed, is_last: bool) -> bool:
         """Llama's calls have no marker: the whole answer is their JSON."""
@@ -95,20 +89,21 @@ class OutputParser:
         if self._reads_bare_calls and any(start.startswith(s) or s.startswith(start) for s in _BARE_CALL_STARTS):
             if not is_last:
                 return False
-            if calls := self._parse_bare_calls(self._buffer.strip().removeprefix(PYTHON_TAG)):
+            calls = read_json_calls(self._buffer.strip().removeprefix(PYTHON_TAG))
+            if calls and all(call.name in self._tools for call in calls):
                 parsed.calls += calls
                 self._buffer = ""
         self._state = self._in_content
         return True
 
     def _in_content(self, parsed: Parsed, is_last: bool) -> bool:
-        if not self._tool_names:
+        if not self._tools:
             parsed.content, self._buffer = parsed.content + self._buffer, ""
             return False
-        content, rest = self._take_until(CALL_OPEN, is_last)
+        content, rest = self._take_until(self._dialect.call_open, is_last)
         parsed.content += content
         if rest is not None:
-            self._state = self._in_call
+            self._state = self._in_call if self._dialect.call_open == CALL_OPEN else self._in_last_calls
         return rest is not None
 
     def _in_call(self, parsed: Parsed, is_last: bool) -> bool:
@@ -117,12 +112,20 @@ class OutputParser:
         ends = [match.start() for match in re.finditer(CALL_CLOSE, body)] + [len(body)] * is_last
         for end in ends:
             text = body[:end].strip()
-            decoded = _decode(text, 0)
-            if decoded and decoded[1] == len(text) and (call := _as_call(decoded[0], text)):
-                parsed.calls.append(call)
+            if calls := read_json_calls(text) or read_xml_call(text, self._tools):
+                parsed.calls += calls
                 return self._go_on(self._in_content, body[end + len(CALL_CLOSE) :])
         if is_last:
             parsed.content, self._buffer = parsed.content + self._buffer, ""
+        return False
+
+    def _in_last_calls(self, parsed: Parsed, is_last: bool) -> bool:
+        """Mistral's calls have no closing marker, and end the answer."""
+        if is_last:
+            calls = read_mistral_calls(self._buffer)
+            parsed.calls += calls
+            parsed.content += "" if calls else self._buffer
+            self._buffer = ""
         return False
 
     def _go_on(self, state: Callable[[Parsed, bool], bool], rest: str) -> bool:
@@ -135,46 +138,11 @@ class OutputParser:
         if found < 0 and is_last:
             end = len(text)
         else:
-            partial = next((size for size in range(len(marker) - 1, 0, -1) if text.endswith(marker[:size])), 0)
-            end = len(text[: found if found >= 0 else len(text) - partial].rstrip())
+            end = len(text[: found if found >= 0 else len(text) - count_partial(text, marker)].rstrip())
         self._buffer = text[end:]
         return text[:end], text[found:] if found >= 0 else None
 
-    def _parse_bare_calls(self, text: str) -> list[Call]:
-        calls, at = [], 0
-        while (at := _CALL_SEPARATOR.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            decoded = _decode(text, at)
-            call = decoded and _as_call(decoded[0], text[at : decoded[1]])
-            if not decoded or not call or call.name not in self._tool_names:
-                return []
-            calls.append(call)
-            at = decoded[1]
-        return calls
 
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-def _decode(text: str, at: int) -> tuple[Any, int] | None:
-    try:
-        return json.JSONDecoder(strict=False, parse_constant=_refuse_constant).raw_decode(text, at)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _as_call(value: Any, text: str) -> Call | None:
-    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or not name.isprintable():
-        return None
-    key = "arguments" if "arguments" in value else "parameters"
-    arguments = value.get(key, {})
-    if isinstance(arguments, str) and (decoded := _decode(arguments, 0)):  # Some models encode them twice.
-        arguments = decoded[0]
-    if not isinstance(arguments, dict):
-        return None
-    with suppress(ValueError, KeyError, RecursionError):  # The model's own text keeps every digit of its numbers.
-        written = bytes(msgspec.json.decode(text, type=dict[str, msgspec.Raw])[key])
-        if written.startswith(b"{"):
-            return Call(name, written.decode())
-    # Half of an escaped surrogate pair has no UTF-8, so it stays escaped.
-    return Call(name, json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode())
+def count_partial(text: str, marker: str) -> int:
+    """How many characters at the end of `text` could begin `marker`."""
+    return next((size for size in range(len(marker) - 1, 0, -1) if text.endswith(marker[:size])), 0)

@@ -7,6 +7,8 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,8 +17,10 @@ from msgspec.structs import replace
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, one_line, quote
 from warmroute_proto.replies import ToolCall
-from warmroute_router.chat.jinja import Renderer
-from warmroute_router.chat.output import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
+from warmroute_router.chat.dialects import CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, dialect_of, mentions
+from warmroute_router.chat.fitting import fit_entries, fit_tool, try_abilities
+from warmroute_router.chat.jinja import Entry, Renderer
+from warmroute_router.chat.output import Thinking
 from warmroute_router.request import Chat, Message
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -33,6 +37,10 @@ _RESERVED_KWARGS = {
     "tools",
 }
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+"""gpt-oss's template prints any word, but the model knows only three."""
+
 _NINE_CHARACTER_IDS = re.compile(r"id\s*\|\s*length\s*!=\s*9")
 """Mistral's templates refuse a call's id of any other length."""
 
@@ -46,28 +54,40 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, added_tokens: Mapping[str, int]) -> None:
         self._sources = checkpoint.chat_templates()
         self._special_tokens = checkpoint.special_tokens()
-        self._can_think = THINK_CLOSE in added_tokens or any(THINK_CLOSE in s for s in self._sources.values())
+        self._dialects = {source: dialect_of(source) for source in self._sources.values()}
+        self._can_think = any(
+            dialect.think_close in added_tokens or dialect.think_close in source
+            for source, dialect in self._dialects.items()
+        )
         if self._sources:
             self._renderer = Renderer()
-        self._sources_that_show_calls = set(filter(self._shows_calls, self._sources.values()))
         self._sources_with_short_ids = set(filter(_NINE_CHARACTER_IDS.search, self._sources.values()))
         self._plain_roles = {  # Those that a template gets as they are.
             source: {role for role in _COMMON_ROLES if _with_known_role(source, 0, Message(role)).role == role}
             for source in self._sources.values()
         }
+        self._abilities = {
+            (source, has_tools): try_abilities(
+                partial(self._probe, source), {"system", "developer"} & roles, has_tools=has_tools
+            )
+            for source, roles in self._plain_roles.items()
+            for has_tools in (False, True)
+        }
+        self._efforts = {source: self._try_efforts(source) for source in self._sources.values()}
 
-    def marks_calls(self, chat: Chat) -> bool:
-        """Whether calls stand between markers, as in the Hermes format. If not, they are Llama's bare JSON."""
-        source = self._source_for(chat)
-        return CALL_OPEN in source or not _mentions(source, "tools")
+    def dialect(self, chat: Chat) -> Dialect:
+        return self._dialects[self._source_for(chat)]
 
-    def thinking_after(self, prompt: str) -> Thinking:
-        ending = prompt[-64:].rstrip()
-        if not self._can_think or ending.endswith(THINK_CLOSE):
+    def thinking_after(self, chat: Chat, prompt: str) -> Thinking:
+        dialect, ending = self.dialect(chat), prompt[-64:].rstrip()
+        if dialect.calls is CallFormat.HARMONY:
+            return Thinking.NEVER if chat.continue_final_message else Thinking.MAYBE
+        if not self._can_think or ending.endswith(dialect.think_close):
             return Thinking.NEVER
-        return Thinking.OPENED if ending.endswith(THINK_OPEN) else Thinking.MAYBE
+        return Thinking.OPENED if ending.endswith(dialect.think_open) else Thinking.MAYBE
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, *, fits: bool = True) -> str:
+        """Without `fits`, a template may refuse or drop a part of the chat, as it would on another server."""
         source = self._source_for(chat)
         if not chat.messages:
             raise InvalidRequestError("messages: give at least one message")
@@ -77,11 +97,15 @@ class ChatTemplate:
         tools = [dict(tool) for tool in chat.tools]
         if source in self._sources_with_short_ids:
             messages = [_with_short_ids(message) for message in messages]
-        entries = [_as_entry(number, message) for number, message in enumerate(messages)]
-        if source not in self._sources_that_show_calls:
+        entries = [_as_entry(number, message, fits) for number, message in enumerate(messages)]
+        can = self._abilities[source, bool(tools)]
+        if not can.calls:
             entries = [_spell_out_calls(e) if "tool_calls" in e or e["role"] == "tool" else e for e in entries]
-        if tools and not _mentions(source, "tools"):
+        if tools and not mentions(source, "tools"):
             entries = _with_tool_instructions(entries, tools)
+        if fits:
+            entries = fit_entries(entries, can)
+            tools = tools if can.bare_tools else list(map(fit_tool, tools))
         opens_answer = chat.add_generation_prompt and not chat.continue_final_message
         names = {**self._special_tokens, **self._kwargs_for(source, chat), "add_generation_prompt": opens_answer}
         try:
@@ -97,23 +121,18 @@ class ChatTemplate:
         # Some templates end such a chat in another way, as with an EOS.
         return text[bisect_left(range(1, len(without) + 1), True, key=lambda n: not text.startswith(without[:n])) :]
 
-    def _shows_calls(self, source: str) -> bool:
-        """Tried and not guessed: some templates name past calls, yet drop them in the form that callers send."""
-        call = ToolCall("123456789", "probed_function", "{}", 0)
-        chat = [
-            Message("user", "a"),
-            Message("assistant", tool_calls=[call]),
-            Message("tool", "b", tool_call_id=call.id),
-        ]
-        function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
-        entries = [_as_entry(number, message) for number, message in enumerate(chat)]
-        tools, names = [{"type": "function", "function": function}], {"add_generation_prompt": False}
-        try:
-            return call.name in self._renderer.render(
-                source, entries, tools, self._special_tokens | names, continues=False
-            )
-        except Exception:
-            return False
+    def _probe(self, source: str, entries: list[Entry], tools: list[Any] | None, **kwargs: str) -> str:
+        names = {**self._special_tokens, **kwargs, "add_generation_prompt": True}
+        return self._renderer.render(source, entries, tools, names, continues=False)
+
+    def _try_efforts(self, source: str) -> dict[str, str]:
+        """For each hint that the template takes, what to give it."""
+        efforts = {}
+        for effort in _EFFORTS if mentions(source, "reasoning_effort") else ():
+            with suppress(Exception):
+                self._probe(source, [{"role": "user", "content": "a"}], None, reasoning_effort=effort)
+                efforts[effort] = effort
+        return efforts | _HARMONY_EFFORTS if self._dialects[source].calls is CallFormat.HARMONY else efforts
 
     def _source_for(self, chat: Chat) -> str:
         source = (self._sources.get("tool_use") if chat.tools else None) or self._sources.get("default")
@@ -125,17 +144,16 @@ class ChatTemplate:
         if reserved := _RESERVED_KWARGS.intersection(chat.template_kwargs):
             raise InvalidRequestError(f"chat_template_kwargs: {min(reserved)!r} cannot be set this way")
         kwargs: dict[str, Any] = {}
-        if chat.reasoning_effort and _mentions(source, "reasoning_effort"):
-            kwargs["reasoning_effort"] = chat.reasoning_effort
-        elif chat.reasoning_effort == "none" and _mentions(source, "enable_thinking"):
+        effort, is_hint = chat.reasoning_effort, chat.effort_is_hint
+        if is_hint and effort in self._efforts[source]:
+            kwargs["reasoning_effort"] = self._efforts[source][effort]
+        elif effort and not is_hint and mentions(source, "reasoning_effort"):
+            kwargs["reasoning_effort"] = effort
+        elif effort == "none" and mentions(source, "enable_thinking"):
             kwargs["enable_thinking"] = False
-        elif chat.reasoning_effort and self._can_think:
+        elif effort and not is_hint and self._can_think:
             raise InvalidRequestError(f"reasoning_effort: this model's template has no {quote(chat.reasoning_effort)}")
         return {**kwargs, **chat.template_kwargs}
-
-
-def _mentions(source: str, word: str) -> bool:
-    return word in source and re.search(rf"\b{re.escape(word)}\b", source) is not None
 
 
 def _with_known_role(source: str, number: int, message: Message) -> Message:
@@ -156,24 +174,30 @@ def _with_short_ids(message: Message) -> Message:
     )
 
 
-def _as_entry(number: int, message: Message) -> dict[str, Any]:
+def _as_entry(number: int, message: Message, fits: bool) -> dict[str, Any]:
     if not (message.name or message.reasoning or message.tool_calls or message.tool_call_id):
         return {"role": message.role, "content": message.content}
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,
-        "tool_calls": [_as_call(f"messages[{number}].tool_calls[{at}]", c) for at, c in enumerate(message.tool_calls)],
+        "tool_calls": [
+            _as_call(f"messages[{number}].tool_calls[{at}]", call, fits) for at, call in enumerate(message.tool_calls)
+        ],
         "tool_call_id": message.tool_call_id,
     }
     return {"role": message.role, "content": message.content, **{key: v for key, v in optional.items() if v}}
 
 
-def _as_call(field: str, call: ToolCall) -> dict[str, Any]:
+def _as_call(field: str, call: ToolCall, fits: bool) -> dict[str, Any]:
     """Callers send arguments as JSON text, and templates expect an object."""
     try:
         arguments = json.loads(call.arguments.strip() or "{}")
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{field}: the arguments are not JSON: {error}") from None
+        if not fits:
+            raise InvalidRequestError(f"{field}: the arguments are not JSON: {error}") from None
+        arguments = None
+    if fits and not isinstance(arguments, dict):  # Such as a call that was cut short. It comes back in every turn.
+        arguments = {"unparsed_arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 

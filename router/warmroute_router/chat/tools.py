@@ -19,6 +19,8 @@ class Tool:
     schema: Mapping[str, Any]
     """What a grammar should hold the arguments to."""
     field: str
+    parameters: Mapping[str, Any]
+    """As the caller gave them."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,12 @@ def tool_rules(chat: Chat) -> ToolRules:
     must_call = chat.tool_choice == "required" or bool(chat.tool_name)
     functions = [_function_of(number, tool) for number, tool in enumerate(chat.tools)]
     tools = tuple(
-        Tool(function["name"], _schema_of(function, must_call), f"tools[{number}].function.parameters")
+        Tool(
+            function["name"],
+            _schema_of(function, must_call),
+            f"tools[{number}].function.parameters",
+            function.get("parameters") or {},
+        )
         for number, function in enumerate(functions)
         if chat.tool_choice != "none" and chat.tool_name in ("", function["name"])
     )

@@ -131,5 +131,5 @@ def _render(api: Api, fields: Fields, key: str, intake: Intake) -> bytes:
     if api.to_chat:
         with suppress(InvalidRequestError, msgspec.ValidationError):
             chat = api.to_chat({name: value for name, value in fields.items() if value is not None})
-            return intake.pack(0, chat, key, add_special_tokens=False)
+            return intake.pack(0, chat, key, add_special_tokens=False, fits=False)
     return b""

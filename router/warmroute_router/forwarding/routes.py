@@ -1,8 +1,6 @@
 """The HTTP end of forwarding. The router's own errors take the form that each API's clients expect."""
 
-from http import HTTPStatus
-
-from warmroute_proto.errors import ServingError
+from warmroute_proto.errors import PromptTooLongError, ServingError
 from warmroute_proto.replies import to_json
 from warmroute_router.asgi import KEEP_ALIVE_SECONDS, Exchange, HttpError
 from warmroute_router.forwarding.apis import APIS, COUNT_TOKENS, MESSAGES, RESPONSES, Api
@@ -15,6 +13,16 @@ from warmroute_router.router import Router
 _PASSED_HEADERS = (b"anthropic-", b"openai-", b"traceparent", b"tracestate", b"x-request-id", b"x-session-id")
 """By how they start. A caller's credentials are not among them: the bridge has the server's key."""
 
+_RESPONSE_RENAMES = {
+    **dict.fromkeys(("prompt[0].chat", "prompt[0]", "messages"), "input"),
+    "max_tokens": "max_output_tokens",
+    "json_schema": "text.format",
+}
+_MESSAGE_RENAMES = {
+    **dict.fromkeys(("prompt[0].chat", "prompt[0]"), "messages"),
+    "stop[": "stop_sequences[",
+    "json_schema": "output_config.format",
+}
 _ANTHROPIC_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -27,8 +35,6 @@ _ANTHROPIC_TYPES = {
 
 async def forward(router: Router, api: Api, exchange: Exchange) -> None:
     """Raises HttpError and ServingError."""
-    if router.is_ready and not router.forwards:
-        raise HttpError(HTTPStatus.NOT_FOUND, f"{api.path} needs vLLM servers as workers; see --vllm")
     headers = tuple(
         (name.decode(), value.decode())
         for name, value in exchange.header_pairs
@@ -57,7 +63,9 @@ async def send_api_error(exchange: Exchange, fault: HttpError | ServingError) ->
     api, param, code = APIS.get(exchange.path), None, None
     if isinstance(fault, ServingError):
         exchange.trace.end(outcome_of_error(fault))
-        param, text = name_field(fault, {"prompt[0]": "input" if api is RESPONSES else "messages"})
+        param, text = name_field(fault, _RESPONSE_RENAMES if api is RESPONSES else _MESSAGE_RENAMES)
+        if isinstance(fault, PromptTooLongError) and api is MESSAGES:
+            text = f"prompt is too long: {text}"  # Claude Code knows by these words that it should compact.
         code, fault = fault.openai_code, as_http_error(fault, text)
     message = {"message": str(fault)}
     if api in (MESSAGES, COUNT_TOKENS):

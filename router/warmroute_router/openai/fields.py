@@ -46,10 +46,11 @@ def read_fields(body: bytes) -> dict[str, Any]:
     return supported_fields(decode_object(body))
 
 
-def supported_fields(given: dict[str, Any]) -> dict[str, Any]:
+def supported_fields(given: dict[str, Any], but: str = "") -> dict[str, Any]:
+    """`but` names a field that this route honours, though others cannot."""
     fields = {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
+        if name in _UNSUPPORTED and name != but and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
             raise InvalidRequestError(f"{name}: not supported; leave it out")
     return fields
 

@@ -16,7 +16,7 @@ from warmroute_router.id_prompts import JsonLifter
 from warmroute_router.observing.records import outcome_of_error, outcome_of_status
 from warmroute_router.openai import bodies
 from warmroute_router.openai.fields import decode_object, name_field, read_fields, supported_fields, typed_fields
-from warmroute_router.openai.shapes import ChatShape, CompletionShape, Shape
+from warmroute_router.openai.shapes import DONE, ChatShape, ChoicesShape, CompletionShape, Shape
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 
@@ -32,7 +32,6 @@ _STATUSES = {
 }
 _HEADERS = {"UNAUTHENTICATED": [(b"www-authenticate", b"Bearer")], "RESOURCE_EXHAUSTED": [(b"retry-after", b"1")]}
 _CHAT_RENAMES = {"prompt[0].chat": "messages", "prompt[0]": "messages", "logprobs": "top_logprobs"}
-_DONE = b"[DONE]"
 
 
 class OpenAiRoutes:
@@ -101,23 +100,26 @@ class OpenAiRoutes:
         return {**card, "parent": parent, "max_model_len": self._router.context_tokens}
 
     async def _generate(
-        self, exchange: Exchange, request: Request, body: bodies.GenerationBody, kind: type[Shape]
+        self, exchange: Exchange, request: Request, body: bodies.GenerationBody, kind: type[ChoicesShape]
     ) -> None:
-        model = request.model or self._router.served_names[0]
-        shape = kind(model, has_logprobs=request.sampling.logprobs is not None, streams_usage=body.streams_usage)
-        with await self._router.generate(
-            replace(request, tenant=exchange.tenant), exchange.trace, streamed=body.stream
-        ) as reply:
-            if not body.stream:
-                return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
-            if self._router.forwards:  # A vLLM server may yet refuse what the router has let pass.
-                await reply.until_news(KEEP_ALIVE_SECONDS)
-            reply.raise_if_failed()  # While a status can still be sent.
-            async with exchange.event_stream():
-                await exchange.send_events(shape.opening_events(request.sampling.n or 1))
-                async for chunk in reply.chunks(lambda piece: exchange.send_soon(shape.frame(piece))):
-                    await exchange.send_events(await reply.render(shape.events, chunk.choices, chunk.usage))
-        return await exchange.send_events([_DONE], is_last=True)
+        has_logprobs = request.sampling.logprobs is not None
+        shape = kind(self._router.name_of(request), has_logprobs=has_logprobs, streams_usage=body.streams_usage)
+        await answer(self._router, exchange, request, shape, streamed=body.stream)
+
+
+async def answer(router: Router, exchange: Exchange, request: Request, shape: Shape, *, streamed: bool) -> None:
+    """Run a request, and send its reply. Raises ServingError."""
+    with await router.generate(replace(request, tenant=exchange.tenant), exchange.trace, streamed=streamed) as reply:
+        if not streamed:
+            return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
+        if router.forwards:  # A vLLM server may yet refuse what the router has let pass.
+            await reply.until_news(KEEP_ALIVE_SECONDS)
+        reply.raise_if_failed()  # While a status can still be sent.
+        async with exchange.event_stream():
+            await exchange.send_bytes(shape.opening(request.sampling.n or 1))
+            async for chunk in reply.chunks(lambda piece: exchange.send_soon(shape.frame(piece))):
+                await exchange.send_bytes(await reply.render(shape.frames, chunk.choices, chunk.usage))
+    return await exchange.send_bytes(shape.ending(), is_last=True)
 
 
 def as_http_error(error: ServingError, message: str) -> HttpError:
@@ -130,7 +132,7 @@ async def send_error(exchange: Exchange, error: HttpError, param: str | None = N
     kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
     body = to_json({"error": {"message": str(error), "type": kind, "param": param, "code": code}})
     if exchange.is_streaming:
-        await exchange.send_events([body, _DONE], is_last=True)
+        await exchange.send_events([body, DONE], is_last=True)
     else:
         await exchange.respond(body, error.status, headers=error.headers)
 

@@ -5,17 +5,33 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from warmroute_proto.replies import Choice, Generation, TokenLogprob, Usage, to_json
 from warmroute_router.asgi import frame_events
 from warmroute_router.observing.trace import new_id
 
 Json = dict[str, Any]
+DONE = b"[DONE]"
 
 
-class Shape(ABC):
-    """Writes one request's reply, whole or as events."""
+class Shape(Protocol):
+    """Writes one request's reply, whole or as events that are ready to send."""
+
+    def whole(self, generation: Generation) -> bytes: ...
+
+    def opening(self, choices: int) -> bytes: ...
+
+    def frame(self, piece: Choice) -> bytes: ...
+
+    def frames(self, pieces: list[Choice], usage: Usage | None) -> bytes:
+        """The usage comes once, after the last piece."""
+
+    def ending(self) -> bytes: ...
+
+
+class ChoicesShape(ABC):
+    """What completions and chats share."""
 
     _ID_PREFIX: str
     _OBJECT: str
@@ -33,8 +49,14 @@ class Shape(ABC):
         choices = [self._choice(choice, is_piece=False) for choice in generation.choices]
         return to_json({**self._head, "object": self._OBJECT, "choices": choices, "usage": _usage(generation.usage)})
 
-    def opening_events(self, choices: int) -> list[bytes]:
-        return []
+    def opening(self, choices: int) -> bytes:
+        return b""
+
+    def frames(self, pieces: list[Choice], usage: Usage | None) -> bytes:
+        return frame_events(self.events(pieces, usage))
+
+    def ending(self) -> bytes:
+        return frame_events([DONE])
 
     def events(self, pieces: list[Choice], usage: Usage | None) -> list[bytes]:
         """One event for each piece, since many clients read only `choices[0]`."""
@@ -47,7 +69,7 @@ class Shape(ABC):
         """The events of one piece, ready to send. This runs for every token, so plain text takes a short way."""
         if piece.text and not (piece.finish_reason or piece.reasoning or piece.tool_calls or self._has_logprobs):
             return self._TEXT_FRAME % (self._event_start, piece.index, to_json(piece.text))
-        return frame_events(self.events([piece], None))
+        return self.frames([piece], None)
 
     def _event(self, choice: Json) -> bytes:
         return b"%b%b]}" % (self._event_start, to_json(choice))
@@ -67,7 +89,7 @@ class Shape(ABC):
     def _logprobs(self, choice: Choice) -> Json: ...
 
 
-class CompletionShape(Shape):
+class CompletionShape(ChoicesShape):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
     _TEXT_FRAME = b'data: %b{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 
@@ -92,16 +114,16 @@ class CompletionShape(Shape):
         }
 
 
-class ChatShape(Shape):
+class ChatShape(ChoicesShape):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _TEXT_FRAME = b'data: %b{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}]}\n\n'
 
     # The openai package's stream helpers rely on OpenAI's own order: each choice opens with its role alone, in
     # order of index, and ends with its finish reason alone.
 
-    def opening_events(self, choices: int) -> list[bytes]:
+    def opening(self, choices: int) -> bytes:
         opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
-        return [self._event({"index": index, **opening}) for index in range(choices)]
+        return frame_events(self._event({"index": index, **opening}) for index in range(choices))
 
     def events(self, pieces: list[Choice], usage: Usage | None) -> list[bytes]:
         split = []

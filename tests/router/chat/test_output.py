@@ -1,10 +1,13 @@
 import random
+import re
 
 import pytest
 
+from warmroute_router.chat.dialects import CallFormat, Dialect
 from warmroute_router.chat.output import OutputFormat, OutputParser, Thinking
+from warmroute_router.choices import parser_for
 
-TOOLS = frozenset({"f", "g"})
+TOOLS = {"f": {}, "g": {}}
 F, G = (
     '<tool_call>\n{"name": "f", "arguments": {"z": "한", "a": 1}}\n</tool_call>',
     '<tool_call>{"name":"g"}</tool_call>',
@@ -37,8 +40,57 @@ CASES = [
 ]
 
 
-def parse(thinking, tools, pieces):
-    parser = OutputParser(OutputFormat(thinking, frozenset(tools)))
+HERMES, XML, HARMONY = (Dialect(kind) for kind in (CallFormat.HERMES, CallFormat.XML, CallFormat.HARMONY))
+MISTRAL = Dialect(CallFormat.MISTRAL, "[THINK]", "[/THINK]")
+TYPES = {
+    "text": {"type": "string"},
+    "count": {"$ref": "#/$defs/count"},
+    "flag": {"type": "boolean"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "size": {"enum": ["1", "2"]},
+}
+TYPED_TOOLS = {"f": {"properties": TYPES, "$defs": {"count": {"type": "integer"}}}, "g": {}}
+THOUGHT, NEXT = "<|channel|>analysis<|message|>why <|e<|end|>", "<|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+
+
+def xml(**values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+DIALECT_CASES = [
+    (XML, f"a\n\n{xml(text=5, count=5)}\n{xml()}", ("", "a", [("f", '{"text": "5", "count": 5}'), ("f", "{}")])),
+    (XML, xml(flag=True, maybe=None, size=1), ("", "", [("f", '{"flag": true, "maybe": null, "size": "1"}')])),
+    (XML, xml(other=[1], word="a", count="x"), ("", "", [("f", '{"other": [1], "word": "a", "count": "x"}')])),
+    (XML, xml(text="  한\n"), ("", "", [("f", '{"text": "  한\\n"}')])),
+    (XML, xml(text="</parameter> </tool_call>"), ("", "", [("f", '{"text": "</parameter> </tool_call>"}')])),
+    (XML, xml(text="a")[:-30], ("", xml(text="a")[:-30], [])),
+    (
+        MISTRAL,
+        '[THINK]why[/THINK]so[TOOL_CALLS]f[ARGS]{"z": "한", "a": 1}[TOOL_CALLS]g[ARGS]{}',
+        ("why", "so", [F_CALL, G_CALL]),
+    ),
+    (
+        MISTRAL,
+        '[TOOL_CALLS] [{"name": "f", "arguments": {"z": "한", "a": 1}}, {"name": "g"}]',
+        ("", "", [F_CALL, G_CALL]),
+    ),
+    (MISTRAL, "[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}", ("", "", [G_CALL])),
+    (MISTRAL, '[TOOL_CALLS]f[ARGS]{"z', ("", '[TOOL_CALLS]f[ARGS]{"z', [])),
+    (HARMONY, f"{THOUGHT}{NEXT}{FINAL} so <think>\n", ("why <|e", " so <think>\n", [])),
+    (HARMONY, f"{THOUGHT}{NEXT} to=functions.g<|channel|>commentary json<|message|>{{}}", ("why <|e", "", [G_CALL])),
+    (HARMONY, "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}<|call|>", ("", "", [G_CALL])),
+    (HARMONY, f"<|channel|>commentary<|message|>a<|end|>{NEXT}{FINAL}b<|return|>", ("", "a\nb", [])),
+    (HARMONY, '<|channel|>commentary to=functions.f<|message|>{"z', ("", '{"z', [])),
+    (HARMONY, '<|channel|>commentary to=functions.g<|message|>{}, "name": "f"', ("", '{}, "name": "f"', [])),
+    (HARMONY, f"{THOUGHT}{NEXT}<|chan", ("why <|e", "", [])),
+    (HARMONY, "no header at all", ("", "no header at all", [])),
+]
+
+
+def parse(thinking, tools, pieces, dialect=HERMES):
+    parser = parser_for(OutputFormat(thinking, dict(tools), dialect=dialect))
     results = [parser.push(piece, is_last=number == len(pieces) - 1) for number, piece in enumerate(pieces)]
     calls = [tuple(call) for result in results for call in result.calls]
     return "".join(r.reasoning for r in results), "".join(r.content for r in results), calls
@@ -48,6 +100,22 @@ def parse(thinking, tools, pieces):
 def test_whole_and_character_by_character(thinking, tools, text, expected):
     assert parse(thinking, tools, [text]) == expected
     assert parse(thinking, tools, [*text, ""]) == expected
+
+
+@pytest.mark.parametrize(("dialect", "text", "expected"), DIALECT_CASES)
+def test_other_dialects_whole_and_character_by_character(dialect, text, expected):
+    assert parse(MAYBE, TYPED_TOOLS, [text], dialect) == expected
+    assert parse(MAYBE, TYPED_TOOLS, [*text, ""], dialect) == expected
+
+
+@pytest.mark.parametrize("dialect", [XML, MISTRAL, HARMONY], ids=lambda dialect: dialect.calls.name)
+def test_no_cut_changes_the_result_in_other_dialects(dialect):
+    rng = random.Random(0)
+    texts = [text for own, text, _ in DIALECT_CASES if own is dialect]
+    parts = texts + [part for text in texts for part in re.split(r"(<[^<>]*>|\[/?[A-Z_]+\])", text)]
+    for _ in range(2000):
+        text, thinking = "".join(rng.choices(parts, k=rng.randint(1, 7))), rng.choice([NEVER, MAYBE])
+        assert parse(thinking, TYPED_TOOLS, [*text, ""], dialect) == parse(thinking, TYPED_TOOLS, [text], dialect), text
 
 
 def test_no_cut_changes_the_result():

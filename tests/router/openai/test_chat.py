@@ -113,15 +113,13 @@ async def test_errors_name_the_field(cluster, connect, chat_tokenizer):
     def schema(**settings):
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", **settings}}}
 
-    bad_call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
     bad_tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "objet"}}}
     for fields, param, words in [
         ({"messages": []}, "messages", "at least one"),
         ({"messages": None}, "messages", "required"),
         ({"messages": [{"content": "a"}]}, "messages[0].role", "required"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role", "'wizard'"),
-        ({"messages": [*HELLO, {"role": "system", "content": "a"}]}, "messages", "must come first"),
-        ({"messages": [*HELLO, bad_call]}, "messages[1].tool_calls[0]", "not JSON"),
+        ({"chat_template_kwargs": {"refusal": "not today"}}, "messages", "template failed: not today"),
         (user(None), "messages[0].content", "assistant"),
         (user(5), "messages[0].content", "Expected"),
         (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0]", "'image_url'"),

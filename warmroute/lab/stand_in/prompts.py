@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.jobs import Sample, Sampling, Submit
-from warmroute_proto.token_ids import pack_ids
+from warmroute_proto.token_ids import pack_ids, unpack_ids
 from warmroute_router.forwarding.chats import Fields
 from warmroute_router.intake import Intake
 from warmroute_router.request import Chat
@@ -58,7 +58,7 @@ class PromptReader:
         chat = convert(_with_images_as_text(fields))
         messages = [message if message.role in _ROLES else replace(message, role="user") for message in chat.messages]
         chat = replace(chat, messages=messages, reasoning_effort="")
-        return [*self._preamble, *self._intake.tokenize(0, chat, add_special_tokens=False)]
+        return [*self._preamble, *unpack_ids(self._intake.pack(0, chat, None, add_special_tokens=False, fits=False))]
 
     def submit(self, fields: Fields, token_ids: Sequence[int], adapter: str, default_tokens: int | None) -> Submit:
         options = msgspec.convert(fields, _Options, str_keys=True)

@@ -1,0 +1,46 @@
+"""Turns a JSON schema into a rule of an llguidance grammar."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+from warmroute_proto.errors import InvalidRequestError
+
+# With free white space, a model that would rather not go on can emit it until `max_tokens`.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+
+MAX_SCHEMA_DEPTH = 1000
+"""llguidance follows `$ref`s by native recursion. Some thousands of levels overflow the stack and end the process."""
+
+
+def json_rule(schema: Mapping[str, Any], field: str) -> str:
+    """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
+    if _depth_bound(schema) > MAX_SCHEMA_DEPTH:
+        raise InvalidRequestError(f"{field}: the schema may nest more than {MAX_SCHEMA_DEPTH} levels through its $refs")
+    try:
+        text = json.dumps({**schema, "x-guidance": _JSON_STYLE})
+        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    if problem:
+        raise InvalidRequestError(f"{field}: cannot enforce this schema: {problem.splitlines()[0][:300]}")
+    return f"%json {text}"
+
+
+def _depth_bound(schema: Mapping[str, Any]) -> int:
+    """A path follows each distinct `$ref` at most once, from no deeper than the deepest place where it stands."""
+    deepest: dict[tuple[int, str], int] = {}
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while pending:
+        value, depth, scope = pending.pop()
+        if isinstance(value, Mapping):
+            if any(isinstance(value.get(name), str) for name in ("$id", "id")):
+                scope = id(value)  # Below it, the same `$ref` means another place.
+            if isinstance(reference := value.get("$ref"), str):
+                deepest[scope, reference] = max(depth, deepest.get((scope, reference), 0))
+            value = list(value.values())
+        if isinstance(value, list):
+            pending += [(item, depth + 1, scope) for item in value]
+    return sum(deepest.values())
