@@ -110,6 +110,8 @@ def check_fast_paths(bench: Bench) -> Iterator[bool]:
     if bench.device.type == "cuda":
         graphs = len(getattr(bench.ours.core.runner.forward, "graphs", ()))
         print(f"CUDA graphs: {graphs or 'NONE, so the log above says what failed'}")
+        unused_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        print(f"memory that torch holds beside the weights and the cache: {unused_bytes / 2**30:.1f} GiB")
         yield graphs > 0
 
 

@@ -56,7 +56,6 @@ def test_a_turn_with_a_tool_call_and_the_next_which_hits_as_predicted(agent, too
             outputs.append(run.stdout)
         block_until(lambda: log.read_text().count("\n") >= 3)
 
-    print(*outputs, log.read_text())
     assert outputs[0].count("tide table") > outputs[0].count(SHELL_COMMAND), "the command's output is missing"
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert [record["outcome"] for record in records] == ["ok"] * 3

@@ -45,7 +45,8 @@ def choose_device(name: str) -> torch.device:
     if index >= torch.cuda.device_count():
         raise StartError(f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
     # Joining layers frees parts of the one allocation that weights are loaded into. Only so can they be given back.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return torch.device("cuda", index)
 
 

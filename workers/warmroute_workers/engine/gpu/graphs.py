@@ -1,5 +1,6 @@
 """Readies a GPU's worker at start: compiles its kernels, captures its CUDA graphs, and checks each of those."""
 
+import gc
 import logging
 import random
 import warnings
@@ -38,6 +39,7 @@ class Recorder:
     """Makes graphs that share their working memory, so only one may run at a time."""
 
     def __init__(self) -> None:
+        gc.collect()  # Freeing some earlier graph in the middle of a capture would spoil it.
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
