@@ -15,18 +15,37 @@ MAX_SCHEMA_DEPTH = 1000
 """llguidance follows `$ref`s by native recursion. Some thousands of levels overflow the stack and end the process."""
 
 
+_LOWEST_NUMBER = -(2**63) + 2**10
+"""llguidance negates a bound in 64 bits. For the next lower float it then recurses until the process ends."""
+
+
 def json_rule(schema: Mapping[str, Any], field: str) -> str:
     """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
     if _depth_bound(schema) > MAX_SCHEMA_DEPTH:
         raise InvalidRequestError(f"{field}: the schema may nest more than {MAX_SCHEMA_DEPTH} levels through its $refs")
     try:
-        text = json.dumps({**schema, "x-guidance": _JSON_STYLE})
+        text = json.dumps({**_with_safe_numbers(schema), "x-guidance": _JSON_STYLE})
         problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
     except (ValueError, RecursionError) as error:
         problem = str(error)
     if problem:
         raise InvalidRequestError(f"{field}: cannot enforce this schema: {problem.splitlines()[0][:300]}")
     return f"%json {text}"
+
+
+def _with_safe_numbers(value: Any, keyword: str = "") -> Any:
+    """A lower bound is raised, which allows nothing that the schema forbids. Raises ValueError for another number."""
+    is_literal = keyword in ("const", "enum")
+    if isinstance(value, Mapping):
+        return {key: _with_safe_numbers(item, keyword if is_literal else key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_safe_numbers(item, keyword) for item in value]
+    if isinstance(value, int | float) and value < _LOWEST_NUMBER:
+        if keyword in ("minimum", "exclusiveMinimum"):
+            return _LOWEST_NUMBER
+        if is_literal or keyword in ("maximum", "exclusiveMaximum"):
+            raise ValueError(f"{keyword} has a number below {_LOWEST_NUMBER}")
+    return value
 
 
 def _depth_bound(schema: Mapping[str, Any]) -> int:

@@ -7,6 +7,8 @@ import pytest
 from tests.support.chat import CLOCK, WEATHER, reference_chain, write_chat_model
 from tests.support.models import TOY_EOS, write_checkpoint
 from warmroute import RequestError
+from warmroute_proto.errors import InvalidRequestError
+from warmroute_router.chat.schemas import json_rule
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = WEATHER["function"]["parameters"]
@@ -73,3 +75,11 @@ async def test_schemas_at_and_past_the_limits_harm_no_one(cluster, tmp_path):
         with pytest.raises(RequestError, match=f"INVALID_ARGUMENT: sampling.json_schema: .*{problem}"):
             await client.generate("hi", json_schema=schema)
     assert (await client.generate("hi", json_schema=reference_chain(249), max_tokens=2)).usage.completion_tokens
+
+
+@pytest.mark.parametrize("number", [-(2**63), -1e308])
+def test_a_very_low_number_in_a_schema_does_not_end_the_router(number):
+    assert "-9223372036854774784" in json_rule({"type": "integer", "minimum": number, "maximum": 2**63 - 1}, "f")
+    for limit in ({"enum": [1, number]}, {"const": {"minimum": number}}, {"maximum": number}):
+        with pytest.raises(InvalidRequestError, match="has a number below"):
+            json_rule({"properties": {"a": {"type": "integer", **limit}}}, "f")
