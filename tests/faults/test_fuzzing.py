@@ -35,6 +35,29 @@ SAMPLING |= {"stop_token_ids": [5], "logit_bias": {"7": 1}, "repetition_penalty"
 COMMON = {"model": "toy", "cache_salt": "s", "priority": 1}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 FORMAT = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+RESPONSE = {
+    "instructions": "Be brief.",
+    "input": [
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "hm"}]},
+        {"type": "function_call", "call_id": "c1", "namespace": "n", "name": "clock", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c1", "output": "noon"},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "clock", "strict": True}]}],
+    "tool_choice": {"type": "function", "namespace": "n", "name": "clock"},
+    "reasoning": {"effort": "low"},
+    "max_output_tokens": 2,
+}
+MESSAGE = {
+    "system": [{"type": "text", "text": "Be brief."}],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "clock", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "noon"}]},
+    ],
+    "tools": [{"name": "clock", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "any"},
+    "thinking": {"type": "disabled"},
+    "stop_sequences": ["x"],
+}
 HTTP_REQUESTS = [
     ("/v1/completions", {"prompt": ["hello", "é"], "echo": True, "logprobs": 2, "score_from": 1, **SAMPLING, **COMMON}),
     ("/v1/completions", {"prompt": [[3, 4]], "max_tokens": 2, "response_format": FORMAT, **STREAM}),
@@ -52,6 +75,10 @@ HTTP_REQUESTS = [
         "/v1/chat/completions",
         {"messages": MESSAGES[:1], "chat_template_kwargs": {"enable_thinking": False}, "logprobs": True},
     ),
+    ("/v1/responses", RESPONSE),
+    ("/v1/responses", {"input": "hi", "text": {"format": {"type": "json_schema", "schema": SCHEMA}}, "stream": True}),
+    ("/v1/messages", {**MESSAGE, "stream": True, "max_tokens": 2}),
+    ("/v1/messages/count_tokens", MESSAGE),
     ("/tokenize", {"messages": MESSAGES}),
     ("/detokenize", {"tokens": [3, 4]}),
 ]

@@ -13,12 +13,16 @@ import jsonschema
 import pytest
 from tokenizers import AddedToken
 
+from tests.faults.mutations import mutated
 from tests.support.agent_calls import KINDS, Turn, clients_of
 from tests.support.chat import CLOCK, published_template, write_chat_model
 from tests.support.models import TOY_EOS, byte_tokenizer, write_checkpoint
 from warmroute_proto.checkpoint import Checkpoint
+from warmroute_proto.errors import InvalidRequestError
+from warmroute_router.choices import parser_for
 from warmroute_router.intake import Intake
 from warmroute_router.openai.bodies import chat_of
+from warmroute_router.request import Request
 
 PARAMETERS = {
     "type": "object",
@@ -203,3 +207,20 @@ def test_a_later_instruction_leaves_the_prefix_as_it_was(name, tmp_path):
     later = [{"role": role, "content": "later"} for role in ("assistant", "system", "user")]
     prefix = render(messages=first, add_generation_prompt=False)
     assert render(messages=first + later).startswith(prefix)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss", "mistral_medium_3_5"])
+def test_a_damaged_schema_is_served_or_refused_by_name(name, tmp_path):
+    intake, rng, refusals = Intake(Checkpoint.open(write_family(tmp_path, name)[0]), ()), random.Random(0), 0
+    for _ in range(300):
+        tool = {"type": "function", "function": {"name": "tide", "parameters": mutated(rng, PARAMETERS)}}
+        chat = chat_of({"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "tool_choice": "required"})
+        try:
+            (prompt,) = intake.prepare(Request([chat]), [])
+        except InvalidRequestError:
+            refusals += 1
+        else:
+            assert (
+                parser_for(prompt.output_format).push(FAMILIES[name].thought + FAMILIES[name].call, is_last=True).calls
+            )
+    assert 0 < refusals < 300

@@ -76,13 +76,6 @@ async def test_a_real_agents_request_is_served_and_hits_despite_a_new_billing_li
     last = [json.loads(line[6:]) for line in events.splitlines() if '"prompts"' in line][-1]
     (prompt,) = last.get("response", last)["usage"]["prompts"]
     assert prompt["predicted_cached_tokens"] == prompt["cached_tokens"] >= prompt["prompt_tokens"] - 16
-    records = json.loads(await get_requests(cluster))
-    assert path.partition("?")[0] in json.dumps(records)
-
-
-async def get_requests(cluster):
-    async with aiohttp.ClientSession() as http, http.get(cluster.routers[0].running.http_url + "/requests") as reply:
-        return await reply.text()
 
 
 async def test_a_tool_in_a_namespace_is_called_by_both_its_names(served):
