@@ -115,7 +115,7 @@ def _encode_chat(given: Mapping[str, Any]) -> pb.Chat:
     fields = msgspec.to_builtins(chat)
     fields["tools"] = [json.dumps(tool) for tool in chat.tools]
     fields["chat_template_kwargs"] = json.dumps(fields.pop("template_kwargs"))
-    del fields["effort_is_hint"]
+    del fields["effort_is_hint"], fields["unlisted_tools"]
     return pb.Chat(**fields)
 
 

@@ -51,6 +51,8 @@ class Chat(Struct, frozen=True):
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     """In OpenAI's form. Templates print them, so the order of their keys is part of the prompt."""
+    unlisted_tools: int = 0
+    """How many of the last tools are kept from the template, because a message describes them."""
     tool_choice: str = "auto"
     tool_name: str = ""
     parallel_tool_calls: bool = True

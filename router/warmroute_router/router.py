@@ -66,7 +66,7 @@ class Router:
         self._hasher, self._store = PromptHasher(), store
         self.served_names = config.served_names
         self._intake = Intake(checkpoint, config.served_names)
-        self.decode = self._intake.tokenizer.decode
+        self.token_bytes = self._intake.tokenizer.token_bytes
         self._placement = Placement(POLICIES[config.policy])
         self.fleet = Fleet(store, self._placement, config.cluster, self._intake.tokenizer.digest, config.cluster_secret)
         self._dispatcher = Dispatcher(self._placement, self.fleet)

@@ -182,10 +182,15 @@ def random_chat(rng):
             messages.append({"role": role, "content": word()})
             continue
         arguments = [rng.choice(['{"port": "%s"}', '{"port": "%s']) % word() for _ in range(rng.randint(1, 2))]
-        calls = [{"id": word(), "function": {"name": "tide", "arguments": text}} for text in arguments]
-        del words[-len(calls) :]
+        calls = [
+            {"id": f"call{len(words)}-{at}", "function": {"name": "tide", "arguments": text}}
+            for at, text in enumerate(arguments)
+        ]
         messages.append({"role": "assistant", "content": rng.choice([word, str])(), "tool_calls": calls})
-        messages += [{"role": "tool", "tool_call_id": call["id"], "content": word()} for call in calls]
+        messages += [{"role": "assistant", "content": word()} for _ in range(rng.randint(0, 1))]
+        messages += [
+            {"role": "tool", "tool_call_id": c["id"], "content": word()} for c in rng.sample(calls, len(calls))
+        ]
     if messages[-1]["role"] == "assistant":
         messages.append({"role": "user", "content": word()})
     return messages, words
@@ -224,3 +229,30 @@ def test_a_damaged_schema_is_served_or_refused_by_name(name, tmp_path):
                 parser_for(prompt.output_format).push(FAMILIES[name].thought + FAMILIES[name].call, is_last=True).calls
             )
     assert 0 < refusals < 300
+
+
+def step(number, remark=""):
+    call = {"id": f"c{number}", "function": {"name": f"tool{number}", "arguments": "{}"}}
+    turn = {"role": "assistant", "content": remark, "reasoning": f"thought{number}", "tool_calls": [call]}
+    return [turn, {"role": "tool", "tool_call_id": call["id"], "content": f"result{number}"}]
+
+
+def test_a_remark_beside_a_call_keeps_gpt_oss_reasoning_and_its_prefix(tmp_path):
+    render, first = renderer(tmp_path, "gptoss"), [{"role": "user", "content": "Hi"}, *step(1)]
+    text = render(messages=first + step(2, "Checking."))
+    assert text.startswith(render(messages=first))
+    assert text.index("thought1") < text.index("thought2") < text.index("Checking.")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "llama3_1", "gemma3"])
+def test_each_result_stands_in_the_place_of_its_call(name, tmp_path):
+    (one, first_result), (two, second_result) = step(1), step(2)
+    text = renderer(tmp_path, name)(messages=[{"role": "user", "content": "Hi"}, one, two, second_result, first_result])
+    assert text.index("result1") < text.index("result2")
+    if name == "gptoss":
+        assert 'functions.tool1 to=assistant<|channel|>commentary<|message|>"result1' in text
+
+
+def test_no_effort_turns_thinking_off_where_the_template_has_other_efforts(tmp_path):
+    text = renderer(tmp_path, "qwen3_8")(messages=[{"role": "user", "content": "Hi"}], reasoning_effort="none")
+    assert text.endswith("</think>\n\n")

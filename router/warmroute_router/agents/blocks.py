@@ -1,12 +1,14 @@
 """What the two APIs' replies share: a row of blocks, each a thought, a text or a call, told in named events."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
 from warmroute_proto.replies import Choice, Generation, ToolCall, Usage, to_json
 
 Json = dict[str, Any]
+TokenBytes = Callable[[int], bytes]
 
 
 class Kind(Enum):
@@ -17,13 +19,15 @@ class Kind(Enum):
 class BlockShape(ABC):
     """A whole reply is the one that its events would have built, so the two cannot differ."""
 
-    def __init__(self) -> None:
+    def __init__(self, token_bytes: TokenBytes) -> None:
         self.blocks: list[Json] = []
         """Those that are complete. The open one's index is thus their number."""
         self._open_kind: Kind | None = None
         self._open_texts: list[str] = []
         self._finish_reason: str | None = None
         self._events: list[bytes] = []
+        self._token_bytes = token_bytes
+        self._token_ids: list[int] = []
 
     def whole(self, generation: Generation) -> bytes:
         self.frames(generation.choices, None)
@@ -34,6 +38,7 @@ class BlockShape(ABC):
         return self._take_events()
 
     def frame(self, piece: Choice) -> bytes:
+        self._token_ids += piece.token_ids
         self._write(Kind.THOUGHT, piece.reasoning)
         self._write(Kind.TEXT, piece.text)
         if piece.tool_calls or piece.finish_reason:
@@ -51,6 +56,10 @@ class BlockShape(ABC):
 
     def ending(self) -> bytes:
         return b""
+
+    def _spell_tokens(self) -> list[bytes]:
+        """The raw output, with its markers and any stop string."""
+        return list(map(self._token_bytes, self._token_ids))
 
     def _emit(self, name: str, /, **fields: Any) -> None:
         self._events.append(b"event: %b\ndata: %b\n\n" % (name.encode(), to_json({"type": name, **fields})))

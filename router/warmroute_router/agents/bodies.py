@@ -1,5 +1,6 @@
 """The bodies of Responses and Messages requests as typed models, and the `Request` that each stands for."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ class _Tool(msgspec.Struct):
     parameters: Fields | None = None
     input_schema: Fields | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
     tools: "list[_Tool]" = []
 
     def to_function(self, field: str, namespace: str | None = None) -> Fields:
@@ -69,7 +71,8 @@ class _AgentBody(GenerationBody, kw_only=True):
     def _request(self, chat: Chat, **options: Any) -> Request:
         if self.n not in (None, 1):
             raise InvalidRequestError("n: this API has one answer for each request")
-        return Request([chat], self._options(**options), self.model, self.cache_salt, priority=self.priority)
+        given = {name: value for name, value in options.items() if value is not None}
+        return Request([chat], self._options(**given), self.model, self.cache_salt, priority=self.priority)
 
 
 class ResponsesBody(_AgentBody, kw_only=True):
@@ -131,6 +134,7 @@ class MessagesBody(_AgentBody, kw_only=True):
     messages: list[Block]
     system: str | list[Block] = ""
     tool_choice: _Choice = msgspec.field(default_factory=lambda: _Choice("auto"))
+    mcp_servers: Any = None
     stop_sequences: list[str] = msgspec.field(default_factory=list)
     thinking: _Settings = msgspec.field(default_factory=_Settings)
     output_config: _Settings = msgspec.field(default_factory=_Settings)
@@ -140,16 +144,26 @@ class MessagesBody(_AgentBody, kw_only=True):
         choice = self.tool_choice
         if choice.type not in choices or (choice.type == "tool" and not choice.name):
             raise InvalidRequestError("tool_choice: its type is auto, none, any, or tool with a name")
-        for number, tool in enumerate(self.tools):
-            if tool.type not in (None, "custom"):
-                raise InvalidRequestError(f"tools[{number}].type: {quote(tool.type)} is not supported; give a schema")
-        messages = messages_of_turns(self.system, self.messages, system_gap="\n\n")
+        if self.mcp_servers:
+            raise InvalidRequestError("mcp_servers: not supported, since warmroute runs no tools")
+        shown, deferred = self._functions()
+        loaded: dict[str, Fields] = {}
+
+        def load_tool(name: str) -> str:
+            """Its definition stands where it was loaded. In the list of tools it would change the whole prefix."""
+            if name not in deferred:
+                return f"The tool {name} is ready to call."
+            loaded[name] = deferred[name]
+            return f"This tool is now ready to call: {json.dumps(deferred[name], ensure_ascii=False)}"
+
+        messages = messages_of_turns(self.system, self.messages, load_tool)
         last = messages[-1] if self.messages and messages else None
         if last is None:
             raise InvalidRequestError("messages: give at least one message")
         chat = Chat(
             messages,
-            tools=[tool.to_function(f"tools[{number}]") for number, tool in enumerate(self.tools)],
+            tools=[*shown, *loaded.values()],
+            unlisted_tools=len(loaded),
             tool_choice=choices[choice.type],
             tool_name=choice.name if choice.type == "tool" else "",
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -159,4 +173,19 @@ class MessagesBody(_AgentBody, kw_only=True):
             continue_final_message=last.role == "assistant" and bool(last.content) and not last.tool_calls,
         )
         schema = self.output_config.format and self.output_config.format.to_schema("output_config.format")
-        return self._request(chat, stop=self.stop_sequences, json_schema=schema)
+        return self._request(chat, stop=self.stop_sequences or None, json_schema=schema)
+
+    def _functions(self) -> tuple[list[Fields], dict[str, Fields]]:
+        """Those that the model sees from the start, and by name those that a search may load."""
+        shown, deferred = [], {}
+        for number, tool in enumerate(self.tools):
+            if tool.type not in (None, "custom"):
+                raise InvalidRequestError(
+                    f"tools[{number}].type: {quote(tool.type)} is not supported, since warmroute runs no tools"
+                )
+            function = tool.to_function(f"tools[{number}]")
+            if tool.defer_loading and tool.name != self.tool_choice.name:
+                deferred[tool.name] = function
+            else:
+                shown.append(function)
+        return shown, deferred

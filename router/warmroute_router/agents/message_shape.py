@@ -1,11 +1,11 @@
 """A reply in the shape of Anthropic's Messages API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from warmroute_proto.replies import Choice, ToolCall, Usage
-from warmroute_router.agents.blocks import BlockShape, Json, Kind
+from warmroute_proto.replies import ToolCall, Usage
+from warmroute_router.agents.blocks import BlockShape, Json, Kind, TokenBytes
 from warmroute_router.observing.trace import new_id
 
 _TYPES = {Kind.THOUGHT: "thinking", Kind.TEXT: "text"}
@@ -16,17 +16,10 @@ _SIGNATURE = "unsigned"
 
 
 class MessageShape(BlockShape):
-    def __init__(self, model: str, stops: Sequence[str], decode: Callable[[Sequence[int]], str]) -> None:
-        super().__init__()
+    def __init__(self, model: str, token_bytes: TokenBytes, stops: Sequence[str]) -> None:
+        super().__init__(token_bytes)
         self._head = {"id": f"msg_{new_id()}", "type": "message", "role": "assistant", "model": model}
         self._stops = stops
-        self._decode = decode
-        self._token_ids: list[int] = []
-
-    def frame(self, piece: Choice) -> bytes:
-        if self._stops:
-            self._token_ids += piece.token_ids
-        return super().frame(piece)
 
     def _begin(self) -> None:
         self._emit("message_start", message=self._reply(None))
@@ -51,7 +44,7 @@ class MessageShape(BlockShape):
         return {**block, "input": msgspec.Raw(call.arguments.encode())}
 
     def _reply(self, usage: Usage | None) -> Json:
-        stop = self._find_stop() if self._finish_reason == "stop" else None
+        stop = self._find_stop() if self._stops and self._finish_reason == "stop" else None
         return self._head | {
             "content": self.blocks,
             "stop_reason": "stop_sequence" if stop else _STOP_REASONS.get(self._finish_reason or ""),
@@ -69,7 +62,7 @@ class MessageShape(BlockShape):
 
     def _find_stop(self) -> str | None:
         """A worker cuts a stop string from the text, but sends the tokens that held it."""
-        text = self._decode(self._token_ids)
+        text = b"".join(self._spell_tokens()).decode(errors="replace")
         return min((stop for stop in self._stops if stop in text), key=text.find, default=None)
 
 

@@ -1,11 +1,12 @@
 """A reply in the shape of OpenAI's Responses API."""
 
 import time
-from itertools import count
+from bisect import bisect_left
+from itertools import accumulate, count
 from typing import Any
 
 from warmroute_proto.replies import ToolCall, Usage
-from warmroute_router.agents.blocks import BlockShape, Json, Kind
+from warmroute_router.agents.blocks import BlockShape, Json, Kind, TokenBytes
 from warmroute_router.observing.trace import new_id
 
 _ECHOED: Json = {
@@ -20,9 +21,9 @@ _PART_TYPES = {Kind.THOUGHT: "reasoning_text", Kind.TEXT: "output_text"}
 
 
 class ResponseShape(BlockShape):
-    def __init__(self, model: str, fields: Json, tool_names: dict[str, Json]) -> None:
+    def __init__(self, model: str, token_bytes: TokenBytes, fields: Json, tool_names: dict[str, Json]) -> None:
         """`tool_names` has the fields that stand for the flat name of each tool in a namespace."""
-        super().__init__()
+        super().__init__(token_bytes)
         self._head = {
             "id": f"resp_{new_id()}",
             "object": "response",
@@ -90,16 +91,27 @@ class ResponseShape(BlockShape):
         return {**own, "id": self._item_id, "content": parts, "status": status}
 
     def _usage(self, usage: Usage) -> Json:
-        """Tokens are not counted by block, so those of reasoning are known only where there is none."""
-        has_reasoning = any(block["type"] == "reasoning" for block in self.blocks)
+        cached = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
         return {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": None if usage.cached_tokens is None else {"cached_tokens": usage.cached_tokens},
+            "input_tokens_details": None if usage.cached_tokens is None else cached,
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": None if has_reasoning else {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._count_reasoning_tokens()},
             "total_tokens": usage.total_tokens,
             "prompts": usage.prompts,
         }
+
+    def _count_reasoning_tokens(self) -> int:
+        """All tokens up to the end of the last thought."""
+        thoughts = [block["content"][0]["text"] for block in self.blocks if block["type"] == "reasoning"]
+        if not thoughts:
+            return 0
+        tokens = self._spell_tokens()
+        output, end = b"".join(tokens), 0
+        for line in "\n".join(thoughts).encode().splitlines():  # Markers may have stood between its lines.
+            if (start := output.find(line, end)) >= 0:
+                end = start + len(line)
+        return bisect_left(list(accumulate(map(len, tokens), initial=0)), end)
 
 
 def _part(kind: Kind, text: str) -> Json:

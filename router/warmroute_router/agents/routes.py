@@ -23,13 +23,13 @@ class AgentRoutes:
         with typed_fields():
             body = msgspec.convert(fields, ResponsesBody, str_keys=True)
         request = body.to_request()
-        shape = ResponseShape(self._router.name_of(request), fields, body.name_tools())
+        shape = ResponseShape(self._router.name_of(request), self._router.token_bytes, fields, body.name_tools())
         await exchange.until_disconnect(answer(self._router, exchange, request, shape, streamed=body.stream))
 
     async def messages(self, exchange: Exchange) -> None:
         body = await _read_messages(exchange)
         request = body.to_request()
-        shape = MessageShape(self._router.name_of(request), body.stop_sequences, self._router.decode)
+        shape = MessageShape(self._router.name_of(request), self._router.token_bytes, request.sampling.stop)
         await exchange.until_disconnect(answer(self._router, exchange, request, shape, streamed=body.stream))
 
     async def count_tokens(self, exchange: Exchange) -> None:

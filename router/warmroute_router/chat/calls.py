@@ -18,6 +18,8 @@ _MISTRAL_HEAD = re.compile(
 )
 _XML_FUNCTION = re.compile(r"<function=([^<>\n]+)>\s*(.*)</function>", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+_XML_UNCLOSED = re.compile(r"\n<(parameter|function)=")
+"""Inside a value, this shows that the model has left out a closing tag."""
 
 # Some templates print a past call's values as Python does, and so their models write them.
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -76,7 +78,8 @@ def read_xml_call(text: str, schemas: Mapping[str, Schema]) -> list[Call]:
     schema = schemas.get(name, {})
     members, at = [], 0
     while at < len(body):
-        if not (parameter := _XML_PARAMETER.match(body, at)):
+        parameter = _XML_PARAMETER.match(body, at)
+        if not parameter or _XML_UNCLOSED.search(parameter[2]):
             return []
         key = parameter[1].strip()
         value = parameter[2].removeprefix("\n").removesuffix("\n")
@@ -108,11 +111,17 @@ def parts_of(schema: object, root: Schema) -> Iterator[Schema]:
             yield part
             for keyword in ("anyOf", "oneOf", "allOf"):
                 pending += part[keyword] if isinstance(part.get(keyword), list) else []
-            if isinstance(reference := part.get("$ref"), str) and reference.startswith("#/"):
-                target: Any = root
-                for name in reference.split("/")[1:]:
-                    target = target.get(name) if isinstance(target, Mapping) else None
-                pending.append(target)
+            pending += [follow(part["$ref"], root)] if "$ref" in part else []
+
+
+def follow(reference: object, root: Schema) -> object:
+    """What a `$ref` within `root` leads to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for name in reference.split("/")[1:]:
+        target = target.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    return target
 
 
 def _as_json(value: str, types: set[str]) -> str:

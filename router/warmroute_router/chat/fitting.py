@@ -1,12 +1,13 @@
 """Fits a valid chat to a template that would refuse it, or drop a part of it without a word.
 
-What a template can take is tried at start, not guessed. A chat that it takes is left exactly as it is. Each change
-looks only at a message and those before it, so that a conversation's next turn still begins with the last one.
+What a template can take is tried at start, not guessed. A chat that it takes is left exactly as it is. No change moves
+a message ahead of an earlier turn, so a conversation's cached prefix holds as far as the template lets it.
 """
 
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from warmroute_router.chat.jinja import Entry
@@ -32,6 +33,8 @@ class Abilities:
     calls: bool
     several_calls: bool
     text_with_calls: bool
+    text_with_open_calls: bool
+    """In a turn that no answer has ended yet. gpt-oss shows such text as a thought, and only until then."""
     user_after_result: bool
     bare_tools: bool
     """Such as have no description, or a number for a default."""
@@ -73,9 +76,31 @@ def try_abilities(render: Render, instruction_roles: set[str], *, has_tools: boo
         calls=shows_calls,
         several_calls=shows("user", "caller", calls=2),
         text_with_calls=shows("user", "caller", "assistant", "user", calls=1, with_text=True),
+        text_with_open_calls=shows("user", "caller", calls=1, with_text=True),
         user_after_result=shows("user", "caller", "user", calls=1),
         bare_tools=all(shows("user", calls=1, function=function) for function in bare_functions),
     )
+
+
+def gather_calls(entries: list[Entry]) -> list[Entry]:
+    """Make one message of an assistant's calls and all that it says before their results, which follow in order.
+
+    Few templates print a call's id, so only the order tells a model which result is which.
+    """
+    gathered: list[Entry] = []
+    for is_result, group in groupby(entries, lambda entry: entry["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            first = len(gathered)
+            while first and gathered[first - 1]["role"] == "assistant":
+                first -= 1
+            first = next((at for at in range(first, len(gathered)) if "tool_calls" in gathered[at]), len(gathered))
+            if turn := gathered[first:]:
+                gathered[first:] = [_merge(turn)]
+                order = {call["id"]: number for number, call in enumerate(gathered[-1]["tool_calls"])}
+                run.sort(key=lambda result: order.get(result.get("tool_call_id", ""), len(order)))
+        gathered += run
+    return gathered
 
 
 def fit_entries(entries: list[Entry], can: Abilities) -> list[Entry]:
@@ -84,8 +109,10 @@ def fit_entries(entries: list[Entry], can: Abilities) -> list[Entry]:
         entries = _fit_instructions(entries, can)
     if not can.empty_answer:
         entries = [entry for entry in entries[:-1] if not _is_empty_answer(entry)] + entries[-1:]
-    if can.calls and not (can.several_calls and can.text_with_calls):
-        entries = list(_split_calls(entries, can))
+    if can.calls and not can.text_with_calls:
+        entries = list(_part_text_from_calls(entries, can))
+    if can.calls and not can.several_calls:
+        entries = list(_split_calls(entries))
     if can.calls and not can.user_after_result:
         entries = _join(entries, lambda first, second: (first["role"], second["role"]) == ("tool", "user"))
     if not can.repeated_roles:
@@ -132,43 +159,61 @@ def _is_empty_answer(entry: Entry) -> bool:
     return entry["role"] == "assistant" and not entry["content"] and "tool_calls" not in entry
 
 
-def _split_calls(entries: list[Entry], can: Abilities) -> Iterator[Entry]:
-    """Text gets a message of its own, and so does each call, followed by its result."""
+def _part_text_from_calls(entries: list[Entry], can: Abilities) -> Iterator[Entry]:
+    """The text gets a message of its own. In an open turn, that could end the turn and so hide its reasoning."""
+    answers = [at for at, entry in enumerate(entries) if entry["role"] == "assistant" and "tool_calls" not in entry]
+    for place, entry in enumerate(entries):
+        if "tool_calls" not in entry or not entry["content"]:
+            yield entry
+        elif can.text_with_open_calls and place > max(answers[-1:], default=-1):
+            text = _join_texts([entry.get("reasoning_content"), entry["content"]])
+            yield {"role": "assistant", "content": text, "tool_calls": entry["tool_calls"]}
+        else:
+            yield {"role": "assistant", "content": entry["content"]}
+            yield entry | {"content": ""}
+
+
+def _split_calls(entries: list[Entry]) -> Iterator[Entry]:
+    """Each call gets a message of its own, followed by its result."""
     place = 0
     while place < len(entries):
         entry = entries[place]
         place += 1
         if "tool_calls" not in entry:
             yield entry
-            continue
-        if entry["content"] and not can.text_with_calls:
-            yield {"role": "assistant", "content": entry["content"]}
-            entry = entry | {"content": ""}
-        if can.several_calls:
-            yield entry
-            continue
-        results: dict[str, list[Entry]] = {call["id"]: [] for call in entry["tool_calls"]}
-        while place < len(entries) and entries[place]["role"] == "tool":
-            results.setdefault(entries[place].get("tool_call_id", ""), []).append(entries[place])
-            place += 1
-        for call in entry["tool_calls"]:
+        calls = entry.get("tool_calls", [])
+        ids = {call["id"] for call in calls}
+        for call in calls:
             yield entry | {"tool_calls": [call]}
-            yield from results[call["id"]][:1]
-            del results[call["id"]][:1]
             entry = {"role": "assistant", "content": ""}
-        yield from (result for left in results.values() for result in left)
+            if place < len(entries) and entries[place]["role"] == "tool":
+                answered = entries[place].get("tool_call_id", "")
+                if answered == call["id"] or answered not in ids:
+                    yield entries[place]
+                    place += 1
 
 
 def _join(entries: list[Entry], belong_together: Callable[[Entry, Entry], bool]) -> list[Entry]:
     runs: list[list[Entry]] = []
     for entry in entries:
-        if runs and "tool_calls" not in runs[-1][-1] and belong_together(runs[-1][0], entry):
+        if runs and belong_together(runs[-1][0], entry):
             runs[-1].append(entry)
         else:
             runs.append([entry])
-    return [
-        run[-1] | run[0] | {"content": "\n\n".join(entry["content"] for entry in run if entry["content"])}
-        if len(run) > 1
-        else run[0]
-        for run in runs
-    ]
+    return list(map(_merge, runs))
+
+
+def _merge(run: list[Entry]) -> Entry:
+    """With the first one's role."""
+    if len(run) == 1:
+        return run[0]
+    parts = {
+        "reasoning_content": _join_texts([entry.get("reasoning_content") for entry in run]),
+        "tool_calls": [call for entry in run for call in entry.get("tool_calls", ())],
+    }
+    content = _join_texts([entry["content"] for entry in run])
+    return run[0] | {"content": content} | {key: value for key, value in parts.items() if value}
+
+
+def _join_texts(texts: list[str | None]) -> str:
+    return "\n\n".join(filter(None, texts))

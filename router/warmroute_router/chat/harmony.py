@@ -6,7 +6,7 @@ The answer is a row of messages, each a header and a body. The prompt has begun 
     <|start|>assistant to=functions.tide<|channel|>commentary json<|message|>{}
 
 A body is a call if its header names a function, reasoning if its channel is `analysis`, and otherwise content. As with
-other models, the result does not depend on how the text was cut, and a broken call is returned as content.
+other models, the result does not depend on how the text was cut, and a broken call is returned as text.
 """
 
 import re
@@ -19,6 +19,9 @@ from warmroute_router.chat.output import OutputFormat, Parsed, Thinking, count_p
 _ENDS = (END, "<|call|>", "<|return|>")
 _END = re.compile("|".join(map(re.escape, _ENDS)))
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+_HEADER_WORDS = re.compile(
+    r"(?:\s*(?:<\|\w*(?:\|>|\|?$)|to=[^\s<]*|(?:assistant|analysis|commentary|final|json)\b))*\s*"
+)
 _HEADER_STARTS = (START, CHANNEL, "to=")
 
 
@@ -26,7 +29,6 @@ class _Place(Enum):
     HEADER = auto()
     THOUGHT = auto()
     CONTENT = auto()
-    CALL = auto()
 
 
 class HarmonyParser:
@@ -42,46 +44,44 @@ class HarmonyParser:
     def push(self, text: str, *, is_last: bool) -> Parsed:
         self._buffer += text
         parsed = Parsed()
-        while self._read_header() if self._place is _Place.HEADER else self._read_body(parsed, is_last):
+        while self._read_header(is_last) if self._place is _Place.HEADER else self._read_body(parsed, is_last):
             pass
         return parsed
 
-    def _read_header(self) -> bool:
+    def _read_header(self, is_last: bool) -> bool:
         header, found, rest = self._buffer.partition(MESSAGE)
         start = self._buffer.lstrip()
         if start and not any(start.startswith(opening) or opening.startswith(start) for opening in _HEADER_STARTS):
             self._enter(_Place.CONTENT)  # The model has not kept to the format.
             return True
         if not found:
-            return False
+            if not is_last:
+                return False
+            header = _HEADER_WORDS.match(self._buffer)[0]  # type: ignore[index]
+            rest = self._buffer[len(header) :]
         self._buffer = rest
+        self._enter(_Place.THOUGHT if f"{CHANNEL}analysis" in header else _Place.CONTENT)
         recipient = _RECIPIENT.search(header)
-        if recipient and self._reads_calls:
-            self._recipient = recipient[1]
-            self._place = _Place.CALL
-        else:
-            self._enter(_Place.THOUGHT if f"{CHANNEL}analysis" in header else _Place.CONTENT)
+        self._recipient = recipient[1] if recipient and self._reads_calls else ""
         return True
 
     def _read_body(self, parsed: Parsed, is_last: bool) -> bool:
         end = _END.search(self._buffer)
         if end or is_last:
             length = end.start() if end else len(self._buffer)
-        elif self._place is _Place.CALL:
+        elif self._recipient:
             return False
         else:
             length = len(self._buffer) - max(count_partial(self._buffer, marker) for marker in _ENDS)
         text = self._buffer[:length]
         self._buffer = self._buffer[end.end() if end else length :]
-        if self._place is not _Place.CALL:
-            self._write(parsed, text)
-        elif calls := read_named_call(self._recipient, text) if end or text else []:
+        if self._recipient and (end or text) and (calls := read_named_call(self._recipient, text)):
             parsed.calls += calls
         else:
-            self._enter(_Place.CONTENT)
             self._write(parsed, text)
         if end:
             self._place = _Place.HEADER
+            self._recipient = ""
         return end is not None
 
     def _enter(self, place: _Place) -> None:

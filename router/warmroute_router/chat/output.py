@@ -4,7 +4,6 @@ The result does not depend on how the text was cut: whatever might still become 
 What looks like a call but does not parse is returned as content, so no output is lost.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -50,6 +49,8 @@ class OutputParser:
         self._dialect = output_format.dialect
         self._reads_bare_calls = output_format.reads_bare_calls and bool(self._tools)
         self._buffer = ""
+        self._searched = 0
+        """How much of the buffer is known to hold no end of the open call."""
         self._skips_space = output_format.thinking is Thinking.OPENED
         self._state: Callable[[Parsed, bool], bool] = {
             Thinking.NEVER: self._at_answer,
@@ -107,17 +108,28 @@ class OutputParser:
         return rest is not None
 
     def _in_call(self, parsed: Parsed, is_last: bool) -> bool:
-        body = self._buffer.lstrip()[len(CALL_OPEN) :]
-        # The closing marker may also stand inside a string, or be missing at the very end.
-        ends = [match.start() for match in re.finditer(CALL_CLOSE, body)] + [len(body)] * is_last
-        for end in ends:
-            text = body[:end].strip()
-            if calls := read_json_calls(text) or read_xml_call(text, self._tools):
-                parsed.calls += calls
-                return self._go_on(self._in_content, body[end + len(CALL_CLOSE) :])
-        if is_last:
-            parsed.content, self._buffer = parsed.content + self._buffer, ""
-        return False
+        """The closing marker may also stand inside a string, or be missing at the very end."""
+        text = self._buffer
+        start = text.index(CALL_OPEN) + len(CALL_OPEN)
+        while True:
+            end = text.find(CALL_CLOSE, self._searched)
+            if end < 0 and not is_last:
+                self._searched = max(self._searched, len(text) - len(CALL_CLOSE))
+                return False
+            body = text[start : None if end < 0 else end].strip()
+            calls = read_json_calls(body) or read_xml_call(body, self._tools)
+            if calls or end < 0:
+                break
+            self._searched = end + 1
+        self._searched = 0
+        if calls:
+            parsed.calls += calls
+            return self._go_on(self._in_content, "" if end < 0 else text[end + len(CALL_CLOSE) :])
+        # A broken call is content, and a good one may still follow it.
+        parsed.content += text[:start]
+        self._buffer = text[start:]
+        self._state = self._in_content
+        return True
 
     def _in_last_calls(self, parsed: Parsed, is_last: bool) -> bool:
         """Mistral's calls have no closing marker, and end the answer."""

@@ -18,7 +18,7 @@ from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, one_line, quote
 from warmroute_proto.replies import ToolCall
 from warmroute_router.chat.dialects import CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, dialect_of, mentions
-from warmroute_router.chat.fitting import fit_entries, fit_tool, try_abilities
+from warmroute_router.chat.fitting import fit_entries, fit_tool, gather_calls, try_abilities
 from warmroute_router.chat.jinja import Entry, Renderer
 from warmroute_router.chat.output import Thinking
 from warmroute_router.request import Chat, Message
@@ -94,11 +94,13 @@ class ChatTemplate:
         messages = chat.messages
         if not self._plain_roles[source].issuperset(map(attrgetter("role"), messages)):
             messages = [_with_known_role(source, number, message) for number, message in enumerate(messages)]
-        tools = [dict(tool) for tool in chat.tools]
+        tools = [dict(tool) for tool in chat.tools[: len(chat.tools) - chat.unlisted_tools]]
         if source in self._sources_with_short_ids:
             messages = [_with_short_ids(message) for message in messages]
         entries = [_as_entry(number, message, fits) for number, message in enumerate(messages)]
         can = self._abilities[source, bool(tools)]
+        if fits and any(map(attrgetter("tool_calls"), messages)):
+            entries = gather_calls(entries)
         if not can.calls:
             entries = [_spell_out_calls(e) if "tool_calls" in e or e["role"] == "tool" else e for e in entries]
         if tools and not mentions(source, "tools"):
@@ -147,10 +149,10 @@ class ChatTemplate:
         effort, is_hint = chat.reasoning_effort, chat.effort_is_hint
         if is_hint and effort in self._efforts[source]:
             kwargs["reasoning_effort"] = self._efforts[source][effort]
+        elif effort == "none" and effort not in self._efforts[source] and mentions(source, "enable_thinking"):
+            kwargs["enable_thinking"] = False
         elif effort and not is_hint and mentions(source, "reasoning_effort"):
             kwargs["reasoning_effort"] = effort
-        elif effort == "none" and mentions(source, "enable_thinking"):
-            kwargs["enable_thinking"] = False
         elif effort and not is_hint and self._can_think:
             raise InvalidRequestError(f"reasoning_effort: this model's template has no {quote(chat.reasoning_effort)}")
         return {**kwargs, **chat.template_kwargs}

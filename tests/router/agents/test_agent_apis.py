@@ -93,12 +93,40 @@ async def test_a_tool_in_a_namespace_is_called_by_both_its_names(served):
     assert second.usage.input_tokens_details.cached_tokens > first.usage.total_tokens - 18
 
 
+async def test_loading_a_deferred_tool_keeps_the_cache_and_an_image_in_a_result_ends_nothing(served):
+    clients, script = served
+    search, weather = ({"name": name, "input_schema": {"type": "object"}} for name in ("search", "weather"))
+    request = {"model": "toy", "max_tokens": 999}
+    script(CALL.replace("weather", "search"))
+    first = await clients[Messages].messages.create(**request, messages=HELLO, tools=[search])
+    found = [{"type": "tool_reference", "tool_name": "weather"}, {"type": "image", "source": {}}]
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": found}
+    messages = [*HELLO, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    script('{"name": "weather", "parameters": {}}')
+    tools = [weather | {"defer_loading": True, "description": "rain " * 60}, search]
+    second = await clients[Messages].messages.create(**request, messages=messages, tools=tools)
+    assert second.content[0].name == "weather"
+    assert second.usage.cache_read_input_tokens > first.usage.input_tokens
+    assert second.usage.input_tokens > 300
+
+
+async def test_a_response_has_all_that_the_package_requires_and_counts_its_reasoning(served):
+    clients, script = served
+    script(f"<think>Why\nnot?</think>Let me see.{CALL}")
+    tools = [{"type": "function", "name": "weather", "parameters": {}, "strict": False}]
+    raw = await clients[Responses].responses.with_raw_response.create(model="toy", input="Hi", tools=tools)
+    usage = openai.types.responses.Response.model_validate_json(raw.text).usage
+    assert usage.output_tokens_details.reasoning_tokens == len("<think>Why\nnot?")
+
+
 async def test_limits_stops_and_a_begun_answer(served):
     clients, script = served
     script("one two END three")
     response = await clients[Responses].responses.create(model="toy", input="Hi", max_output_tokens=3)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert response.output_text == "one"
+    as_in_chats = await clients[Responses].responses.create(model="toy", input="Hi", extra_body={"max_tokens": 2})
+    assert as_in_chats.output_text == "on"
 
     messages, request = clients[Messages].messages, {"model": "toy", "messages": HELLO}
     assert (await messages.create(**request, max_tokens=3)).stop_reason == "max_tokens"

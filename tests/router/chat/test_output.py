@@ -65,6 +65,11 @@ DIALECT_CASES = [
     (XML, xml(other=[1], word="a", count="x"), ("", "", [("f", '{"other": [1], "word": "a", "count": "x"}')])),
     (XML, xml(text="  한\n"), ("", "", [("f", '{"text": "  한\\n"}')])),
     (XML, xml(text="</parameter> </tool_call>"), ("", "", [("f", '{"text": "</parameter> </tool_call>"}')])),
+    (XML, (UNCLOSED := xml(text="a", count=2).replace("</parameter>\n", "", 1)), ("", UNCLOSED, [])),
+    (XML, (TWO := (xml(text="a") * 2).replace("</tool_call><tool_call>\n", "")), ("", TWO, [])),
+    (XML, f"<tool_call>{{</tool_call>{xml()}", ("", "<tool_call>{</tool_call>", [("f", "{}")])),
+    (HARMONY, f"{THOUGHT}{NEXT}<|channel|>final It is 4.", ("why <|e", "It is 4.", [])),
+    (HARMONY, "<|channel|>analysis to=python<|message|>print(1)<|call|>", ("print(1)", "", [])),
     (XML, xml(text="a")[:-30], ("", xml(text="a")[:-30], [])),
     (
         MISTRAL,
