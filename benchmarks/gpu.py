@@ -4,12 +4,14 @@ MODEL is a folder, a hub name, or a published model's shape, which is then gener
 are for the default. Each figure is the median of some rounds, through the engine's whole step.
 """
 
+import gc
 import random
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import click
@@ -17,6 +19,7 @@ import torch
 
 from benchmarks.engines.local import OWNER, Ours, Prompts, Transformers
 from benchmarks.rig import verdict
+from tests.support.engines import Driver
 from tests.support.shapes import SHAPES, write_shape
 from warmroute_proto.checkpoint import Checkpoint
 from warmroute_workers.config import EngineConfig
@@ -35,6 +38,9 @@ PREFILLS = (2048, 32_768)
 TURN_TOKENS = 100
 CHAT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
+CHECKED_TOKENS, LOGPROB_TOLERANCE = 24, 0.25
+"""Rounding to bfloat16 moves a logprob by less. A token from a wrong context is off by several."""
+
 TOY_SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 512}
 TOY_DIVISOR = 64
 """Without a GPU, the model and the work are shrunk, to show only that this program runs."""
@@ -50,12 +56,16 @@ class Bench:
         self.bytes_per_second = measure_bandwidth(device)
         print(f"bandwidth of a large copy: {self.bytes_per_second / 1e12:.2f} TB/s")
 
-        # Half of the GPU is left for transformers, where that is measured.
-        share = 0.55 if has_targets else 1.0
+        # The rest is left for transformers, where that is measured.
+        share = 0.6 if has_targets else 1.0
         started = time.perf_counter()
         core = load_engine(EngineConfig(model, device=device.type, dtype="bfloat16", memory_share=share)).core
         print(f"start: {time.perf_counter() - started:.0f} s, with a cache of {core.cache_tokens:,} tokens")
         self.ours = Ours(core, time.perf_counter)
+
+    @cached_property
+    def plain(self) -> Transformers:
+        return Transformers(self.model, self.device.type, "bfloat16", time.perf_counter)
 
     def scaled(self, count: int) -> int:
         return count if self.device.type == "cuda" else max(1, count // TOY_DIVISOR)
@@ -65,8 +75,9 @@ class Bench:
         return [self.rng.choices(vocab, k=self.scaled(tokens)) for _ in range(self.scaled(count))]
 
     def fits(self, count: int, tokens: int) -> bool:
+        """The first sequences decode while the others prefill."""
         core = self.ours.core
-        tokens = self.scaled(tokens) + 4 * NEW_TOKENS
+        tokens = self.scaled(tokens) + count * tokens // 4096 + (self.rounds + 1) * DECODE_STEPS
         return tokens <= core.runner.context_tokens and self.scaled(count) * tokens <= core.cache_tokens
 
     def repeat(self, turn: Callable[[], float]) -> list[float]:
@@ -121,6 +132,7 @@ def measure_decode(bench: Bench) -> Iterator[bool]:
     for count, tokens in DECODES:
         if not bench.fits(count, tokens):
             print(f"decode of {count} after {tokens}: does not fit")
+            yield not bench.has_targets
             continue
         ours.prefill(bench.prompts(count, tokens), **CHAT_SAMPLING)
         ours.decode(4)  # Until it runs ahead.
@@ -155,10 +167,26 @@ def measure_prefill(bench: Bench) -> Iterator[bool]:
     yield True
 
 
+def check_answers(bench: Bench) -> Iterator[bool]:
+    """Speed means nothing unless a full batch, with a context that is cut into parts, gives the model's own tokens."""
+    bench.ours.core.cancel_all(OWNER)
+    driver, prompts = Driver(bench.ours.core), bench.prompts(1, 8192) + bench.prompts(63, 512)
+    results = [driver.submit(prompt, CHECKED_TOKENS, logprobs=0) for prompt in prompts]
+    driver.finish()
+    errors = []
+    for prompt, result in zip(prompts, results, strict=True):
+        theirs = bench.plain.score(prompt, result.token_ids)
+        errors.append(
+            statistics.mean(abs(own.logprob - other) for own, other in zip(result.scores[0], theirs, strict=True))
+        )
+    print(f"logprobs differ from those of transformers by {statistics.mean(errors):.3f} on average")
+    yield verdict("  in the worst sequence", [max(errors)], LOGPROB_TOLERANCE, unit="", digits=3)
+
+
 def measure_generate(bench: Bench) -> Iterator[bool]:
     """Greedy, from cold prompts to the last token. The two take turns."""
     bench.ours.core.cancel_all(OWNER)
-    plain = Transformers(bench.model, bench.device.type, "bfloat16", time.perf_counter)
+    plain = bench.plain
     new_tokens = bench.scaled(NEW_TOKENS)
     for count, tokens in GENERATES:
         plain.generate(bench.prompts(count, tokens), 2)
@@ -181,9 +209,15 @@ def main(model: str, device_name: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if model in SHAPES:
             model = write_shape(Path(folder), model, device, **({} if device.type == "cuda" else TOY_SIZES))
+            gc.collect()
             torch.cuda.empty_cache()
         bench = Bench(model, device, rounds, has_targets=is_default and device.type == "cuda")
-        parts = [check_fast_paths, measure_decode, measure_prefill, *([measure_generate] if is_default else [])]
+        parts = [
+            check_fast_paths,
+            measure_decode,
+            measure_prefill,
+            *([check_answers, measure_generate] if is_default else []),
+        ]
         met = [is_met for measure in parts for is_met in measure(bench)]
     sys.exit(0 if all(met) else 1)
 

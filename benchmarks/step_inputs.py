@@ -57,7 +57,7 @@ def prepare_as_now(pages: Pages) -> Prepare:
     from warmroute_workers.engine.lora import Lora
 
     support._INTERPRETER = support.Chip(processors=132, takes_large_tiles=True)
-    forward = KernelForward(SimpleNamespace(lora=Lora({}, pages.device)), pages, SEQUENCES, 2 * LONG_TOKENS)
+    forward = KernelForward(SimpleNamespace(lora=Lora({})), pages, SEQUENCES, 2 * LONG_TOKENS)
     forward.views, forward.graphs = [VIEW], {Padding(SEQUENCES, is_decode=True): lambda: None}
 
     def prepare(chunks: list[Chunk], token_ids: list[int]) -> object:

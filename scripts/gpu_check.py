@@ -21,7 +21,11 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
-LIMIT_SECONDS = 470
+LIMIT_SECONDS = 465
+BENCHMARK_SECONDS = 170
+"""Slow tests must leave this much."""
+
+INTERRUPT_SECONDS = 8
 MOST_WHEEL_BYTES = 40 * 2**20
 MOST_TEST_PROCESSES = 12
 
@@ -55,12 +59,17 @@ def fetch(folder: Path, python_version: str, machine: str) -> None:
         sys.exit(f"that is more than {MOST_WHEEL_BYTES // 2**20} MiB")
 
 
+def check_wheels(folder: Path) -> None:
+    if not any(folder.glob("*.whl")):
+        sys.exit(f"{folder} has no wheels: fill it with --fetch")
+    if damaged := next((wheel for wheel in folder.glob("*.whl") if not zipfile.is_zipfile(wheel)), None):
+        sys.exit(f"{damaged} is damaged: fetch the wheels again")
+
+
 def prepare_environment(scratch: Path, wheels: Path | None, device: str) -> dict[str, str]:
     """The wheels are unpacked into `scratch`, and come before what is installed."""
     paths = [ROOT, ROOT / "index", ROOT / "proto", ROOT / "workers"]
     if wheels:
-        if not any(wheels.glob("*.whl")):
-            sys.exit(f"{wheels} has no wheels: fill it with --fetch")
         for wheel in wheels.glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch / "site")
@@ -81,7 +90,7 @@ def plan_stages(device: str) -> dict[str, list[str]]:
     tests += ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", "-n", str(processes)]
     return {
         "machine": ["-c", DESCRIBE, device],
-        "tests": [*tests, "--dist", "worksteal"],
+        "tests": [*tests, "--dist", "worksteal", "--maxfail", "20"],  # After a device fault, all tests fail.
         "benchmark": ["-m", "benchmarks.gpu", "--device", device],
     }
 
@@ -99,20 +108,26 @@ def run_stage(arguments: list[str], environment: dict[str, str], seconds: float,
         start_new_session=True,
     )
 
-    def end() -> None:
+    def send(number: int) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, number)
 
     deadline = time.monotonic() + seconds
-    timer = threading.Timer(seconds, end)
-    timer.start()
+    # An interrupted pytest still prints the failures so far.
+    timers = [
+        threading.Timer(seconds, send, [signal.SIGINT]),
+        threading.Timer(seconds + INTERRUPT_SECONDS, send, [signal.SIGKILL]),
+    ]
+    for timer in timers:
+        timer.start()
     try:
         for line in process.stdout or ():
             say(line.rstrip("\n"), report)
         status = process.wait()
     finally:
-        timer.cancel()
-        end()
+        for timer in timers:
+            timer.cancel()
+        send(signal.SIGKILL)
     if status == 0:
         return "passed"
     return "OUT OF TIME" if time.monotonic() >= deadline else "FAILED"
@@ -123,15 +138,18 @@ def say(line: str, report: TextIO) -> None:
         print(line, file=file, flush=True)
 
 
-def check(device: str, wheels: Path | None, report: TextIO) -> bool:
+def check(device: str, wheels: Path | None, only: str | None, report: TextIO) -> bool:
     deadline = time.monotonic() + LIMIT_SECONDS
     outcomes = {}
     with tempfile.TemporaryDirectory() as scratch:
         environment = prepare_environment(Path(scratch), wheels, device)
         for name, arguments in plan_stages(device).items():
+            if only and name not in ("machine", only):
+                continue
             say(f"== {name}", report)
             started = time.monotonic()
-            outcome = run_stage(arguments, environment, deadline - started, report)
+            spared = BENCHMARK_SECONDS if name == "tests" and device == "cuda" and not only else 0
+            outcome = run_stage(arguments, environment, deadline - started - spared, report)
             outcomes[name] = (outcome, time.monotonic() - started)
             if name == "machine" and outcome != "passed":
                 say("This needs torch, Triton, transformers and a GPU. Without a GPU, pass --device cpu.", report)
@@ -146,6 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses without a GPU")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"), help="default: %(default)s")
+    parser.add_argument("--only", choices=("tests", "benchmark"))
     parser.add_argument("--wheels", type=Path, metavar="FOLDER", help="use the wheels that --fetch left there")
     parser.add_argument("--fetch", type=Path, metavar="FOLDER", help="only download the wheels")
     parser.add_argument("--for-python", default="3.12", help="with --fetch; default: %(default)s")
@@ -154,12 +173,14 @@ def main() -> None:
     if options.fetch:
         fetch(options.fetch, options.for_python, options.for_machine)
         return
+    if options.wheels:
+        check_wheels(options.wheels)
     try:
         report = options.report.open("w", encoding="utf-8")
     except OSError as error:
         sys.exit(f"cannot write the report: {error}")
     with report:
-        has_passed = check(options.device, options.wheels, report)
+        has_passed = check(options.device, options.wheels, options.only, report)
     print(f"The report is in {options.report}.")
     sys.exit(0 if has_passed else 1)
 

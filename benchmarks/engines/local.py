@@ -63,7 +63,9 @@ class Transformers:
     """The least that transformers needs: forward calls with its own cache, without `generate`'s overhead."""
 
     def __init__(self, model: str, device: str, dtype: str, clock: Clock) -> None:
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=getattr(torch, dtype), device_map=device
+        )
         self.model.generation_config.eos_token_id = None
         self.clock = clock
 
@@ -89,6 +91,13 @@ class Transformers:
         mask = torch.ones_like(token_ids)
         self.model.generate(input_ids=token_ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False).tolist()
         return self.clock() - started
+
+    @torch.inference_mode()
+    def score(self, prompt: list[int], output: list[int]) -> list[float]:
+        """The logprob of each token of `output`."""
+        token_ids = torch.tensor([prompt + output[:-1]], device=self.model.device)
+        logits = self.model(token_ids, use_cache=False, logits_to_keep=len(output)).logits[0]
+        return logits.float().log_softmax(dim=-1)[range(len(output)), output].tolist()
 
     def _forward(self, token_ids: torch.Tensor) -> None:
         output = self.model(token_ids, cache=self.cache, use_cache=True, logits_to_keep=1)

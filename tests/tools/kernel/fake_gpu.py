@@ -101,7 +101,7 @@ class FakeGpu(TorchDispatchMode):
         support.chip_of.cache_clear()
         support._can_launch.cache_clear()
 
-    def load(self, folder, shape, dtype="bfloat16", cache_tokens=2**16, **settings):
+    def load(self, folder, shape, dtype="bfloat16", cache_tokens=2**16, adapters=(), **settings):
         config = describe_shape(folder, shape, **settings)
         (folder / "model.safetensors").touch()
 
@@ -119,7 +119,7 @@ class FakeGpu(TorchDispatchMode):
             return model, {"missing_keys": []}
 
         self._monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", make)
-        return load_engine(EngineConfig(str(folder), dtype=dtype, cache_tokens=cache_tokens)).core
+        return load_engine(EngineConfig(str(folder), dtype=dtype, cache_tokens=cache_tokens, adapters=adapters)).core
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation.overloadpacket.__name__

@@ -1,6 +1,10 @@
 """How much a step asks of a GPU, counted on fake tensors at the sizes of published models, without graphs."""
 
+import json
+
 import pytest
+import safetensors.torch
+import torch
 
 from tests.support.engines import Driver
 from tests.tools.kernel.fake_gpu import GPU, FakeGpu
@@ -43,6 +47,21 @@ def test_a_decode_step_makes_one_copy_up_and_one_down_and_waits_only_for_that(sh
         counts = count_step(gpu, driver)
         assert (counts["copies up"], counts["copies down"], counts["waits"]) == (1, 1, 1)
     assert len(driver.results[-1].token_ids) > 10
+
+
+def test_rows_of_adapters_go_up_in_that_copy_too(gpu, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    layer = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {f"{layer}.lora_A.weight": torch.ones(2, 4096), f"{layer}.lora_B.weight": torch.ones(4096, 2)}
+    safetensors.torch.save_file(factors, adapter / "adapter_model.safetensors")
+    driver = Driver(gpu.load(tmp_path, "llama-3.1-8b", adapters=(("a", str(adapter)),), num_hidden_layers=1))
+    for name in ("a", "", "a"):
+        driver.submit([5] * 6, 9, adapter=name)
+    for _ in range(2):
+        driver.step()
+    counts = count_step(gpu, driver)
+    assert (counts["copies up"], counts["copies down"], counts["waits"]) == (1, 1, 1)
 
 
 def test_a_step_of_48_layers_of_experts_makes_at_most_1200_operations(gpu, tmp_path):

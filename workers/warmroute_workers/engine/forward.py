@@ -39,15 +39,16 @@ class Forward:
         positions = [position for span in spans for position in range(span.start, span.end)]
         inputs = self.upload.add(np.array([token_ids, positions], np.int64))
         states = StateStep(self.planner.pages, chunks)
+        assign_adapters = self._plan_adapters(chunks)
 
         def run() -> Hidden:
-            self._assign_adapters(chunks)
+            assign_adapters()
             return self._model.decoder(inputs[0], inputs[1], PagedStep(self.planner, spans), states)
 
         return Pass(inputs[0], run, states.settle)
 
-    def _assign_adapters(self, chunks: list[Chunk]) -> None:
-        self._model.lora.assign((chunk.sequence.adapter, chunk.tokens) for chunk in chunks)
+    def _plan_adapters(self, chunks: list[Chunk]) -> Callable[[], None]:
+        return self._model.lora.plan(((chunk.sequence.adapter, chunk.tokens) for chunk in chunks), self.upload)
 
 
 def spans_of(chunks: list[Chunk]) -> list[Span]:

@@ -5,14 +5,16 @@ targets is not wrapped at all. Updates are computed in float32 whatever the mode
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from warmroute_workers.engine.linear import fast_linear, weight_of
+from warmroute_workers.engine.upload import Upload
 
 
 class LowRank(NamedTuple):
@@ -34,11 +36,10 @@ class _FusedUpdate(NamedTuple):
 class Lora:
     """The adapters of one model, by digest, and which rows belong to each."""
 
-    def __init__(self, adapters: dict[str, dict[nn.Module, LowRank]], device: torch.device) -> None:
+    def __init__(self, adapters: dict[str, dict[nn.Module, LowRank]]) -> None:
         self.rows: dict[str, slice | Tensor] = {}
         self._has_adapters = bool(adapters)
         self._unplaced = adapters
-        self._device = device
 
     def make_linear(self, *layers: nn.Module) -> nn.Module:
         """Like `fast_linear`. It lets go of `layers`, so that their weights can be freed."""
@@ -52,21 +53,26 @@ class Lora:
         base = fast_linear(*layers)
         return _LoraLinear(base, updates, self) if updates else base
 
-    def assign(self, runs: Iterable[tuple[str, int]]) -> None:
-        """Describe the input of the calls that follow, as runs of rows: an adapter's digest or none, and a length."""
+    def plan(self, runs: Iterable[tuple[str, int]], upload: Upload) -> Callable[[], None]:
+        """Describe some input as runs of rows, each an adapter's digest or none, and a length.
+
+        Call the result once the upload is sent. The layers then take their inputs to be such.
+        """
         if not self._has_adapters:
-            return
+            return lambda: None
         rows: defaultdict[str, list[int]] = defaultdict(list)
         start = 0
         for digest, length in runs:
             if digest:
                 rows[digest] += range(start, start + length)
             start += length
-        self.rows = {digest: self._selector(numbers) for digest, numbers in rows.items()}
+        selectors = {digest: _selector(numbers, upload) for digest, numbers in rows.items()}
+        return lambda: setattr(self, "rows", selectors)
 
-    def _selector(self, rows: list[int]) -> slice | Tensor:
-        is_run = rows[-1] - rows[0] == len(rows) - 1
-        return slice(rows[0], rows[-1] + 1) if is_run else torch.tensor(rows, device=self._device)
+
+def _selector(rows: list[int], upload: Upload) -> slice | Tensor:
+    is_run = rows[-1] - rows[0] == len(rows) - 1
+    return slice(rows[0], rows[-1] + 1) if is_run else upload.add(np.array(rows, np.int64))
 
 
 class _LoraLinear(nn.Module):

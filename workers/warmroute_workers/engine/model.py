@@ -63,7 +63,7 @@ def load_model(
         raise StartError(f"cannot load the model in {checkpoint.folder}: {one_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with random numbers.
         raise StartError(f"the model in {checkpoint.folder} lacks {len(missing)} weights, such as {missing[0]}")
-    lora = Lora({files.digest: load_lora(files, model) for files in adapters}, device)
+    lora = Lora({files.digest: load_lora(files, model) for files in adapters})
     if has_gpu_kernels(device):
         from warmroute_workers.engine.gpu.modules import replace_modules
 

@@ -22,6 +22,7 @@ class Readout:
         """Prompts are scored `slice_rows` at a time."""
         self._chunks = chunks
         self._model = model
+        self._upload = upload
         self._slice_rows = slice_rows
         self._host = HostCopy()
         self._drawing: list[Chunk] = []
@@ -35,6 +36,8 @@ class Readout:
             if chunk.draws_token:
                 self._drawing.append(chunk)
                 rows += range(row_end - len(chunk.drafts) - 1, row_end)
+        runs = ((chunk.sequence.adapter, len(chunk.drafts) + 1) for chunk in self._drawing)
+        self._assign_adapters = model.lora.plan(runs, upload)
         if self._drawing:
             self._rows = upload.add(np.array(rows, np.int64))
             self._verify = picker.plan_verify(self._drawing, self._host)
@@ -46,7 +49,7 @@ class Readout:
             for chunk, first_row, token_ids in self._scored
             for read in self._score_prompt(chunk, hidden[first_row : first_row + len(token_ids)], token_ids)
         ]
-        self._model.lora.assign((chunk.sequence.adapter, len(chunk.drafts) + 1) for chunk in self._drawing)
+        self._assign_adapters()
         outputs = iter(self._verify(self._model.head(hidden[self._rows])) if self._drawing else [])
         for sequence, read in scored:  # Only now, so that they come to the host with the tokens.
             sequence.add_prompt_scores(read())
@@ -54,6 +57,6 @@ class Readout:
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor, token_ids: Tensor) -> Iterator[Callable[[], list[Score]]]:
         for rows, own_ids in zip(hidden.split(self._slice_rows), token_ids.split(self._slice_rows), strict=True):
-            self._model.lora.assign([(chunk.sequence.adapter, len(rows))])
+            self._model.lora.plan([(chunk.sequence.adapter, len(rows))], self._upload)()  # One run needs no upload.
             top_counts = [chunk.sequence.sampling.logprobs or 0] * len(rows)
             yield score(self._model.head(rows), own_ids, top_counts, self._host)

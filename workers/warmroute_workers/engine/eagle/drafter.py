@@ -62,9 +62,11 @@ class Drafter:
         while guessing:
             sequences = [chunk.sequence for chunk, _ in guessing]
             pending = [[*output, *chunk.sequence.draft_ids] for chunk, output in guessing]
-            self._lora.assign((sequence.adapter, 1) for sequence in sequences)  # A head may use the model's lm_head.
+            # A head may use the model's lm_head.
+            assign_adapters = self._lora.plan(((sequence.adapter, 1) for sequence in sequences), self._upload)
             pick = self._picker.plan_pick(sequences, pending)
             self._upload.send()
+            assign_adapters()
             tokens = pick(self._head.logits(features)).tolist()
             rows, spans = [], []
             for row, (chunk, _) in enumerate(guessing):

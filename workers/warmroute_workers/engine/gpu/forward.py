@@ -80,11 +80,12 @@ class KernelForward(Forward):
         pages = self.planner.pages
         states: States = KernelStateStep(batch, chunks) if pages.geometry.state_layers else StateStep(pages, [])
         update_tables = self._tables.plan_update(sequences)
+        assign_adapters = self._plan_adapters(chunks)
         run_layers = graph or partial(self._model.decoder, own_ids, positions, step, states)
 
         def run() -> Hidden:
             update_tables()
-            self._assign_adapters(chunks)
+            assign_adapters()
             return run_layers()
 
         return Pass(own_ids, run, states.settle)
