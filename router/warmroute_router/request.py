@@ -51,17 +51,17 @@ class Chat(Struct, frozen=True):
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     """In OpenAI's form. Templates print them, so the order of their keys is part of the prompt."""
-    unlisted_tools: int = 0
-    """How many of the last tools are kept from the template, because a message describes them."""
     tool_choice: str = "auto"
     tool_name: str = ""
     parallel_tool_calls: bool = True
     template_kwargs: Mapping[str, Any] = {}
     reasoning_effort: str = ""
-    effort_is_hint: bool = False
-    """Whether an effort that the model lacks is passed over. Agents send one whatever the model is."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    effort_is_hint: bool = False
+    """Whether an effort that the model lacks is passed over. Agents send one whatever the model is."""
+    unlisted_tools: int = 0
+    """How many of the last tools are kept from the template, because a message describes them."""
 
 
 class PackedIds(Struct, frozen=True):
