@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
 @cache
 def choose_tilings(view: View, dtype: torch.dtype, chip: Chip) -> tuple[Tiling, Tiling]:
-    """For short spans and for long ones. The sizes were tuned on an H100."""
+    """For short spans and for long ones. The sizes fit each chip's shared memory, and have not been tuned."""
     keys = _side(min(64, _TILE_BYTES // (_side(view.kv_shape[2]) * dtype.itemsize)))
     few_rows = _side(view.heads_per_kv_head)
     short = Tiling(few_rows, keys, warps=4, stages=3, programs=4 * chip.processors, skips_masks=False)

@@ -21,7 +21,7 @@ _CONVOLVED_VALUES = 1024
 _KEPT_CHANNELS = 512
 _DECODE_TILE = (32, 4)
 _PREFILL_TILE = (8, 1)
-"""The columns and the warps of a program that scans. A long scan is fastest where no warp waits for another."""
+"""The columns and the warps of a program that scans. In a long scan, one warp never has to wait for another."""
 
 
 class KernelStateStep:
