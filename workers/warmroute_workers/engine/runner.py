@@ -108,7 +108,7 @@ class TorchRunner:
 
     def _use_kernels(self, config: EngineConfig, layout: Layout) -> None:
         from warmroute_workers.engine.gpu.forward import KernelForward
-        from warmroute_workers.engine.gpu.graphs import rehearse
+        from warmroute_workers.engine.gpu.rehearsal import rehearse
 
         longest_tokens = min(self.context_tokens, self.budget.tokens(layout))
         self.forward = KernelForward(self._model, self._pages, self.limits.sequences, longest_tokens)
@@ -151,5 +151,4 @@ class TorchRunner:
             return activations + logits + traces + masks + gathered + states
         tables = self.limits.sequences * sum(table_columns(geometry, self.context_tokens)) * torch.int32.itemsize
         has_portable_head = any(shape != geometry.kv_shape for shape in self._sizes.draft_shapes)
-        # The graphs keep working memory of their own.
-        return 2 * activations + logits + traces + tables + (masks + gathered if has_portable_head else 0)
+        return activations + logits + traces + tables + (masks + gathered if has_portable_head else 0)
