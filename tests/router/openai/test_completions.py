@@ -207,7 +207,7 @@ async def test_comments_keep_a_silent_stream_open(cluster, monkeypatch):
     monkeypatch.setattr(asgi, "KEEP_ALIVE_SECONDS", 0.01)
     await cluster.start(1)
     cluster.workers["worker-0"].gate.close()
-    reader, writer = await post(cluster, "/v1/completions", b'{"prompt": "a", "stream": true}')
+    reader, writer = await post(cluster, "/v1/completions", b'{"prompt": "a", "stream": true, "temperature": 0}')
     for _ in range(5):
         assert b"data:" not in await reader.readuntil(b": keep-alive\n\n")
     cluster.workers["worker-0"].gate.open()
