@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_router.agents.conversations import Block, flat_name, messages_of_input, messages_of_turns
-from warmroute_router.openai.bodies import GenerationBody
+from warmroute_router.openai.bodies import FormatType, GenerationBody, schema_of
 from warmroute_router.request import Chat, Request
 
 Fields = dict[str, Any]
@@ -47,13 +47,11 @@ class _Choice(msgspec.Struct):
 
 
 class _Format(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: FormatType
     schema: Fields | None = None
 
     def to_schema(self, field: str) -> Fields | None:
-        if self.type == "json_schema" and self.schema is None:
-            raise InvalidRequestError(f"{field}.schema: give the schema")
-        return {"text": None, "json_object": {"type": "object"}, "json_schema": self.schema}[self.type]
+        return schema_of(self.type, self.schema, field)
 
 
 class _Settings(msgspec.Struct):

@@ -1,7 +1,7 @@
 """Fits a valid chat to a template that would refuse it, or drop a part of it without a word.
 
-What a template can take is tried at start, not guessed. A chat that it takes is left exactly as it is. No change moves
-a message ahead of an earlier turn, so a conversation's cached prefix holds as far as the template lets it.
+What a template can take is tried at start, not guessed. But for `gather_calls`, a chat that it takes is left as it is.
+No change moves a message ahead of an earlier turn, so a cached prefix holds as far as the template lets it.
 """
 
 import json
@@ -117,9 +117,9 @@ def fit_entries(entries: list[Entry], can: Abilities) -> list[Entry]:
         entries = _join(entries, lambda first, second: (first["role"], second["role"]) == ("tool", "user"))
     if not can.repeated_roles:
         entries = _join(entries, lambda first, second: first["role"] == second["role"] != "tool")
-    first = next((place for place, entry in enumerate(entries) if entry["role"] not in _INSTRUCTIONS), 0)
+    first = _count_leading_instructions(entries)
     lacks_user = not can.no_user and all(entry["role"] != "user" for entry in entries)
-    if entries[first]["role"] == "assistant" and (lacks_user or not can.assistant_first):
+    if first < len(entries) and entries[first]["role"] == "assistant" and (lacks_user or not can.assistant_first):
         entries = [*entries[:first], {"role": "user", "content": ""}, *entries[first:]]
     return entries
 
@@ -145,7 +145,7 @@ def _with_text_default(schema: Any) -> Any:
 
 def _fit_instructions(entries: list[Entry], can: Abilities) -> list[Entry]:
     """Those at the start become one. A later one is said by the user, since moving it would change the prefix."""
-    count = next((place for place, entry in enumerate(entries) if entry["role"] not in _INSTRUCTIONS), len(entries))
+    count = _count_leading_instructions(entries)
     leading, rest = entries[:count], entries[count:]
     if not can.later_instructions:
         leading = _join(leading, lambda *_: True)
@@ -155,6 +155,10 @@ def _fit_instructions(entries: list[Entry], can: Abilities) -> list[Entry]:
     return leading + rest
 
 
+def _count_leading_instructions(entries: list[Entry]) -> int:
+    return next((place for place, entry in enumerate(entries) if entry["role"] not in _INSTRUCTIONS), len(entries))
+
+
 def _is_empty_answer(entry: Entry) -> bool:
     return entry["role"] == "assistant" and not entry["content"] and "tool_calls" not in entry
 
@@ -162,10 +166,11 @@ def _is_empty_answer(entry: Entry) -> bool:
 def _part_text_from_calls(entries: list[Entry], can: Abilities) -> Iterator[Entry]:
     """The text gets a message of its own. In an open turn, that could end the turn and so hide its reasoning."""
     answers = [at for at, entry in enumerate(entries) if entry["role"] == "assistant" and "tool_calls" not in entry]
+    last_answer = max(answers, default=-1)
     for place, entry in enumerate(entries):
         if "tool_calls" not in entry or not entry["content"]:
             yield entry
-        elif can.text_with_open_calls and place > max(answers[-1:], default=-1):
+        elif can.text_with_open_calls and place > last_answer:
             text = _join_texts([entry.get("reasoning_content"), entry["content"]])
             yield {"role": "assistant", "content": text, "tool_calls": entry["tool_calls"]}
         else:

@@ -13,6 +13,7 @@ _COMPLETION_TOKENS = 16
 """OpenAI's default for completions."""
 
 Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class StreamOptions(msgspec.Struct):
@@ -24,15 +25,12 @@ class _NamedSchema(msgspec.Struct):
 
 
 class _ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: FormatType
     json_schema: _NamedSchema | None = None
 
     def to_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.schema is None:
-            raise InvalidRequestError("response_format.json_schema.schema: give the schema")
-        return self.json_schema.schema
+        schema = None if self.json_schema is None else self.json_schema.schema
+        return schema_of(self.type, schema, "response_format.json_schema")
 
 
 class _Function(msgspec.Struct):
@@ -199,6 +197,15 @@ class TokenizeBody(msgspec.Struct):
 class DetokenizeBody(msgspec.Struct):
     tokens: list[int]
     model: str = ""
+
+
+def schema_of(kind: FormatType, schema: dict[str, Any] | None, field: str) -> dict[str, Any] | None:
+    """What an answer in that format is held to. `field` names the object that should hold `schema`."""
+    if kind != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    if schema is None:
+        raise InvalidRequestError(f"{field}.schema: give the schema")
+    return schema
 
 
 def chat_of(fields: dict[str, Any]) -> Chat:

@@ -72,11 +72,14 @@ class Sequence:
         return len(self.token_ids) if self.score_from is None else self.score_from
 
     @property
+    def has_penalties(self) -> bool:
+        sampling = self.sampling
+        return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
+
+    @property
     def draws_by_output(self) -> bool:
         """Whether the host must have seen a token before the next can be drawn, as under a grammar or a penalty."""
-        sampling = self.sampling
-        has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        return bool(has_penalty or sampling.grammar)
+        return self.has_penalties or bool(self.sampling.grammar)
 
     @property
     def awaits_scorer(self) -> bool:

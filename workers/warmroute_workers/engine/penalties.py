@@ -36,7 +36,7 @@ class Penalties:
         tallies = {
             row: self._tally(sequence).followed_by(pending[row])
             for row, sequence in enumerate(sequences)
-            if _has_any(sequence.sampling)
+            if sequence.has_penalties or sequence.sampling.logit_bias
         }
         if not tallies:
             return lambda logits: logits
@@ -104,9 +104,3 @@ class _Tally:
             self.token_ids.append(token)
             self.terms.extend(_NEUTRAL_TERMS)
         self.terms[self._first_terms[token] + term] = value
-
-
-def _has_any(sampling: Sampling) -> bool:
-    return sampling.repetition_penalty != 1 or bool(
-        sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
-    )

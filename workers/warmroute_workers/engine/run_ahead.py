@@ -8,27 +8,23 @@ The device thus never waits for Python. A sequence that turns out to have ended 
 wrote one slot past its computed tokens, which no cache entry covers, and before any later owner of the block ran.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from warmroute_proto.jobs import Score
 from warmroute_workers.cache.sequence import Chunk, Sequence
 from warmroute_workers.engine.forward import Forward
 from warmroute_workers.engine.host_copy import HostCopy
 from warmroute_workers.engine.model import Model
-from warmroute_workers.engine.picker import Picker
+from warmroute_workers.engine.picker import Drawn, Picker
 
 
 class _Flight(NamedTuple):
     """A decode step that has been queued on the device."""
 
     rows: dict[Sequence, int]
-    tokens: Tensor
-    read: Callable[[], tuple[list[int], dict[int, Score]]]
+    drawn: Drawn
 
 
 class RunAhead:
@@ -47,7 +43,7 @@ class RunAhead:
                 return None
             flight = self._start(chunks, None)
         following = self._start(followed, flight) if followed else None
-        tokens, scores = flight.read()
+        tokens, scores = flight.drawn.read()
         self._flight = following
         rows = [flight.rows[chunk.sequence] for chunk in chunks]
         for chunk, row in zip(chunks, rows, strict=True):
@@ -64,8 +60,8 @@ class RunAhead:
         upload.send()
         if before:
             assert sources is not None
-            torch.index_select(before.tokens, 0, sources, out=planned.token_ids[:count])
+            torch.index_select(before.drawn.tokens, 0, sources, out=planned.token_ids[:count])
         # The pass has told the adapters which rows are theirs, and the head takes the same rows.
         drawn = draw(self._model.head(planned.run().last[:count]))
         host.start()
-        return _Flight(dict(zip(sequences, range(count), strict=True)), drawn.tokens, drawn.read)
+        return _Flight(dict(zip(sequences, range(count), strict=True)), drawn)

@@ -35,6 +35,16 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
+def _read_span(span, tables, table_stride, saves, cells):
+    first_token = tl.load(span + 1)
+    start = tl.load(span + 2)
+    working_block = tables + tl.load(span + 3) * table_stride
+    own_saves = saves + tl.load(span + 4) * (1 + cells.block_pages)
+    save_count = tl.load(span + 5)
+    return first_token, start, working_block, own_saves, save_count
+
+
+@triton.jit
 def _locate(memory, block, floats, first_cell, total_pages, cells, is_real):
     """The addresses of some floats of one layer's state, in the block whose pages are listed at `block`."""
     cell = first_cell + floats // cells.floats
@@ -133,11 +143,7 @@ def scan(
     length = tl.load(span)
     if length == 0:
         return
-    first_token = tl.load(span + 1)
-    start = tl.load(span + 2)
-    working_block = tables + tl.load(span + 3) * table_stride
-    own_saves = saves + tl.load(span + 4) * (1 + cells.block_pages)
-    save_count = tl.load(span + 5)
+    first_token, start, working_block, own_saves, save_count = _read_span(span, tables, table_stride, saves, cells)
 
     head = tl.program_id(1)
     rows = tl.arange(0, tile_keys)
@@ -205,11 +211,7 @@ def keep_inputs(
     length = tl.load(span)
     if length == 0:
         return
-    first_token = tl.load(span + 1)
-    start = tl.load(span + 2)
-    working_block = tables + tl.load(span + 3) * table_stride
-    own_saves = saves + tl.load(span + 4) * (1 + cells.block_pages)
-    save_count = tl.load(span + 5)
+    first_token, start, working_block, own_saves, save_count = _read_span(span, tables, table_stride, saves, cells)
 
     held = tl.arange(0, tile_held)[:, None]
     channels = tl.program_id(0) * tile_channels + tl.arange(0, tile_channels)[None, :]
