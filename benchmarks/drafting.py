@@ -25,7 +25,7 @@ from scripts.train_draft_head import train_head
 from tests.support.engines import Driver
 from tests.support.models import HYBRIDS, SMOL, TOY_VOCAB_SIZE, write_checkpoint, write_hybrid
 from warmroute.cli.display import format_table
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.loading import load_engine
 

@@ -25,8 +25,8 @@ from benchmarks.engines.llama_cpp import LlamaCpp
 from benchmarks.engines.local import OWNER, BandwidthLimit, Clock, Contender, Ours, Prompts, Transformers
 from benchmarks.engines.vllm_peer import Vllm
 from benchmarks.rig import verdict
-from warmroute_proto.checkpoint import Checkpoint
-from warmroute_proto.jobs import Sampling, Submit
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_proto.link.jobs import Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import load_engine

@@ -21,7 +21,7 @@ from benchmarks.engines.local import OWNER, Ours, Prompts, Transformers
 from benchmarks.rig import verdict
 from tests.support.engines import Driver
 from tests.support.shapes import SHAPES, write_shape
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine.device import choose_device
 from warmroute_workers.loading import load_engine

@@ -21,11 +21,11 @@ from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.ledger import Batch
 from warmroute_index.members import ChainKind, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
-from warmroute_proto.jobs import Gauges, Load, Report, Sampling
-from warmroute_router.matching import look_up
-from warmroute_router.placement import POLICIES, Placement
+from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling
+from warmroute_router.dispatch.lookup import look_up
+from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.tickets import Ticket
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import Ticket
 
 BLOCK_TOKENS, INDEX_BLOCKS, ROUNDS, REPEATS = 16, 1_000_000, 9, 200
 GROWTH_TARGET, MEMORY_TARGET_BYTES = 4.0, 100

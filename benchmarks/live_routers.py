@@ -21,8 +21,8 @@ from warmroute.lab.replay import Endpoint, PromptWriter, replay
 from warmroute.lab.results import Result, summarize
 from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError, read_trace
 from warmroute.lab.workload import generate_trace
-from warmroute_proto.jobs import Speeds
-from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS
+from warmroute_proto.link.jobs import Speeds
+from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS
 
 WORKERS, SHRINK = 4, 32
 BLOCK_TOKENS = MOONCAKE_BLOCK_TOKENS // SHRINK

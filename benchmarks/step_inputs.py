@@ -21,10 +21,10 @@ import torch
 
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.layout import Layout
-from warmroute_proto.jobs import Sampling
-from warmroute_workers.cache.sequence import Chunk, Sequence
-from warmroute_workers.cache_layout import CachePlan
-from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
+
+# `Sampling` and `CachePlan` have moved since the release. These two modules import them in both versions.
+from warmroute_workers.cache.sequence import Chunk, Sampling, Sequence
+from warmroute_workers.engine.pages import CachePlan, Geometry, LayerSizes, Pages
 from warmroute_workers.engine.spans import Span, View
 
 RELEASE = "297cb2a"
@@ -96,7 +96,7 @@ def time_contexts(version: str, *contexts: str) -> None:
 
 
 def run_child(version: str, root: Path, *contexts: int) -> list[float]:
-    paths = [*(root / package for package in ("index", "proto", "workers")), ROOT / ".tools" / "triton"]
+    paths = [*(root / package for package in ("host", "index", "proto", "workers")), ROOT / ".tools" / "triton"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     output = subprocess.check_output([sys.executable, __file__, version, *map(str, contexts)], env=environment)
     return list(map(float, output.split()))

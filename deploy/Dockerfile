@@ -11,9 +11,11 @@ WORKDIR /src
 COPY constraints.txt deploy/router-requirements.txt ./
 RUN pip install --constraint constraints.txt --requirement router-requirements.txt
 COPY LICENSE README.md pyproject.toml ./
+COPY host host
 COPY index index
 COPY proto proto
 COPY router router
+COPY servers servers
 COPY warmroute warmroute
 COPY workers workers
 ENTRYPOINT ["warmroute"]

@@ -68,7 +68,7 @@ def check_wheels(folder: Path) -> None:
 
 def prepare_environment(scratch: Path, wheels: Path | None, device: str) -> dict[str, str]:
     """The wheels are unpacked into `scratch`, and come before what is installed."""
-    paths = [ROOT, ROOT / "index", ROOT / "proto", ROOT / "workers"]
+    paths = [ROOT, ROOT / "host", ROOT / "index", ROOT / "proto", ROOT / "workers"]
     if wheels:
         for wheel in wheels.glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:

@@ -9,8 +9,9 @@ from typing import Self, Unpack
 import grpc
 
 from warmroute.client_requests import Options, Prompts, RequestError, encode_prompts, encoding, request_fields
+from warmroute_host.sockets import is_loopback
+from warmroute_proto.grpc_options import channel_options
 from warmroute_proto.replies import Explanation, Generation, GenerationChunk, Status, from_message
-from warmroute_proto.transport import channel_options
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_proto.v1.router_pb2_grpc import RouterStub
 
@@ -27,7 +28,7 @@ class Client:
     """
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
-        options, credentials = channel_options(address), _credentials(tls)
+        options, credentials = channel_options(uses_proxy=not is_loopback(address)), _credentials(tls)
         self._metadata = _metadata(api_key)
         self._channel = (
             grpc.secure_channel(address, credentials, options)
@@ -99,7 +100,7 @@ class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it. Cancelling a task stops the workers."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
-        options, credentials = channel_options(address), _credentials(tls)
+        options, credentials = channel_options(uses_proxy=not is_loopback(address)), _credentials(tls)
         self._metadata = _metadata(api_key)
         self._channel = (
             grpc.aio.secure_channel(address, credentials, options)

@@ -10,8 +10,8 @@ import msgspec
 
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.v1 import router_pb2 as pb
-from warmroute_router.openai.bodies import chat_of
-from warmroute_router.openai.fields import typed_fields
+from warmroute_router.apis.bodies import chat_of
+from warmroute_router.apis.fields import typed_fields
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a chat: a dict with `messages`, and perhaps `tools` and so on, as OpenAI spells them."""

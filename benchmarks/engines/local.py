@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 import transformers
 
-from warmroute_proto.jobs import Sampling, Submit
+from warmroute_proto.link.jobs import Sampling, Submit
 from warmroute_proto.token_ids import pack_ids
-from warmroute_workers.core import EngineCore
+from warmroute_workers.core.engine_core import EngineCore
 
 OWNER = 0
 Clock = Callable[[], float]

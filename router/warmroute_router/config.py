@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from warmroute_proto.api_keys import ApiKey
+from warmroute_router.tenants import ApiKey
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A request as a front end hands it over, and its prompts once they are ready to place."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
@@ -8,11 +10,11 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from warmroute_index.members import Capability, Member
-from warmroute_proto.api_keys import Tenant
-from warmroute_proto.jobs import Forward, Sampling
+from warmroute_proto.link.jobs import Forward, Sampling
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import ID_BYTES
-from warmroute_router.chat.output import OutputFormat
+from warmroute_router.dialects import Dialect
+from warmroute_router.tenants import Tenant
 
 
 class SamplingOptions(Struct, frozen=True):
@@ -94,6 +96,24 @@ class Request(Struct, frozen=True):
     """For text and token ids, if the generation config has none. A chat runs to its end."""
     tenant: Tenant = Tenant()
     priority: int = 0
+
+
+class Thinking(Enum):
+    NEVER = auto()
+    MAYBE = auto()
+    """The model may open a thought."""
+    OPENED = auto()
+    """The prompt has opened one."""
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    thinking: Thinking = Thinking.NEVER
+    tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Each one's parameters, by its name. Empty if the answer is not searched for calls."""
+    reads_bare_calls: bool = True
+    """Off where a grammar binds the marked calls, since bare JSON is free text to that grammar."""
+    dialect: Dialect = Dialect()  # noqa: RUF009 (It is a tuple.)
 
 
 class Prompt(Struct, frozen=True):

@@ -7,33 +7,33 @@ from contextlib import asynccontextmanager
 
 from msgspec import Struct
 
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
-from warmroute_proto.api_keys import Tenant
-from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status
 from warmroute_router.admission import Admission, Place
 from warmroute_router.config import RouterConfig
-from warmroute_router.dispatch import Dispatcher, RequestRun
-from warmroute_router.explain import explain_prompt
-from warmroute_router.fleet import Fleet
-from warmroute_router.forwarding.calls import Call, PreparedCall, prepare_call
-from warmroute_router.forwarding.relay import Relay
-from warmroute_router.intake import Intake, adapter_names, check_request_tokens
+from warmroute_router.dispatch.fleet import Fleet
+from warmroute_router.dispatch.lookup import look_up
+from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
+from warmroute_router.dispatch.runs import Dispatcher, RequestRun
+from warmroute_router.intake.forwarded import Call, PreparedCall, prepare_call
+from warmroute_router.intake.prompts import Intake, adapter_names, check_request_tokens
 from warmroute_router.loop_budget import spare_the_loop
-from warmroute_router.matching import look_up
+from warmroute_router.models.explain import explain_prompt
+from warmroute_router.models.status import describe_worker
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import outcome_of_error
 from warmroute_router.observing.trace import Trace
-from warmroute_router.placement import POLICIES, Placement
-from warmroute_router.prompt_keys import Chains, PromptHasher
-from warmroute_router.reply import Reply
+from warmroute_router.output.relay import Relay
+from warmroute_router.output.reply import Reply
+from warmroute_router.output.usage import sum_totals
+from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.tickets import Match, Ticket
+from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt, Request
-from warmroute_router.status import describe_worker
-from warmroute_router.tickets import Match, Ticket
-from warmroute_router.usage import sum_totals
-from warmroute_router.worker_state import WorkerState
+from warmroute_router.tenants import Tenant
 
 _RECHECK_CALLS = 7
 """One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""

@@ -3,26 +3,28 @@
 import asyncio
 import logging
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+import grpc
 import uvicorn
 
+from warmroute_host.background import in_background
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.sockets import is_loopback, join_address, listen
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
-from warmroute_proto.background import in_background
-from warmroute_proto.checkpoint import Checkpoint
-from warmroute_proto.errors import StartError
-from warmroute_proto.transport import grpc_server, is_loopback, join_address, listen
-from warmroute_router.access import Access
+from warmroute_proto.errors import StartError, one_line
 from warmroute_router.config import RouterConfig
-from warmroute_router.grpc_front import KeyCheck, add_grpc_front
-from warmroute_router.http_front import HttpFront
+from warmroute_router.front.access import Access
+from warmroute_router.front.grpc_service import KeyCheck, add_grpc_front, grpc_server
+from warmroute_router.front.http_app import HttpFront
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.usage_log import UsageLog
 from warmroute_router.router import Router
-from warmroute_router.tls import grpc_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -110,3 +112,23 @@ class _HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await asyncio.shield(self._serving)
+
+
+def grpc_credentials(config: RouterConfig) -> grpc.ServerCredentials | None:
+    """None without a certificate. Raises StartError, where gRPC and uvicorn would name no cause."""
+    if not config.tls_cert:
+        if config.tls_key:
+            raise StartError("a TLS key is set, but no certificate")
+        return None
+    key_path = config.tls_key or config.tls_cert
+    try:
+        chain, key = Path(config.tls_cert).read_bytes(), Path(key_path).read_bytes()
+        # An empty password, since OpenSSL would otherwise ask the terminal for one.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.tls_cert, key_path, password="")
+    except ssl.SSLError as error:
+        raise StartError(
+            f"TLS needs a PEM certificate in {config.tls_cert} and its unencrypted key in {key_path}: {one_line(error)}"
+        ) from None
+    except OSError as error:
+        raise StartError(f"cannot read {error.filename} for TLS: {error.strerror}") from None
+    return grpc.ssl_server_credentials([(key, chain)])

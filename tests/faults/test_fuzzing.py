@@ -17,11 +17,12 @@ from tests.index.blocks import member
 from tests.support.chat import CLOCK, WEATHER, write_chat_model
 from tests.support.models import write_checkpoint
 from warmroute_index.members import Member
-from warmroute_proto.api_keys import ApiKey
 from warmroute_proto.v1 import router_pb2 as pb
-from warmroute_router import protobuf_limits
-from warmroute_router.chat.output import OutputFormat, OutputParser, Thinking
-from warmroute_router.json_limits import check_json_limits
+from warmroute_router import limits as protobuf_limits
+from warmroute_router.chat.output import OutputParser
+from warmroute_router.limits import check_json_limits
+from warmroute_router.request import OutputFormat, Thinking
+from warmroute_router.tenants import ApiKey
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 2}, "b": {"enum": [1, None]}}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}

@@ -43,7 +43,7 @@ def test_what_an_image_installs_serves_a_hit(target, tmp_path, redis_server, mon
     def can_import(module):
         return subprocess.run([programs / "python", "-c", f"import {module}"], cwd=tmp_path).returncode == 0
 
-    assert can_import("warmroute_workers.vllm.bridge")
+    assert can_import("warmroute_workers.bridge.bridge")
     assert can_import("torch") == can_import("ray") == (target == "worker")
     write_checkpoint(model)
     write_chat_model(model)

@@ -43,7 +43,7 @@ def harmony_phrases(tool, key, value):
 
 
 def load_tokenizer():
-    from warmroute_proto.checkpoint import Checkpoint
+    from warmroute_host.checkpoint import Checkpoint
 
     return Checkpoint.open(SMOL).load_tokenizer()
 

@@ -15,10 +15,10 @@ from tests.support.commands import FREE_PORTS, Command
 from tests.support.models import write_description
 from tests.support.waiting import until
 from warmroute import AsyncClient, RequestError
-from warmroute_proto.transport import MAX_MESSAGE_BYTES
+from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_proto.v1.router_pb2_grpc import RouterStub
-from warmroute_router.json_limits import MAX_DEPTH, check_json_limits
+from warmroute_router.limits import MAX_DEPTH, check_json_limits
 
 
 def test_nesting_is_measured_outside_strings():

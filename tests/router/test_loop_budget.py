@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from warmroute_proto.checkpoint import Checkpoint
-from warmroute_router.intake import Intake
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_router.intake.prompts import Intake
 from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.request import Request, SamplingOptions
 

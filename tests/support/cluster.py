@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 from tests.support.waiting import until
 from warmroute import AsyncClient
-from warmroute_proto.jobs import Load
+from warmroute_proto.link.jobs import Load, Speeds
 from warmroute_router.config import RouterConfig
 from warmroute_router.server import RunningRouter, run_router
 from warmroute_workers.config import EngineConfig, WorkerConfig
-from warmroute_workers.core import EngineCore
+from warmroute_workers.core.engine_core import EngineCore
 from warmroute_workers.loading import load_engine
-from warmroute_workers.simulated import TimeModel
 from warmroute_workers.worker import RunningWorker, run_worker
 
-QUICK = TimeModel(step_seconds=2e-4, prefill_token_seconds=1e-7, prefill_pair_seconds=0, decode_context_seconds=0)
+QUICK = Speeds(step_seconds=2e-4, prefill_token_seconds=1e-7, prefill_pair_seconds=0, decode_context_seconds=0)
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
@@ -104,7 +103,7 @@ class Cluster:
         return (await self.add_router()).client
 
     async def add_worker(self, name, *, port=0, cluster="test", secret="", adjust=lambda core: None, **engine):
-        settings = {"model": self.model, "simulated": True, "time_model": QUICK, "cache_tokens": 65536, **engine}
+        settings = {"model": self.model, "simulated": True, "speeds": QUICK, "cache_tokens": 65536, **engine}
         loaded = {}
 
         def load(config):

@@ -4,17 +4,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tests.support.models import TOY_EOS, TOY_VOCAB_SIZE, toy_tokenizer
+from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import Layout
-from warmroute_proto.jobs import Sample, Sampling, Submit
+from warmroute_proto.link.jobs import Sample, Sampling, Speeds, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler, StepLimits
-from warmroute_workers.core import EngineCore
-from warmroute_workers.grammar import GrammarCompiler
-from warmroute_workers.ngram import NgramDrafter
-from warmroute_workers.simulated import SimulatedRunner, TimeModel
-from warmroute_workers.text import Detokenizer
+from warmroute_workers.core.engine_core import EngineCore
+from warmroute_workers.core.ngram import NgramDrafter
+from warmroute_workers.core.simulated import SimulatedRunner
+from warmroute_workers.text.grammar import GrammarCompiler
 
 DETOKENIZER = Detokenizer(toy_tokenizer())
 GRAMMARS = GrammarCompiler(toy_tokenizer(), TOY_VOCAB_SIZE, [TOY_EOS])
@@ -37,7 +37,7 @@ def make_core(
     ngrams=False,
     runs_ahead=None,
 ):
-    runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, TimeModel(), elapse=lambda _: None)
+    runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, Speeds(), elapse=lambda _: None)
     layout = layout or Layout.full_attention(block_tokens)
     cache = CacheManager(layout, budget or Budget(blocks, (1,) * len(layout.groups)), prefix_caching=prefix_caching)
     if runs_ahead is None:

@@ -3,12 +3,12 @@
 from tests.index.blocks import member
 from warmroute_index.layout import Layout
 from warmroute_index.members import ChainKind
-from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
+from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.placement import POLICIES, Placement
-from warmroute_router.prompt_keys import PromptHasher
+from warmroute_router.dispatch.prompt_keys import PromptHasher
+from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import Match, Ticket
 
 KIND = ChainKind(Layout.full_attention(16))
 SPEEDS = Speeds(step_seconds=0.01, prefill_token_seconds=1e-3, prefill_pair_seconds=0, decode_context_seconds=2e-6)

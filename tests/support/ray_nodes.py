@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 
 from warmroute.local.child import _kill_session
-from warmroute_workers.local_ray import keep_ray_private, ray_folder
+from warmroute_workers.ray_pool.connect import keep_ray_private, ray_folder
 
 
 class RayNodes:

@@ -14,10 +14,11 @@ from tests.support.cluster import QUICK, Gate
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from warmroute.lab.stand_in.server import StandInConfig, run_stand_in
+from warmroute_servers.backend import VllmServer
+from warmroute_workers.bridge.bridge import Bridge, run_bridge
+from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import load_engine
-from warmroute_workers.vllm.bridge import Bridge, run_bridge
-from warmroute_workers.vllm.config import BridgeConfig, VllmServer
 
 
 @dataclass
@@ -92,7 +93,7 @@ async def add_bridge(cluster, name, server, **settings):
 
 async def add_vllm(cluster, name, *, server=None, bridge=None, **engine):
     """A stand-in behind a bridge. `server` and `bridge` are their settings."""
-    engine = {"model": cluster.model, "simulated": True, "time_model": QUICK, "cache_tokens": 65536, **engine}
+    engine = {"model": cluster.model, "simulated": True, "speeds": QUICK, "cache_tokens": 65536, **engine}
     cluster.model = engine["model"]
     config = StandInConfig(EngineConfig(**engine), **{"served_names": ("theirs",), **(server or {})})
     return await add_bridge(cluster, name, await StandIn(config).start(), **(bridge or {}))

@@ -87,7 +87,7 @@ async def test_the_charts_bridges_get_a_hit_from_a_stand_in_for_vllm(program, to
     whole = render_chart(program("helm"), values | {"workers": {"engine": "vllm"}})
     assert pod_of(whole["Deployment", "worker"])["containers"] == [{k: v for k, v in patched.items() if k != "command"}]
 
-    engine = EngineConfig(toy_model, simulated=True, time_model=QUICK, cache_tokens=4096)
+    engine = EngineConfig(toy_model, simulated=True, speeds=QUICK, cache_tokens=4096)
     server = StandIn(StandInConfig(engine, port=ports[8001], events_port=ports[5557], replay_port=ports[5657]))
     with Network(["warmroute-redis"], ports) as network:
         await asyncio.to_thread(start(network, objects, "redis").pass_probes)

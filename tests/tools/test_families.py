@@ -17,11 +17,11 @@ from tests.faults.mutations import mutated
 from tests.support.agent_calls import KINDS, Turn, clients_of
 from tests.support.chat import CLOCK, published_template, write_chat_model
 from tests.support.models import TOY_EOS, byte_tokenizer, write_checkpoint
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_router.choices import parser_for
-from warmroute_router.intake import Intake
-from warmroute_router.openai.bodies import chat_of
+from warmroute_router.apis.bodies import chat_of
+from warmroute_router.intake.prompts import Intake
+from warmroute_router.output.choices import parser_for
 from warmroute_router.request import Request
 
 PARAMETERS = {

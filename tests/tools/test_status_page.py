@@ -4,7 +4,7 @@ import aiohttp
 
 from tests.support.browser import open_browser
 from tests.support.waiting import until
-from warmroute_proto.api_keys import ApiKey
+from warmroute_router.tenants import ApiKey
 
 NAME = "<script>document.title = 'taken'</script>"
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -26,7 +26,7 @@ def test_the_exports_are_these():
         "from warmroute_router.server import *; "
         "Router(RouterConfig('', (), '', ''), Checkpoint.open(model), None, None)",
         "from warmroute_workers.worker import *; load_engine(EngineConfig(model, simulated=True))",
-        "from warmroute.local.bridges import *; from warmroute_workers.vllm.bridge import Checkpoint;"
+        "from warmroute.local.bridges import *; from warmroute_workers.bridge.bridge import Checkpoint;"
         "Checkpoint.describe(model, None, None).load_tokenizer()",
     ],
     ids=["client", "serve", "router", "simulated worker", "bridge"],
@@ -40,7 +40,7 @@ def test_only_the_torch_engine_and_the_pool_load_heavy_libraries(statement, toy_
 
 def test_a_router_renders_chats_without_torch(tmp_path):
     program = (
-        "import sys; from warmroute_router.intake import *; from warmroute_router.request import Message\n"
+        "import sys; from warmroute_router.intake.prompts import *; from warmroute_router.request import Message\n"
         "chat = Chat([Message('user')], [{'function': {'name': 'f'}}], 'required')\n"
         "Intake(Checkpoint.open(sys.argv[1]), ()).prepare(Request([chat]), [])\n"
         "print({'torch', 'ray'} & set(sys.modules))"

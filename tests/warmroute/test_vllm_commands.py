@@ -17,7 +17,7 @@ URL = "http://127.0.0.1:1"
 
 
 async def test_one_command_routes_across_servers_and_says_which_flags_one_lacks(toy_model):
-    engine = EngineConfig(toy_model, simulated=True, time_model=QUICK, cache_tokens=65536)
+    engine = EngineConfig(toy_model, simulated=True, speeds=QUICK, cache_tokens=65536)
     async with (
         run_stand_in(StandInConfig(engine, api_key="key")) as whole,
         run_stand_in(StandInConfig(engine, events_port=None, prompt_tokens_details=False)) as bare,

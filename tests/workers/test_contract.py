@@ -13,9 +13,9 @@ from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute_index.hashing import chain, index_keys, packed_encoding
 from warmroute_index.store import IndexStore, Query
-from warmroute_proto.jobs import Load, Sample, Sampling
+from warmroute_proto.link.jobs import Load, Sample, Sampling
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.link import open_link
+from warmroute_router.dispatch.link import open_link
 from warmroute_router.request import Prompt
 
 

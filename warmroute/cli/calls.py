@@ -11,8 +11,8 @@ import grpc
 
 from warmroute import Client, RequestError
 from warmroute.cli import display, flags
+from warmroute_host.sockets import join_address
 from warmroute_proto.replies import to_json
-from warmroute_proto.transport import join_address
 
 _QUICK_CALL_SECONDS = 30.0
 

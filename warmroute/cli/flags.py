@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from warmroute_proto.api_keys import ApiKey
-from warmroute_proto.logs import LOG_FORMATS
+from warmroute_host.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
-from warmroute_router.placement import POLICIES
+from warmroute_router.placement.placer import POLICIES
+from warmroute_router.tenants import ApiKey
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]

@@ -14,8 +14,8 @@ import click
 import uvloop
 
 from warmroute.cli.huge_pages import use_huge_pages
+from warmroute_host.logs import configure_logs, logs_are_json
 from warmroute_proto.errors import EngineError, StartError
-from warmroute_proto.logs import configure_logs, logs_are_json
 
 logger = logging.getLogger("warmroute")
 

@@ -16,8 +16,8 @@ from warmroute.cli.vllm_flags import tokenizer_flags, vllm_flags, vllm_servers
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
+from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
-from warmroute_workers.vllm.config import BridgeConfig
 
 if TYPE_CHECKING:
     from warmroute_router.server import RunningRouter
@@ -120,7 +120,7 @@ def worker(**given: Any) -> None:
         raise click.UsageError("a worker takes one --vllm; run one for each server")
 
     async def run_as_bridge() -> None:
-        from warmroute_workers.vllm.bridge import run_bridge
+        from warmroute_workers.bridge.bridge import run_bridge
 
         names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
         config = BridgeConfig(servers[0], cluster=_cluster(given), **{name: given[name] for name in names})

@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from warmroute.cli.flags import flag, together
 from warmroute_index.layout import DraftMode
-from warmroute_workers.vllm.config import VllmServer
+from warmroute_servers.backend import VllmServer
 
 _FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "tokenizer", "revision"}
 _FOR_OUR_ENGINES = {

@@ -10,8 +10,9 @@ from warmroute.local.links import wait_for_links
 from warmroute.local.redis_server import run_redis
 from warmroute_router.config import RouterConfig
 from warmroute_router.server import RunningRouter, run_router
-from warmroute_workers.vllm.bridge import Bridge, run_bridge
-from warmroute_workers.vllm.config import BridgeConfig, VllmServer
+from warmroute_servers.backend import VllmServer
+from warmroute_workers.bridge.bridge import Bridge, run_bridge
+from warmroute_workers.bridge.config import BridgeConfig
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from warmroute.local.links import wait_for_links
 from warmroute.local.pool_process import PoolProcess, join_ray, start_ray
 from warmroute.local.redis_server import run_redis
-from warmroute_proto.background import in_background
+from warmroute_host.background import in_background
 from warmroute_router.config import RouterConfig
 from warmroute_router.server import RunningRouter, run_router
 from warmroute_workers.config import NGRAM, EngineConfig, PoolConfig, WorkerConfig
-from warmroute_workers.downloads import download_files
+from warmroute_workers.model_files.downloads import download_files
 
 
 @dataclass(frozen=True)

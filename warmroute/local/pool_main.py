@@ -20,9 +20,8 @@ import psutil
 from warmroute.local.pool_messages import Connected, Failed, Joined, Launched, Order, PoolEvent, Scale, Scaled
 from warmroute_proto.errors import StartError, one_line
 from warmroute_workers.config import PoolConfig
-from warmroute_workers.local_ray import local_ray
-from warmroute_workers.pool_plan import plan_pool
-from warmroute_workers.remote_ray import remote_ray
+from warmroute_workers.ray_pool.connect import local_ray, remote_ray
+from warmroute_workers.ray_pool.plan import plan_pool
 
 _Emit = Callable[[PoolEvent], None]
 
@@ -55,8 +54,8 @@ def _run(emit: _Emit, mode: str, place: str) -> None:
 
 
 def _serve(config: PoolConfig, emit: _Emit, closed: threading.Event, *, is_private: bool) -> None:
-    from warmroute_workers.pool import WorkerPool, usable_local_gpus
-    from warmroute_workers.scaling import ScalablePool
+    from warmroute_workers.ray_pool.pool import WorkerPool, usable_local_gpus
+    from warmroute_workers.ray_pool.scaling import ScalablePool
 
     pool = WorkerPool(config.log_format, names_nodes=not is_private)
 
@@ -80,7 +79,7 @@ def _serve(config: PoolConfig, emit: _Emit, closed: threading.Event, *, is_priva
 
 
 def _scale(order: Scale, emit: _Emit) -> None:
-    from warmroute_workers.scaling import order_size
+    from warmroute_workers.ray_pool.scaling import order_size
 
     emit(Scaled(**asdict(order_size(order.cluster, order.workers, order.drain_seconds))))
 

@@ -14,7 +14,7 @@ from warmroute.local.pool_messages import Connected, Failed, Joined, Launched, O
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import PoolConfig
-from warmroute_workers.local_ray import ray_folder
+from warmroute_workers.ray_pool.connect import ray_folder
 
 _COMMAND = (sys.executable, "-P", "-m", "warmroute.local.pool_main")
 _JOIN_SECONDS = 30.0

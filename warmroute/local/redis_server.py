@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
 from warmroute.local.child import run_child
+from warmroute_host.sockets import join_address, listen
 from warmroute_proto.errors import StartError
-from warmroute_proto.transport import join_address, listen
 
 logger = logging.getLogger(__name__)
 

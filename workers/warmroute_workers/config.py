@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from warmroute_workers.simulated import TimeModel
+from warmroute_proto.link.jobs import Speeds
 
 NGRAM = "ngram"
 
@@ -31,7 +31,8 @@ class EngineConfig:
     """The part of the device that is this worker's."""
     threads: int | None = None
     """None leaves the choice to torch."""
-    time_model: TimeModel = field(default_factory=TimeModel)
+    speeds: Speeds = field(default_factory=Speeds)
+    """Those of a simulated engine."""
 
     @property
     def has_draft_head(self) -> bool:

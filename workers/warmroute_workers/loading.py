@@ -3,21 +3,21 @@
 import logging
 from dataclasses import dataclass
 
+from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.members import Adapter
-from warmroute_proto.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_proto.errors import StartError, one_line
-from warmroute_workers.adapters import open_adapters
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler
 from warmroute_workers.config import NGRAM, EngineConfig
-from warmroute_workers.core import EngineCore, Runner
-from warmroute_workers.downloads import plan_model
-from warmroute_workers.grammar import GrammarCompiler
-from warmroute_workers.ngram import NgramDrafter
-from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS, SIMULATED_LIMITS, SimulatedRunner
-from warmroute_workers.text import Detokenizer
+from warmroute_workers.core.engine_core import EngineCore, Runner
+from warmroute_workers.core.ngram import NgramDrafter
+from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS, SIMULATED_LIMITS, SimulatedRunner
+from warmroute_workers.model_files.adapters import open_adapters
+from warmroute_workers.model_files.downloads import plan_model
+from warmroute_workers.text.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     tokenizer = checkpoint.load_tokenizer()
     runner: Runner
     if config.simulated:
-        runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.time_model)
+        runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.speeds)
         budget = _simulated_budget(plan.layout, config.cache_tokens or SIMULATED_CACHE_TOKENS)
         # The digest keeps made-up tokens out of a cluster of real workers.
         digest = f"simulated-{checkpoint.config_digest()}"

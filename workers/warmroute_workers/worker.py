@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from warmroute_host.background import in_background
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
-from warmroute_proto.background import in_background
-from warmroute_proto.checkpoint import Checkpoint
 from warmroute_workers.config import EngineConfig, WorkerConfig
-from warmroute_workers.engine_thread import EngineThread
+from warmroute_workers.core.engine_thread import EngineThread
 from warmroute_workers.loading import LoadedEngine, load_engine
-from warmroute_workers.post import Post, open_post
-from warmroute_workers.service import WorkerService
+from warmroute_workers.serving.endpoint import Post, open_post
+from warmroute_workers.serving.service import WorkerService
 
 
 @dataclass(frozen=True)

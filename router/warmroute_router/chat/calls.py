@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
-from warmroute_router.chat.dialects import MISTRAL_ARGUMENTS, MISTRAL_CALL
+from warmroute_router.dialects import MISTRAL_ARGUMENTS, MISTRAL_CALL
 
 Schema = Mapping[str, Any]
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 from llguidance import LLMatcher
 
-from warmroute_router.chat import dialects
-from warmroute_router.chat.dialects import CallFormat, Dialect
-from warmroute_router.chat.output import Thinking
+from warmroute_router import dialects
 from warmroute_router.chat.schemas import json_rule
 from warmroute_router.chat.tools import Tool, ToolRules
 from warmroute_router.chat.xml_grammar import parameter_rules
+from warmroute_router.dialects import CallFormat, Dialect
+from warmroute_router.request import Thinking
 
 _ANY_TEXT = "/(?s:.*)/"
 

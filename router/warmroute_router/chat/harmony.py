@@ -13,8 +13,9 @@ import re
 from enum import Enum, auto
 
 from warmroute_router.chat.calls import read_named_call
-from warmroute_router.chat.dialects import CHANNEL, END, MESSAGE, START
-from warmroute_router.chat.output import OutputFormat, Parsed, Thinking, count_partial
+from warmroute_router.chat.output import Parsed, count_partial
+from warmroute_router.dialects import CHANNEL, END, MESSAGE, START
+from warmroute_router.request import OutputFormat, Thinking
 
 _ENDS = (END, "<|call|>", "<|return|>")
 _END = re.compile("|".join(map(re.escape, _ENDS)))

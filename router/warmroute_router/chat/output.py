@@ -4,34 +4,16 @@ The result does not depend on how the text was cut: whatever might still become 
 What looks like a call but does not parse is returned as content, so no output is lost.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
-from warmroute_router.chat.calls import Call, Schema, read_json_calls, read_mistral_calls, read_xml_call
-from warmroute_router.chat.dialects import CALL_CLOSE, CALL_OPEN, Dialect
+from warmroute_router.chat.calls import Call, read_json_calls, read_mistral_calls, read_xml_call
+from warmroute_router.dialects import CALL_CLOSE, CALL_OPEN
+from warmroute_router.request import OutputFormat, Thinking
 
 PYTHON_TAG = "<|python_tag|>"
 
 _BARE_CALL_STARTS = tuple(tag + key for tag in ("", PYTHON_TAG) for key in ('{"name"', '{"type"'))
-
-
-class Thinking(Enum):
-    NEVER = auto()
-    MAYBE = auto()
-    """The model may open a thought."""
-    OPENED = auto()
-    """The prompt has opened one."""
-
-
-@dataclass(frozen=True)
-class OutputFormat:
-    thinking: Thinking = Thinking.NEVER
-    tools: Mapping[str, Schema] = field(default_factory=dict)
-    """Each one's parameters, by its name. Empty if the answer is not searched for calls."""
-    reads_bare_calls: bool = True
-    """Off where a grammar binds the marked calls, since bare JSON is free text to that grammar."""
-    dialect: Dialect = Dialect()  # noqa: RUF009 (It is a tuple.)
 
 
 @dataclass

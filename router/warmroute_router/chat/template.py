@@ -14,14 +14,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError, one_line, quote
 from warmroute_proto.replies import ToolCall
-from warmroute_router.chat.dialects import CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, dialect_of, mentions
 from warmroute_router.chat.fitting import fit_entries, fit_tool, gather_calls, try_abilities
 from warmroute_router.chat.jinja import Entry, Renderer
-from warmroute_router.chat.output import Thinking
-from warmroute_router.request import Chat, Message
+from warmroute_router.dialects import CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, dialect_of, mentions
+from warmroute_router.request import Chat, Message, Thinking
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from warmroute_proto.logs import current_request_id
+from warmroute_host.logs import current_request_id
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.records import Outcome, UsageRecord, outcome_of_error
 from warmroute_router.observing.trace import Trace

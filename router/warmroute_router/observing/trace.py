@@ -5,12 +5,12 @@ import re
 import time
 from collections.abc import Iterable
 
-from warmroute_proto.api_keys import Tenant
+from warmroute_host.logs import timestamp
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_proto.logs import timestamp
 from warmroute_proto.replies import Usage
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.records import Outcome, UsageRecord
+from warmroute_router.tenants import Tenant
 
 ID_HEADER = "x-request-id"
 

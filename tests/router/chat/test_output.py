@@ -3,9 +3,10 @@ import re
 
 import pytest
 
-from warmroute_router.chat.dialects import CallFormat, Dialect
-from warmroute_router.chat.output import OutputFormat, OutputParser, Thinking
-from warmroute_router.choices import parser_for
+from warmroute_router.chat.output import OutputParser
+from warmroute_router.dialects import CallFormat, Dialect
+from warmroute_router.output.choices import parser_for
+from warmroute_router.request import OutputFormat, Thinking
 
 TOOLS = {"f": {}, "g": {}}
 F, G = (

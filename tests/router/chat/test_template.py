@@ -5,10 +5,10 @@ from transformers import AutoTokenizer
 
 from tests.support.chat import CLOCK, WEATHER, write_chat_model
 from tests.support.models import SMOL
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_router.intake import Intake
-from warmroute_router.openai.bodies import chat_of
+from warmroute_router.apis.bodies import chat_of
+from warmroute_router.intake.prompts import Intake
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ARGUMENTS = {"zone": "l'été 서울", "alert": True}

@@ -2,10 +2,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.models import TOY_EOS, byte_tokenizer
-from warmroute_router.chat.dialects import CallFormat, Dialect
 from warmroute_router.chat.grammar import write_grammar
-from warmroute_router.chat.output import Thinking
 from warmroute_router.chat.tools import Tool, ToolRules
+from warmroute_router.dialects import CallFormat, Dialect
+from warmroute_router.request import Thinking
 
 TOKENIZER = byte_tokenizer()
 

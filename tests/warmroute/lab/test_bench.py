@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 from tests.support.commands import run
 from warmroute.lab.replay import Endpoint, PromptWriter, ReplayError, replay
 from warmroute.lab.trace import TracedRequest
-from warmroute_proto.api_keys import ApiKey
+from warmroute_router.tenants import ApiKey
 
 FIRST, SECOND = TracedRequest(0, 1100, 8, (0, 1, 2)), TracedRequest(0.05, 1500, 8, (0, 3, 4))
 

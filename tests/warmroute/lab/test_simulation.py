@@ -13,8 +13,8 @@ from warmroute.lab.simulation.cluster import Setup, Simulation
 from warmroute.lab.simulation.peers import POLICY_NAMES, make_policy
 from warmroute.lab.trace import Row, Trace
 from warmroute.lab.workload import generate_trace
-from warmroute_proto.jobs import Gauges, Load
-from warmroute_router.placement import Placement
+from warmroute_proto.link.jobs import Gauges, Load
+from warmroute_router.placement.placer import Placement
 from warmroute_workers.cache.scheduler import Scheduler
 
 TWO_TURNS = Trace("two turns", [Row(0, 1024, 3, (1, 2)), Row(5000, 1100, 1, (1, 2, 3))])

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from warmroute_index.hit_rule import window_start
 from warmroute_index.layout import DraftMode, GroupKind
-from warmroute_proto.jobs import Score
+from warmroute_proto.link.jobs import Score
 from warmroute_proto.token_ids import pack_ids
 
 

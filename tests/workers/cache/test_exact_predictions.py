@@ -13,13 +13,13 @@ from warmroute_index.layout import GroupKind
 from warmroute_index.members import ChainKind
 from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
-from warmroute_proto.jobs import Gauges, Load, Report, Sampling
+from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.matching import look_up
-from warmroute_router.placement import POLICIES, Placement
-from warmroute_router.prompt_keys import PromptHasher
+from warmroute_router.dispatch.lookup import look_up
+from warmroute_router.dispatch.prompt_keys import PromptHasher
+from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.tickets import Ticket
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import Ticket
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.sequence import Sequence
 

@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from tests.support.engines import Driver, make_core
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_workers.cache.budget import Budget
-from warmroute_workers.cache_layout import plan_cache
 from warmroute_workers.config import NGRAM
 from warmroute_workers.engine.runner import TorchRunner
+from warmroute_workers.model_files.cache_layout import plan_cache
 
 
 class Reference:

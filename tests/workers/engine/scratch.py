@@ -6,9 +6,9 @@ import torch
 from torch.nn.functional import pad
 
 from warmroute_index.layout import Layout
-from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
 from warmroute_workers.engine.spans import Span, View
+from warmroute_workers.model_files.cache_layout import CachePlan
 
 PAGES = 400
 

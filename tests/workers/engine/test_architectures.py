@@ -15,13 +15,13 @@ from tests.support.engines import Driver
 from tests.support.models import HYBRIDS, write_checkpoint, write_description, write_hybrid
 from tests.workers.engine.reference import Reference, Rig
 from warmroute_proto.errors import StartError
-from warmroute_workers.architectures import SUPPORTED_MODEL_TYPES
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine import portable_attention, states
 from warmroute_workers.engine import runner as runner_module
 from warmroute_workers.engine.decoders import FusedDecoder
 from warmroute_workers.loading import load_engine
+from warmroute_workers.model_files.architectures import SUPPORTED_MODEL_TYPES
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LLAMA_3_ROPE = {

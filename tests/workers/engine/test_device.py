@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from tests.support.models import write_description
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 from warmroute_workers.engine.device import choose_device, choose_dtype
 

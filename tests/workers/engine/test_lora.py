@@ -12,9 +12,9 @@ from tests.support.engines import Driver
 from tests.support.models import HYBRIDS, write_adapter, write_checkpoint
 from tests.workers.engine.reference import Reference
 from warmroute_proto.errors import StartError
-from warmroute_workers.adapters import SETTINGS_FILE, WEIGHTS_FILE
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import load_engine
+from warmroute_workers.model_files.adapters import SETTINGS_FILE, WEIGHTS_FILE
 
 PROMPT = random.Random(0).choices(range(2000), k=40)
 TOKENS = 8

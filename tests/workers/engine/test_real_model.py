@@ -9,12 +9,12 @@ from llguidance import LLMatcher
 from tests.support.engines import Driver, make_core
 from tests.support.models import SMOL
 from tests.workers.engine.reference import Reference, load_runner
-from warmroute_proto.checkpoint import Checkpoint
-from warmroute_proto.jobs import Sample
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.text_stream import Detokenizer
+from warmroute_proto.link.jobs import Sample
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.grammar import GrammarCompiler
-from warmroute_workers.text import Detokenizer
+from warmroute_workers.text.grammar import GrammarCompiler
 
 TOKENS = 16
 SHARED = (

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.link.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
 from warmroute_workers.engine.sampler import plan_sample
 from warmroute_workers.engine.upload import Upload

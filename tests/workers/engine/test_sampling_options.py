@@ -10,14 +10,14 @@ import transformers
 from tests.support.engines import DETOKENIZER, Driver, make_core
 from tests.support.models import TOY_EOS, TOY_VOCAB_SIZE, byte_tokenizer, toy_tokenizer, write_checkpoint
 from tests.workers.engine.reference import Reference, load_runner
+from warmroute_host.text_stream import Detokenizer
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_proto.jobs import Sample, Score
+from warmroute_proto.link.jobs import Sample, Score
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine.host_copy import HostCopy
 from warmroute_workers.engine.logprobs import score
-from warmroute_workers.grammar import GrammarCompiler
-from warmroute_workers.text import Detokenizer
+from warmroute_workers.text.grammar import GrammarCompiler
 
 PROMPT = random.Random(0).choices(range(300, 2000), k=30)
 A, B = toy_tokenizer().encode("ab").ids

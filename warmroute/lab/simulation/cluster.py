@@ -13,11 +13,11 @@ from warmroute.lab.simulation.peers import make_policy
 from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError
 from warmroute_index.layout import Layout
 from warmroute_index.members import ChainKind, Member
-from warmroute_proto.jobs import Gauges, Load, Report, Sampling, Speeds
-from warmroute_router.placement import Placement
+from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
+from warmroute_router.placement.placer import Placement
+from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.request import Prompt
-from warmroute_router.tickets import Match, Ticket
-from warmroute_workers.simulated import SIMULATED_CACHE_TOKENS
+from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS
 
 _JITTER_SECONDS = 1e-3
 """Each arrival is up to this late, as over a network."""

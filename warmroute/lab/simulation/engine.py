@@ -10,14 +10,14 @@ from warmroute.lab.simulation.clock import Alarm, Clock
 from warmroute.lab.trace import TracedRequest
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.layout import Layout
-from warmroute_proto.jobs import Gauges, Load, Sampling, Speeds
-from warmroute_router.tickets import Ticket
+from warmroute_proto.link.jobs import Gauges, Load, Sampling, Speeds
+from warmroute_router.placement.tickets import Ticket
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler
 from warmroute_workers.cache.sequence import Chunk, Sequence
-from warmroute_workers.simulated import SIMULATED_LIMITS
-from warmroute_workers.speed_meter import SpeedMeter, StepWork, count_work
+from warmroute_workers.core.simulated import SIMULATED_LIMITS
+from warmroute_workers.core.speed_meter import SpeedMeter, StepWork, count_work
 
 
 @dataclass(eq=False)

@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from warmroute_index.hashing import KEY_BYTES
-from warmroute_router.offers import Offer
-from warmroute_router.placement import POLICIES, Policy
-from warmroute_router.tickets import Ticket
+from warmroute_router.placement.offers import Offer
+from warmroute_router.placement.placer import POLICIES, Policy
+from warmroute_router.placement.tickets import Ticket
 
 Rule = Callable[[Ticket, list[Offer]], Sequence[float]]
 """Gives each offer a cost. The lowest wins, and ties are drawn."""

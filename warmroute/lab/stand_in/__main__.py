@@ -8,13 +8,13 @@ import click
 from warmroute.cli import flags
 from warmroute.cli.lifetime import run_until_signalled
 from warmroute.lab.stand_in.server import StandInConfig, run_stand_in
+from warmroute_proto.link.jobs import Speeds
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.simulated import TimeModel
 
 _time_flags = flags.together(
     *(
         click.option(f"--{field.name.replace('_', '-')}", type=click.FloatRange(min=0), default=field.default)
-        for field in fields(TimeModel)
+        for field in fields(Speeds)
     )
 )
 
@@ -39,7 +39,7 @@ def main(**given: Any) -> None:
         simulated=True,
         block_tokens=given["block_size"],
         cache_tokens=given["kv_cache_tokens"],
-        time_model=TimeModel(**{field.name: given[field.name] for field in fields(TimeModel)}),
+        speeds=Speeds(**{field.name: given[field.name] for field in fields(Speeds)}),
     )
     config = StandInConfig(
         engine,

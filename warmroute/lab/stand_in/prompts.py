@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_proto.jobs import Sample, Sampling, Submit
+from warmroute_proto.link.jobs import Sample, Sampling, Submit
 from warmroute_proto.token_ids import pack_ids, unpack_ids
-from warmroute_router.forwarding.chats import Fields
-from warmroute_router.intake import Intake
+from warmroute_router.apis.chats import Fields
+from warmroute_router.intake.prompts import Intake
 from warmroute_router.request import Chat
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from warmroute.lab.stand_in.events import EventSockets, Origin, word_events
 from warmroute_index.hashing import packed_encoding
-from warmroute_proto.jobs import Submit, Update
+from warmroute_proto.link.jobs import Submit, Update
 from warmroute_workers.cache.sequence import Chunk, Sequence
-from warmroute_workers.core import EngineCore, Outgoing
+from warmroute_workers.core.engine_core import EngineCore
+from warmroute_workers.progress import Outgoing
 
 _OWNER = 0
 

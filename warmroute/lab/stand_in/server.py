@@ -14,12 +14,13 @@ from warmroute.lab.stand_in import shapes
 from warmroute.lab.stand_in.events import EventSockets
 from warmroute.lab.stand_in.prompts import PromptReader
 from warmroute.lab.stand_in.rank import Rank
-from warmroute_proto.background import in_background
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.background import in_background
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.sockets import join_address, listen
 from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError
-from warmroute_proto.jobs import Update
-from warmroute_proto.transport import MAX_MESSAGE_BYTES, join_address, listen
-from warmroute_router.forwarding.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
+from warmroute_proto.link.jobs import Update
+from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
+from warmroute_router.apis.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import LoadedEngine, load_engine
 

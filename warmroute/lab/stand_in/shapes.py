@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from warmroute_proto.jobs import Delta, Score, Submit, Update
+from warmroute_proto.link.jobs import Delta, Score, Submit, Update
 from warmroute_proto.token_ids import unpack_ids
 
 Json = dict[str, Any]

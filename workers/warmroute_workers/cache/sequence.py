@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warmroute_index.hashing import ROOT, Encoding, chain
 from warmroute_index.layout import Layout
-from warmroute_proto.jobs import Sampling, Score
+from warmroute_proto.link.jobs import Sampling, Score
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.cache.pool import Block
 

@@ -11,7 +11,7 @@ import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError, one_line
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

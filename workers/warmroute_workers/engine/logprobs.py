@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from warmroute_proto.jobs import Score
+from warmroute_proto.link.jobs import Score
 from warmroute_workers.engine.host_copy import HostCopy
 
 LOWEST_LOGPROB = -9999.0

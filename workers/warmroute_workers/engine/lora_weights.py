@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from warmroute_proto.errors import StartError, one_line
-from warmroute_workers.adapters import PROVENANCE_SETTINGS, SETTINGS_FILE, WEIGHTS_FILE, AdapterFiles
 from warmroute_workers.engine.linear import is_linear, weight_of
 from warmroute_workers.engine.lora import LowRank
+from warmroute_workers.model_files.adapters import PROVENANCE_SETTINGS, SETTINGS_FILE, WEIGHTS_FILE, AdapterFiles
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")

@@ -9,16 +9,16 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils.quantization_config import Mxfp4Config
 
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError, one_line
-from warmroute_workers.adapters import AdapterFiles
-from warmroute_workers.architectures import is_mxfp4
 from warmroute_workers.engine.attention import paged_attention
 from warmroute_workers.engine.decoders import Decoder, FusedDecoder, StockDecoder
 from warmroute_workers.engine.gpu.support import has_gpu_kernels
 from warmroute_workers.engine.lora import Lora
 from warmroute_workers.engine.lora_weights import load_lora
 from warmroute_workers.engine.pages import KvShape
+from warmroute_workers.model_files.adapters import AdapterFiles
+from warmroute_workers.model_files.architectures import is_mxfp4
 
 _ATTENTION_NAME = "warmroute"
 

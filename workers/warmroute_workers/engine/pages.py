@@ -23,8 +23,8 @@ from torch.nn.functional import pad
 
 from warmroute_index.layout import GroupKind
 from warmroute_workers.cache.pool import Block
-from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.engine import device as devices
+from warmroute_workers.model_files.cache_layout import CachePlan
 
 KvShape = tuple[int, int, int]
 """Key or value, head, dimension."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.link.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
 from warmroute_workers.engine.upload import Upload
 

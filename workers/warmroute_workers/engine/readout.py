@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from warmroute_proto.jobs import Score
+from warmroute_proto.link.jobs import Score
 from warmroute_workers.cache.sequence import Chunk
 from warmroute_workers.engine.host_copy import HostCopy
 from warmroute_workers.engine.logprobs import score

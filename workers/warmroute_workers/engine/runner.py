@@ -6,16 +6,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.layout import Layout
 from warmroute_index.members import Capability
-from warmroute_proto.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError, one_line
-from warmroute_workers.adapters import AdapterFiles
 from warmroute_workers.cache.budget import Budget
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk
-from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
 from warmroute_workers.engine.eagle.drafter import Drafter
@@ -29,6 +27,8 @@ from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
 from warmroute_workers.engine.picker import Picker
 from warmroute_workers.engine.readout import Readout
 from warmroute_workers.engine.run_ahead import RunAhead
+from warmroute_workers.model_files.adapters import AdapterFiles
+from warmroute_workers.model_files.cache_layout import CachePlan
 
 # A long step stalls every stream on the worker, and a CPU is at full speed well before 512 tokens.
 _LIMITS = {"cpu": StepLimits(tokens=512, sequences=64), "cuda": StepLimits(tokens=2048, sequences=256)}

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.link.jobs import Sampling
 from warmroute_workers.cache.sequence import Sequence
-from warmroute_workers.draws import draw_key
+from warmroute_workers.core.draws import draw_key
 from warmroute_workers.engine.gpu.support import has_gpu_kernels
 from warmroute_workers.engine.upload import Upload
 

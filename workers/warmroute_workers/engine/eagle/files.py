@@ -15,10 +15,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from warmroute_proto.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.hub import read_json
 from warmroute_proto.errors import StartError, one_line
-from warmroute_proto.files import read_json
-from warmroute_workers.downloads import HEAD_PICKLES, HEAD_SAFETENSORS, find_head
+from warmroute_workers.model_files.downloads import HEAD_PICKLES, HEAD_SAFETENSORS, find_head
 
 _LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")

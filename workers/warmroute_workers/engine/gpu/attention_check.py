@@ -7,10 +7,9 @@ import torch
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.layout import Layout
 from warmroute_proto.errors import one_line
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.link.jobs import Sampling
 from warmroute_workers.cache.pool import Block
 from warmroute_workers.cache.sequence import Sequence
-from warmroute_workers.cache_layout import CachePlan
 from warmroute_workers.engine.gpu.attention_plan import KernelPlan
 from warmroute_workers.engine.gpu.batch import Batch, Padding
 from warmroute_workers.engine.gpu.tables import BlockTables
@@ -18,6 +17,7 @@ from warmroute_workers.engine.pages import Geometry, LayerSizes, Pages
 from warmroute_workers.engine.portable_attention import PortablePlan
 from warmroute_workers.engine.spans import Span, View
 from warmroute_workers.engine.upload import Upload
+from warmroute_workers.model_files.cache_layout import CachePlan
 
 logger = logging.getLogger(__name__)
 

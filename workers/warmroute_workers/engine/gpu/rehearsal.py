@@ -3,7 +3,7 @@
 import torch
 
 from warmroute_index.hashing import packed_encoding
-from warmroute_proto.jobs import Sampling
+from warmroute_proto.link.jobs import Sampling
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk, Sequence

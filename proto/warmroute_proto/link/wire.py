@@ -1,0 +1,81 @@
+"""The messages between a router and a worker, and their bytes.
+
+1. The router says `Hello`. If the worker has a cluster secret, it says `Hello` too, and the router sends its `Proof`.
+2. The worker sends a `Greeting`.
+3. Commands go one way, and news the other, until either end closes. A worker may give a `Refusal` first, at any point.
+
+A *frame* is a length, in four bytes with the lowest first, and then a MessagePack array of messages. A message is an
+array of its class's name and its fields. Routers and workers of two releases may meet, so a new field goes last and
+has a default.
+"""
+
+import struct
+from typing import Any
+
+import msgspec
+
+from warmroute_proto.errors import ServingError, UpstreamError, error_from_code
+from warmroute_proto.link.jobs import Cancel, Report, Submit, Update, Value
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+"""The largest message that a router or worker accepts."""
+
+
+LENGTH_BYTES = 4
+
+_FRAME_HEAD = struct.Struct("<IB4s")
+_ARRAY_32 = 0xDD
+
+
+class Hello(Value, frozen=True, tag=True):
+    challenge: str
+    """Empty without a secret. handshake.py has the rules."""
+
+
+class Proof(Value, frozen=True, tag=True):
+    proof: bytes
+
+
+class Greeting(Value, frozen=True, tag=True):
+    member: bytes
+    """The worker's member record, as JSON."""
+    report: Report
+    proof: bytes
+
+
+class Change(Value, frozen=True, tag=True):
+    """The worker's member record is not what it was, or it has begun to drain."""
+
+    member: bytes
+    is_draining: bool
+    """It is about to stop. A router sends it nothing new, and closes once it has no job left there."""
+
+
+class Refusal(Value, frozen=True, tag=True):
+    reason: str
+
+
+ToWorker = Hello | Proof | Submit | Cancel
+ToRouter = Hello | Greeting | Change | Refusal | Report | Update
+
+
+def _encode_error(error: object) -> tuple[str, str, int]:
+    if not isinstance(error, ServingError):
+        raise NotImplementedError(f"a message cannot hold a {type(error).__name__}")
+    return error.code, str(error), error.status if isinstance(error, UpstreamError) else 0
+
+
+def _decode_error(_kind: type, fields: Any) -> ServingError:
+    code, message, status = msgspec.convert(fields, tuple[str, str, int])
+    return UpstreamError(message, status) if status else error_from_code(code, message)
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_encode_error).encode
+TO_WORKER = msgspec.msgpack.Decoder(list[ToWorker])
+TO_ROUTER = msgspec.msgpack.Decoder(list[ToRouter], dec_hook=_decode_error)
+
+
+def frame(messages: list[bytes], message_bytes: int) -> bytes:
+    """Of encoded messages, whose lengths add up to `message_bytes`."""
+    length = _FRAME_HEAD.size - LENGTH_BYTES + message_bytes
+    return b"".join([_FRAME_HEAD.pack(length, _ARRAY_32, len(messages).to_bytes(4)), *messages])

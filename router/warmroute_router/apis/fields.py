@@ -1,0 +1,100 @@
+"""Reads a JSON body, refuses what we cannot honour, and gives fields their OpenAI names in errors."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from warmroute_proto.errors import InvalidRequestError, ServingError, UpstreamError
+
+# Fields of OpenAI, vLLM and SGLang that would change the output, with the values at which they do not.
+# Any other unknown field, such as `user`, `metadata` or `prompt_cache_key`, is harmless.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("audio", "prompt_logprobs", "reasoning", "truncate_prompt_tokens", "web_search_options"), ()),
+    **dict.fromkeys(("chat_template", "guided_grammar", "guided_regex", "regex", "ebnf", "grammar", "suffix"), ("",)),
+    "stop_regex": ("", []),
+    **dict.fromkeys(("guided_json", "json_schema", "lora_path", "prompt_embeds", "structured_outputs"), ()),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "guided_choice"), ([],)),
+    **dict.fromkeys(("logits_processors", "mm_processor_kwargs", "vllm_xargs"), ([], {})),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "use_beam_search"), (False,)),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("min_p", "min_tokens", "mirostat", "no_repeat_ngram_size", "top_a"), (0,)),
+    **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty", "typical_p"), (1,)),
+    "function_call": ("none",),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+}
+
+_FIELDS = msgspec.json.Decoder(dict[str, Any])
+
+
+class HttpError(Exception):
+    """A fault in the HTTP request itself, before any of its fields."""
+
+    def __init__(self, status: int, message: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+def decode_object(body: bytes) -> dict[str, Any]:
+    """Raises HttpError."""
+    try:
+        return _FIELDS.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except (ValueError, RecursionError) as error:
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"the body must be a JSON object: {error}") from None
+
+
+def read_fields(body: bytes) -> dict[str, Any]:
+    """A body's fields, without those that are null. Raises HttpError and InvalidRequestError."""
+    return supported_fields(decode_object(body))
+
+
+def supported_fields(given: dict[str, Any], but: str = "") -> dict[str, Any]:
+    """`but` names a field that this route honours, though others cannot."""
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name, value in fields.items():
+        if name in _UNSUPPORTED and name != but and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
+            raise InvalidRequestError(f"{name}: not supported; leave it out")
+    return fields
+
+
+@contextmanager
+def typed_fields() -> Iterator[None]:
+    """Turn msgspec's complaint about a field into ours."""
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at ")
+        field = path.rpartition("`$")[2].strip("`.")
+        if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+            field, problem = f"{field}.{missing[1]}".lstrip("."), "is required"
+        raise InvalidRequestError(f"{field}: {problem[:200]}") from None
+
+
+def name_field(error: ServingError, renames: dict[str, str]) -> tuple[str | None, str]:
+    """The OpenAI field that an error of the request path is about, if any, and the message with that name."""
+    field, colon, problem = str(error).partition(": ")
+    if not colon or " " in field or isinstance(error, UpstreamError):
+        return None, str(error)
+    field = re.sub(r"^sampling\.|^prompts\[0\]\.chat\.", "", field)
+    field = re.sub(r"^prompts(\[\d+\])?(\.text|\.token_ids)?", r"prompt\1", field)
+    for ours, theirs in {"json_schema": "response_format", **renames}.items():
+        if field.startswith(ours):
+            field = theirs + field.removeprefix(ours)
+            break
+    return field, f"{field}: {problem}"
+
+
+def _is_moot(name: str, fields: dict[str, Any]) -> bool:
+    if name == "best_of":
+        return bool(fields[name] == fields.get("n"))
+    # Load generators send both, to fix the length of the output.
+    runs_to_limit = fields.get("ignore_eos") is True and not fields.get("stop") and not fields.get("stop_token_ids")
+    limit = fields.get("max_completion_tokens", fields.get("max_tokens"))
+    return (
+        name == "min_tokens" and runs_to_limit and {type(fields[name]), type(limit)} == {int} and fields[name] <= limit
+    )

@@ -1,0 +1,99 @@
+"""The routes that are forwarded, and the little that the router has to know of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from warmroute_router.apis.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
+from warmroute_router.request import Chat
+
+
+@dataclass(frozen=True)
+class Api:
+    name: str
+    path: str
+    to_chat: Callable[[Fields], Chat] | None
+    """None if the route runs no prompt."""
+
+
+CHAT = Api("chat", "/v1/chat/completions", chat_of_completion)
+RESPONSES = Api("responses", "/v1/responses", chat_of_response)
+MESSAGES = Api("messages", "/v1/messages", chat_of_message)
+COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None)
+APIS = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COUNT_TOKENS)}
+
+_Tokens = Annotated[int, msgspec.Meta(ge=0, lt=2**30)]
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: _Tokens | None = None
+
+
+class ServerUsage(msgspec.Struct):
+    """The three APIs' fields, of which a reply has one set."""
+
+    prompt_tokens: _Tokens | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: _Tokens = 0
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: _Tokens | None = None
+    cache_creation_input_tokens: _Tokens | None = None
+    completion_tokens: _Tokens | None = None
+    output_tokens: _Tokens | None = None
+
+    @property
+    def all_prompt_tokens(self) -> int:
+        """Anthropic's `input_tokens` leaves out what the cache gave or took."""
+        cache_tokens = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        return self.prompt_tokens or self.input_tokens + cache_tokens
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return details.cached_tokens if details else self.cache_read_input_tokens
+
+
+class _Carrier(msgspec.Struct):
+    usage: ServerUsage | None = None
+    response: "_Carrier | None" = None
+    choices: list[msgspec.Raw] = []
+
+
+def find_usage(data: bytes, *, is_event: bool) -> ServerUsage | None:
+    """The final usage, if this reply or event has it. Events with choices have running counts at most."""
+    if b'"usage"' not in data:
+        return None
+    try:
+        carrier = msgspec.json.decode(data.decode(), type=_Carrier)  # Which also checks the text of skipped fields.
+    except (ValueError, RecursionError):
+        return None
+    return None if is_event and carrier.choices else (carrier.response or carrier).usage
+
+
+class _Verdict(msgspec.Struct):
+    type: object = None
+    error: object = None
+
+
+def is_failure(data: bytes) -> bool:
+    """Whether this event says that the server has given up on the reply, whose status is 200 by then."""
+    if b'"error"' not in data and b'"response.failed"' not in data:
+        return False
+    try:
+        verdict = msgspec.json.decode(data, type=_Verdict)
+    except (ValueError, RecursionError):
+        return False
+    return bool(verdict.error) or verdict.type in ("error", "response.failed")
+
+
+def with_usage_field(data: bytes, name: str, value: object) -> bytes:
+    """Add to the usage that `find_usage` found, and leave all else as it is."""
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    if bytes(fields.get("response", b"null")) != b"null":
+        fields["response"] = msgspec.Raw(with_usage_field(bytes(fields["response"]), name, value))
+    else:
+        usage = msgspec.json.decode(fields["usage"], type=dict[str, msgspec.Raw])
+        fields["usage"] = msgspec.Raw(msgspec.json.encode({**usage, name: value}))
+    return msgspec.json.encode(fields)

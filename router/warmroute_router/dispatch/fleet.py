@@ -1,0 +1,175 @@
+"""Finds workers in the index and keeps a link to each. Once linked, a worker stays usable without Redis."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from warmroute_index.errors import IndexStoreError
+from warmroute_index.members import Member
+from warmroute_index.store import IndexStore
+from warmroute_proto.link.channel import LinkError
+from warmroute_proto.link.jobs import Report
+from warmroute_router.dispatch.link import WorkerLink, open_link
+from warmroute_router.placement.placer import Placement
+from warmroute_router.placement.worker_state import WorkerState
+
+logger = logging.getLogger(__name__)
+
+_DISCOVERY_SECONDS = 0.25
+_FIRST_LINKS_SECONDS = 1.0
+_SWEEP_SECONDS = 5.0
+
+
+class Fleet:
+    def __init__(
+        self, store: IndexStore, placement: Placement, cluster: str, tokenizer_digest: str, secret: str
+    ) -> None:
+        self.links: dict[WorkerState, WorkerLink] = {}
+        self.members: list[Member] = []
+        """Of the workers in use, with one for all that differ only in name. Each request is checked against them."""
+        self.index_reachable = True
+        self.on_opening: Callable[[], None] = lambda: None
+        """Called when a waiting prompt may have somewhere new to go, or nowhere any more."""
+        self.newest_member: Member | None = None
+        """Of the worker that joined last, even if it has gone."""
+        self._store = store
+        self._placement = placement
+        self._cluster = cluster
+        self._tokenizer_digest = tokenizer_digest
+        self._secret = secret
+        self._change = asyncio.Event()
+        self._listed: list[Member] = []
+        self._problems: dict[str, str] = {}  # By address, why a listed worker is not in use.
+        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._chores: list[asyncio.Task[NoReturn]] = []
+
+    async def start(self) -> None:
+        """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
+        self._listed = list((await self._store.roster()).members.values())
+        self._follow_listed()
+        self._chores = [
+            asyncio.create_task(self._discover_forever()),
+            asyncio.create_task(self._sweep_forever()),
+        ]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LINKS_SECONDS):
+                while len(self.links) < len(self._followers):
+                    await self.changed()
+
+    async def stop(self) -> None:
+        tasks = [*self._chores, *self._followers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def changed(self) -> None:
+        """Wait until a worker next becomes usable or stops being so."""
+        await self._change.wait()
+
+    def describe_lack_of_workers(self) -> str:
+        problem = next(iter(self._problems.values()), None)
+        return f"no worker of cluster {self._cluster!r} can serve now" + (f" ({problem})" if problem else "")
+
+    async def _discover_forever(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_DISCOVERY_SECONDS)
+            try:
+                self._listed = list((await self._store.roster()).members.values())
+            except IndexStoreError as error:
+                if self.index_reachable:
+                    logger.warning("routing without the index: %s", error)
+                self.index_reachable = False
+            else:
+                if not self.index_reachable:
+                    logger.warning("the index answers again")
+                self.index_reachable = True
+            self._follow_listed()
+
+    async def _sweep_forever(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            with suppress(IndexStoreError):  # Discovery reports the same fault.
+                await self._store.sweep()
+
+    def _follow_listed(self) -> None:
+        listed = {member.address: member for member in self._listed}
+        self._problems = {address: problem for address, problem in self._problems.items() if address in listed}
+        for address, member in listed.items():
+            if address in self._followers:
+                continue
+            if problem := self._find_mismatch(member):
+                self._note_problem(member, problem)
+            else:
+                self._followers[address] = asyncio.create_task(self._follow(member))
+
+    async def _follow(self, listed: Member) -> None:
+        try:
+            async with open_link(listed.address, self._secret) as link:
+                # The record may be stale, and another worker may have taken the address.
+                problem = self._find_mismatch(link.member)
+                if problem is None:
+                    await self._use(link)
+            if link.is_draining:
+                self._listed = [member for member in self._listed if member != listed]
+                # Its record may outlast the link by a moment. Being refused there is then no news.
+                self._problems[listed.address] = f"worker {listed.name!r}: it is stopping"
+            else:
+                self._note_problem(listed, problem or "it closed the connection")
+        except LinkError as error:
+            self._note_problem(listed, str(error))
+        finally:
+            del self._followers[listed.address]
+
+    async def _use(self, link: WorkerLink) -> None:
+        worker = self._placement.add_worker(link.member, link.first_report)
+
+        def store_report(report: Report) -> None:
+            if worker.member is not link.member:
+                worker.member = link.member
+                self._list_members()
+            if worker.take_report(report):
+                self.on_opening()
+
+        self.links[worker], self.newest_member = link, link.member
+        self._problems.pop(link.member.address, None)
+        logger.info("worker %r at %r joined", link.member.name, link.member.address)
+        self.announce_change()
+
+        def withdraw() -> None:
+            if self.links.pop(worker, None):
+                self._placement.remove_worker(worker)
+                self.announce_change()
+
+        try:
+            await link.pump(store_report, on_draining=withdraw)
+        finally:
+            withdraw()
+            link.abandon_jobs()
+
+    def _list_members(self) -> None:
+        members = (worker.member for worker in self._placement.workers)
+        self.members = list({replace(member, name="", address="", notes=()): member for member in members}.values())
+
+    def announce_change(self) -> None:
+        self._list_members()
+        self._change.set()
+        self._change = asyncio.Event()
+        self.on_opening()
+
+    def _find_mismatch(self, member: Member) -> str | None:
+        if member.cluster != self._cluster:
+            return f"it belongs to cluster {member.cluster!r}"
+        if member.tokenizer_digest != self._tokenizer_digest:
+            return f"its tokenizer is {member.tokenizer_digest}, and this router's is {self._tokenizer_digest}"
+        in_use = next((worker.member.model_digest for worker in self.links), member.model_digest)
+        if member.model_digest != in_use:
+            return f"its model is {member.model_digest}, and the other workers have {in_use}"
+        return None
+
+    def _note_problem(self, member: Member, problem: str) -> None:
+        if member.address not in self._problems:
+            logger.warning("not using worker %r at %r: %s", member.name, member.address, problem)
+        self._problems[member.address] = f"worker {member.name!r}: {problem}"

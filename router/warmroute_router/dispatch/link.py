@@ -1,0 +1,155 @@
+"""The router's one connection to a worker. The worker is usable exactly while it answers here."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from warmroute_host.sockets import is_loopback, split_address
+from warmroute_index.members import Member
+from warmroute_proto.errors import one_line
+from warmroute_proto.link import wire
+from warmroute_proto.link.channel import Channel, LinkError
+from warmroute_proto.link.handshake import Handshake, new_challenge
+from warmroute_proto.link.jobs import Cancel, Report, Sample, Submit, Update
+from warmroute_router.request import Prompt
+
+_GREETING_SECONDS = 5.0
+_SILENT_SECONDS = 5
+_MAX_FRAME_BYTES = 2**30
+"""The scores of a long prompt come in few messages."""
+
+_FINISH_SECONDS = 5
+"""How long jobs may stay on a draining worker. Most end by then, and moving one repeats its prefill."""
+
+
+class JobListener(Protocol):
+    def on_update(self, update: Update) -> None: ...
+
+    def on_worker_lost(self) -> None: ...
+
+    def on_worker_draining(self) -> None:
+        """Move the job to another worker, if it can go on there exactly. This is asked again each second."""
+
+
+class WorkerLink:
+    def __init__(self, channel: Channel[wire.ToRouter], greeting: wire.Greeting) -> None:
+        self.member = _read_member(greeting.member)
+        self.first_report = greeting.report
+        self.is_draining = False
+        self._channel = channel
+        self._job_ids = itertools.count()
+        self._listeners: dict[int, JobListener] = {}
+
+    def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: JobListener) -> int:
+        job_id = next(self._job_ids)
+        self._listeners[job_id] = listener
+        submit = Submit(
+            job_id,
+            prompt.token_ids,
+            prompt.sampling,
+            samples,
+            prompt.cache_key,
+            prompt.adapter,
+            prompt.score_from,
+            prompt.generation_prompt_at,
+            prompt.forward,
+        )
+        self._channel.send(submit)
+        return job_id
+
+    def forget(self, job_id: int, *, cancel: bool) -> None:
+        """Hear no more of a job. Unless it ended by itself, `cancel` it."""
+        if self._listeners.pop(job_id, None) and cancel:
+            self._channel.send(Cancel(job_id))
+
+    async def pump(self, on_report: Callable[[Report], None], on_draining: Callable[[], None] = lambda: None) -> None:
+        """Hand the worker's news on. Listeners never make this wait, so one slow caller delays no other.
+
+        Returns when the worker closes, or once it drains and has no job of ours. Raises LinkError.
+        """
+
+        def take(messages: list[wire.ToRouter]) -> None:
+            for message in messages:
+                if isinstance(message, Update):
+                    if listener := self._listeners.get(message.job_id):
+                        listener.on_update(message)
+                elif isinstance(message, Report):
+                    on_report(message)
+                elif isinstance(message, wire.Change):
+                    self.member = _read_member(message.member)
+                    if message.is_draining and not self.is_draining:
+                        self.is_draining = True
+                        on_draining()
+                        movers.append(asyncio.create_task(self._move_jobs()))
+                else:
+                    raise _as_error(message)
+            if self.is_draining and not self._listeners:
+                self._channel.close()
+
+        movers: list[asyncio.Task[None]] = []
+        try:
+            await self._channel.pump(take)
+        finally:
+            for mover in movers:
+                mover.cancel()
+
+    def abandon_jobs(self) -> None:
+        for job_id in list(self._listeners):
+            # One listener may end a request, and so forget that request's other jobs.
+            if listener := self._listeners.pop(job_id, None):
+                listener.on_worker_lost()
+
+    async def _move_jobs(self) -> None:
+        await asyncio.sleep(_FINISH_SECONDS)
+        while True:
+            for job_id in list(self._listeners):
+                if listener := self._listeners.get(job_id):
+                    listener.on_worker_draining()
+            await asyncio.sleep(1)
+
+
+@asynccontextmanager
+async def open_link(address: str, secret: str = "") -> AsyncIterator[WorkerLink]:
+    """Raises LinkError."""
+    channel = Channel(wire.TO_ROUTER, max_frame_bytes=_MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
+    try:
+        try:
+            async with asyncio.timeout(_GREETING_SECONDS):
+                await asyncio.get_running_loop().create_connection(lambda: channel, *split_address(address))
+                link = WorkerLink(channel, await _await_greeting(channel, address, secret))
+        except (OSError, ValueError) as error:
+            raise LinkError(f"no greeting from a worker ({one_line(error)})") from None
+        yield link
+    finally:
+        channel.close()
+
+
+async def _await_greeting(channel: Channel[wire.ToRouter], address: str, secret: str) -> wire.Greeting:
+    """A worker without the secret is used only on loopback: anyone who can write to Redis can list one."""
+    channel.send(wire.Hello(challenge := new_challenge() if secret else ""))
+    answer = await channel.receive()
+    theirs = answer.challenge if secret and isinstance(answer, wire.Hello) else ""
+    handshake = Handshake(secret, address, challenge, theirs)
+    if theirs:
+        channel.send(wire.Proof(handshake.proof("router")))
+        answer = await channel.receive()
+    if not isinstance(answer, wire.Greeting):
+        raise _as_error(answer)
+    if (theirs or (secret and not is_loopback(address))) and not handshake.is_proved("worker", answer.proof):
+        raise LinkError("it does not have this router's --cluster-secret")
+    return answer
+
+
+def _read_member(record: bytes) -> Member:
+    try:
+        return Member.from_json(record)
+    except ValueError as error:
+        raise LinkError(f"its record cannot be read ({one_line(error)})") from None
+
+
+def _as_error(message: wire.ToRouter) -> LinkError:
+    if isinstance(message, wire.Refusal):
+        return LinkError(message.reason)
+    return LinkError(f"it sent {type(message).__name__} out of turn")

@@ -1,0 +1,156 @@
+"""One HTTP exchange over plain ASGI. A framework's layers would double the cost of a streamed chunk."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+from warmroute_proto.link.sse import frame_events
+from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
+from warmroute_router.admission import Admission
+from warmroute_router.apis.fields import HttpError
+from warmroute_router.limits import check_json_limits
+from warmroute_router.observing.records import Outcome, outcome_of_status
+from warmroute_router.observing.trace import ID_HEADER, Trace
+from warmroute_router.tenants import Tenant
+
+KEEP_ALIVE_SECONDS = 15.0
+"""Proxies commonly cut a stream that has been silent for 60 s."""
+
+_UPLOAD_PAUSE_SECONDS = 60.0
+
+Scope = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[dict[str, Any]], Coroutine[Any, Any, None]]
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, admission: Admission, trace: Trace) -> None:
+        self.trace = trace
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.header_pairs: list[tuple[bytes, bytes]] = scope["headers"]
+        self.tenant = Tenant()
+        """Set by the front end before a route runs."""
+        self.is_streaming = False
+        self._query_string: bytes = scope["query_string"]
+        self._admission = admission
+        self._receive, self._send = receive, send
+        self._loop = asyncio.get_running_loop()
+        self._unsent, self._is_behind = b"", False
+
+    @property
+    def query(self) -> str:
+        return quote(self._query_string, safe="%&+,/:;=?@")
+
+    async def read_body(self) -> bytes:
+        """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
+        declared = next((int(value) for name, value in self.header_pairs if name == b"content-length"), 0)
+        parts, size = [], 0
+        with self._admission.place() as place:
+            while max(declared, size) <= MAX_MESSAGE_BYTES:
+                message = await self._receive_part()
+                parts.append(message.get("body", b""))
+                place.hold(len(parts[-1]))
+                size += len(parts[-1])
+                if size <= MAX_MESSAGE_BYTES and not message.get("more_body"):
+                    break
+            else:
+                raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
+        body = b"".join(parts)
+        try:
+            check_json_limits(body)
+        except ValueError as error:
+            raise HttpError(HTTPStatus.BAD_REQUEST, f"the body is too complex: {error}") from None
+        return body
+
+    async def _receive_part(self) -> Mapping[str, Any]:
+        try:
+            async with asyncio.timeout(_UPLOAD_PAUSE_SECONDS):
+                message = await self._receive()
+        except TimeoutError:
+            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, f"the body paused for {_UPLOAD_PAUSE_SECONDS:g} s") from None
+        if message["type"] == "http.disconnect":
+            self.trace.end(Outcome.CANCELLED)
+            raise HttpError(HTTPStatus.BAD_REQUEST, "the body was cut short")
+        return message
+
+    async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
+        """Once the body is read, run `work`, and cancel it if the caller goes away."""
+        task, departure = asyncio.current_task(), asyncio.ensure_future(self._receive())
+        assert task is not None
+        is_working = True
+        departure.add_done_callback(lambda _: is_working and task.cancel())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not departure.done() or task.uncancel():
+                raise
+        finally:
+            is_working = False
+            departure.cancel()
+
+    async def respond(
+        self,
+        body: bytes,
+        status: int = HTTPStatus.OK,
+        content_type: str = "application/json",
+        headers: Iterable[tuple[bytes, bytes]] = (),
+    ) -> None:
+        await self._start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
+        await self._send({"type": "http.response.body", "body": body})
+        self.trace.end(outcome_of_status(status))
+
+    @asynccontextmanager
+    async def event_stream(self) -> AsyncIterator[None]:
+        """Answer with server-sent events. After the block, `send_events` must still send the last one."""
+        await self._start(
+            HTTPStatus.OK, "text/event-stream", [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        )
+        self.is_streaming = True
+        comments = asyncio.create_task(self._keep_alive())
+        try:
+            yield
+        finally:
+            comments.cancel()
+
+    async def send_events(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
+        await self.send_bytes(frame_events(events), is_last=is_last)
+
+    def send_soon(self, body: bytes) -> bool:
+        """Like `send_bytes`, from outside the request's task. If the caller is behind, this returns False, and the
+        bytes wait for the next `send_bytes`.
+        """
+        if not self._unsent:
+            # A write may wake another process. All writes of a step together cost far less than each on its own.
+            self._loop.call_soon(self._send_unsent)
+        self._unsent += body
+        return not self._is_behind
+
+    def _send_unsent(self) -> None:
+        if self._unsent:
+            sending = self._send({"type": "http.response.body", "body": self._unsent, "more_body": True})
+            try:
+                sending.send(None)
+            except StopIteration:
+                self._unsent = b""
+            else:
+                sending.close()  # The server waits for room before it writes anything.
+                self._is_behind = True
+
+    async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
+        body, self._unsent, self._is_behind = self._unsent + body, b"", False
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        if is_last:
+            self.trace.end(Outcome.OK)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+
+    async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
+        headers = [(b"content-type", content_type.encode()), (ID_HEADER.encode(), self.trace.id.encode()), *headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})

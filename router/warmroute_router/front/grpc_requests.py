@@ -1,0 +1,96 @@
+"""Reads the messages of router.proto into a `Request`. Every function may raise InvalidRequestError."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from warmroute_proto.errors import InvalidRequestError
+from warmroute_proto.replies import ToolCall, from_message
+from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_router.intake.prompts import MAX_CHOICES
+from warmroute_router.limits import check_json_limits, check_protobuf_limits
+from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions
+from warmroute_router.tenants import Tenant
+
+
+def message_parser(descriptor: Descriptor) -> Callable[[bytes], Any]:
+    kind = GetMessageClass(descriptor)
+
+    def parse(data: bytes) -> Any:
+        try:
+            check_protobuf_limits(data, descriptor)
+            return kind.FromString(data)
+        except (ValueError, DecodeError) as error:
+            raise InvalidRequestError(f"the request is not a usable {descriptor.name}: {error}") from None
+
+    return parse
+
+
+def decode_request(
+    request: pb.GenerateRequest | pb.ExplainRequest, tenant: Tenant, first_prompt: PackedIds | None = None
+) -> Request:
+    """`first_prompt` has been lifted out of the message."""
+    options = {field.name: value for field, value in request.sampling.ListFields()}
+    if "json_schema" in options:
+        options["json_schema"] = _json_object("sampling.json_schema", options["json_schema"])
+    prompts, sampling = (
+        decode_prompts(request.prompts, [first_prompt] if first_prompt else []),
+        SamplingOptions(**options),
+    )
+    return Request(prompts, sampling, request.model, request.cache_salt, tenant=tenant, priority=request.priority)
+
+
+def decode_prompts(prompts: Sequence[pb.Prompt], before: Sequence[Content] = ()) -> list[Content]:
+    if (count := len(before) + len(prompts)) > MAX_CHOICES:  # Millions of empty ones fit a message.
+        raise InvalidRequestError(f"prompts: there are {count}; the limit is {MAX_CHOICES}")
+    return [*before, *map(_decode_prompt, range(len(before), count), prompts or ())]
+
+
+def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
+    match prompt.WhichOneof("content"):
+        case "text":
+            return prompt.text
+        case "token_ids":
+            # Through NumPy, no id becomes a Python object. One that does not fit is left for the intake to name.
+            given = prompt.token_ids.ids
+            return PackedIds.narrow(np.asarray(given, np.int64).view(np.uint64)) or given
+        case "chat":
+            return _decode_chat(f"prompts[{number}].chat", prompt.chat)
+    return None
+
+
+def _decode_chat(field: str, chat: pb.Chat) -> Chat:
+    return Chat(
+        messages=[
+            Message(
+                m.role,
+                m.content,
+                m.name,
+                m.reasoning,
+                [from_message(c, ToolCall) for c in m.tool_calls],
+                m.tool_call_id,
+            )
+            for m in chat.messages
+        ],
+        tools=[_json_object(f"{field}.tools[{number}]", tool) for number, tool in enumerate(chat.tools)],
+        tool_choice=chat.tool_choice or "auto",
+        tool_name=chat.tool_name,
+        parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        template_kwargs=_json_object(f"{field}.chat_template_kwargs", chat.chat_template_kwargs or "{}"),
+        reasoning_effort=chat.reasoning_effort,
+        add_generation_prompt=chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
+        continue_final_message=chat.continue_final_message,
+    )
+
+
+def _json_object(field: str, text: str) -> dict[str, Any]:
+    try:
+        check_json_limits(text.encode())
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field}: must be a JSON object: {error}") from None

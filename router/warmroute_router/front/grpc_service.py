@@ -1,0 +1,191 @@
+"""The gRPC front end: router.proto, with reflection and health."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from warmroute_host.sockets import join_address, listen
+from warmroute_proto.errors import ServingError, StartError, UnauthenticatedError
+from warmroute_proto.grpc_options import SERVER_OPTIONS
+from warmroute_proto.replies import to_message
+from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_router.front.access import Access
+from warmroute_router.front.grpc_requests import decode_prompts, decode_request, message_parser
+from warmroute_router.front.id_prompts import ProtobufLifter
+from warmroute_router.observing.observer import Observer
+from warmroute_router.observing.records import Outcome
+from warmroute_router.observing.trace import ID_HEADER, Trace
+from warmroute_router.request import Request
+from warmroute_router.router import Router
+from warmroute_router.tenants import Tenant
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Router"]
+SERVICE_NAME = _SERVICE.full_name
+_RECORDED_METHODS = (f"/{SERVICE_NAME}/Generate", f"/{SERVICE_NAME}/GenerateStream")
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def grpc_server(
+    host: str,
+    port: int,
+    purpose: str,
+    credentials: grpc.ServerCredentials | None = None,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+) -> tuple[grpc.aio.Server, int]:
+    """A server that is bound but not started, and its port. Raises StartError."""
+    listen(host, port, purpose).close()  # gRPC's own error does not say why a bind failed.
+    server = grpc.aio.server(interceptors=interceptors, options=SERVER_OPTIONS)
+    address = join_address(host, port)
+    try:
+        return server, server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(
+            address
+        )
+    except RuntimeError:
+        raise StartError(f"cannot listen for {purpose} on {address}") from None
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses every call without a key, reflection included, before its message is read. Health checks pass."""
+
+    def __init__(self, access: Access, observer: Observer) -> None:
+        self._access = access
+        self._observer = observer
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                self._access.identify(details.invocation_metadata)
+        except UnauthenticatedError as error:
+            if details.method in _RECORDED_METHODS:
+                with self._observer.trace(details.method, details.invocation_metadata, is_recorded=True) as trace:
+                    trace.end(Outcome.UNAUTHENTICATED)
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(details)
+
+
+async def _refuse(error: ServingError, _requests: object, context: _Context) -> None:
+    await context.abort(grpc.StatusCode[error.code], str(error))
+
+
+def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> None:
+    service = _RouterService(router, access)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in _SERVICE.methods:
+        # With gRPC's own parsing, a bad message would end as UNKNOWN, and a bloated one would be parsed.
+        kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+        handlers[method.name] = kind(service.handler_of(method), response_serializer=methodcaller("SerializeToString"))
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+    by_name: Any = _ByNameOnly(server)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), by_name)
+    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), by_name)
+
+
+class _ByNameOnly:
+    """A server keeps a task waiting for each *registered* method, and goes through them all for every call."""
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
+
+    def add_registered_method_handlers(self, *_: object) -> None:
+        pass
+
+
+class _RouterService:
+    """When a caller cancels or its deadline passes, gRPC cancels the handler, which stops the workers."""
+
+    def __init__(self, router: Router, access: Access) -> None:
+        self._router = router
+        self._access = access
+        self._id_lifter = ProtobufLifter()
+
+    def handler_of(self, method: MethodDescriptor) -> Callable[[bytes, _Context], Awaitable[Any]]:
+        route, serve, kind = f"/{SERVICE_NAME}/{method.name}", getattr(self, method.name), method.input_type
+        parse, is_recorded = message_parser(kind), route in _RECORDED_METHODS
+        read = partial(self._read_request, parse) if is_recorded else lambda data, _: parse(data)
+
+        async def handle(data: bytes, context: _Context) -> Any:
+            """The one place where errors get their gRPC status."""
+            headers = context.invocation_metadata() or ()
+            try:
+                with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
+                    context.set_trailing_metadata(((ID_HEADER, trace.id),))
+                    trace.tenant = self._access.identify(headers)
+                    trace.check_id()
+                    reply = await serve(read(data, trace.tenant), context, trace)
+                    trace.end(Outcome.OK)
+                    return reply
+            except ServingError as error:
+                await _refuse(error, data, context)
+
+        return handle
+
+    def _read_request(self, parse: Callable[[bytes], pb.GenerateRequest], data: bytes, tenant: Tenant) -> Request:
+        message, first_prompt = self._id_lifter.lift(data, tenant) or (parse(data), None)
+        return decode_request(message, tenant, first_prompt)
+
+    async def Generate(self, request: Request, context: _Context, trace: Trace) -> pb.GenerateResponse:
+        with await self._router.generate(request, trace, streamed=False) as reply:
+            return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
+
+    async def GenerateStream(self, request: Request, context: _Context, trace: Trace) -> None:
+        with await self._router.generate(request, trace, streamed=True) as reply:
+            async for chunk in reply.chunks():
+                await _write(context, await reply.render(to_message, chunk, pb.GenerateResponse), trace)
+
+    async def Explain(self, request: pb.ExplainRequest, context: _Context, trace: Trace) -> pb.ExplainResponse:
+        assert trace.tenant is not None
+        return to_message(await self._router.explain(decode_request(request, trace.tenant)), pb.ExplainResponse)
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: _Context, trace: Trace) -> pb.GetStatusResponse:
+        return to_message(self._router.status(trace.tenant), pb.GetStatusResponse)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context, trace: Trace) -> pb.TokenizeResponse:
+        prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))
+        return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context, trace: Trace) -> pb.DetokenizeResponse:
+        return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids, request.model))
+
+
+async def _write(context: _Context, message: pb.GenerateResponse, trace: Trace) -> None:
+    try:
+        await context.write(message)
+    except Exception:  # A caller that goes away during a write shows as an error of gRPC's own.
+        trace.end(Outcome.CANCELLED)
+        raise
+
+
+class _HealthService(health_pb2_grpc.HealthServicer):
+    """SERVING while a worker can serve, for the router's service and for the server as a whole."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: _Context) -> health_pb2.HealthCheckResponse:
+        response = self._health_of(request.service)
+        if response.status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the only service here is {SERVICE_NAME}")
+        return response
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: _Context) -> None:
+        while True:
+            response = self._health_of(request.service)
+            await context.write(response)
+            if self._router.is_draining:  # A watcher must not keep the router from stopping.
+                return
+            while response == self._health_of(request.service) and not self._router.is_draining:
+                await self._router.fleet.changed()
+
+    def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:
+        if service not in ("", SERVICE_NAME):
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return health_pb2.HealthCheckResponse(status="SERVING" if self._router.is_ready else "NOT_SERVING")

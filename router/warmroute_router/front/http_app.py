@@ -1,0 +1,102 @@
+"""The HTTP front end: the OpenAI routes, probes, status and metrics."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from http import HTTPStatus
+
+from warmroute_proto.errors import ServingError
+from warmroute_proto.replies import to_json
+from warmroute_router.apis.fields import HttpError
+from warmroute_router.apis.forwarded import APIS, CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, Api
+from warmroute_router.front.access import Access
+from warmroute_router.front.agent_routes import AgentRoutes
+from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
+from warmroute_router.front.forwarded_routes import forward, send_api_error
+from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
+from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
+from warmroute_router.router import Router
+
+logger = logging.getLogger(__name__)
+
+_GET, _POST = ("GET", "HEAD"), ("POST",)
+_PUBLIC_PATHS = ("/health", "/ready", "/metrics", *PAGE_FILES)
+"""These hold no tenant's data."""
+_RECORDED_PATHS = ("/v1/completions", *(path for path, api in APIS.items() if api.to_chat))
+
+_Handler = Callable[[Exchange], Awaitable[None]]
+
+
+class HttpFront:
+    def __init__(self, router: Router, access: Access) -> None:
+        self._router = router
+        self._access = access
+        operators = OperatorRoutes(router)
+        openai = OpenAiRoutes(router)
+        agents = AgentRoutes(router)
+        own_handlers = {
+            CHAT: openai.chat_completions,
+            RESPONSES: agents.responses,
+            MESSAGES: agents.messages,
+            COUNT_TOKENS: agents.count_tokens,
+        }
+        self._routes: dict[str, tuple[tuple[str, ...], _Handler]] = {
+            "/v1/completions": (_POST, openai.completions),
+            **{api.path: (_POST, partial(self._run_or_forward, api, own)) for api, own in own_handlers.items()},
+            MODELS_PATH: (_GET, openai.models),
+            "/tokenize": (_POST, openai.tokenize),
+            "/detokenize": (_POST, openai.detokenize),
+            "/health": (_GET, self._health),
+            "/ready": (_GET, self._ready),
+            "/status": (_GET, self._status),
+            "/metrics": (_GET, operators.metrics),
+            "/requests": (_GET, operators.requests),
+            "/explain": (_POST, operators.explain),
+            **{path: (_GET, page) for path, page in operators.pages.items()},
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers = scope["path"], scope["headers"]
+        with self._router.observer.trace(path, headers, is_recorded=path in _RECORDED_PATHS) as trace:
+            await self._handle(Exchange(scope, receive, send, self._router.admission, trace))
+
+    async def _handle(self, exchange: Exchange) -> None:
+        try:
+            if exchange.path not in _PUBLIC_PATHS:
+                exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
+            exchange.trace.check_id()
+            await self._find_handler(exchange)(exchange)
+        except (HttpError, ServingError) as error:
+            await send_api_error(exchange, error)
+        except Exception:
+            logger.exception("%r failed", exchange.path)
+            await send_api_error(
+                exchange, HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the router failed; see its log")
+            )
+
+    def _find_handler(self, exchange: Exchange) -> _Handler:
+        path = MODELS_PATH if exchange.path.startswith(f"{MODELS_PATH}/") else exchange.path
+        if path not in self._routes:
+            raise HttpError(HTTPStatus.NOT_FOUND, f"no such route; there are {', '.join(self._routes)}")
+        methods, handler = self._routes[path]
+        if exchange.method not in methods:
+            allow = (b"allow", ", ".join(methods).encode())
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", [allow])
+        return handler
+
+    async def _run_or_forward(self, api: Api, run: _Handler, exchange: Exchange) -> None:
+        if self._router.forwards:
+            await forward(self._router, api, exchange)
+        else:
+            await run(exchange)
+
+    async def _health(self, exchange: Exchange) -> None:
+        await exchange.respond(to_json({"status": "alive"}))
+
+    async def _ready(self, exchange: Exchange) -> None:
+        if not self._router.is_ready:
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._router.fleet.describe_lack_of_workers())
+        await exchange.respond(to_json({"status": "ready"}))
+
+    async def _status(self, exchange: Exchange) -> None:
+        await exchange.respond(to_json(self._router.status(exchange.tenant)))

@@ -1,0 +1,91 @@
+"""Measures JSON and protobuf before they are parsed.
+
+Parsed, a few megabytes of brackets would take gigabytes and seconds, and two bytes of protobuf can take a hundred.
+"""
+
+from google.protobuf.descriptor import Descriptor
+
+MAX_DEPTH = 128
+MAX_ITEMS = 2**20
+"""Strings, arrays and objects together."""
+
+MAX_VALUES = 2**23
+"""Those and numbers, such as token ids."""
+
+_AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+
+
+def count_up_to(text: bytes, byte: bytes, limit: int) -> int:
+    """For a rare byte, this is ten times as fast as `bytes.count`."""
+    return len(text) - len(text.replace(byte, b"", limit))
+
+
+def check_json_limits(text: bytes) -> None:
+    """Raises ValueError. Text that is not JSON may pass."""
+    if len(text) <= MAX_ITEMS and count_up_to(text, b"[", MAX_DEPTH) + count_up_to(text, b"{", MAX_DEPTH) < MAX_DEPTH:
+        return
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_ARRAYS, _NOT_STRUCTURE)
+    items = marks.count(b'"') // 2
+    if items <= MAX_ITEMS:
+        marks = b"".join(marks.split(b'"')[::2])  # What stands outside strings.
+        items += marks.count(b"[")
+    if items > MAX_ITEMS:
+        raise ValueError(f"it has more than {MAX_ITEMS} strings, arrays and objects")
+    if marks.count(b",") >= MAX_VALUES:
+        raise ValueError(f"it has more than {MAX_VALUES} values")
+    brackets = marks.replace(b",", b"")[: 2 * MAX_ITEMS]
+    for _ in range(MAX_DEPTH):
+        outer = brackets.replace(b"[]", b"")
+        if outer == brackets:
+            break
+        brackets = outer
+    if b"[]" in brackets or brackets.count(b"[") > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+MAX_FIELDS = 2**19
+MAX_PACKED_BYTES = 2**25
+"""For lists of numbers, such as token ids."""
+SMALL_BYTES = 2 * MAX_FIELDS
+"""No message of this size can be past a limit."""
+
+_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+
+
+def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
+    """Raises ValueError. Bytes that are no such message may pass."""
+    if len(data) <= SMALL_BYTES:
+        return
+    fields = packed_bytes = 0
+    messages = [(descriptor, 0, len(data))]
+    while messages:
+        descriptor, at, end = messages.pop()
+        while at < end:
+            if (fields := fields + 1) > MAX_FIELDS:
+                raise ValueError(f"it has more than {MAX_FIELDS} fields")
+            tag, at = read_varint(data, at)
+            if tag & 7 in (_FIXED64, _FIXED32):
+                at += 8 if tag & 7 == _FIXED64 else 4
+                continue
+            value, at = read_varint(data, at)
+            if tag & 7 == _SIZED:
+                field = descriptor.fields_by_number.get(tag >> 3) if tag < 2**32 else None
+                if field and field.message_type:
+                    messages.append((field.message_type, at, min(at + value, end)))
+                elif field and field.is_packed:
+                    packed_bytes += value
+                at += value
+            elif tag & 7 != _VARINT:
+                raise ValueError("it is not protobuf 3")
+    if packed_bytes > MAX_PACKED_BYTES:
+        raise ValueError(f"its lists of ids take more than {MAX_PACKED_BYTES} bytes")
+
+
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    raise ValueError("it is cut short")

@@ -1,1 +1,0 @@
-"""The OpenAI API, as a second front end on the one request path."""

@@ -1,0 +1,141 @@
+"""Where the workers' streams for one request merge, and wait for the caller."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from warmroute_proto.errors import EngineError, ServingError, SlowReaderError
+from warmroute_proto.link.jobs import Delta, Update
+from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
+from warmroute_router.output.choices import ChoiceBuilder, PromptOutput
+from warmroute_router.request import Prompt
+from warmroute_router.text.tokenizer import TextTokenizer
+
+logger = logging.getLogger(__name__)
+
+MAX_UNREAD_TOKENS = 2**18
+"""How far a stream's reader may fall behind, top logprobs included. A worker never waits for one caller."""
+
+_INLINE_ENTRIES = 4096
+"""Building more tokens and logprobs than this at once would hold up other streams, so a thread does it."""
+
+_Result = TypeVar("_Result")
+Shortcut = Callable[[Choice], bool]
+"""Takes a piece without waiting, and says whether it could take another."""
+
+_SampleKey = tuple[int, int]
+"""The numbers of a prompt and of one of its samples."""
+
+
+class Reply:
+    """Read it once: by `chunks` if it is `streamed`, else by `whole`. Both raise the request's ServingError."""
+
+    def __init__(
+        self, prompts: list[Prompt], tokenizer: TextTokenizer, *, streamed: bool, on_started: Callable[[], None]
+    ) -> None:
+        """`on_started` is called once every prompt has output."""
+        self._on_started = on_started
+        self._silent_prompts = set(range(len(prompts)))
+        self._streamed = streamed
+        self._prompts = [PromptOutput(prompt, tokenizer) for prompt in prompts]
+        self._builders = {
+            (number, sample): ChoiceBuilder(output, number, sample)
+            for number, output in enumerate(self._prompts)
+            for sample in range(output.prompt.samples)
+        }
+        self._is_large = False
+        self._unread: dict[_SampleKey, list[Delta]] = {}
+        self._unread_tokens = 0
+        self._outcome: Usage | ServingError | None = None
+        self._news = asyncio.Event()
+        self._shortcut: Shortcut | None = None  # Set only while the reader waits, with nothing unread.
+
+    def take(self, prompt_index: int, update: Update) -> None:
+        """Raises ServingError."""
+        if update.prompt_scores:
+            self._prompts[prompt_index].scores += update.prompt_scores
+        for delta in update.deltas:
+            if prompt_index in self._silent_prompts:
+                self._silent_prompts.remove(prompt_index)
+                if not self._silent_prompts:
+                    self._on_started()
+            builder = self._builders[prompt_index, delta.sample]
+            if self._shortcut is None or builder.has_logprobs:
+                self._add(prompt_index, delta)
+                continue
+            try:
+                if not self._shortcut(builder.build([delta])):
+                    self._wake_reader()
+            except Exception:  # This runs on the worker's link, which must outlive any one request.
+                logger.exception("a piece of output could not be sent")
+                raise EngineError("the router failed; see its log") from None
+
+    def _add(self, prompt_index: int, delta: Delta) -> None:
+        self._unread.setdefault((prompt_index, delta.sample), []).append(delta)
+        self._unread_tokens += len(delta.token_ids)
+        if delta.scores:
+            self._unread_tokens += sum(len(score.top) for score in delta.scores)
+        if self._streamed:
+            self._wake_reader()
+            if self._unread_tokens > MAX_UNREAD_TOKENS:
+                self._unread = {}  # The reader may never come back for it.
+                raise SlowReaderError(f"more than {MAX_UNREAD_TOKENS} tokens of the stream were left unread")
+
+    def end(self, outcome: Usage | ServingError) -> None:
+        self._outcome = outcome
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        self._shortcut = None
+        self._news.set()
+
+    async def until_news(self, seconds: float) -> None:
+        """Wait for the first output or the end, but no longer than that."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._news.wait()
+
+    def raise_if_failed(self) -> None:
+        if isinstance(self._outcome, ServingError):
+            raise self._outcome
+
+    async def whole(self) -> Generation:
+        await self._news.wait()
+        usage = self._usage()
+        return Generation(await self._take(), usage)
+
+    async def chunks(self, shortcut: Shortcut | None = None) -> AsyncIterator[GenerationChunk]:
+        """While the reader waits, small pieces go to `shortcut` instead, which saves waking a task for each token.
+
+        Once that returns False, the next chunk comes at once, even if it is empty.
+        """
+        while self._unread or self._outcome is None:
+            if not self._unread:
+                self._news.clear()
+                self._shortcut = shortcut
+                await self._news.wait()
+            if self._unread or self._outcome is None:
+                yield GenerationChunk(await self._take(), None)
+        yield GenerationChunk([], self._usage())
+
+    async def render(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call a function of the choices that were last read, on a thread if they are large."""
+        return await asyncio.to_thread(function, *arguments) if self._is_large else function(*arguments)
+
+    async def _take(self) -> list[Choice]:
+        unread, self._unread, self._unread_tokens = self._unread, {}, 0
+        entries = 0
+        for key, deltas in unread.items():
+            entries += self._builders[key].count_entries(deltas)
+        self._is_large = entries > _INLINE_ENTRIES
+        return await asyncio.to_thread(self._build, unread) if self._is_large else self._build(unread)
+
+    def _build(self, unread: dict[_SampleKey, list[Delta]]) -> list[Choice]:
+        return [self._builders[key].build(unread[key]) for key in sorted(unread)]
+
+    def _usage(self) -> Usage:
+        self.raise_if_failed()
+        assert isinstance(self._outcome, Usage)
+        return self._outcome

@@ -1,0 +1,107 @@
+"""What a prompt would cost on a worker, in seconds of waiting for a first token: its own, and other prompts'.
+
+The weights are ratios of times, so they hold on any hardware.
+"""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from warmroute_proto.link.jobs import Gauges, Load, Speeds
+from warmroute_proto.replies import Price
+
+_OUTPUT_WEIGHT = 1 / 16
+"""A delay in mid-output is spread over hundreds of tokens, so it counts for less than one before the first."""
+
+_MAX_EXPECTED_STEPS = 256
+"""`max_tokens` is only a bound. Expect half of it, and no more than this."""
+
+_EVICTION_WEIGHT = 0.75
+"""The chance that an evicted token is wanted again, in a cache that turns over as fast as the others."""
+
+_ROOM_WAIT = 2
+"""A full worker prefills about half of the time, and frees room as fast as that fills it."""
+
+
+class Demand(Struct, frozen=True):
+    """What a prompt asks of any worker."""
+
+    prompt_tokens: int
+    max_tokens: int
+    best_hit_tokens: int
+    readers: int
+    """How many prompts in flight read its longest match."""
+    heat: float
+    """The share of all context in flight that those reads are."""
+
+
+class Supply(Struct, frozen=True):
+    """What one worker has for that prompt."""
+
+    hit_tokens: int
+    seeded_tokens: int
+    """Uncached tokens that later prompts will hit only if this one runs here. Their time is not lost."""
+    load: Load
+    queue_seconds: float
+    lacking_tokens: float
+    """The room that running sequences must free before the prompt can start."""
+    empty_tokens: int
+    """The part of the cache that holds nothing."""
+    turnover: float
+
+
+def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Price:
+    """What falls on later prompts is priced at the `typical` speeds, since those may run anywhere."""
+    tokens, hit_tokens, load = demand.prompt_tokens, supply.hit_tokens, supply.load
+    own_seconds = speeds.prefill_seconds(hit_tokens, tokens)
+    queue = supply.queue_seconds + _ROOM_WAIT * supply.lacking_tokens * speeds.prefill_token_seconds
+
+    # A copy of a prefix that many prompts are reading will serve as many again, and they share what it costs.
+    shared_tokens = (demand.best_hit_tokens - hit_tokens) * (1 - 1 / max(1, demand.readers))
+    lost_seconds = typical.prefill_seconds(hit_tokens + shared_tokens + supply.seeded_tokens, tokens)
+    # Waiting in a queue delays this prompt alone. Its prefill also delays the next one, so that counts twice.
+    prefill = own_seconds + lost_seconds
+
+    # The readers of a hot prefix all come to one worker, so there the slower steps add up and count in full.
+    steps = min(demand.max_tokens / 2, _MAX_EXPECTED_STEPS)
+    output_seconds = steps * speeds.decode_seconds(load.sequences, load.context_tokens)
+    decode = max(_OUTPUT_WEIGHT, demand.heat) * output_seconds + _OUTPUT_WEIGHT * load.sequences * own_seconds
+
+    # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
+    evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / max(1, tokens - hit_tokens)
+    eviction = max(0.0, evicting_share) * _EVICTION_WEIGHT * supply.turnover * lost_seconds
+    return Price(queue + prefill + decode + eviction, queue, prefill, decode, eviction)
+
+
+_NOISE_RATIO = 1.4
+"""Timings of equal workers differ by up to this much. That must not decide between them."""
+
+_SAMPLE_PROMPT_TOKENS, _SAMPLE_STEPS = 4096, 32
+
+
+class FleetSpeeds(NamedTuple):
+    each: list[Speeds]
+    typical: Speeds
+
+
+def settle_speeds(gauges: Sequence[Gauges]) -> FleetSpeeds:
+    """Workers of nearly one speed get the very same. One that has none yet gets the typical, so that it is tried."""
+    timed = sorted((_sample_seconds(gauge.speeds), at, gauge.speeds) for at, gauge in enumerate(gauges) if gauge.speeds)
+    if not timed:
+        rates = [gauge.prefill_tokens_per_second for gauge in gauges if gauge.prefill_tokens_per_second]
+        guess = Speeds.at_prefill_rate(statistics.fmean(rates)) if rates else Speeds()
+        return FleetSpeeds([guess] * len(gauges), guess)
+    settled: dict[int, Speeds] = {}
+    while timed:
+        alike = [entry for entry in timed if entry[0] <= timed[0][0] * _NOISE_RATIO]
+        settled |= dict.fromkeys((at for _, at, _ in alike), alike[len(alike) // 2][2])
+        del timed[: len(alike)]
+    typical = list(settled.values())[(len(settled) - 1) // 2]
+    return FleetSpeeds([settled.get(at, typical) for at in range(len(gauges))], typical)
+
+
+def _sample_seconds(speeds: Speeds) -> float:
+    decode_seconds = _SAMPLE_STEPS * speeds.decode_seconds(1, _SAMPLE_PROMPT_TOKENS)
+    return speeds.prefill_seconds(0, _SAMPLE_PROMPT_TOKENS) + decode_seconds

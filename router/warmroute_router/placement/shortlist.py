@@ -1,0 +1,51 @@
+"""In a large fleet, finds the few workers that are worth pricing for a prompt.
+
+The cheapest worker either holds more of the prompt than most, or has less to do than most.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Mapping
+from heapq import nlargest
+from itertools import islice
+from operator import itemgetter
+
+from warmroute_router.placement.offers import Candidate, Market
+from warmroute_router.placement.worker_state import WorkerState
+
+_SMALL_FLEET = 32
+_LEAST_BUSY, _BEST_MATCHES, _NEIGHBOURS = 12, 8, 2
+
+_chain = itemgetter(0)
+
+
+class Shortlister:
+    def __init__(self) -> None:
+        # Sorted by chain, so the prompts in flight that share the most with a new one are its neighbours.
+        self._sent: list[tuple[bytes, WorkerState]] = []
+
+    def note_sent(self, chain: bytes, worker: WorkerState) -> None:
+        insort(self._sent, (chain, worker), key=_chain)
+
+    def note_ended(self, chain: bytes, worker: WorkerState) -> None:
+        del self._sent[self._sent.index((chain, worker), bisect_left(self._sent, chain, key=_chain))]
+
+    def pick(self, candidate: Candidate, market: Market) -> list[WorkerState]:
+        """It has a worker that can take the prompt, if the fleet has one."""
+        if len(market.workers) <= _SMALL_FLEET:
+            return market.workers
+        match, holdings = candidate.ticket.match, candidate.holdings
+        by_load = sorted(market.workers, key=market.busyness)
+        picked = [*islice(filter(candidate.can_use, by_load), _LEAST_BUSY)]
+        for units in filter(None, (match.units, match.resume_units)):
+            picked += islice(filter(candidate.can_use, _by_match(by_load, units)), _BEST_MATCHES)
+        for chain in match.chains.values():
+            at = bisect_left(self._sent, chain, key=_chain)
+            picked += (worker for _, worker in self._sent[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS])
+        # Prompts that ended while this one waited have left blocks, which the index was not asked about.
+        picked += nlargest(_NEIGHBOURS, holdings, key=lambda worker: holdings[worker].matched_tokens)
+        return [worker for worker in dict.fromkeys(picked) if worker in market.outlooks]
+
+
+def _by_match(workers: Iterable[WorkerState], units: Mapping[bytes, int]) -> list[WorkerState]:
+    """Equals keep their order."""
+    return sorted(workers, key=lambda worker: -units.get(worker.report.worker_id, 0))

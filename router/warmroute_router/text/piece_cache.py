@@ -1,0 +1,66 @@
+"""Tokenizes only those pieces of a text that it has not seen before.
+
+A text is looked up in long *stretches*, so that a known one takes few steps. Only a stretch that is new is cut into
+short *pieces*, so that little is tokenized again.
+"""
+
+import sys
+
+from tokenizers import Tokenizer
+
+from warmroute_proto.token_ids import pack_ids
+from warmroute_router.loop_budget import spend
+from warmroute_router.memo import Memo
+from warmroute_router.text.cuts import LEAD, cut, find_cut_pattern
+
+STRETCH_CHARACTERS, PIECE_CHARACTERS = 4096, 256
+MAX_BYTES = 2**27
+"""About 7 million tokens of English."""
+
+MICROSECONDS_PER_CHARACTER = 0.5
+
+_BRIEF_CHARACTERS = 2048
+"""Only the batch call lets other threads run. But it wakes a pool of its own, which costs more than so little text."""
+
+_Key = tuple[str, bool, str]
+"""Whose piece it is, whether it comes behind another, and its text."""
+
+
+class PieceCache:
+    """Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.ids: Memo[_Key, bytes] = Memo(MAX_BYTES, lambda key, ids: sys.getsizeof(key[2]) + len(ids))
+        self._tokenizer = tokenizer
+        self._pattern = find_cut_pattern(tokenizer)
+        self._lead_tokens = len(tokenizer.encode(LEAD, add_special_tokens=False).ids)
+
+    def encode(self, text: str, owner: str) -> bytes:
+        """Packed ids, without added special tokens. Owners share nothing, so timing tells none of another's text."""
+        stretches = self._cut((owner, False, text), STRETCH_CHARACTERS)
+        known = self.ids.recall(stretches)
+        if pieces := {key: self._cut(key, PIECE_CHARACTERS) for key in stretches if key not in known}:
+            wanted = {key: None for own in pieces.values() for key in own}
+            known |= self.ids.recall(wanted)
+            known |= (new := self._tokenize([key for key in wanted if key not in known]))
+            known |= (joined := {key: b"".join([known[piece] for piece in own]) for key, own in pieces.items()})
+            if len(text) >= PIECE_CHARACTERS:  # A short text costs less to tokenize than to keep.
+                joined.pop(stretches[-1], None)  # The next turn makes it longer.
+                self.ids.keep(new | joined)
+        return b"".join([known[key] for key in stretches])
+
+    def _cut(self, key: _Key, least_characters: int) -> list[_Key]:
+        owner, is_later, text = key
+        first, *later = cut(text, self._pattern, least_characters) if self._pattern else [text]
+        return [(owner, is_later, first), *[(owner, True, piece) for piece in later]]
+
+    def _tokenize(self, keys: list[_Key]) -> dict[_Key, bytes]:
+        texts = [LEAD * is_later + piece for _, is_later, piece in keys]
+        spend(MICROSECONDS_PER_CHARACTER * (characters := sum(map(len, texts))))
+        if characters <= _BRIEF_CHARACTERS:
+            results = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        else:
+            results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return {
+            key: pack_ids(result.ids[self._lead_tokens * key[1] :]) for key, result in zip(keys, results, strict=True)
+        }

@@ -1,0 +1,96 @@
+"""The router's one use of the tokenizer library."""
+
+import re
+from collections.abc import Sequence
+
+from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_proto.token_ids import pack_ids
+from warmroute_router.loop_budget import spend
+from warmroute_router.text.piece_cache import MICROSECONDS_PER_CHARACTER, PieceCache
+
+_NORMALIZER_SHRINKAGE = 3
+"""Unicode normalization joins at most about this many characters into one."""
+
+_SLICE_CHARACTERS = 2**17
+_USUAL_TOKEN_CHARACTERS = 6
+"""Few texts that fit have more than this for each token, so few are tokenized twice."""
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
+}
+
+
+class TextTokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = checkpoint.load_tokenizer()
+        self.digest = tokenizer_digest(self._tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.special_tokens: frozenset[str] = frozenset(token.content for token in added.values() if token.special)
+        vocabulary = self._tokenizer.get_vocab()
+        self.id_count = 1 + max([*vocabulary.values(), *self._tokenizer.encode("a").ids])
+        """It may be more than the model has."""
+        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
+        self._lead_ids = self.encode("a", add_special_tokens=False)
+        self._token_bytes: dict[int, bytes] = {}
+        self._pieces = PieceCache(self._tokenizer)
+        self._wrapping = self._find_wrapping()
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text has more tokens than this, found without the time and memory to tokenize a huge one whole."""
+        if len(text) // self._max_token_characters >= tokens:
+            return True
+        if len(text) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * tokens):
+            return False
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
+            # A cut adds tokens only within the one token that it splits.
+            tokens -= len(self.encode(piece, add_special_tokens=False)) - self._max_token_characters
+            if tokens < 0:
+                return True
+        return False
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        spend(MICROSECONDS_PER_CHARACTER * len(text))
+        # Unlike `encode`, the batch call lets other threads run.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def encode_packed(self, text: str, owner: str | None, *, add_special_tokens: bool) -> bytes:
+        """Like `encode`, but skips the work on text that this owner has sent before. None owns and keeps nothing."""
+        wrapping = self._wrapping if add_special_tokens else (b"", b"")
+        if owner is None or wrapping is None:
+            return pack_ids(self.encode(text, add_special_tokens=add_special_tokens))
+        return self._pieces.encode(text, owner).join(wrapping)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        spend(0.5 * len(token_ids))
+        text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
+        return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token_id not in self._token_bytes:
+            self._token_bytes[token_id] = self._find_bytes(token_id)
+        return self._token_bytes[token_id]
+
+    def _find_wrapping(self) -> tuple[bytes, bytes] | None:
+        """The special ids that go before and behind a text, if that is all that adding them does."""
+        wrapped = self._tokenizer.encode("a")
+        inner = [at for at, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+        if not inner or wrapped.ids[inner[0] : inner[-1] + 1] != self._lead_ids:
+            return None
+        return pack_ids(wrapped.ids[: inner[0]]), pack_ids(wrapped.ids[inner[-1] + 1 :])
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        # Behind another token, so that a leading space is kept.
+        text = self.decode([*self._lead_ids, token_id])[len(self.decode(self._lead_ids)) :]
+        if "\ufffd" in text:
+            entry = self._tokenizer.id_to_token(token_id) or ""
+            if fallback := re.fullmatch("<0x([0-9A-F]{2})>", entry):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF_CHARACTER for character in entry):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in entry)
+        return text.encode()

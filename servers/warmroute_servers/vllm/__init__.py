@@ -1,0 +1,1 @@
+"""The back end for vLLM, from version 0.24."""

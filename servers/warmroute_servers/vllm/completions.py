@@ -1,0 +1,157 @@
+"""A job as requests to vLLM's /v1/completions, and their streams as the job's updates. This does no I/O.
+
+vLLM gives token ids, and our own code makes the text of them. So a token leaves only once its text is final, as
+from any worker, and any cut can be resumed.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from warmroute_host.sample_output import SampleOutput
+from warmroute_host.text_stream import Detokenizer, TextStream
+from warmroute_proto.errors import EngineError
+from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Submit, Update
+from warmroute_proto.token_ids import count_ids, unpack_ids
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**30)] | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens_details: _Details | None = None
+
+
+class Chunk(msgspec.Struct):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: Any = None
+
+
+@dataclass(frozen=True)
+class Call:
+    samples: tuple[Sample, ...]
+    body: bytes
+    is_first: bool
+    """The first call speaks for the prompt: for its count, and for its scores."""
+
+
+class Completion:
+    def __init__(self, submit: Submit, model: str, context_tokens: int, detokenizer: Detokenizer) -> None:
+        self._submit = submit
+        self._prompt_tokens = count_ids(submit.prompt)
+        self._room_tokens = context_tokens - self._prompt_tokens
+        self._awaits_scores = submit.score_from is not None and submit.score_from < self._prompt_tokens
+        self._cached_tokens: int | None = None
+        self._held: list[Delta] = []
+        self._outputs: dict[int, SampleOutput] = {}
+        for sample in submit.samples:
+            left_tokens = min(submit.sampling.max_tokens, self._room_tokens) - count_ids(sample.delivered)
+            text = TextStream(detokenizer, submit.sampling.stop)
+            self._outputs[sample.index] = SampleOutput(sample.index, submit.sampling, text, left_tokens)
+        if submit.samples == tuple(map(Sample, range(len(submit.samples)))):
+            groups = [submit.samples]
+        else:  # Each carries on from tokens of its own.
+            groups = [(sample,) for sample in submit.samples]
+        self.calls = [Call(group, self._body(model, group, not at), not at) for at, group in enumerate(groups)]
+
+    def read(self, call: Call, chunk: Chunk) -> Update | None:
+        """Raises EngineError."""
+        if call.is_first and chunk.usage and chunk.usage.prompt_tokens_details:
+            self._cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
+        deltas, prompt_scores = [], []
+        for choice in chunk.choices:
+            if not 0 <= choice.index < len(call.samples):
+                raise EngineError(f"vLLM sent choice {choice.index} of {len(call.samples)}")
+            scores = self._scores(choice.logprobs) if choice.logprobs else []
+            echoed = len(scores) - len(choice.token_ids or ())
+            if echoed > 0 and self._awaits_scores:
+                self._awaits_scores, prompt_scores = False, scores[self._submit.score_from : self._prompt_tokens]
+            if delta := self._extend(call.samples[choice.index].index, choice, scores[max(echoed, 0) :]):
+                deltas.append(delta)
+        # A router stops listening at the last finish reason, and the count comes after that.
+        if not self._outputs or self._awaits_scores:
+            self._held, deltas = self._held + deltas, []
+        elif self._held:
+            self._held, deltas = [], self._held + deltas
+        if not deltas and not prompt_scores:
+            return None
+        return Update(self._submit.job_id, deltas=tuple(deltas), prompt_scores=tuple(prompt_scores))
+
+    def is_finished(self, call: Call) -> bool:
+        return not any(sample.index in self._outputs for sample in call.samples)
+
+    def last_update(self) -> Update:
+        """Raises EngineError."""
+        if self._awaits_scores:
+            raise EngineError("vLLM sent no logprobs for the prompt")
+        return Update(self._submit.job_id, Count(self._cached_tokens), tuple(self._held))
+
+    def _extend(self, sample: int, choice: _Choice, scores: list[Score]) -> Delta | None:
+        if sample not in self._outputs or choice.finish_reason == "abort":
+            return None
+        output = self._outputs[sample]
+        output.scores += scores
+        delta = output.extend([] if output.finish_reason else choice.token_ids or [], choice.finish_reason)
+        if delta and delta.finish_reason:
+            del self._outputs[sample]
+        return delta
+
+    def _scores(self, logprobs: _Logprobs) -> list[Score]:
+        """vLLM lists the drawn token among the likeliest, also where it is not one of them."""
+        listed = self._submit.sampling.logprobs or 0
+        scores = []
+        for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
+            best = sorted((top or {}).items(), key=lambda item: -item[1])[:listed]
+            scores.append(Score(logprob or 0.0, tuple((int(name.rpartition(":")[2]), value) for name, value in best)))
+        return scores
+
+    def _body(self, model: str, samples: tuple[Sample, ...], is_first: bool) -> bytes:
+        """With every sampling field, since vLLM takes what is unset from the model's generation config."""
+        submit, sampling, first = self._submit, self._submit.sampling, samples[0]
+        fields = {
+            "model": model,
+            "prompt": unpack_ids(submit.prompt + first.delivered),
+            "n": len(samples),
+            "max_tokens": max(1, min(sampling.max_tokens, self._room_tokens) - count_ids(first.delivered)),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "min_p": 0,
+            # vLLM gives sample i of a request the seed plus i.
+            "seed": (sampling.seed + first.index) % 2**62,
+            "stop": sampling.stop,
+            "stop_token_ids": sampling.stop_token_ids,
+            "ignore_eos": True,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "repetition_penalty": sampling.repetition_penalty,
+            "skip_special_tokens": not sampling.keep_special_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "return_token_ids": True,
+        }
+        optional = {
+            "cache_salt": submit.cache_key,
+            "logit_bias": dict(sampling.logit_bias),
+            "structured_outputs": sampling.grammar and {"grammar": sampling.grammar},
+            "echo": is_first and self._awaits_scores,
+        }
+        fields |= {name: value for name, value in optional.items() if value}
+        if sampling.logprobs is not None:
+            fields |= {"logprobs": sampling.logprobs, "return_tokens_as_token_ids": True}
+        return msgspec.json.encode(fields)

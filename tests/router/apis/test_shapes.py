@@ -1,0 +1,13 @@
+import pytest
+
+from warmroute_proto.link.sse import frame_events
+from warmroute_proto.replies import Choice
+from warmroute_router.apis.shapes import ChatShape, CompletionShape
+
+
+@pytest.mark.parametrize("kind", [ChatShape, CompletionShape])
+@pytest.mark.parametrize("streams_usage", [False, True])
+def test_the_short_way_for_plain_text_gives_the_bytes_of_the_long_one(kind, streams_usage):
+    shape = kind("100%b", has_logprobs=False, streams_usage=streams_usage)
+    piece = Choice(3, 1, 'a "%d"\n한', [5], None, [], "", [])
+    assert shape.frame(piece) == frame_events(shape.events([piece], None))

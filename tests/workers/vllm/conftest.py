@@ -1,9 +1,0 @@
-import pytest
-
-from warmroute_workers.vllm import bridge, feed
-
-
-@pytest.fixture(autouse=True)
-def quick_polls(monkeypatch):
-    monkeypatch.setattr(feed, "_IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(bridge, "_POLL_SECONDS", 0.05)

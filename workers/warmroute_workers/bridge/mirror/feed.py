@@ -1,0 +1,157 @@
+"""The ZeroMQ end of one rank's events: a subscription, and replays to fill its gaps and to notice a restart."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+import zmq
+import zmq.asyncio
+
+from warmroute_servers.backend import Event, EventSource, Malformed
+from warmroute_servers.vllm.events import decode_batch
+from warmroute_workers.bridge.mirror.sequencing import Break, Sequencer, Step
+
+_IDLE_SECONDS = 1.0
+_REPLY_SECONDS = 2.0
+_BUSY_SECONDS = 0.005
+"""How long a backlog may keep the event loop from its other work."""
+_END_OF_REPLAY = b"\xff" * 8
+
+
+class EventFeed:
+    def __init__(self, source: EventSource, on_news: Callable[[list[Event] | Break], None]) -> None:
+        self.replay_fails = False
+        self.caught_up = asyncio.Event()
+        """Set once the first replay has ended, one way or the other."""
+        self._source = source
+        self._on_news = on_news
+        self._sequencer = Sequencer(can_replay=source.replay is not None)
+        self._replay_needed = asyncio.Event()
+        self._heard_at = self._rested_at = 0.0
+
+    async def run(self) -> None:
+        """Until cancelled. Raises zmq.ZMQError for an endpoint that cannot be used."""
+        context = zmq.asyncio.Context()
+        context.linger, context.rcvhwm = 0, 0  # vLLM drops what a slow reader has no room for.
+        tasks: list[asyncio.Task[NoReturn]] = []
+        try:
+            live = _open(context, zmq.SUB, self._source.events)
+            monitor = live.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            live.subscribe(b"")
+            await self._attach(live)
+            tasks += [asyncio.create_task(self._read_forever(live)), asyncio.create_task(self._watch_forever(monitor))]
+            if self._source.replay:
+                tasks.append(asyncio.create_task(self._replay_forever(context, self._source.replay)))
+            else:
+                self.caught_up.set()
+            await asyncio.gather(*tasks)
+        finally:
+            self.caught_up.set()
+            for task in tasks:
+                task.cancel()
+            context.destroy()
+
+    async def _attach(self, live: zmq.asyncio.Socket) -> None:
+        endpoint = self._source.events
+        if self._source.may_listen and not await _is_listening(endpoint):
+            with suppress(zmq.ZMQError):  # The address is another machine's.
+                live.bind(endpoint)
+                return
+        live.connect(endpoint)
+
+    async def _read_forever(self, live: zmq.asyncio.Socket) -> NoReturn:
+        backlog: zmq.Socket[bytes] = zmq.Socket.shadow(live.underlying)  # The same socket, far cheaper to read.
+        while True:
+            try:
+                frames = backlog.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                frames = await live.recv_multipart()
+            self._heard_at = time.monotonic()
+            if batch := _numbered_batch(frames):
+                self._pass_on(self._sequencer.on_live(*batch))
+            else:  # If this was a batch, a replay will bring it.
+                self._on_news([Malformed("a message has no sequence number", may_remove=not self._source.replay)])
+            await self._rest()
+
+    async def _watch_forever(self, monitor: zmq.asyncio.Socket) -> NoReturn:
+        while True:
+            await monitor.recv_multipart()
+            self._pass_on(self._sequencer.on_disconnect())
+
+    async def _replay_forever(self, context: zmq.asyncio.Context, endpoint: str) -> NoReturn:
+        while True:
+            # What is left of an unfinished replay must not be taken for the next, so that gets a new socket.
+            with _open(context, zmq.DEALER, endpoint) as socket:
+                socket.connect(endpoint)
+                while await self._replay(socket):
+                    await self._until_replay_is_due()
+            await self._until_replay_is_due()
+
+    async def _replay(self, socket: zmq.asyncio.Socket) -> bool:
+        """Returns whether it ran to its end."""
+        await socket.send_multipart([b"", self._sequencer.begin_replay().to_bytes(8)])
+        has_answered = False
+        while not self._sequencer.is_replay_abandoned and await socket.poll(round(_REPLY_SECONDS * 1000)):
+            frames, has_answered, self.replay_fails = await socket.recv_multipart(), True, False
+            if _END_OF_REPLAY in frames[-2:-1]:
+                self._pass_on(self._sequencer.on_replay_end())
+                self.caught_up.set()
+                return True
+            if batch := _numbered_batch(frames):
+                self._pass_on(self._sequencer.on_replayed(*batch))
+            await self._rest()
+        if not has_answered and not self._sequencer.is_replay_abandoned:
+            self.replay_fails = True
+            self._pass_on(self._sequencer.on_replay_failure())
+        elif not self._sequencer.is_replay_abandoned:  # Its end was dropped.
+            self._sequencer.wants_replay = True
+        self.caught_up.set()
+        return False
+
+    async def _until_replay_is_due(self) -> None:
+        """The loss of the newest batch shows only when another comes, so an idle publisher is asked."""
+        self._heard_at = time.monotonic()
+        while not self._sequencer.wants_replay and (left := self._heard_at + _IDLE_SECONDS - time.monotonic()) > 0:
+            self._replay_needed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._replay_needed.wait()
+
+    def _pass_on(self, steps: list[Step]) -> None:
+        for step in steps:
+            self._on_news(step if isinstance(step, Break) else decode_batch(step))
+        if self._sequencer.wants_replay:
+            self._replay_needed.set()
+
+    async def _rest(self) -> None:
+        """A socket that has a message ready returns it without letting other tasks run."""
+        if time.monotonic() - self._rested_at > _BUSY_SECONDS:
+            await asyncio.sleep(0)
+            self._rested_at = time.monotonic()
+
+
+def _open(context: zmq.asyncio.Context, kind: int, endpoint: str) -> zmq.asyncio.Socket:
+    socket = context.socket(kind)
+    socket.ipv6 = "[" in endpoint
+    return socket
+
+
+def _numbered_batch(frames: list[bytes]) -> tuple[int, bytes] | None:
+    """From the last two frames, since older versions replay without a topic."""
+    if len(frames) < 2 or len(frames[-2]) != len(_END_OF_REPLAY) or frames[-2] == _END_OF_REPLAY:
+        return None
+    return int.from_bytes(frames[-2]), frames[-1]
+
+
+async def _is_listening(endpoint: str) -> bool:
+    try:
+        address = urlsplit(endpoint)
+        async with asyncio.timeout(_REPLY_SECONDS):
+            _, writer = await asyncio.open_connection(address.hostname, address.port)
+    except (OSError, ValueError):
+        return False
+    writer.close()
+    return True

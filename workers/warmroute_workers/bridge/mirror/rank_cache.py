@@ -1,0 +1,241 @@
+"""Keeps the index, and the worker's description, in step with what is known of one rank's cache.
+
+Rules:
+
+- Events say what is held. A prompt that was sent is claimed only where there are none, none has ever arrived, or
+  they cannot be placed.
+- The outline of a forwarded request is claimed always: a later turn may have to be placed by it.
+- Events carry the server's own token ids. So a prompt's blocks show up in them exactly if its ids are the server's.
+  If those of a forwarded request do not, routers are told to place that shape of request by its outline.
+"""
+
+import asyncio
+import bisect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import zmq
+
+from warmroute_index.events import CacheEvent
+from warmroute_index.hit_rule import registration_bound
+from warmroute_index.members import Adapter
+from warmroute_proto.link.jobs import Gauges
+from warmroute_servers.backend import Event, RankFacts, ServerFacts
+from warmroute_servers.vllm.metrics import RankMetrics
+from warmroute_workers.bridge.mirror.feed import EventFeed
+from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts, SentPrompt
+from warmroute_workers.bridge.mirror.sent_blocks import SentBlocks
+from warmroute_workers.bridge.mirror.sequencing import Break
+from warmroute_workers.bridge.mirror.translation import EventCounts, Translator
+from warmroute_workers.serving.service import WorkerService
+
+logger = logging.getLogger(__name__)
+
+_EVENT_SECONDS = 0.25
+"""vLLM sends a step's events before its output, so they rarely come after a reply."""
+_AGREEMENTS_TO_TRUST = 8
+
+
+class _Awaited(NamedTuple):
+    stored: asyncio.Event
+    outline: SentPrompt | None
+
+
+class RankCache:
+    def __init__(self, service: WorkerService, facts: RankFacts, on_break: Callable[[], None]) -> None:
+        self.metrics = RankMetrics()
+        self._service = service
+        self._on_break = on_break
+        self._recent = RecentPrompts()
+        self._counts = EventCounts()
+        self._awaited: dict[SentPrompt, _Awaited] = {}
+        self._doubts: dict[str, int] = {}  # By shape of request, how many more must agree with the server's ids.
+        self._server_notes: tuple[str, ...] = ()
+        self._events_lag = False
+        self._follow(facts)
+
+    @property
+    def gauges(self) -> Gauges:
+        cache_tokens = self._facts.cache_tokens
+        used_tokens = self._translator.used_tokens if self._has_heard else self._sent.used_tokens
+        return Gauges(
+            used_tokens=min(used_tokens, cache_tokens),
+            pinned_tokens=round(self.metrics.pinned_share * cache_tokens),
+            prefill_tokens_per_second=self.metrics.prefill_tokens_per_second,
+            preemptions=self.metrics.preemptions,
+            malformed_events=self._counts.malformed,
+            ignored_events=self._counts.ignored,
+        )
+
+    @property
+    def _is_exact(self) -> bool:
+        return self._feed is not None and (self._has_heard or not self._events_lag) and not self._translator.is_blind
+
+    async def caught_up(self) -> None:
+        if self._feed:
+            await self._feed.caught_up.wait()
+        self._describe()
+
+    async def stop(self) -> None:
+        self._following.cancel()
+        await asyncio.wait([self._following])
+
+    async def adopt(self, server: ServerFacts, facts: RankFacts, notes: tuple[str, ...]) -> None:
+        """Take in what the server says of itself now."""
+        if facts != self._facts:
+            await self.stop()
+            self._follow(facts)
+            self._service.publisher.start_over()
+        self._server_notes = notes
+        self._service.describe(
+            replace(
+                self._service.member,
+                context_tokens=server.context_tokens,
+                served_names=server.names,
+                adapters=tuple(Adapter(name, name) for name in server.adapters),
+            )
+        )
+        self._describe()
+
+    def forget_sent(self) -> None:
+        self._service.publisher.record(self._sent.clear())
+
+    def held_tokens(self, prompt: SentPrompt) -> int:
+        """A quick estimate, for the load that other routers see."""
+        layout, digests = self._translator.layout, prompt.digests(self._translator.layout)
+        stride = layout.scheduler_block_tokens // layout.hash_unit_tokens
+
+        def is_missing(digest: bytes) -> bool:
+            return not (self._translator.claims(digest) or self._sent.holds(digest))
+
+        return bisect.bisect_left(digests[stride - 1 :: stride], True, key=is_missing) * layout.scheduler_block_tokens
+
+    @contextmanager
+    def running(self, prompt: SentPrompt, outline: SentPrompt | None) -> Iterator[asyncio.Event]:
+        """The event is set once the server has announced the prompt's blocks."""
+        self._awaited[prompt] = _Awaited(stored := asyncio.Event(), outline)
+        self._check_awaited(prompt)
+        try:
+            with self._recent.running(prompt):
+                yield stored
+        finally:
+            self._awaited.pop(prompt, None)
+
+    def note_accepted(self, prompt: SentPrompt, outline: SentPrompt | None) -> None:
+        if outline:
+            self._claim(outline)
+        if not self._is_exact:
+            self._claim(prompt)
+
+    async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, shape: str) -> None:
+        """Call it while `running`. A caller's next turn may come at once, so wait a moment for this one's blocks."""
+        awaited = self._awaited.get(prompt)
+        if self._feed and self._facts.prefix_caching and self._last_block(prompt):
+            is_due = shape not in self._doubts if shape and self._has_heard else not self._events_lag
+            if awaited and is_due and not self._translator.is_blind:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_EVENT_SECONDS):
+                        await awaited.stored.wait()
+            self._events_lag = prompt in self._awaited
+            if shape and self._has_heard and self._is_exact:
+                self._compare(shape, agrees=not self._events_lag)
+            self._describe()
+        self.note_accepted(prompt, outline)
+
+    def _follow(self, facts: RankFacts) -> None:
+        self._facts, self._has_heard, self._feed_fault = facts, False, ""
+        self._translator = Translator(facts.settings, self._recent, self._counts)
+        self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
+        self._feed = facts.source and EventFeed(facts.source, self._on_news)
+        self._following = asyncio.create_task(self._run_feed())
+
+    async def _run_feed(self) -> None:
+        try:
+            if self._feed:
+                await self._feed.run()
+        except zmq.ZMQError as error:
+            self._feed, self._feed_fault = None, str(error)
+            self._on_news(Break.GAP)
+
+    def _on_news(self, news: list[Event] | Break) -> None:
+        counts = replace(self._counts)
+        try:
+            changes = self._translator.start_over() if isinstance(news, Break) else self._translator.translate(news)
+        except Exception as error:  # No event may end the bridge, nor leave it with claims that it cannot vouch for.
+            logger.exception("%s: cannot translate a batch of events", self._service.member.name)
+            self._counts.add_malformed(repr(error))
+            self._translator, changes = Translator(self._facts.settings, self._recent, self._counts), []
+            self._sent = SentBlocks(self._translator.layout, self._facts.cache_tokens)
+            self._service.publisher.start_over()
+        if isinstance(news, Break):
+            logger.info("%s: %s", self._service.member.name, news.value)
+            self._on_break()
+        if counts.malformed == 0 < self._counts.malformed:
+            logger.warning("%s: skipping a malformed event: %s", self._service.member.name, self._counts.last_problem)
+        if counts.clearings != self._counts.clearings or not self._has_heard:
+            self.forget_sent()
+        self._has_heard = self._feed is not None
+        self._publish(changes)
+
+    def _publish(self, changes: list[CacheEvent]) -> None:
+        layout = self._translator.layout
+        if layout is not self._service.member.layout and layout != self._service.member.layout:
+            self._sent = SentBlocks(layout, self._facts.cache_tokens)
+            self._describe()
+        self._service.publisher.record(changes)
+        if changes:
+            for prompt in list(self._awaited):
+                self._check_awaited(prompt)
+
+    def _claim(self, prompt: SentPrompt) -> None:
+        if self._facts.prefix_caching:
+            self._service.publisher.record(self._sent.add(prompt.digests(self._sent.layout)))
+
+    def _check_awaited(self, prompt: SentPrompt) -> None:
+        if (digest := self._last_block(prompt)) and self._translator.claims(digest):
+            awaited = self._awaited.pop(prompt)
+            awaited.stored.set()
+            if awaited.outline:  # Now it shares a call to Redis with the prompt's own blocks.
+                self._claim(awaited.outline)
+
+    def _last_block(self, prompt: SentPrompt) -> bytes | None:
+        """The hash of the deepest whole block that running the prompt is sure to store."""
+        layout = self._translator.layout
+        group = layout.groups[layout.chain_group or 0]
+        bound = registration_bound(layout, group, max(0, prompt.tokens - 1))
+        units = (bound - bound % group.block_tokens) // layout.hash_unit_tokens
+        return prompt.digests(layout)[units - 1] if units else None
+
+    def _compare(self, shape: str, *, agrees: bool) -> None:
+        if not agrees:
+            self._doubts[shape] = _AGREEMENTS_TO_TRUST
+        elif (left := self._doubts.pop(shape, 0) - 1) > 0:
+            self._doubts[shape] = left
+
+    def _describe(self) -> None:
+        self._service.describe(
+            replace(
+                self._service.member,
+                layout=self._translator.layout,
+                cache_tokens=self._facts.cache_tokens,
+                prefix_caching=self._facts.prefix_caching,
+                follows_events=self._is_exact,
+                placed_by_messages=tuple(sorted(self._doubts)),
+                notes=(*self._server_notes, *self._own_notes()),
+            )
+        )
+
+    def _own_notes(self) -> Iterator[str]:
+        source = self._facts.source
+        if self._translator.is_blind:
+            yield "without full attention, its events do not say which blocks it keeps, so predictions are estimates"
+        elif source and not self._is_exact:
+            cause = self._feed_fault or "none has arrived"
+            yield f"its KV events at {source.events} are not used ({cause}); check that port, or give --vllm-events"
+        if source and self._feed and self._feed.replay_fails:
+            yield f"its replay socket at {source.replay} does not answer; check that port, or give --vllm-replay"
+        if kinds := self._translator.groups.unknown_kinds:
+            yield f"predictions leave out its {', '.join(sorted(kinds))} layers, and may be too high"

@@ -1,0 +1,224 @@
+"""Turns one rank's events into ours, and keeps what each of vLLM's hashes stands for.
+
+Rules:
+
+- Each copy that vLLM stores or removes is one copy for us. A name is forgotten with its group's last copy.
+- Other groups skip blocks and are placed through full attention, whose events of a batch therefore go first.
+- When in doubt, claim less. A lost store makes no claim untrue; a lost removal may make any untrue.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, repeat
+from operator import attrgetter
+from typing import cast
+
+from msgspec.structs import replace
+
+from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
+from warmroute_index.layout import CacheGroup, GroupKind, Layout
+from warmroute_proto.token_ids import pack_ids
+from warmroute_servers.backend import CacheSettings, Cleared, Event, Malformed, Removed, Stored, VllmHash
+from warmroute_workers.bridge.mirror.groups import Groups
+from warmroute_workers.bridge.mirror.locating import Entry, Placer
+from warmroute_workers.bridge.mirror.multiset import Multiset
+from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts
+
+_ORIGIN = attrgetter("group_idx", "medium", "locality", "ownership")
+
+
+@dataclass
+class EventCounts:
+    malformed: int = 0
+    last_problem: str = ""
+    ignored: int = 0
+    """Those of other tiers than the main cache."""
+    clearings: int = 0
+    """How often every claim was withdrawn."""
+
+    def add_malformed(self, problem: str) -> None:
+        self.malformed += 1
+        self.last_problem = problem[:200]
+
+
+class Translator:
+    def __init__(self, settings: CacheSettings, recent: RecentPrompts, counts: EventCounts) -> None:
+        self._counts = counts
+        self.groups = Groups(settings)
+        self.layout = self.groups.layout
+        """That of the events returned last. When it changes, they are all that is held, and not a difference."""
+        self._settings = settings
+        self._recent = recent
+        self._numbers = self.groups.numbers
+        self._entries: dict[int, dict[VllmHash, Entry]] = {}  # By vLLM's index of the group.
+        self._placers: dict[int, Placer] = {}
+        self._claimed = Multiset()
+        self._changes: list[CacheEvent] = []
+        self._has_missed_sparse = False
+
+    @property
+    def used_tokens(self) -> int:
+        groups = self.layout.groups
+        return max((len(held) * groups[self._numbers[i]].block_tokens for i, held in self._entries.items()), default=0)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether stores skip blocks, and no full attention is there to tell which."""
+        return self._has_missed_sparse and self.layout.chain_group is None
+
+    def claims(self, digest: bytes) -> bool:
+        """Whether an entry that ends in this hash is held by full attention, or by any group if there is none."""
+        return digest in self._claimed
+
+    def translate(self, events: Sequence[Event]) -> list[CacheEvent]:
+        usable: list[tuple[Stored | Removed, bytes]] = []
+        for event in _join_removals(events):
+            if isinstance(event, Removed) and event.is_in_main_cache:
+                usable.append((event, b""))
+            elif isinstance(event, Stored) and event.is_in_main_cache:
+                try:
+                    token_ids = _pack_tokens(event)
+                    self.groups.learn(event)
+                except ValueError as error:
+                    self._counts.add_malformed(str(error))
+                else:
+                    usable.append((event, token_ids))
+            elif isinstance(event, Stored | Removed):
+                self._counts.ignored += 1
+            else:
+                if isinstance(event, Malformed):
+                    self._counts.add_malformed(event.problem)
+                if isinstance(event, Cleared) or event.may_remove:
+                    usable.clear()
+                    self._release_all()
+        if self.groups.numbers is not self._numbers and self.groups.numbers:
+            self._adopt_layout()
+        if len(self._entries) > 1:
+            usable.sort(key=lambda item: not self._is_full(item[0].group_idx or 0))
+        for event, token_ids in usable:
+            if (entries := self._entries.get(event.group_idx or 0)) is None:
+                continue
+            if isinstance(event, Removed):
+                self._remove(event.block_hashes, entries)
+            elif event.block_hashes:
+                self._store(event, token_ids, entries)
+        changes, self._changes = self._changes, []
+        return changes
+
+    def start_over(self) -> list[CacheEvent]:
+        """Withdraw every claim. The groups are learned anew, since the server may be another by now."""
+        self._release_all()
+        self._entries, self.groups, self._has_missed_sparse = {}, Groups(self._settings), False
+        return self.translate(())
+
+    def _is_full(self, index: int) -> bool:
+        return index in self._numbers and self.layout.groups[self._numbers[index]].kind is GroupKind.FULL
+
+    def _adopt_layout(self) -> None:
+        old, old_numbers = self.layout, self._numbers
+        self.layout, self._numbers = self.groups.layout, self.groups.numbers
+        kept = {
+            index: entries
+            for index, entries in self._entries.items()
+            if _cut(old, old_numbers[index]) == _cut(self.layout, self._numbers[index])
+        }
+        self._entries = {index: kept.get(index, {}) for index in self._numbers}
+        self._placers = {
+            index: Placer(self.layout, number, self._find, self.claims, self._recent)
+            for index, number in self._numbers.items()
+        }
+        if self.layout == old:
+            return
+        self._changes, self._claimed = [], Multiset()
+        for index, entries in kept.items():
+            number = self._numbers[index]
+            for entry in entries.values():
+                if entry.claim:
+                    entry.claim = replace(entry.claim, group=number)
+                    entry.ancestors = tuple(replace(block, group=number) for block in entry.ancestors)
+                    self._announce([*entry.ancestors, *[entry.claim] * entry.copies])
+
+    def _announce(self, claims: list[BlockStored]) -> None:
+        """All of one group."""
+        self._changes += claims
+        if claims and self.layout.chain_group in (claims[0].group, None):
+            self._claimed.add([claim.digests[-1] for claim in claims])
+
+    def _release_all(self) -> None:
+        self._counts.clearings += 1
+        for entries in self._entries.values():
+            self._remove([name for name, entry in reversed(entries.items()) for _ in range(entry.copies)], entries)
+
+    def _remove(self, names: list[VllmHash], entries: dict[VllmHash, Entry]) -> None:
+        claims: list[BlockStored] = []
+        for name in names:
+            if (entry := entries.pop(name, None)) is None:
+                continue
+            if entry.claim is not None:
+                claims.append(entry.claim)
+            if entry.copies > 1:
+                entry.copies -= 1
+                entries[name] = entry
+            elif entry.ancestors:
+                claims += entry.ancestors[::-1]
+        self._withdraw(claims)
+
+    def _withdraw(self, claims: list[BlockStored]) -> None:
+        """All of one group."""
+        if claims:
+            digests, group = [claim.digests[-1] for claim in claims], claims[0].group
+            self._changes += map(BlockRemoved, digests, repeat(group))
+            if self.layout.chain_group in (group, None):
+                self._claimed.remove(digests)
+
+    def _store(self, event: Stored, token_ids: bytes, entries: dict[VllmHash, Entry]) -> None:
+        claims: list[BlockStored] = []
+        placed = self._placers[event.group_idx or 0].place(event, token_ids)
+        self._has_missed_sparse |= event.is_sparse and not placed
+        for name, new in placed:
+            if (entry := entries.setdefault(name, new)) is not new:
+                entry.copies += 1
+            elif new.ancestors:
+                claims += new.ancestors
+            if entry.claim is not None:
+                claims.append(entry.claim)
+        self._announce(claims)
+
+    def _find(self, name: VllmHash | None) -> Entry | None:
+        """A prefix has the same name in every group. The entry with the most hashes tells the most."""
+        best = None
+        if name is None:
+            return None
+        for entries in self._entries.values():
+            if (entry := entries.get(name)) and (best is None or _count_hashes(entry) > _count_hashes(best)):
+                best = entry
+        return best
+
+
+def _join_removals(events: Sequence[Event]) -> list[Event]:
+    """vLLM sends an event for each evicted block. A run of them from one group's main cache is taken as one."""
+    joined: list[Event] = []
+    for kind, alike in groupby(events, type):
+        if kind is not Removed:
+            joined += alike
+            continue
+        for _, same_origin in groupby(cast(Iterator[Removed], alike), _ORIGIN):
+            run = [*same_origin]
+            names = [name for event in run for name in event.block_hashes]
+            joined += [Removed(names, run[0].group_idx)] if run[0].is_in_main_cache else run
+    return joined
+
+
+def _pack_tokens(event: Stored) -> bytes:
+    """With the token after them, where the last hash covers that too. Raises ValueError."""
+    lookahead = event.lookahead_token_ids[-1][:1] if event.lookahead_token_ids else ()
+    return pack_ids(event.token_ids) + pack_ids(lookahead)
+
+
+def _count_hashes(entry: Entry) -> int:
+    return len(entry.claim.digests) if entry.claim else 0
+
+
+def _cut(layout: Layout, number: int) -> tuple[CacheGroup, int, int]:
+    """All that a group's entries depend on."""
+    return layout.groups[number], layout.hash_unit_tokens, layout.lookahead_tokens

@@ -1,0 +1,118 @@
+"""A worker's place in a cluster, whatever runs its jobs: its port for routers, and its connection to the index."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from warmroute_host.sockets import is_loopback, join_address, listen
+from warmroute_index.errors import IndexStoreError
+from warmroute_index.store import IndexStore
+from warmroute_proto.errors import StartError
+from warmroute_proto.link import wire
+from warmroute_proto.link.channel import Channel
+from warmroute_workers.progress import Engine
+from warmroute_workers.serving.service import WorkerService
+
+_WILDCARD_HOSTS = ("0.0.0.0", "::", "")
+
+
+@dataclass(frozen=True)
+class Post:
+    store: IndexStore
+    listener: socket.socket
+    port: int
+    address: str
+
+    @asynccontextmanager
+    async def serve(self, service: WorkerService, engine: Engine) -> AsyncIterator[None]:
+        """Be a member of the cluster until the block is left. Raises StartError."""
+        service.engine = engine
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(service.publisher.stop)
+            try:
+                await service.publisher.start()
+            except IndexStoreError as error:
+                raise StartError(str(error)) from None
+            # The port is open while the model loads, but answers only now. It closes first, so routers hear first.
+            await stack.enter_async_context(accept_routers(self.listener, service.serve))
+            yield
+
+
+@asynccontextmanager
+async def open_post(redis_url: str, cluster: str, secret: str, host: str, port: int) -> AsyncIterator[Post]:
+    """Check Redis and bind the port, without joining yet. Raises StartError."""
+    if host in _WILDCARD_HOSTS:
+        raise StartError(f"a worker's --host is the address that routers call, so it cannot be {host!r}")
+    if not secret and not is_loopback(join_address(host, port)):
+        raise StartError(f"a worker on {host} needs --cluster-secret, or anyone who can connect could use it")
+    async with AsyncExitStack() as stack:
+        try:
+            store = IndexStore(redis_url, cluster)
+            stack.push_async_callback(store.close)
+            await store.roster()
+        except IndexStoreError as error:
+            raise StartError(str(error)) from None
+        listener = stack.enter_context(listen(host, port, "routers (--port)"))
+        port = listener.getsockname()[1]
+        yield Post(store, listener, port, join_address(host, port))
+
+
+_SILENT_SECONDS = 30
+"""Dropping a router's jobs helps none of its callers, so a worker waits longer for it than the other way round."""
+
+_STRANGER_BYTES = 1024
+"""All that a caller may send until it has been admitted. So no frame's length can be read as the letters of a GET."""
+
+_HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+
+Serve = Callable[[Channel[wire.ToWorker]], Coroutine[Any, Any, None]]
+
+
+@asynccontextmanager
+async def accept_routers(listener: socket.socket, serve: Serve) -> AsyncIterator[None]:
+    """Leaving the block closes the port and every connection."""
+    tasks: set[asyncio.Task[None]] = set()
+
+    def begin(caller: _Caller) -> None:
+        tasks.add(task := asyncio.create_task(serve(caller)))
+        task.add_done_callback(tasks.discard)
+        task.add_done_callback(lambda _: caller.close())
+
+    server = await asyncio.get_running_loop().create_server(lambda: _Caller(begin), sock=listener.dup())
+    listener.close()
+    try:
+        yield
+    finally:
+        server.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _Caller(Channel[wire.ToWorker]):
+    def __init__(self, on_connected: Callable[["_Caller"], None]) -> None:
+        super().__init__(wire.TO_WORKER, max_frame_bytes=_STRANGER_BYTES, patience_seconds=_SILENT_SECONDS)
+        self._on_connected = on_connected
+        self._received_bytes = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        # asyncio does this only if a listening socket names its protocol. Otherwise tokens would go in 40 ms bursts.
+        with suppress(OSError):
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._on_connected(self)
+
+    def data_received(self, data: bytes) -> None:
+        is_probe = not self._received_bytes and data.startswith(b"GET ")
+        is_stranger = self.max_frame_bytes == _STRANGER_BYTES
+        self._received_bytes += len(data)
+        if is_probe and self._transport:
+            self._transport.write(_HEALTHY)
+            self.close()
+        elif is_stranger and self._received_bytes > _STRANGER_BYTES:
+            self.close()
+        else:
+            super().data_received(data)

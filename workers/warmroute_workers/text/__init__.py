@@ -1,0 +1,1 @@
+"""What a sample may say next, and where it ends."""
