@@ -15,6 +15,7 @@ import msgspec
 from warmroute.lab.results import Outcome
 from warmroute.lab.trace import TracedRequest
 from warmroute_proto.errors import one_line
+from warmroute_servers.usage import ServerUsage
 
 # With its space, each of these is one token in the common vocabularies.
 _WORDS = """
@@ -93,7 +94,8 @@ async def replay(
     ) as session:
         caller = _Caller(session, endpoint)
         await caller.try_out()
-        started, late_seconds = time.monotonic(), 0.0
+        started = time.monotonic()
+        late_seconds = 0.0
         async with asyncio.TaskGroup() as tasks:
             for request in requests:
                 await asyncio.sleep(started + request.arrival_seconds - time.monotonic())
@@ -114,19 +116,9 @@ class _Choice(msgspec.Struct):
         return bool(self.text is not None or said or self.finish_reason)
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    prompt_tokens_details: _Details | None = None
-
-
 class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: ServerUsage | None = None
     error: Any = None
 
 
@@ -169,7 +161,10 @@ class _Caller:
         url = f"{self._base}{'/chat' * self._is_chat}/completions"
         prompt = {"messages": [{"role": "user", "content": text}]} if self._is_chat else {"prompt": text}
         body = {**self._fields, **prompt, "max_tokens": max_tokens}
-        started, token_times, usage, has_finished = time.monotonic(), [], None, False
+        token_times = []
+        usage = ServerUsage()
+        has_finished = False
+        started = time.monotonic()
         try:
             async with self._session.post(url, json=body, allow_redirects=False) as response:
                 async for event in _events(response):
@@ -181,14 +176,10 @@ class _Caller:
             raise ReplayError(f"{url}: {one_line(error)}") from None
         if not has_finished:
             raise ReplayError(f"{url}: the reply is no stream of events that ends with a finish_reason")
-        usage = usage or _Usage(text.count(" ") + 1, len(token_times))
-        return Outcome(
-            token_times[0] - started,
-            token_times[-1] - token_times[0],
-            usage.prompt_tokens,
-            usage.completion_tokens,
-            usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
-        )
+        prompt_tokens = usage.all_prompt_tokens or text.count(" ") + 1
+        output_tokens = len(token_times) if usage.completion_tokens is None else usage.completion_tokens
+        first, last = token_times[0], token_times[-1]
+        return Outcome(first - started, last - first, prompt_tokens, output_tokens, usage.cached_tokens)
 
     async def _first_model(self) -> str:
         url = f"{self._base}/models"
@@ -205,7 +196,8 @@ class _Caller:
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
     await _check_status(response)
     async for line in response.content:
-        if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+        data = line.removeprefix(b"data:").strip()
+        if line.startswith(b"data:") and data != b"[DONE]":
             event = msgspec.json.decode(data, type=_Event)
             if event.error:
                 raise ValueError(f"the stream ended with an error: {event.error!r:.300}")

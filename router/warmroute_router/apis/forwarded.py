@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
 
 import msgspec
 
 from warmroute_router.apis.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
 from warmroute_router.request import Chat
+from warmroute_servers.usage import ServerUsage
 
 
 @dataclass(frozen=True)
@@ -23,36 +23,6 @@ RESPONSES = Api("responses", "/v1/responses", chat_of_response)
 MESSAGES = Api("messages", "/v1/messages", chat_of_message)
 COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None)
 APIS = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COUNT_TOKENS)}
-
-_Tokens = Annotated[int, msgspec.Meta(ge=0, lt=2**30)]
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: _Tokens | None = None
-
-
-class ServerUsage(msgspec.Struct):
-    """The three APIs' fields, of which a reply has one set."""
-
-    prompt_tokens: _Tokens | None = None
-    prompt_tokens_details: _Details | None = None
-    input_tokens: _Tokens = 0
-    input_tokens_details: _Details | None = None
-    cache_read_input_tokens: _Tokens | None = None
-    cache_creation_input_tokens: _Tokens | None = None
-    completion_tokens: _Tokens | None = None
-    output_tokens: _Tokens | None = None
-
-    @property
-    def all_prompt_tokens(self) -> int:
-        """Anthropic's `input_tokens` leaves out what the cache gave or took."""
-        cache_tokens = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        return self.prompt_tokens or self.input_tokens + cache_tokens
-
-    @property
-    def cached_tokens(self) -> int | None:
-        details = self.prompt_tokens_details or self.input_tokens_details
-        return details.cached_tokens if details else self.cache_read_input_tokens
 
 
 class _Carrier(msgspec.Struct):

@@ -8,7 +8,8 @@ from warmroute_proto.errors import ServingError, SlowReaderError, UnavailableErr
 from warmroute_proto.link.jobs import Relayed, Update
 from warmroute_proto.link.sse import EventSplitter, split_event
 from warmroute_proto.replies import PromptUsage, Usage
-from warmroute_router.apis.forwarded import ServerUsage, find_usage, is_failure, with_usage_field
+from warmroute_router.apis.forwarded import find_usage, is_failure, with_usage_field
+from warmroute_servers.usage import ServerUsage
 
 MAX_UNREAD_BYTES = 64 * 2**20
 """How far a stream's reader may fall behind."""

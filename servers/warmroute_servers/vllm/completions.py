@@ -5,7 +5,7 @@ from any worker, and any cut can be resumed.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -14,6 +14,7 @@ from warmroute_host.text_stream import Detokenizer, TextStream
 from warmroute_proto.errors import EngineError
 from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Submit, Update
 from warmroute_proto.token_ids import count_ids, unpack_ids
+from warmroute_servers.usage import ServerUsage
 
 
 class _Logprobs(msgspec.Struct):
@@ -28,17 +29,9 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**30)] | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens_details: _Details | None = None
-
-
 class Chunk(msgspec.Struct):
     choices: list[_Choice] = []
-    usage: _Usage | None = None
+    usage: ServerUsage | None = None
     error: Any = None
 
 
@@ -71,8 +64,8 @@ class Completion:
 
     def read(self, call: Call, chunk: Chunk) -> Update | None:
         """Raises EngineError."""
-        if call.is_first and chunk.usage and chunk.usage.prompt_tokens_details:
-            self._cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
+        if call.is_first and chunk.usage and chunk.usage.cached_tokens is not None:
+            self._cached_tokens = chunk.usage.cached_tokens
         deltas, prompt_scores = [], []
         for choice in chunk.choices:
             if not 0 <= choice.index < len(call.samples):
