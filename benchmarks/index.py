@@ -23,7 +23,8 @@ from warmroute_index.members import ChainKind, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling
 from warmroute_router.dispatch.lookup import look_up
-from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.placer import Placer
+from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.request import Prompt
 
@@ -35,7 +36,7 @@ rng = random.Random(0)
 
 class Cluster:
     def __init__(self, store: IndexStore) -> None:
-        self.store, self.placement = store, Placement(POLICIES["warm"])
+        self.store, self.placer = store, Placer(POLICIES["warm"])
         self.batches: dict[WorkerId, int] = {}
 
     async def add_workers(self, count: int) -> list[WorkerId]:
@@ -46,7 +47,7 @@ class Cluster:
             # No two are alike, as in a cluster at work.
             others = Load(sequences := rng.randint(1, 16), 0, sequences * rng.randint(2000, 8000))
             gauges = Gauges(RECORD.cache_tokens, others.context_tokens)
-            self.placement.add_worker(record, Report(worker_id, others, gauges))
+            self.placer.add_worker(record, Report(worker_id, others, gauges))
         return list(self.batches)
 
     async def hold(self, worker_id: WorkerId, keys: bytes) -> None:
@@ -62,10 +63,10 @@ class Cluster:
 
     async def place(self, keys: bytes) -> None:
         ticket, now = await self.look_up(keys), time.monotonic()
-        self.placement.arrive([ticket])
-        (assignment,) = self.placement.assign(now)
+        self.placer.arrive([ticket])
+        (assignment,) = self.placer.assign(now)
         assert assignment.offer.predicted_tokens > 2048
-        self.placement.release(ticket, now)
+        self.placer.release(ticket, now)
 
 
 def random_keys(tokens: int) -> bytes:

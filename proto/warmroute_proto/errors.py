@@ -4,12 +4,6 @@ import json
 from typing import ClassVar, Self
 
 _UPSTREAM_CHARACTERS = 4096
-_UPSTREAM_CODES = {
-    **dict.fromkeys((400, 413, 422), "INVALID_ARGUMENT"),
-    404: "NOT_FOUND",
-    429: "RESOURCE_EXHAUSTED",
-    **dict.fromkeys((502, 503, 504), "UNAVAILABLE"),
-}
 
 
 class StartError(Exception):
@@ -17,17 +11,26 @@ class StartError(Exception):
 
 
 class ServingError(Exception):
-    """A request failed. `code` is the name of its gRPC status."""
+    """A request failed. The router's front/errors.py says what each `status` means to callers."""
 
-    code: str = "INTERNAL"
+    status: int = 500
     openai_code: ClassVar[str | None] = None
     """Where OpenAI has a name for the fault that clients act on."""
 
+    def __init__(self, problem: str, field: str = "") -> None:
+        """`field` is the part of the request that is at fault, such as `prompts[1].text`."""
+        super().__init__(problem)
+        self.problem = problem
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}" if self.field else self.problem
+
 
 class InvalidRequestError(ServingError):
-    """The caller's fault. The message starts with the field, such as `prompts[1].text`."""
+    """The caller's fault."""
 
-    code = "INVALID_ARGUMENT"
+    status = 400
 
 
 class PromptTooLongError(InvalidRequestError):
@@ -35,45 +38,44 @@ class PromptTooLongError(InvalidRequestError):
 
 
 class UnknownModelError(ServingError):
-    code = "NOT_FOUND"
+    status = 404
     openai_code = "model_not_found"
 
 
 class UnavailableError(ServingError):
     """No worker could take or finish the request. Trying again may help."""
 
-    code = "UNAVAILABLE"
+    status = 503
 
 
 class SlowReaderError(ServingError):
     """The caller left too much of its stream unread."""
 
-    code = "RESOURCE_EXHAUSTED"
+    status = 429
 
 
 class OverloadedError(ServingError):
     """Too much is waiting. Nothing of the request has run, so it can be sent again."""
 
-    code = "RESOURCE_EXHAUSTED"
+    status = 429
     openai_code = "rate_limit_exceeded"
 
 
 class UnauthenticatedError(ServingError):
-    code = "UNAUTHENTICATED"
+    status = 401
     openai_code = "invalid_api_key"
 
 
 class EngineError(ServingError):
-    """A worker failed while running the request."""
+    """A worker, or the router itself, failed while running the request."""
 
 
 class UpstreamError(ServingError):
     """A vLLM server refused or failed the request. Its HTTP status and its message are passed on."""
 
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, status: int) -> None:
+        super().__init__(problem)
         self.status = status
-        self.code = _UPSTREAM_CODES.get(status, "INTERNAL")
 
     @classmethod
     def from_body(cls, body: bytes, status: int | None = None) -> Self:
@@ -84,14 +86,10 @@ class UpstreamError(ServingError):
             fields = None
         error = fields.get("error", fields) if isinstance(fields, dict) else None
         details = error if isinstance(error, dict) else {"message": error}
-        message, code = details.get("message") or body.decode(errors="replace"), status or details.get("code")
+        message = details.get("message") or body.decode(errors="replace")
+        code = status or details.get("code")
         line = " ".join(str(message)[:_UPSTREAM_CHARACTERS].split()) or f"vLLM answered with status {code}"
         return cls(line, code if isinstance(code, int) and 400 <= code < 600 else 502)
-
-
-def error_from_code(code: str, message: str) -> ServingError:
-    kinds = {kind.code: kind for kind in ServingError.__subclasses__() if kind is not UpstreamError}
-    return kinds.get(code, EngineError)(message)
 
 
 def quote(text: str) -> str:

@@ -17,15 +17,15 @@ class Admission:
         self.waiting_requests = 0
         self.waiting_bytes = 0
 
-    def place(self) -> "Place":
+    def admit(self) -> "Permit":
         """For a `with` block. Raises OverloadedError."""
         if self.waiting_requests >= self.max_waiting_requests:
             raise OverloadedError(f"the router is overloaded: {self.waiting_requests} requests are waiting")
-        return Place(self)
+        return Permit(self)
 
 
-class Place:
-    """One request's place in the queue."""
+class Permit:
+    """Counts one request, and the bytes that it holds, as waiting, until it leaves."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission

@@ -1,39 +1,52 @@
-"""Keeps long work off the event loop, and short work off threads, since the hop costs more than such work.
+"""Decides where a request is prepared: on the event loop if it is small, and else on a thread.
 
-How long a request takes to prepare shows only on the way: a text may be known to the tokenizer's cache, or new. So
-work starts on the loop, and each costly step first says what it expects to take. Past the budget, the work starts
-again on a thread. It must therefore be safe to repeat.
+Long work on the loop would stall every stream, while short work costs less than the hop to a thread. A small request
+takes the loop about 2.5 ms at most, even if none of it has been seen before.
 """
 
 import asyncio
-import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import TypeVar
 
-_BUDGET_MICROSECONDS = 2500
+from warmroute_proto.token_ids import count_ids
+from warmroute_router.request import Chat, Content, PackedIds, Request
 
-_left_microseconds: ContextVar[float] = ContextVar("left_microseconds", default=math.inf)
+SMALL_CHARACTERS = 4096
+
+_IDS_PER_CHARACTER = 8
+"""So many ids are checked and hashed in the time that one character is tokenized."""
+
+_ITEM_CHARACTERS = 64
+"""What a prompt or a message costs beside its text."""
+
 _Result = TypeVar("_Result")
 
 
-class _OverBudget(BaseException):
-    """No error, so nothing on the way may catch it as one."""
+def is_small(request: Request) -> bool:
+    """Schemas, tools and a template's settings may take any time, so a request with one of them is never small."""
+    options = request.sampling
+    if options.json_schema is not None or options.echo:
+        return False
+    characters = 0.0
+    for content in request.prompts:
+        characters += _ITEM_CHARACTERS + _characters_of(content)
+        if characters > SMALL_CHARACTERS:
+            return False
+    return True
 
 
-def spend(microseconds: float = _BUDGET_MICROSECONDS + 1) -> None:
-    """Call this before a costly step, with no figure if its cost cannot be told."""
-    if (left := _left_microseconds.get() - microseconds) < 0:
-        raise _OverBudget
-    _left_microseconds.set(left)
+async def spare_the_loop(compute: Callable[[], _Result], *, is_small: bool) -> _Result:
+    return compute() if is_small else await asyncio.to_thread(compute)
 
 
-async def spare_the_loop(compute: Callable[[], _Result]) -> _Result:
-    token = _left_microseconds.set(_BUDGET_MICROSECONDS)
-    try:
-        return compute()
-    except _OverBudget:
-        pass
-    finally:
-        _left_microseconds.reset(token)
-    return await asyncio.to_thread(compute)
+def _characters_of(content: Content) -> float:
+    if isinstance(content, str):
+        return len(content)
+    if isinstance(content, PackedIds):
+        return count_ids(content.token_ids) / _IDS_PER_CHARACTER
+    if not isinstance(content, Chat):
+        return len(content or ()) / _IDS_PER_CHARACTER
+    messages = content.messages[: SMALL_CHARACTERS // _ITEM_CHARACTERS]
+    if content.tools or content.template_kwargs or any(message.tool_calls for message in messages):
+        return SMALL_CHARACTERS
+    return sum(_ITEM_CHARACTERS + len(message.content) + len(message.reasoning) for message in messages)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from warmroute_index.members import Capability, Member
+from warmroute_proto.link.fit import Fit, fit_of
 from warmroute_proto.link.jobs import Forward, Sampling
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import ID_BYTES
@@ -96,6 +97,7 @@ class Request(Struct, frozen=True):
     """For text and token ids, if the generation config has none. A chat runs to its end."""
     tenant: Tenant = Tenant()
     priority: int = 0
+    is_streamed: bool = False
 
 
 class Thinking(Enum):
@@ -132,7 +134,6 @@ class Prompt(Struct, frozen=True):
     """None if the output is plain text."""
     grammar_field: str = "sampling.json_schema"
     """The field that errors about the grammar name."""
-    tenant_name: str = ""
     priority: int = 0
     """Among prompts that wait at the router, the lowest goes first."""
     forward: Forward | None = None
@@ -149,25 +150,29 @@ class Prompt(Struct, frozen=True):
         """The length to give the hit rule. A scored token needs the one before it to run, like a new token."""
         return self.tokens if self.score_from is None else self.score_from
 
-    @property
-    def least_room_tokens(self) -> int:
-        return self.tokens + min(self.sampling.max_tokens, 1)
-
-    @property
-    def bar_to_resuming_on_vllm(self) -> str | None:
-        """vLLM carries on from delivered tokens only as from a longer prompt, which these settings would notice."""
-        sampling = self.sampling
-        bars = {
-            "a seed": self.is_seeded and sampling.temperature,
-            "penalties": sampling.presence_penalty or sampling.frequency_penalty,
-            "enforced output": sampling.grammar,
-        }
-        return next((name for name, applies in bars.items() if applies), None)
-
     def missing_on(self, member: Member) -> str | None:
         """What the worker lacks to run this prompt, length aside."""
         if self.adapter and member.adapter_digest(self.adapter) is None:
             return "adapter"
+        if self.forward and not member.forwards:
+            return Capability.FORWARD
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
             return Capability.LOGPROBS
         return Capability.GRAMMAR if self.sampling.grammar and Capability.GRAMMAR not in member.capabilities else None
+
+    def fit_on(self, member: Member, delivered_tokens: int = 0) -> Fit:
+        """How well the worker can run this prompt. `Fit.NONE` also if it lacks something."""
+        if self.missing_on(member):
+            return Fit.NONE
+        max_tokens = self.sampling.max_tokens
+        return fit_of(self.tokens, max_tokens, member.context_tokens, member.cache_tokens, delivered_tokens)
+
+
+class ForwardedPrompt(Struct, frozen=True):
+    """The prompt of a request that goes whole to a server, with what is needed to relay the reply."""
+
+    prompt: Prompt
+    is_streamed: bool
+    is_placed_by_messages: bool
+    hides_usage: bool
+    """Whether the stream has a chunk of usage only because we asked for one."""

@@ -18,10 +18,12 @@ from warmroute_host.sockets import is_loopback, join_address, listen
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError, one_line
+from warmroute_router.admission import Admission
 from warmroute_router.config import RouterConfig
 from warmroute_router.front.access import Access
 from warmroute_router.front.grpc_service import KeyCheck, add_grpc_front, grpc_server
 from warmroute_router.front.http_app import HttpFront
+from warmroute_router.models.served_model import ServedModel
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.usage_log import UsageLog
 from warmroute_router.router import Router
@@ -46,7 +48,8 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
     """Serve until the block is left. Raises StartError; the quick checks come before any download."""
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "HTTP (--http-port)"))
-        access, credentials = Access(config.api_keys), grpc_credentials(config)
+        access = Access(config.api_keys)
+        credentials = grpc_credentials(config)
         observer = Observer(UsageLog(config.usage_log) if config.usage_log else None)
         interceptors = [] if access.is_open else [KeyCheck(access, observer)]
         server, grpc_port = grpc_server(config.host, config.grpc_port, "gRPC (--grpc-port)", credentials, interceptors)
@@ -55,12 +58,15 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             store = IndexStore(config.redis_url, config.cluster)
             stack.push_async_callback(store.close)
             await store.roster()
-            source = config.model, config.tokenizer, config.revision
-            router = await in_background(lambda: Router(config, Checkpoint.describe(*source), store, observer))
-            stack.push_async_callback(router.fleet.stop)
-            await router.fleet.start()
+            checkpoint = await in_background(
+                lambda: Checkpoint.describe(config.model, config.tokenizer, config.revision)
+            )
+            model = await in_background(lambda: ServedModel(config, checkpoint, store, observer.metrics))
+            stack.push_async_callback(model.close)
+            await model.start()
         except IndexStoreError as error:
             raise StartError(str(error)) from None
+        router = Router(model, Admission(config.max_waiting_requests), observer)
         add_grpc_front(server, router, access)
         await server.start()
         stack.push_async_callback(observer.close)
@@ -122,7 +128,8 @@ def grpc_credentials(config: RouterConfig) -> grpc.ServerCredentials | None:
         return None
     key_path = config.tls_key or config.tls_cert
     try:
-        chain, key = Path(config.tls_cert).read_bytes(), Path(key_path).read_bytes()
+        chain = Path(config.tls_cert).read_bytes()
+        key = Path(key_path).read_bytes()
         # An empty password, since OpenSSL would otherwise ask the terminal for one.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.tls_cert, key_path, password="")
     except ssl.SSLError as error:

@@ -2,30 +2,38 @@ import threading
 
 import pytest
 
-from warmroute_host.checkpoint import Checkpoint
-from warmroute_router.intake.prompts import Intake
-from warmroute_router.loop_budget import spare_the_loop
-from warmroute_router.request import Request, SamplingOptions
+from warmroute_router.loop_budget import is_small, spare_the_loop
+from warmroute_router.request import Chat, Message, Request, SamplingOptions
+
+HELLO = [Message("user", "hi")]
 
 
-@pytest.fixture
-def runs_on_the_loop(toy_model):
-    intake = Intake(Checkpoint.open(toy_model), ("toy",))
-
-    async def prepare(*prompts, **options):
-        request = Request(prompts, SamplingOptions(**options))
-        _, thread = await spare_the_loop(lambda: (intake.prepare(request, []), threading.current_thread()))
-        return thread is threading.current_thread()
-
-    return prepare
+async def runs_on_the_loop(*prompts, **options):
+    request = Request(prompts, SamplingOptions(**options))
+    return await spare_the_loop(threading.current_thread, is_small=is_small(request)) is threading.current_thread()
 
 
-async def test_a_long_text_needs_a_thread_only_while_it_is_new(runs_on_the_loop):
-    text = " ".join(f"word {number} and" for number in range(1500))
-    assert [await runs_on_the_loop(text + ending) for ending in ("", " one", " two")] == [False, True, True]
+@pytest.mark.parametrize("prompt", ["hi", "word " * 700, list(range(8192)), Chat(HELLO * 20)], ids=type)
+async def test_a_small_request_is_prepared_on_the_loop(prompt):
+    assert await runs_on_the_loop(prompt)
 
 
-async def test_many_short_prompts_and_any_schema_need_a_thread(runs_on_the_loop):
-    assert await runs_on_the_loop("hi")
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "word " * 1000,
+        list(range(50_000)),
+        Chat(HELLO * 100),
+        Chat([Message("user", "word " * 1000)]),
+        Chat(HELLO, tools=[{"type": "function"}]),
+        Chat(HELLO, template_kwargs={"notes": []}),
+    ],
+    ids=type,
+)
+async def test_a_large_prompt_needs_a_thread(prompt):
+    assert not await runs_on_the_loop(prompt)
+
+
+async def test_many_short_prompts_and_any_schema_need_a_thread():
     assert not await runs_on_the_loop(*["hi"] * 200)
     assert not await runs_on_the_loop("hi", json_schema={"type": "object"})

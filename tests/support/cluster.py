@@ -82,7 +82,7 @@ class Router:
 
     @property
     def is_idle(self):
-        states = self.running.router.fleet.links
+        states = self.running.router.model.fleet.links
         return not self.waiting_prompts and all(state.load == Load() and not state.sent_keys for state in states)
 
     async def stop(self):

@@ -1,4 +1,4 @@
-"""A `Placement` driven by hand, with workers named by one letter."""
+"""A `Placer` driven by hand, with workers named by one letter."""
 
 from tests.index.blocks import member
 from warmroute_index.layout import Layout
@@ -6,7 +6,8 @@ from warmroute_index.members import ChainKind
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.dispatch.prompt_keys import PromptHasher
-from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.placer import Placer
+from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.request import Prompt
 
@@ -16,7 +17,7 @@ SPEEDS = Speeds(step_seconds=0.01, prefill_token_seconds=1e-3, prefill_pair_seco
 
 def placement_of(names, policy="warm", **changes):
     """Each worker prefills 1,000 tokens a second."""
-    placement = Placement(POLICIES[policy])
+    placement = Placer(POLICIES[policy])
     for name in names:
         settings = {"cache_tokens": 10**6, "context_tokens": 10**6, **changes}
         placement.add_worker(member(name, **settings), Report(name.encode(), Load(), Gauges(speeds=SPEEDS)))

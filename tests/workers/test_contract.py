@@ -127,7 +127,7 @@ async def test_a_seeded_sample_resumes_from_its_delivered_tokens(worker):
 
 async def test_a_refusal_is_typed_and_the_stream_goes_on(worker):
     async with connect(worker) as peer:
-        assert (await peer.run([10**6])).error.code == "INVALID_ARGUMENT"
+        assert (await peer.run([10**6])).error.status == 400
         assert (await peer.run([5])).error is None
 
 
@@ -170,7 +170,7 @@ async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(requ
         held = await peer.run([5], grammar="start: <[7]> <[9]>")
     if worker.member.engine == "simulated":
         assert worker.member.capabilities == frozenset()
-        assert scored.error.code == held.error.code == "INVALID_ARGUMENT"
+        assert scored.error.status == held.error.status == 400
     else:
         assert worker.member.capabilities - {"forward"} == {"logprobs", "grammar"}
         assert [score.top[0][0] for score in scored.scores] == scored.token_ids[0]
@@ -186,4 +186,4 @@ async def test_an_adapter_is_listed_and_has_its_own_tokens_and_cache(add_worker,
         base, cold, warm, unknown = [await peer.run(prompt(0, 20), adapter=name) for name in ("", "a", "a", "b")]
     assert (base.counts, cold.counts, warm.counts) == ([0], [0], [16])
     assert base.token_ids != cold.token_ids == warm.token_ids
-    assert unknown.error.code == "INVALID_ARGUMENT"
+    assert unknown.error.status == 400

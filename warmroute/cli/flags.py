@@ -10,7 +10,7 @@ import click
 
 from warmroute_host.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
-from warmroute_router.placement.placer import POLICIES
+from warmroute_router.placement.policies import POLICIES
 from warmroute_router.tenants import ApiKey
 
 Command = Callable[..., Any]

@@ -90,7 +90,7 @@ def router(**given: Any) -> None:
         config = _router_config(given)
         async with run_router(config) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
-            progress(f"Workers in cluster {config.cluster!r} so far: {len(running.router.fleet.links)}")
+            progress(f"Workers in cluster {config.cluster!r} so far: {len(running.router.model.fleet.links)}")
             _announce(config, running)
             await asyncio.Future()
 

@@ -11,7 +11,7 @@ _LINK_SECONDS = 30.0
 
 async def wait_for_links(running: RunningRouter, members: list[Member]) -> None:
     """Until the router can use each of these workers. Raises StartError."""
-    fleet, addresses = running.router.fleet, {member.address for member in members}
+    fleet, addresses = running.router.model.fleet, {member.address for member in members}
     try:
         async with asyncio.timeout(_LINK_SECONDS):
             while not addresses <= {worker.member.address for worker in fleet.links}:

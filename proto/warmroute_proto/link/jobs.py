@@ -137,6 +137,12 @@ class Update(Value, frozen=True, tag=True):
     """For the next prompt tokens from `score_from` on: each once, in order, and all before the first delta."""
     relayed: Relayed | None = None
     """A forwarded job's deltas are empty, and only mark the end of its prefill and its own end."""
+    error_field: str = ""
+    """The error's `field`. The error itself crosses the wire in a fixed form, which has no room for it."""
+
+    @classmethod
+    def of_error(cls, job_id: int, error: ServingError) -> Self:
+        return cls(job_id, error=error, error_field=error.field)
 
 
 class Load(Value, frozen=True):

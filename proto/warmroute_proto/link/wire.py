@@ -14,17 +14,19 @@ from typing import Any
 
 import msgspec
 
-from warmroute_proto.errors import ServingError, UpstreamError, error_from_code
+from warmroute_proto.errors import EngineError, InvalidRequestError, ServingError, UnavailableError, UpstreamError
 from warmroute_proto.link.jobs import Cancel, Report, Submit, Update, Value
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 """The largest message that a router or worker accepts."""
 
-
 LENGTH_BYTES = 4
 
 _FRAME_HEAD = struct.Struct("<IB4s")
 _ARRAY_32 = 0xDD
+
+_ERRORS = {"INVALID_ARGUMENT": InvalidRequestError, "UNAVAILABLE": UnavailableError, "INTERNAL": EngineError}
+"""The kinds that a worker sends, by their names on the wire. A server's error goes by its status instead."""
 
 
 class Hello(Value, frozen=True, tag=True):
@@ -62,12 +64,13 @@ ToRouter = Hello | Greeting | Change | Refusal | Report | Update
 def _encode_error(error: object) -> tuple[str, str, int]:
     if not isinstance(error, ServingError):
         raise NotImplementedError(f"a message cannot hold a {type(error).__name__}")
-    return error.code, str(error), error.status if isinstance(error, UpstreamError) else 0
+    name = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "INTERNAL")
+    return name, error.problem, error.status if isinstance(error, UpstreamError) else 0
 
 
 def _decode_error(_kind: type, fields: Any) -> ServingError:
-    code, message, status = msgspec.convert(fields, tuple[str, str, int])
-    return UpstreamError(message, status) if status else error_from_code(code, message)
+    name, problem, status = msgspec.convert(fields, tuple[str, str, int])
+    return UpstreamError(problem, status) if status else _ERRORS.get(name, EngineError)(problem)
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_encode_error).encode

@@ -12,6 +12,9 @@ from warmroute_router.request import Chat, Content, Message, PackedIds, Request,
 _COMPLETION_TOKENS = 16
 """OpenAI's default for completions."""
 
+PROMPT_OR_CHAT_FIELDS = {"prompt[0].chat": "messages", "prompt[0]": "prompt"}
+"""What errors call the two, on the routes that take either."""
+
 Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 FormatType = Literal["text", "json_object", "json_schema"]
 
@@ -74,9 +77,9 @@ class _Message(msgspec.Struct):
         field = f"messages[{number}]"
         for name in ("audio", "function_call"):
             if getattr(self, name) is not None:
-                raise InvalidRequestError(f"{field}.{name}: not supported")
+                raise InvalidRequestError("not supported", field=f"{field}.{name}")
         if self.content is None and self.role != "assistant":
-            raise InvalidRequestError(f"{field}.content: only an assistant's message may have none")
+            raise InvalidRequestError("only an assistant's message may have none", field=f"{field}.content")
         return Message(
             role=self.role,
             content=_join_parts(field, self.content) if isinstance(self.content, list) else self.content or "",
@@ -182,10 +185,16 @@ class ChatBody(GenerationBody, kw_only=True):
 
     def to_request(self, chat: Chat) -> Request:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs: needs logprobs to be true")
+            raise InvalidRequestError("needs logprobs to be true", field="top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         options = self._options(max_tokens=max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
         return Request([chat], options, self.model, self.cache_salt, priority=self.priority)
+
+
+class ModelField(msgspec.Struct):
+    """All that must be known of a body before its model is."""
+
+    model: str | None = None
 
 
 class TokenizeBody(msgspec.Struct):
@@ -204,12 +213,19 @@ def schema_of(kind: FormatType, schema: dict[str, Any] | None, field: str) -> di
     if kind != "json_schema":
         return {"type": "object"} if kind == "json_object" else None
     if schema is None:
-        raise InvalidRequestError(f"{field}.schema: give the schema")
+        raise InvalidRequestError("give the schema", field=f"{field}.schema")
     return schema
 
 
 def chat_of(fields: dict[str, Any]) -> Chat:
     return msgspec.convert(fields, _ChatFields).to_chat()
+
+
+def prompt_or_chat(prompt: str | list[int] | None, fields: dict[str, Any]) -> Content:
+    """For the routes that take either."""
+    if (prompt is None) == ("messages" not in fields):
+        raise InvalidRequestError("give either a prompt or messages", field="prompt")
+    return chat_of(fields) if prompt is None else prompt
 
 
 def _join_parts(field: str, parts: list[_Part]) -> str:
@@ -218,7 +234,9 @@ def _join_parts(field: str, parts: list[_Part]) -> str:
         text = {"text": part.text, "refusal": part.refusal}.get(part.type)
         if text is None:
             problem = "has no text" if part.type == "text" else "is not supported; these workers take text only"
-            raise InvalidRequestError(f"{field}.content[{number}]: a part of type {quote(part.type)} {problem}")
+            raise InvalidRequestError(
+                f"a part of type {quote(part.type)} {problem}", field=f"{field}.content[{number}]"
+            )
         texts.append(text)
     return "\n".join(texts)
 
@@ -231,5 +249,5 @@ def _split_prompts(prompt: str | list[Any]) -> list[Content]:
             prompts.append(item if isinstance(item, str) else msgspec.convert(item, list[int]))
         except msgspec.ValidationError:
             field = f"prompt[{number}]" if items is prompt else "prompt"
-            raise InvalidRequestError(f"{field}: a prompt is a string or a list of token ids") from None
+            raise InvalidRequestError("a prompt is a string or a list of token ids", field=field) from None
     return prompts

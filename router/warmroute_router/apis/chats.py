@@ -93,7 +93,7 @@ def chat_of_response(fields: Fields) -> Chat:
             case "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text_of(item.output)})
             case other:
-                raise InvalidRequestError(f"input: an item of type {quote(other)} cannot be rendered")
+                raise InvalidRequestError(f"an item of type {quote(other)} cannot be rendered", field="input")
     return _chat(messages, body.tools, body.reasoning, body.chat_template_kwargs)
 
 
@@ -147,5 +147,5 @@ def _text_of(content: str | list[_Block] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     if other := next((block.type for block in content if not block.type.endswith("text")), None):
-        raise InvalidRequestError(f"content: a part of type {quote(other)} cannot be rendered")
+        raise InvalidRequestError(f"a part of type {quote(other)} cannot be rendered", field="content")
     return "\n".join(block.text for block in content)

@@ -1,14 +1,14 @@
 """Reads a JSON body, refuses what we cannot honour, and gives fields their OpenAI names in errors."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
 
-from warmroute_proto.errors import InvalidRequestError, ServingError, UpstreamError
+from warmroute_proto.errors import InvalidRequestError, ServingError
 
 # Fields of OpenAI, vLLM and SGLang that would change the output, with the values at which they do not.
 # Any other unknown field, such as `user`, `metadata` or `prompt_cache_key`, is harmless.
@@ -19,6 +19,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("guided_json", "json_schema", "lora_path", "prompt_embeds", "structured_outputs"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "guided_choice"), ([],)),
     **dict.fromkeys(("logits_processors", "mm_processor_kwargs", "vllm_xargs"), ([], {})),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), ({},)),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "use_beam_search"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("min_p", "min_tokens", "mirostat", "no_repeat_ngram_size", "top_a"), (0,)),
@@ -32,12 +33,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 
 
-class HttpError(Exception):
+class HttpError(ServingError):
     """A fault in the HTTP request itself, before any of its fields."""
 
-    def __init__(self, status: int, message: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, headers
+    def __init__(self, status: int, problem: str, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        super().__init__(problem)
+        self.status = status
+        self.headers = headers
 
 
 def decode_object(body: bytes) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
 
 
 def read_fields(body: bytes) -> dict[str, Any]:
-    """A body's fields, without those that are null. Raises HttpError and InvalidRequestError."""
+    """A body's fields, without those that are null. Raises ServingError."""
     return supported_fields(decode_object(body))
 
 
@@ -58,7 +60,7 @@ def supported_fields(given: dict[str, Any], but: str = "") -> dict[str, Any]:
     fields = {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
         if name in _UNSUPPORTED and name != but and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
-            raise InvalidRequestError(f"{name}: not supported; leave it out")
+            raise InvalidRequestError("not supported; leave it out", field=name)
     return fields
 
 
@@ -71,22 +73,19 @@ def typed_fields() -> Iterator[None]:
         problem, _, path = str(error).partition(" - at ")
         field = path.rpartition("`$")[2].strip("`.")
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-            field, problem = f"{field}.{missing[1]}".lstrip("."), "is required"
-        raise InvalidRequestError(f"{field}: {problem[:200]}") from None
+            field = f"{field}.{missing[1]}".lstrip(".")
+            problem = "is required"
+        raise InvalidRequestError(f"{problem[:200]}", field=field) from None
 
 
-def name_field(error: ServingError, renames: dict[str, str]) -> tuple[str | None, str]:
-    """The OpenAI field that an error of the request path is about, if any, and the message with that name."""
-    field, colon, problem = str(error).partition(": ")
-    if not colon or " " in field or isinstance(error, UpstreamError):
-        return None, str(error)
+def name_field(field: str, renames: Mapping[str, str]) -> str:
+    """What an HTTP caller calls a field of the request path. `renames` are its route's, by how a field starts."""
     field = re.sub(r"^sampling\.|^prompts\[0\]\.chat\.", "", field)
     field = re.sub(r"^prompts(\[\d+\])?(\.text|\.token_ids)?", r"prompt\1", field)
     for ours, theirs in {"json_schema": "response_format", **renames}.items():
         if field.startswith(ours):
-            field = theirs + field.removeprefix(ours)
-            break
-    return field, f"{field}: {problem}"
+            return theirs + field.removeprefix(ours)
+    return field
 
 
 def _is_moot(name: str, fields: dict[str, Any]) -> bool:

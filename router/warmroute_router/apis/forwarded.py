@@ -1,6 +1,6 @@
 """The routes that are forwarded, and the little that the router has to know of each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -10,18 +10,28 @@ from warmroute_router.request import Chat
 from warmroute_servers.usage import ServerUsage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Api:
     name: str
     path: str
     to_chat: Callable[[Fields], Chat] | None
     """None if the route runs no prompt."""
+    field_names: Mapping[str, str]
+    """What its errors call the fields of the request path. See `name_field`."""
 
 
-CHAT = Api("chat", "/v1/chat/completions", chat_of_completion)
-RESPONSES = Api("responses", "/v1/responses", chat_of_response)
-MESSAGES = Api("messages", "/v1/messages", chat_of_message)
-COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None)
+_CHAT_FIELDS = {"prompt[0].chat": "messages", "prompt[0]": "messages"}
+_MESSAGE_FIELDS = {**_CHAT_FIELDS, "stop[": "stop_sequences[", "json_schema": "output_config.format"}
+_RESPONSE_FIELDS = {
+    **dict.fromkeys(("prompt[0].chat", "prompt[0]", "messages"), "input"),
+    "max_tokens": "max_output_tokens",
+    "json_schema": "text.format",
+}
+
+CHAT = Api("chat", "/v1/chat/completions", chat_of_completion, _CHAT_FIELDS)
+RESPONSES = Api("responses", "/v1/responses", chat_of_response, _RESPONSE_FIELDS)
+MESSAGES = Api("messages", "/v1/messages", chat_of_message, _MESSAGE_FIELDS)
+COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None, _MESSAGE_FIELDS)
 APIS = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COUNT_TOKENS)}
 
 

@@ -89,7 +89,7 @@ class ChatTemplate:
         """Without `fits`, a template may refuse or drop a part of the chat, as it would on another server."""
         source = self._source_for(chat)
         if not chat.messages:
-            raise InvalidRequestError("messages: give at least one message")
+            raise InvalidRequestError("give at least one message", field="messages")
         messages = chat.messages
         if not self._plain_roles[source].issuperset(map(attrgetter("role"), messages)):
             messages = [_with_known_role(source, number, message) for number, message in enumerate(messages)]
@@ -112,7 +112,7 @@ class ChatTemplate:
         try:
             return self._renderer.render(source, entries, tools or None, names, continues=chat.continue_final_message)
         except Exception as error:  # Templates refuse by raising, and trip over shapes that they do not expect.
-            raise InvalidRequestError(f"messages: the chat template failed: {one_line(error)[:300]}") from None
+            raise InvalidRequestError(f"the chat template failed: {one_line(error)[:300]}", field="messages") from None
 
     def generation_prompt(self, chat: Chat, text: str) -> str:
         """The end of `text`, which `render` gave for `chat`, that opens the answer."""
@@ -138,12 +138,12 @@ class ChatTemplate:
     def _source_for(self, chat: Chat) -> str:
         source = (self._sources.get("tool_use") if chat.tools else None) or self._sources.get("default")
         if source is None:
-            raise InvalidRequestError("messages: this model has no chat template; send a plain prompt")
+            raise InvalidRequestError("this model has no chat template; send a plain prompt", field="messages")
         return source
 
     def _kwargs_for(self, source: str, chat: Chat) -> dict[str, Any]:
         if reserved := _RESERVED_KWARGS.intersection(chat.template_kwargs):
-            raise InvalidRequestError(f"chat_template_kwargs: {min(reserved)!r} cannot be set this way")
+            raise InvalidRequestError(f"{min(reserved)!r} cannot be set this way", field="chat_template_kwargs")
         kwargs: dict[str, Any] = {}
         effort, is_hint = chat.reasoning_effort, chat.effort_is_hint
         if is_hint and effort in self._efforts[source]:
@@ -153,7 +153,9 @@ class ChatTemplate:
         elif effort and not is_hint and mentions(source, "reasoning_effort"):
             kwargs["reasoning_effort"] = effort
         elif effort and not is_hint and self._can_think:
-            raise InvalidRequestError(f"reasoning_effort: this model's template has no {quote(chat.reasoning_effort)}")
+            raise InvalidRequestError(
+                f"this model's template has no {quote(chat.reasoning_effort)}", field="reasoning_effort"
+            )
         return {**kwargs, **chat.template_kwargs}
 
 
@@ -163,7 +165,7 @@ def _with_known_role(source: str, number: int, message: Message) -> Message:
         return message
     if message.role not in _COMMON_ROLES:
         raise InvalidRequestError(
-            f"messages[{number}].role: {quote(message.role)} is not one of {', '.join(_COMMON_ROLES)}"
+            f"{quote(message.role)} is not one of {', '.join(_COMMON_ROLES)}", field=f"messages[{number}].role"
         )
     return replace(message, role="system") if message.role == "developer" else message
 
@@ -195,7 +197,7 @@ def _as_call(field: str, call: ToolCall, fits: bool) -> dict[str, Any]:
         arguments = json.loads(call.arguments.strip() or "{}")
     except (ValueError, RecursionError) as error:
         if not fits:
-            raise InvalidRequestError(f"{field}: the arguments are not JSON: {error}") from None
+            raise InvalidRequestError(f"the arguments are not JSON: {error}", field=field) from None
         arguments = None
     if fits and not isinstance(arguments, dict):  # Such as a call that was cut short. It comes back in every turn.
         arguments = {"unparsed_arguments": call.arguments}

@@ -39,9 +39,9 @@ class ToolRules:
 def tool_rules(chat: Chat) -> ToolRules:
     """Raises InvalidRequestError, with the field as it stands in a `Chat`."""
     if chat.tool_choice not in ("auto", "none", "required"):
-        raise InvalidRequestError(f"tool_choice: {quote(chat.tool_choice)} is not one of auto, none, required")
+        raise InvalidRequestError(f"{quote(chat.tool_choice)} is not one of auto, none, required", field="tool_choice")
     if len(chat.tools) > MAX_TOOLS:
-        raise InvalidRequestError(f"tools: there are {len(chat.tools)}; the limit is {MAX_TOOLS}")
+        raise InvalidRequestError(f"there are {len(chat.tools)}; the limit is {MAX_TOOLS}", field="tools")
     must_call = chat.tool_choice == "required" or bool(chat.tool_name)
     functions = [_function_of(number, tool) for number, tool in enumerate(chat.tools)]
     tools = tuple(
@@ -56,19 +56,19 @@ def tool_rules(chat: Chat) -> ToolRules:
     )
     if must_call and not tools:
         wanted = f"no tool named {quote(chat.tool_name)}" if chat.tool_name else "no tool"
-        raise InvalidRequestError(f"tool_choice: there is {wanted} to call")
+        raise InvalidRequestError(f"there is {wanted} to call", field="tool_choice")
     is_strict = any(function.get("strict") for function in functions)
     return ToolRules(tools, must_call, chat.parallel_tool_calls and not chat.tool_name, is_strict)
 
 
 def _function_of(number: int, tool: Mapping[str, Any]) -> Mapping[str, Any]:
     if tool.get("type") not in (None, "function"):
-        raise InvalidRequestError(f"tools[{number}].type: only function tools are supported")
+        raise InvalidRequestError("only function tools are supported", field=f"tools[{number}].type")
     function = tool.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise InvalidRequestError(f"tools[{number}].function.name: a tool needs a name")
+        raise InvalidRequestError("a tool needs a name", field=f"tools[{number}].function.name")
     if not isinstance(function.get("parameters") or {}, dict):
-        raise InvalidRequestError(f"tools[{number}].function.parameters: must be a JSON schema")
+        raise InvalidRequestError("must be a JSON schema", field=f"tools[{number}].function.parameters")
     return function
 
 

@@ -31,14 +31,14 @@ def parameter_rules(name: str, tool: Tool) -> dict[str, str]:
     json_rule(tool.schema, tool.field)  # It refuses what no format could enforce.
     schema = tool.schema
     if combined := next((keyword for keyword in ("anyOf", "oneOf", "allOf", "$ref") if keyword in schema), None):
-        raise InvalidRequestError(f"{tool.field}: cannot enforce {combined} around the parameters for this model")
+        raise InvalidRequestError(f"cannot enforce {combined} around the parameters for this model", field=tool.field)
     rules = {f"{name}_any[lazy]": f"({_WITHOUT_TAGS}) {_CLOSE}"}
     required = schema.get("required") or []
     properties = schema.get("properties") or {}
     steps = []
     for number, key in enumerate(dict.fromkeys([*properties, *required])):
         if any(character in key for character in "<>\n") or key != key.strip() or not key:
-            raise InvalidRequestError(f"{tool.field}: this model cannot write a parameter named {quote(key)}")
+            raise InvalidRequestError(f"this model cannot write a parameter named {quote(key)}", field=tool.field)
         values = _values(f"{name}_{number}", key, tool, rules) if key in properties else [f"{name}_any"]
         opening = json.dumps(f"<parameter={key}>\n", ensure_ascii=False)
         steps.append(f"({opening} ({' | '.join(values)})){'' if key in required else '?'}")
@@ -62,7 +62,7 @@ def _values(name: str, key: str, tool: Tool, rules: dict[str, str]) -> list[str]
         rules[f"{name}_text[lazy]"] = f"({' & '.join(limits)}) {_CLOSE}"
         values.append(f"{name}_text")
     if not values:
-        raise InvalidRequestError(f"{tool.field}: no value fits the parameter {quote(key)}")
+        raise InvalidRequestError(f"no value fits the parameter {quote(key)}", field=tool.field)
     return values
 
 
@@ -99,7 +99,7 @@ class _Strings:
         """None if it allows none."""
         self._parts_left -= 1
         if self._parts_left < 0:
-            raise InvalidRequestError(f"{self._tool.field}: a string's schema has too many parts for this model")
+            raise InvalidRequestError("a string's schema has too many parts for this model", field=self._tool.field)
         if not isinstance(schema, Mapping):
             return None if schema is False else _ANY_TEXT
         kind = schema.get("type", "string")
@@ -125,7 +125,9 @@ class _Strings:
         bare = bare.replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
         terminal = f"/{'' if pattern.startswith('^') else '(?s:.*)'}(?:{bare}){'' if is_closed else '(?s:.*)'}/"
         if LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {terminal}")):
-            raise InvalidRequestError(f"{self._tool.field}: cannot enforce the pattern {quote(pattern)} for this model")
+            raise InvalidRequestError(
+                f"cannot enforce the pattern {quote(pattern)} for this model", field=self._tool.field
+            )
         return terminal
 
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import NoReturn
 
 from warmroute_index.errors import IndexStoreError
@@ -12,8 +11,9 @@ from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
+from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.link import WorkerLink, open_link
-from warmroute_router.placement.placer import Placement
+from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.worker_state import WorkerState
 
 logger = logging.getLogger(__name__)
@@ -25,26 +25,34 @@ _SWEEP_SECONDS = 5.0
 
 class Fleet:
     def __init__(
-        self, store: IndexStore, placement: Placement, cluster: str, tokenizer_digest: str, secret: str
+        self,
+        config: RouterConfig,
+        store: IndexStore,
+        placer: Placer,
+        tokenizer_digest: str,
+        on_opening: Callable[[], None],
     ) -> None:
+        """`on_opening` is called when a waiting prompt may have somewhere new to go, or nowhere any more."""
         self.links: dict[WorkerState, WorkerLink] = {}
-        self.members: list[Member] = []
-        """Of the workers in use, with one for all that differ only in name. Each request is checked against them."""
+        self.known_members: list[Member] = []
+        """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
-        self.on_opening: Callable[[], None] = lambda: None
-        """Called when a waiting prompt may have somewhere new to go, or nowhere any more."""
-        self.newest_member: Member | None = None
-        """Of the worker that joined last, even if it has gone."""
         self._store = store
-        self._placement = placement
-        self._cluster = cluster
+        self._placer = placer
+        self._cluster = config.cluster
+        self._secret = config.cluster_secret
         self._tokenizer_digest = tokenizer_digest
-        self._secret = secret
+        self._on_opening = on_opening
         self._change = asyncio.Event()
         self._listed: list[Member] = []
         self._problems: dict[str, str] = {}  # By address, why a listed worker is not in use.
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._chores: list[asyncio.Task[NoReturn]] = []
+
+    @property
+    def members(self) -> list[Member]:
+        """The kinds of worker in use. Each request is checked against them."""
+        return self._placer.members
 
     async def start(self) -> None:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
@@ -124,23 +132,23 @@ class Fleet:
             del self._followers[listed.address]
 
     async def _use(self, link: WorkerLink) -> None:
-        worker = self._placement.add_worker(link.member, link.first_report)
+        worker = self._placer.add_worker(link.member, link.first_report)
 
         def store_report(report: Report) -> None:
             if worker.member is not link.member:
-                worker.member = link.member
-                self._list_members()
+                self._placer.set_member(worker, link.member)
+                self.announce_change()
             if worker.take_report(report):
-                self.on_opening()
+                self._on_opening()
 
-        self.links[worker], self.newest_member = link, link.member
+        self.links[worker] = link
         self._problems.pop(link.member.address, None)
         logger.info("worker %r at %r joined", link.member.name, link.member.address)
         self.announce_change()
 
         def withdraw() -> None:
             if self.links.pop(worker, None):
-                self._placement.remove_worker(worker)
+                self._placer.remove_worker(worker)
                 self.announce_change()
 
         try:
@@ -149,15 +157,11 @@ class Fleet:
             withdraw()
             link.abandon_jobs()
 
-    def _list_members(self) -> None:
-        members = (worker.member for worker in self._placement.workers)
-        self.members = list({replace(member, name="", address="", notes=()): member for member in members}.values())
-
     def announce_change(self) -> None:
-        self._list_members()
+        self.known_members = self.members or self.known_members
         self._change.set()
         self._change = asyncio.Event()
-        self.on_opening()
+        self._on_opening()
 
     def _find_mismatch(self, member: Member) -> str | None:
         if member.cluster != self._cluster:

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from warmroute_index.hashing import ROOT, chain, index_keys, packed_encoding
 from warmroute_index.members import ChainKind
 from warmroute_proto.token_ids import ID_BYTES
-from warmroute_router.loop_budget import spend
 from warmroute_router.memo import Memo
 from warmroute_router.request import Prompt
 
@@ -22,7 +21,7 @@ _Stretch = tuple[bytes, bytes, int, int, str, str]
 
 
 class PromptHasher:
-    """Threads may share one."""
+    """Gives a prompt's keys for each kind of chain. Threads may share one."""
 
     def __init__(self) -> None:
         # A value is the stretch's last digest, and then its keys.
@@ -33,15 +32,22 @@ class PromptHasher:
 
     def _keys(self, prompt: Prompt, kind: ChainKind) -> bytes:
         encoding = packed_encoding(adapter=kind.adapter_digest, cache_key=prompt.cache_key)
-        unit, lookahead = kind.layout.hash_unit_tokens, kind.layout.lookahead_tokens
-        step, ahead = max(1, STRETCH_TOKENS // unit) * unit * ID_BYTES, lookahead * ID_BYTES
-        spend(0.7 * prompt.tokens / unit)  # As if all of it were new.
-        keys, parent, start = [], ROOT, 0
-        while len(ids := prompt.token_ids[start : start + step + ahead]) == step + ahead:
+        unit = kind.layout.hash_unit_tokens
+        lookahead = kind.layout.lookahead_tokens
+        step_bytes = max(1, STRETCH_TOKENS // unit) * unit * ID_BYTES
+        stretch_bytes = step_bytes + lookahead * ID_BYTES
+        keys = []
+        parent = ROOT
+        ids = b""
+        for start in range(0, len(prompt.token_ids) + 1, step_bytes):
+            ids = prompt.token_ids[start : start + stretch_bytes]
+            if len(ids) < stretch_bytes:
+                break
             stretch = ids, parent, unit, lookahead, kind.adapter_digest, prompt.cache_key
             if (value := self._stretches.get(stretch)) is None:
                 digests = chain(ids, encoding, unit, lookahead, parent)
-                self._stretches.keep({stretch: (value := digests[-1] + index_keys(digests))})
-            parent, start = value[:_DIGEST_BYTES], start + step
+                value = digests[-1] + index_keys(digests)
+                self._stretches.keep({stretch: value})
+            parent = value[:_DIGEST_BYTES]
             keys.append(value[_DIGEST_BYTES:])
         return b"".join([*keys, index_keys(chain(ids, encoding, unit, lookahead, parent))])

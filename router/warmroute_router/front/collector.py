@@ -48,7 +48,7 @@ class StateCollector:
             ("waiting_prompts", "Prompts that the router holds back until a worker has room.", status.waiting_prompts),
         ):
             yield GaugeMetricFamily(f"warmroute_{name}", description, value)
-        workers = _by_label(self._router.workers)
+        workers = _by_label(self._router.model.workers)
         for name, (description, read) in _OF_WORKERS.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"warmroute_worker_{name}", description, labels=["worker"])

@@ -12,7 +12,7 @@ from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
 from warmroute_router.apis.fields import HttpError
 from warmroute_router.limits import check_json_limits
-from warmroute_router.observing.records import Outcome, outcome_of_status
+from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
 from warmroute_router.tenants import Tenant
 
@@ -34,12 +34,16 @@ class Exchange:
         self.header_pairs: list[tuple[bytes, bytes]] = scope["headers"]
         self.tenant = Tenant()
         """Set by the front end before a route runs."""
+        self.field_names: Mapping[str, str] = {}
+        """What this route's errors call the fields of the request path. See `name_field`."""
         self.is_streaming = False
         self._query_string: bytes = scope["query_string"]
         self._admission = admission
-        self._receive, self._send = receive, send
+        self._receive = receive
+        self._send = send
         self._loop = asyncio.get_running_loop()
-        self._unsent, self._is_behind = b"", False
+        self._unsent = b""
+        self._is_behind = False
 
     @property
     def query(self) -> str:
@@ -48,12 +52,13 @@ class Exchange:
     async def read_body(self) -> bytes:
         """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
         declared = next((int(value) for name, value in self.header_pairs if name == b"content-length"), 0)
-        parts, size = [], 0
-        with self._admission.place() as place:
+        parts = []
+        size = 0
+        with self._admission.admit() as permit:
             while max(declared, size) <= MAX_MESSAGE_BYTES:
                 message = await self._receive_part()
                 parts.append(message.get("body", b""))
-                place.hold(len(parts[-1]))
+                permit.hold(len(parts[-1]))
                 size += len(parts[-1])
                 if size <= MAX_MESSAGE_BYTES and not message.get("more_body"):
                     break
@@ -79,8 +84,9 @@ class Exchange:
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Once the body is read, run `work`, and cancel it if the caller goes away."""
-        task, departure = asyncio.current_task(), asyncio.ensure_future(self._receive())
+        task = asyncio.current_task()
         assert task is not None
+        departure = asyncio.ensure_future(self._receive())
         is_working = True
         departure.add_done_callback(lambda _: is_working and task.cancel())
         try:
@@ -99,9 +105,10 @@ class Exchange:
         content_type: str = "application/json",
         headers: Iterable[tuple[bytes, bytes]] = (),
     ) -> None:
+        """For any status but OK, end the trace first."""
         await self._start(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
         await self._send({"type": "http.response.body", "body": body})
-        self.trace.end(outcome_of_status(status))
+        self.trace.end(Outcome.OK)
 
     @asynccontextmanager
     async def event_stream(self) -> AsyncIterator[None]:
@@ -130,6 +137,11 @@ class Exchange:
         return not self._is_behind
 
     def _send_unsent(self) -> None:
+        """Steps the server's `send` by hand, since a task for each token would cost more than the token's framing.
+
+        This counts on uvicorn waiting, if at all, before it writes. pyproject.toml bounds its version for that reason,
+        and a test with a stalled reader would show a lost or repeated byte.
+        """
         if self._unsent:
             sending = self._send({"type": "http.response.body", "body": self._unsent, "more_body": True})
             try:
@@ -137,11 +149,13 @@ class Exchange:
             except StopIteration:
                 self._unsent = b""
             else:
-                sending.close()  # The server waits for room before it writes anything.
+                sending.close()
                 self._is_behind = True
 
     async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
-        body, self._unsent, self._is_behind = self._unsent + body, b"", False
+        body = self._unsent + body
+        self._unsent = b""
+        self._is_behind = False
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
         if is_last:
             self.trace.end(Outcome.OK)

@@ -38,16 +38,14 @@ def decode_request(
     options = {field.name: value for field, value in request.sampling.ListFields()}
     if "json_schema" in options:
         options["json_schema"] = _json_object("sampling.json_schema", options["json_schema"])
-    prompts, sampling = (
-        decode_prompts(request.prompts, [first_prompt] if first_prompt else []),
-        SamplingOptions(**options),
-    )
+    prompts = decode_prompts(request.prompts, [first_prompt] if first_prompt else [])
+    sampling = SamplingOptions(**options)
     return Request(prompts, sampling, request.model, request.cache_salt, tenant=tenant, priority=request.priority)
 
 
 def decode_prompts(prompts: Sequence[pb.Prompt], before: Sequence[Content] = ()) -> list[Content]:
     if (count := len(before) + len(prompts)) > MAX_CHOICES:  # Millions of empty ones fit a message.
-        raise InvalidRequestError(f"prompts: there are {count}; the limit is {MAX_CHOICES}")
+        raise InvalidRequestError(f"there are {count}; the limit is {MAX_CHOICES}", field="prompts")
     return [*before, *map(_decode_prompt, range(len(before), count), prompts or ())]
 
 
@@ -93,4 +91,4 @@ def _json_object(field: str, text: str) -> dict[str, Any]:
         check_json_limits(text.encode())
         return msgspec.json.decode(text, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{field}: must be a JSON object: {error}") from None
+        raise InvalidRequestError(f"must be a JSON object: {error}", field=field) from None

@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from msgspec.structs import replace
 
 from warmroute_host.sockets import join_address, listen
 from warmroute_proto.errors import ServingError, StartError, UnauthenticatedError
@@ -16,6 +17,7 @@ from warmroute_proto.grpc_options import SERVER_OPTIONS
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.front.access import Access
+from warmroute_router.front.errors import meaning_of
 from warmroute_router.front.grpc_requests import decode_prompts, decode_request, message_parser
 from warmroute_router.front.id_prompts import ProtobufLifter
 from warmroute_router.observing.observer import Observer
@@ -44,11 +46,10 @@ def grpc_server(
     server = grpc.aio.server(interceptors=interceptors, options=SERVER_OPTIONS)
     address = join_address(host, port)
     try:
-        return server, server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(
-            address
-        )
+        bound_port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:
         raise StartError(f"cannot listen for {purpose} on {address}") from None
+    return server, bound_port
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):
@@ -73,7 +74,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(error: ServingError, _requests: object, context: _Context) -> None:
-    await context.abort(grpc.StatusCode[error.code], str(error))
+    await context.abort(meaning_of(error).grpc_code, str(error))
 
 
 def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> None:
@@ -108,23 +109,28 @@ class _RouterService:
         self._id_lifter = ProtobufLifter()
 
     def handler_of(self, method: MethodDescriptor) -> Callable[[bytes, _Context], Awaitable[Any]]:
-        route, serve, kind = f"/{SERVICE_NAME}/{method.name}", getattr(self, method.name), method.input_type
-        parse, is_recorded = message_parser(kind), route in _RECORDED_METHODS
+        route = f"/{SERVICE_NAME}/{method.name}"
+        serve = getattr(self, method.name)
+        parse = message_parser(method.input_type)
+        is_recorded = route in _RECORDED_METHODS
         read = partial(self._read_request, parse) if is_recorded else lambda data, _: parse(data)
 
         async def handle(data: bytes, context: _Context) -> Any:
-            """The one place where errors get their gRPC status."""
             headers = context.invocation_metadata() or ()
-            try:
-                with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
+            with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
+                try:
                     context.set_trailing_metadata(((ID_HEADER, trace.id),))
                     trace.tenant = self._access.identify(headers)
                     trace.check_id()
                     reply = await serve(read(data, trace.tenant), context, trace)
+                except ServingError as error:
+                    trace.end(meaning_of(error).outcome)
+                    code = meaning_of(error).grpc_code
+                    message = str(error)
+                else:
                     trace.end(Outcome.OK)
                     return reply
-            except ServingError as error:
-                await _refuse(error, data, context)
+            return await context.abort(code, message)  # Once the request is on record.
 
         return handle
 
@@ -133,11 +139,11 @@ class _RouterService:
         return decode_request(message, tenant, first_prompt)
 
     async def Generate(self, request: Request, context: _Context, trace: Trace) -> pb.GenerateResponse:
-        with await self._router.generate(request, trace, streamed=False) as reply:
+        with await self._router.generate(request, trace) as reply:
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
 
     async def GenerateStream(self, request: Request, context: _Context, trace: Trace) -> None:
-        with await self._router.generate(request, trace, streamed=True) as reply:
+        with await self._router.generate(replace(request, is_streamed=True), trace) as reply:
             async for chunk in reply.chunks():
                 await _write(context, await reply.render(to_message, chunk, pb.GenerateResponse), trace)
 
@@ -183,7 +189,7 @@ class _HealthService(health_pb2_grpc.HealthServicer):
             if self._router.is_draining:  # A watcher must not keep the router from stopping.
                 return
             while response == self._health_of(request.service) and not self._router.is_draining:
-                await self._router.fleet.changed()
+                await self._router.model.fleet.changed()
 
     def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:
         if service not in ("", SERVICE_NAME):

@@ -1,30 +1,37 @@
-"""The HTTP front end: the OpenAI routes, probes, status and metrics."""
+"""The HTTP front end: it finds a request's tenant and its route, and answers any error."""
 
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
 
-from warmroute_proto.errors import ServingError
+import msgspec
+
+from warmroute_proto.errors import EngineError, ServingError, UnavailableError
 from warmroute_proto.replies import to_json
-from warmroute_router.apis.fields import HttpError
+from warmroute_router.apis.bodies import ModelField
+from warmroute_router.apis.chats import Fields
+from warmroute_router.apis.fields import HttpError, decode_object, typed_fields
 from warmroute_router.apis.forwarded import APIS, CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, Api
 from warmroute_router.front.access import Access
 from warmroute_router.front.agent_routes import AgentRoutes
+from warmroute_router.front.errors import send_error
 from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
-from warmroute_router.front.forwarded_routes import forward, send_api_error
+from warmroute_router.front.forwarded_routes import forward
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
 
-_GET, _POST = ("GET", "HEAD"), ("POST",)
+_GET = ("GET", "HEAD")
+_POST = ("POST",)
 _PUBLIC_PATHS = ("/health", "/ready", "/metrics", *PAGE_FILES)
 """These hold no tenant's data."""
 _RECORDED_PATHS = ("/v1/completions", *(path for path, api in APIS.items() if api.to_chat))
 
 _Handler = Callable[[Exchange], Awaitable[None]]
+_FieldsHandler = Callable[[Exchange, Fields], Awaitable[None]]
 
 
 class HttpFront:
@@ -56,8 +63,8 @@ class HttpFront:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], scope["headers"]
-        with self._router.observer.trace(path, headers, is_recorded=path in _RECORDED_PATHS) as trace:
+        path = scope["path"]
+        with self._router.observer.trace(path, scope["headers"], is_recorded=path in _RECORDED_PATHS) as trace:
             await self._handle(Exchange(scope, receive, send, self._router.admission, trace))
 
     async def _handle(self, exchange: Exchange) -> None:
@@ -66,13 +73,11 @@ class HttpFront:
                 exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
             exchange.trace.check_id()
             await self._find_handler(exchange)(exchange)
-        except (HttpError, ServingError) as error:
-            await send_api_error(exchange, error)
+        except ServingError as error:
+            await send_error(exchange, error)
         except Exception:
             logger.exception("%r failed", exchange.path)
-            await send_api_error(
-                exchange, HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the router failed; see its log")
-            )
+            await send_error(exchange, EngineError("the router failed; see its log"))
 
     def _find_handler(self, exchange: Exchange) -> _Handler:
         path = MODELS_PATH if exchange.path.startswith(f"{MODELS_PATH}/") else exchange.path
@@ -84,18 +89,25 @@ class HttpFront:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, f"use {methods[0]}", [allow])
         return handler
 
-    async def _run_or_forward(self, api: Api, run: _Handler, exchange: Exchange) -> None:
-        if self._router.forwards:
-            await forward(self._router, api, exchange)
+    async def _run_or_forward(self, api: Api, run: _FieldsHandler, exchange: Exchange) -> None:
+        """Outside servers know these APIs themselves, and get the request whole. For our own workers, it runs here."""
+        exchange.field_names = api.field_names
+        body = await exchange.read_body()
+        fields = decode_object(body)
+        with typed_fields():
+            name = msgspec.convert(fields, ModelField).model or ""
+        exchange.trace.model = self._router.name_of(name)
+        if self._router.pick(name).has_outside_servers:
+            await forward(self._router, api, exchange, body, fields)
         else:
-            await run(exchange)
+            await run(exchange, fields)
 
     async def _health(self, exchange: Exchange) -> None:
         await exchange.respond(to_json({"status": "alive"}))
 
     async def _ready(self, exchange: Exchange) -> None:
         if not self._router.is_ready:
-            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._router.fleet.describe_lack_of_workers())
+            raise UnavailableError(self._router.model.fleet.describe_lack_of_workers())
         await exchange.respond(to_json({"status": "ready"}))
 
     async def _status(self, exchange: Exchange) -> None:

@@ -7,13 +7,11 @@ from importlib.resources import files
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.replies import to_json
-from warmroute_router.apis.bodies import chat_of
+from warmroute_router.apis.bodies import PROMPT_OR_CHAT_FIELDS, prompt_or_chat
 from warmroute_router.apis.fields import read_fields, typed_fields
 from warmroute_router.front.collector import StateCollector
 from warmroute_router.front.exchange import Exchange
-from warmroute_router.front.openai_routes import errors_as_replies
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 
@@ -59,15 +57,13 @@ class OperatorRoutes:
         await exchange.respond(to_json(reply))
 
     async def explain(self, exchange: Exchange) -> None:
-        async with errors_as_replies(exchange, {"prompt[0].chat": "messages", "prompt[0]": "prompt"}):
-            with typed_fields():
-                fields = read_fields(await exchange.read_body())
-                body = msgspec.convert(fields, _ExplainBody)
-                if (body.prompt is None) == ("messages" not in fields):
-                    raise InvalidRequestError("prompt: give either a prompt or messages")
-                content = chat_of(fields) if body.prompt is None else body.prompt
-            request = Request([content], model=body.model, cache_salt=body.cache_salt, tenant=exchange.tenant)
-            await exchange.respond(to_json(await self._router.explain(request)))
+        exchange.field_names = PROMPT_OR_CHAT_FIELDS
+        fields = read_fields(await exchange.read_body())
+        with typed_fields():
+            body = msgspec.convert(fields, _ExplainBody)
+            content = prompt_or_chat(body.prompt, fields)
+        request = Request([content], model=body.model, cache_salt=body.cache_salt, tenant=exchange.tenant)
+        await exchange.respond(to_json(await self._router.explain(request)))
 
 
 async def _send_file(content: bytes, kind: str, exchange: Exchange) -> None:

@@ -119,4 +119,4 @@ def describe_unknown_token(token: int, vocab_size: int) -> str:
 
 
 def _refuse(field: str, problem: str) -> NoReturn:
-    raise InvalidRequestError(f"sampling.{field}: {problem}")
+    raise InvalidRequestError(problem, field=f"sampling.{field}")

@@ -11,7 +11,7 @@ import msgspec
 
 from warmroute_host.logs import current_request_id
 from warmroute_router.observing.metrics import Metrics
-from warmroute_router.observing.records import Outcome, UsageRecord, outcome_of_error
+from warmroute_router.observing.records import Outcome, UsageRecord
 from warmroute_router.observing.trace import Trace
 from warmroute_router.observing.usage_log import UsageLog
 
@@ -52,8 +52,8 @@ class Observer:
         self._none_open.clear()
         try:
             yield trace
-        except BaseException as error:
-            trace.end(outcome_of_error(error))
+        except Exception:
+            trace.end(Outcome.ERROR)
             raise
         finally:
             self._open_traces -= 1

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from http import HTTPStatus
 
-from warmroute_proto.errors import ServingError, SlowReaderError, UpstreamError
 from warmroute_proto.replies import PromptUsage
 
 
@@ -19,32 +17,6 @@ class Outcome(StrEnum):
 
 
 REFUSALS = (Outcome.INVALID, Outcome.UNAUTHENTICATED, Outcome.OVERLOADED, Outcome.UNAVAILABLE)
-
-_BY_CODE = {
-    "INVALID_ARGUMENT": Outcome.INVALID,
-    "NOT_FOUND": Outcome.INVALID,
-    "UNAUTHENTICATED": Outcome.UNAUTHENTICATED,
-    "RESOURCE_EXHAUSTED": Outcome.OVERLOADED,
-    "UNAVAILABLE": Outcome.UNAVAILABLE,
-}
-_BY_STATUS: dict[int, Outcome] = {
-    HTTPStatus.OK: Outcome.OK,
-    HTTPStatus.UNAUTHORIZED: Outcome.UNAUTHENTICATED,
-    HTTPStatus.TOO_MANY_REQUESTS: Outcome.OVERLOADED,
-    HTTPStatus.SERVICE_UNAVAILABLE: Outcome.UNAVAILABLE,
-}
-
-
-def outcome_of_error(error: BaseException) -> Outcome:
-    if isinstance(error, SlowReaderError) or not isinstance(error, Exception):
-        return Outcome.CANCELLED
-    if isinstance(error, UpstreamError):
-        return outcome_of_status(error.status)
-    return _BY_CODE.get(error.code, Outcome.ERROR) if isinstance(error, ServingError) else Outcome.ERROR
-
-
-def outcome_of_status(status: int) -> Outcome:
-    return _BY_STATUS.get(status, Outcome.INVALID if 400 <= status < 500 else Outcome.ERROR)
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,7 +54,7 @@ class Trace:
 
     def check_id(self) -> None:
         if self._has_bad_id:
-            raise InvalidRequestError(f"{ID_HEADER}: must be at most 256 printable ASCII characters")
+            raise InvalidRequestError("must be at most 256 printable ASCII characters", field=ID_HEADER)
 
     def end(self, outcome: Outcome) -> None:
         """The first word stands, since the innermost layer knows best."""

@@ -1,149 +1,196 @@
-"""Where a server's reply to a forwarded request waits for the caller. It passes unchanged but for `usage.prompts`."""
+"""The output of a forwarded request: a server's reply, which passes unchanged but for `usage.prompts`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from enum import Enum, auto
 
-from warmroute_proto.errors import ServingError, SlowReaderError, UnavailableError, UpstreamError
-from warmroute_proto.link.jobs import Relayed, Update
+from warmroute_proto.errors import ServingError, SlowReaderError, UpstreamError
+from warmroute_proto.link.jobs import Relayed, Sample, Update
 from warmroute_proto.link.sse import EventSplitter, split_event
 from warmroute_proto.replies import PromptUsage, Usage
+from warmroute_proto.token_ids import count_ids
 from warmroute_router.apis.forwarded import find_usage, is_failure, with_usage_field
+from warmroute_router.output.delivery import CannotResume, Remainder
+from warmroute_router.output.interface import Accounts
+from warmroute_router.output.usage import add_to_totals, sum_usage
+from warmroute_router.placement.offers import Offer
+from warmroute_router.request import ForwardedPrompt
 from warmroute_servers.usage import ServerUsage
 
 MAX_UNREAD_BYTES = 64 * 2**20
 """How far a stream's reader may fall behind."""
 
 
-class Relay:
-    """Read it once: by `events` and then `last_events`, or by `whole`. All raise the request's ServingError."""
+class _State(Enum):
+    """WAITING leads to WHOLE, or to the other three in their order. A new attempt starts again from WAITING."""
 
-    def __init__(self, *, hides_usage: bool, on_started: Callable[[], None], on_output: Callable[[], None]) -> None:
-        self._on_started = on_started
-        self._on_output = on_output
-        self.server_usage: ServerUsage | None = None
-        """Known once it has been read."""
+    WAITING = auto()
+    """The server has not answered."""
+    WHOLE = auto()
+    """Its answer is no stream, and is collected until the end."""
+    OPEN = auto()
+    """A stream has begun, with no whole event so far."""
+    PASSING = auto()
+    """Events go to the caller, so no other server can take over."""
+    HOLDING = auto()
+    """Events from the usage on wait for the job's end. A caller takes them as the cue for its next turn, and by
+    then this turn is in the index."""
+
+
+_STREAMING = (_State.OPEN, _State.PASSING, _State.HOLDING)
+
+
+class Relay:
+    """Read it once: by `events` and then `last_events`, or by `whole`. Both ways raise the request's ServingError."""
+
+    def __init__(self, forwarded: ForwardedPrompt, accounts: Accounts) -> None:
+        self.is_streamed = forwarded.is_streamed
+        """Whether the caller asked for a stream."""
         self.server_error: UpstreamError | None = None
         """One inside the stream. The caller gets it as the server sent it."""
-        self._passed_events = 0
-        self._is_prefilled = False
-        self._hides_usage = hides_usage
+        self._forwarded = forwarded
+        self._accounts = accounts
+        self._offer: Offer | None = None
+        self._state = _State.WAITING
         self._head = Relayed(b"")
+        self._splitter = EventSplitter()
         self._unread = bytearray()
-        self._has_begun = False
         self._held: list[bytes] = []
-        self._outcome: Usage | ServingError | None = None
+        self._server_usage: ServerUsage | None = None
+        self._output_events: int | None = None  # None until the server is known to have run the prompt.
+        self._ending: asyncio.Future[ServingError | None] = asyncio.get_running_loop().create_future()
         self._news = asyncio.Event()
 
-    @property
-    def _is_stream(self) -> bool:
-        return self._head.status == 200 and self._head.content_type.startswith("text/event-stream")
+    def begin(self, prompt_index: int, offer: Offer) -> None:
+        self._offer = offer
+        self._state = _State.WAITING
+        self._head = Relayed(b"")
+        self._splitter = EventSplitter()
+        self._unread.clear()
 
-    def take(self, _prompt_index: int, update: Update) -> None:
-        """Raises ServingError."""
-        if update.deltas:
-            self._is_prefilled = True
-            self._on_started()
-        if (piece := update.relayed) is None:
-            return
-        if piece.status:  # A second head is another worker's, which starts from the beginning.
-            if self._has_begun:
-                raise UnavailableError("the worker was lost in the middle of its reply")
-            self._head, self._unread = piece, bytearray()
-        self._unread += piece.body
-        if not self._is_stream:
-            return
-        if piece.body:
-            self._on_output()
-        self._news.set()
-        if len(self._unread) > MAX_UNREAD_BYTES:
-            raise SlowReaderError(f"more than {MAX_UNREAD_BYTES} bytes of the stream were left unread")
+    def take(self, prompt_index: int, update: Update) -> bool:
+        if update.relayed:
+            self._take_piece(update.relayed)
+        if not update.deltas:
+            return False
+        self._output_events = self._output_events or 0
+        self._accounts.permit.leave()
+        return update.deltas[-1].finish_reason is not None
 
-    def end(self, outcome: Usage | ServingError) -> None:
-        self._outcome = outcome
+    def remainder(self, prompt_index: int) -> Remainder | CannotResume:
+        if self._state in (_State.PASSING, _State.HOLDING):
+            return CannotResume("the worker was lost in the middle of its reply")
+        prompt = self._forwarded.prompt
+        return Remainder(prompt, tuple(map(Sample, range(prompt.samples))), starts_over=True)
+
+    def end(self, error: ServingError | None) -> None:
+        self._ending.set_result(error)
         self._news.set()
+
+    def close(self) -> Usage:
+        """A reply that broke off has no usage, so each of its events counts as a token."""
+        prompt = self._forwarded.prompt
+        assert prompt.forward is not None
+        if self._offer is None or not prompt.sampling.max_tokens:  # Without `max_tokens`, the route runs no prompt.
+            return sum_usage([], 0)
+        if usage := self._server_usage:
+            used = self._as_served(usage)
+            output_tokens = usage.completion_tokens or usage.output_tokens or 0
+        elif self._head.status in (0, 200) and self._output_events is not None:
+            rendered_tokens = count_ids(prompt.forward.rendered_ids(prompt.token_ids))
+            used = PromptUsage(rendered_tokens, None, 0, self._offer.worker.member.name)
+            output_tokens = self._output_events
+        else:
+            return sum_usage([], 0)
+        add_to_totals(self._accounts.totals, used, by_messages=self._forwarded.is_placed_by_messages)
+        self._accounts.trace.is_estimate = usage is None
+        self._accounts.trace.saved_seconds = self._offer.worker.prefill_seconds(used.cached_tokens or 0)
+        return sum_usage([used], output_tokens)
 
     async def turns_out_a_stream(self, patience_seconds: float | None) -> bool:
         """Wait until that is clear, or take it for one when patience runs out."""
         with suppress(TimeoutError):
             async with asyncio.timeout(patience_seconds):
-                while not self._is_stream and self._outcome is None:
+                while self._state not in _STREAMING and not self._ending.done():
                     await self._next_news()
-                return self._is_stream
+                return self._state in _STREAMING
         return True
 
     def whole(self) -> Relayed:
         self._raise_if_failed()
         body = bytes(self._unread)
         if self._head.status == 200 and (usage := find_usage(body, is_event=False)):
-            body = self._annotate(body, usage)
+            self._server_usage = usage
+            body = with_usage_field(body, "prompts", [self._as_served(usage)])
         return Relayed(body, self._head.status, self._head.content_type)
 
     async def events(self) -> AsyncIterator[bytes]:
-        """Whole events only, so that a comment may go between any two.
-
-        Those from the usage on are left for `last_events`: a caller takes them as the cue for its next turn, and by
-        the job's end this turn is in the index.
-        """
-        splitter = EventSplitter()
-        while self._outcome is None or (self._unread and self._is_stream):
-            if not (self._unread and self._is_stream):
+        """Whole events only, so that a comment may go between any two."""
+        while True:
+            if self._unread and self._state in _STREAMING:
+                events = bytes(self._unread)
+                self._unread.clear()
+                yield events
+            elif self._ending.done():
+                return
+            else:
                 await self._next_news()
-                continue
-            unread, self._unread, self._has_begun = bytes(self._unread), bytearray(), True
-            ready: list[bytes] = []
-            for event in splitter.push(unread):
-                data = split_event(event)[1]
-                if is_failure(data):
-                    self.server_error = UpstreamError.from_body(data)
-                self.server_usage = find_usage(data, is_event=True) or self.server_usage
-                (self._held if self.server_usage else ready).append(event)
-                self._passed_events += not (self.server_usage or self.server_error or data in (b"", b"[DONE]"))
-            if ready:
-                yield _join(ready)
 
     def last_events(self) -> bytes:
         self._raise_if_failed()
-        if not self._is_stream:
+        if self._state not in _STREAMING:
             raise UpstreamError.from_body(bytes(self._unread), self._head.status)
         events = []
         for event in self._held:
             head, data = split_event(event)
-            if usage := find_usage(data, is_event=True):
-                event = b"%bdata: %b" % (head, self._annotate(data, usage))
-            if not (usage and self._hides_usage):
+            usage = find_usage(data, is_event=True)
+            if usage is None:
                 events.append(event)
-        return _join(events)
+            elif not self._forwarded.hides_usage:
+                events.append(b"%bdata: %b" % (head, with_usage_field(data, "prompts", [self._as_served(usage)])))
+        return b"".join([event + b"\n\n" for event in events])
 
-    def final_usage(self, placed: PromptUsage, rendered_tokens: int) -> Usage | None:
-        """None if the server did no work. A reply that broke off has no usage, so each event counts as a token."""
-        if usage := self.server_usage:
-            prompt, output_tokens = _as_served(placed, usage), usage.completion_tokens or usage.output_tokens or 0
-        elif self._head.status in (0, 200) and (self._is_prefilled or self._passed_events):
-            prompt, output_tokens = PromptUsage(rendered_tokens, None, 0, placed.worker), self._passed_events
-        else:
-            return None
-        total_tokens = prompt.prompt_tokens + output_tokens
-        return Usage(prompt.prompt_tokens, output_tokens, total_tokens, prompt.cached_tokens, [prompt])
+    def _take_piece(self, piece: Relayed) -> None:
+        if piece.status:
+            self._head = piece
+            is_stream = piece.status == 200 and piece.content_type.startswith("text/event-stream")
+            self._state = _State.OPEN if is_stream else _State.WHOLE
+        if self._state is _State.WHOLE:
+            self._unread += piece.body
+            return
+        if piece.body:
+            self._accounts.trace.note_output()
+        for event in self._splitter.push(piece.body):
+            self._take_event(event)
+        self._news.set()
+        if len(self._unread) > MAX_UNREAD_BYTES:
+            raise SlowReaderError(f"more than {MAX_UNREAD_BYTES} bytes of the stream were left unread")
 
-    def _annotate(self, data: bytes, usage: ServerUsage) -> bytes:
-        assert isinstance(self._outcome, Usage)
-        self.server_usage = usage
-        return with_usage_field(data, "prompts", [_as_served(self._outcome.prompts[0], usage)])
+    def _take_event(self, event: bytes) -> None:
+        data = split_event(event)[1]
+        if is_failure(data):
+            self.server_error = UpstreamError.from_body(data)
+        self._server_usage = find_usage(data, is_event=True) or self._server_usage
+        if self._server_usage:
+            self._state = _State.HOLDING
+            self._held.append(event)
+            return
+        self._state = _State.PASSING
+        self._unread += event + b"\n\n"
+        if not self.server_error and data not in (b"", b"[DONE]"):
+            self._output_events = (self._output_events or 0) + 1
+
+    def _as_served(self, usage: ServerUsage) -> PromptUsage:
+        assert self._offer is not None
+        tokens = usage.all_prompt_tokens
+        predicted_tokens = min(self._offer.predicted_tokens, tokens)
+        return PromptUsage(tokens, usage.cached_tokens, predicted_tokens, self._offer.worker.member.name)
 
     async def _next_news(self) -> None:
         self._news.clear()
         await self._news.wait()
 
     def _raise_if_failed(self) -> None:
-        if isinstance(self._outcome, ServingError):
-            raise self._outcome
-
-
-def _as_served(placed: PromptUsage, usage: ServerUsage) -> PromptUsage:
-    tokens = usage.all_prompt_tokens
-    return PromptUsage(tokens, usage.cached_tokens, min(placed.predicted_cached_tokens, tokens), placed.worker)
-
-
-def _join(events: list[bytes]) -> bytes:
-    return b"".join([event + b"\n\n" for event in events])
+        if error := self._ending.result():
+            raise error

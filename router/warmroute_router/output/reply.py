@@ -1,4 +1,4 @@
-"""Where the workers' streams for one request merge, and wait for the caller."""
+"""The output of a request that runs as prompts: the workers' streams merge here, and wait for the caller."""
 
 import asyncio
 import logging
@@ -10,6 +10,10 @@ from warmroute_proto.errors import EngineError, ServingError, SlowReaderError
 from warmroute_proto.link.jobs import Delta, Update
 from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
 from warmroute_router.output.choices import ChoiceBuilder, PromptOutput
+from warmroute_router.output.delivery import CannotResume, Delivery, Remainder
+from warmroute_router.output.interface import Accounts
+from warmroute_router.output.usage import add_to_totals, sum_usage
+from warmroute_router.placement.offers import Offer
 from warmroute_router.request import Prompt
 from warmroute_router.text.tokenizer import TextTokenizer
 
@@ -30,15 +34,22 @@ _SampleKey = tuple[int, int]
 
 
 class Reply:
-    """Read it once: by `chunks` if it is `streamed`, else by `whole`. Both raise the request's ServingError."""
+    """Read it once: by `chunks` if it `is_streamed`, else by `whole`. Both raise the request's ServingError."""
 
     def __init__(
-        self, prompts: list[Prompt], tokenizer: TextTokenizer, *, streamed: bool, on_started: Callable[[], None]
+        self,
+        prompts: list[Prompt],
+        tokenizer: TextTokenizer,
+        accounts: Accounts,
+        *,
+        is_streamed: bool,
+        may_be_refused: bool,
     ) -> None:
-        """`on_started` is called once every prompt has output."""
-        self._on_started = on_started
+        self._accounts = accounts
+        self._is_streamed = is_streamed
+        self._may_be_refused = may_be_refused
+        self._deliveries = [Delivery(prompt) for prompt in prompts]
         self._silent_prompts = set(range(len(prompts)))
-        self._streamed = streamed
         self._prompts = [PromptOutput(prompt, tokenizer) for prompt in prompts]
         self._builders = {
             (number, sample): ChoiceBuilder(output, number, sample)
@@ -52,15 +63,21 @@ class Reply:
         self._news = asyncio.Event()
         self._shortcut: Shortcut | None = None  # Set only while the reader waits, with nothing unread.
 
-    def take(self, prompt_index: int, update: Update) -> None:
-        """Raises ServingError."""
+    def begin(self, prompt_index: int, offer: Offer) -> None:
+        self._deliveries[prompt_index].begin(offer)
+
+    def take(self, prompt_index: int, update: Update) -> bool:
+        delivery = self._deliveries[prompt_index]
+        if update.count and delivery.report(update.count):
+            add_to_totals(self._accounts.totals, delivery.usage)
+        is_finished = delivery.take(update)
         if update.prompt_scores:
             self._prompts[prompt_index].scores += update.prompt_scores
+        if update.deltas:
+            self._accounts.trace.note_output(prompt_index)
+            if self._silent_prompts:
+                self._note_started(prompt_index)
         for delta in update.deltas:
-            if prompt_index in self._silent_prompts:
-                self._silent_prompts.remove(prompt_index)
-                if not self._silent_prompts:
-                    self._on_started()
             builder = self._builders[prompt_index, delta.sample]
             if self._shortcut is None or builder.has_logprobs:
                 self._add(prompt_index, delta)
@@ -71,35 +88,53 @@ class Reply:
             except Exception:  # This runs on the worker's link, which must outlive any one request.
                 logger.exception("a piece of output could not be sent")
                 raise EngineError("the router failed; see its log") from None
+        return is_finished
+
+    def remainder(self, prompt_index: int) -> Remainder | CannotResume:
+        return self._deliveries[prompt_index].remainder()
+
+    def end(self, error: ServingError | None) -> None:
+        self._outcome = error or _usage_of(self._deliveries)
+        self._wake_reader()
+
+    def close(self) -> Usage:
+        """The usage is that of the prompts that a worker had started on."""
+        started = [delivery for delivery in self._deliveries if delivery.is_reported or delivery.completion_tokens]
+        for delivery in started:
+            self._accounts.trace.saved_seconds += delivery.saved_seconds
+            if not delivery.is_reported:
+                add_to_totals(self._accounts.totals, delivery.usage)
+        if isinstance(self._outcome, Usage) and len(started) == len(self._deliveries):
+            return self._outcome
+        return _usage_of(started)
+
+    def _note_started(self, prompt_index: int) -> None:
+        self._silent_prompts.discard(prompt_index)
+        if not self._silent_prompts:
+            self._accounts.permit.leave()
 
     def _add(self, prompt_index: int, delta: Delta) -> None:
         self._unread.setdefault((prompt_index, delta.sample), []).append(delta)
         self._unread_tokens += len(delta.token_ids)
         if delta.scores:
             self._unread_tokens += sum(len(score.top) for score in delta.scores)
-        if self._streamed:
+        if self._is_streamed:
             self._wake_reader()
             if self._unread_tokens > MAX_UNREAD_TOKENS:
                 self._unread = {}  # The reader may never come back for it.
                 raise SlowReaderError(f"more than {MAX_UNREAD_TOKENS} tokens of the stream were left unread")
 
-    def end(self, outcome: Usage | ServingError) -> None:
-        self._outcome = outcome
-        self._wake_reader()
-
     def _wake_reader(self) -> None:
         self._shortcut = None
         self._news.set()
 
-    async def until_news(self, seconds: float) -> None:
-        """Wait for the first output or the end, but no longer than that."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._news.wait()
-
-    def raise_if_failed(self) -> None:
-        if isinstance(self._outcome, ServingError):
-            raise self._outcome
+    async def until_accepted(self, patience_seconds: float) -> None:
+        """An outside server may yet refuse what the router has let pass. With those, wait for the first output."""
+        if self._may_be_refused:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience_seconds):
+                    await self._news.wait()
+        self._raise_if_failed()
 
     async def whole(self) -> Generation:
         await self._news.wait()
@@ -125,7 +160,9 @@ class Reply:
         return await asyncio.to_thread(function, *arguments) if self._is_large else function(*arguments)
 
     async def _take(self) -> list[Choice]:
-        unread, self._unread, self._unread_tokens = self._unread, {}, 0
+        unread = self._unread
+        self._unread = {}
+        self._unread_tokens = 0
         entries = 0
         for key, deltas in unread.items():
             entries += self._builders[key].count_entries(deltas)
@@ -135,7 +172,16 @@ class Reply:
     def _build(self, unread: dict[_SampleKey, list[Delta]]) -> list[Choice]:
         return [self._builders[key].build(unread[key]) for key in sorted(unread)]
 
+    def _raise_if_failed(self) -> None:
+        if isinstance(self._outcome, ServingError):
+            raise self._outcome
+
     def _usage(self) -> Usage:
-        self.raise_if_failed()
+        self._raise_if_failed()
         assert isinstance(self._outcome, Usage)
         return self._outcome
+
+
+def _usage_of(deliveries: list[Delivery]) -> Usage:
+    completion_tokens = sum([delivery.completion_tokens for delivery in deliveries])
+    return sum_usage([delivery.usage for delivery in deliveries], completion_tokens)

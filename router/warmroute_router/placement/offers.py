@@ -15,7 +15,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from warmroute_index.hit_rule import chain_hit_tokens
-from warmroute_proto.link.jobs import Speeds
+from warmroute_index.members import Member
+from warmroute_proto.link.fit import Fit
 from warmroute_proto.replies import Price
 from warmroute_router.placement.pricing import Demand, FleetSpeeds, Supply, price
 from warmroute_router.placement.sent_chains import common_units
@@ -39,19 +40,22 @@ class Holding:
         self.chain = ticket.chain_on(worker.member)
         self.pinned_tokens = 0
         """The start of the prompt that this router's prompts in flight have too."""
-        self._layout, self._prompt = worker.member.layout, ticket.prompt
-        worker_id, unit = worker.report.worker_id, self._layout.hash_unit_tokens
+        self._layout = worker.member.layout
+        self._prompt = ticket.prompt
+        worker_id = worker.report.worker_id
         self._kept_units = self._indexed_units = ticket.match.units.get(worker_id, 0)
-        self._resume_tokens = ticket.match.resume_units.get(worker_id, 0) * unit
+        self._resume_tokens = ticket.match.resume_units.get(worker_id, 0) * self._layout.hash_unit_tokens
         self._units = 0
         self.matched_tokens = self.predicted_tokens = self._resume_tokens
         self.future_hit_tokens = 0
         """The hit of a later prompt, once this one has run."""
 
     def refresh(self, worker: WorkerState) -> None:
-        sent_units, unit = worker.sent_keys.shared_units(self.chain), self._layout.hash_unit_tokens
+        unit = self._layout.hash_unit_tokens
+        sent_units = worker.sent_keys.shared_units(self.chain)
         self.pinned_tokens = sent_units * unit
-        if (units := max(sent_units, self._kept_units)) != self._units:
+        units = max(sent_units, self._kept_units)
+        if units != self._units:
             self._units = units
             self.future_hit_tokens = chain_hit_tokens(self._layout, self._prompt.reusable_tokens, units * unit)
             # A prompt that is still being computed keeps a window or a state for one that waits for it.
@@ -65,68 +69,74 @@ class Holding:
 
 
 class Candidate:
-    """A ticket, with what each worker that was priced for it holds."""
+    """A ticket, with what each worker that was priced for it holds. `members` are the kinds of worker in use."""
 
-    def __init__(self, ticket: Ticket, workers: list[WorkerState]) -> None:
+    def __init__(self, ticket: Ticket, members: list[Member]) -> None:
         self.ticket = ticket
         self.holdings: dict[WorkerState, Holding] = {}
-        self._workers = workers
-        self._room_tokens = _room_to_ask(ticket, workers)
+        self._members = members
+        self._least_fit = _fit_to_ask(ticket, members)
         self._is_able: dict[WorkerState, bool] = {}
 
     def can_use(self, worker: WorkerState) -> bool:
-        if (is_able := self._is_able.get(worker)) is None:
-            fits = self._room_tokens <= worker.member.max_sequence_tokens
-            is_able = self._is_able[worker] = fits and not self.ticket.prompt.missing_on(worker.member)
+        is_able = self._is_able.get(worker)
+        if is_able is None:
+            fit = self.ticket.prompt.fit_on(worker.member, self.ticket.delivered_tokens)
+            is_able = self._is_able[worker] = fit >= self._least_fit
         return is_able
 
     def can_use_any(self, workers: Iterable[WorkerState]) -> bool:
         return any(map(self.can_use, workers))
 
-    def follow(self, workers: list[WorkerState]) -> None:
-        """Workers may come and go while the prompt waits. Each change makes a new list."""
-        if workers is not self._workers:
-            self._workers, self._room_tokens, self._is_able = workers, _room_to_ask(self.ticket, workers), {}
+    def follow(self, members: list[Member]) -> None:
+        """Workers may come, go and change while the prompt waits. Each change makes a new list."""
+        if members is not self._members:
+            self._members = members
+            self._least_fit = _fit_to_ask(self.ticket, members)
+            self._is_able = {}
 
     def holding_on(self, worker: WorkerState) -> Holding:
-        if (holding := self.holdings.get(worker)) is None:
+        holding = self.holdings.get(worker)
+        if holding is None:
             holding = self.holdings[worker] = Holding(worker, self.ticket)
         holding.refresh(worker)
         return holding
 
 
-class Outlook(Struct):
-    """A worker during one round of placing."""
-
-    speeds: Speeds
-    ahead_seconds: float = 0.0
-    """The prefill of the prompts that wait at the router for it, and come earlier in the line."""
-    ahead_tokens: int = 0
-    """The room that those need."""
-
-
-class Market:
+class PricingRound:
     """Makes offers at one moment."""
 
-    def __init__(self, workers: list[WorkerState], speeds: FleetSpeeds, now: float) -> None:
-        self.workers, self.now, self._typical = workers, now, speeds.typical
-        self.outlooks = dict(zip(workers, map(Outlook, speeds.each), strict=True))
-        own_sequences, others_sequences = 1, 0
+    def __init__(self, workers: list[WorkerState], members: list[Member], speeds: FleetSpeeds, now: float) -> None:
+        self.workers = workers
+        self.members = members
+        self.now = now
+        self.speeds = dict(zip(workers, speeds.each, strict=True))
+        self._typical = speeds.typical
+        self._ahead_seconds: dict[WorkerState, float] = {}
+        self._ahead_tokens: dict[WorkerState, int] = {}
+        own_sequences = 1
+        others_sequences = 0
         for worker in workers:
             own_sequences += worker.own_load.sequences
             others_sequences += worker.report.others.sequences
         self._own_share = own_sequences / (own_sequences + others_sequences)
 
+    def count_ahead(self, worker: WorkerState, prefill_seconds: float, tokens: int) -> None:
+        """Note a prompt that waits at the router for this worker. Later offers queue behind it."""
+        self._ahead_seconds[worker] = self._ahead_seconds.get(worker, 0.0) + prefill_seconds
+        self._ahead_tokens[worker] = self._ahead_tokens.get(worker, 0) + tokens
+
     def busyness(self, worker: WorkerState) -> tuple[float, int, float]:
         """A rough order of workers, for a fraction of what their prices take to work out."""
-        own, others, outlook = worker.own_load, worker.report.others, self.outlooks[worker]
+        own = worker.own_load
+        others = worker.report.others
         tokens = own.prefill_tokens + others.prefill_tokens
-        seconds = outlook.ahead_seconds + tokens * outlook.speeds.prefill_token_seconds
+        seconds = self._ahead_seconds.get(worker, 0.0) + tokens * self.speeds[worker].prefill_token_seconds
         return seconds, own.context_tokens + others.context_tokens, worker.last_cold_at
 
     def prefill_seconds(self, ticket: Ticket, offer: Offer) -> float:
         end = ticket.prompt.tokens + ticket.delivered_tokens
-        return self.outlooks[offer.worker].speeds.prefill_seconds(offer.predicted_tokens, end)
+        return self.speeds[offer.worker].prefill_seconds(offer.predicted_tokens, end)
 
     def offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
         holdings = {worker: candidate.holding_on(worker) for worker in workers}
@@ -136,7 +146,9 @@ class Market:
     def close_offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
         """Without those workers where the prefill alone costs more than the best hit's whole price."""
         holdings = {worker: candidate.holding_on(worker) for worker in workers}
-        demand, best, bound_seconds = self._demand(candidate.ticket.prompt, holdings), None, math.inf
+        demand = self._demand(candidate.ticket.prompt, holdings)
+        best = None
+        bound_seconds = math.inf
         for worker, held in holdings.items():
             if held.predicted_tokens == demand.best_hit_tokens:
                 best = self._offer(candidate, demand, worker, held)
@@ -146,10 +158,7 @@ class Market:
         for worker, held in holdings.items():
             if best and worker is best.worker:
                 offers.append(best)
-            elif (
-                self.outlooks[worker].speeds.prefill_seconds(held.predicted_tokens, demand.prompt_tokens)
-                <= bound_seconds
-            ):
+            elif self.speeds[worker].prefill_seconds(held.predicted_tokens, demand.prompt_tokens) <= bound_seconds:
                 offers.append(self._offer(candidate, demand, worker, held))
         return offers
 
@@ -163,22 +172,28 @@ class Market:
             if 0 < longest_tokens == holding.pinned_tokens:
                 units = longest_tokens // worker.member.layout.hash_unit_tokens
                 readers += worker.sent_keys.count_readers(holding.chain, units)
-        heat = readers and readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
-        return Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, heat)
+        read_share = 0.0
+        if readers:
+            read_share = readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
+        return Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, read_share)
 
     def _offer(self, candidate: Candidate, demand: Demand, worker: WorkerState, held: Holding) -> Offer:
         its_price = self._price(demand, worker, held) if candidate.can_use(worker) else None
         return Offer(worker, held.matched_tokens, held.predicted_tokens, its_price)
 
     def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price:
-        outlook, member, hit_tokens = self.outlooks[worker], worker.member, holding.predicted_tokens
-        others, gauges = worker.report.others, worker.report.gauges
-        load, queue_seconds = worker.own_load, worker.prefills.seconds_left(self.now) + outlook.ahead_seconds
+        speeds = self.speeds[worker]
+        member = worker.member
+        hit_tokens = holding.predicted_tokens
+        others = worker.report.others
+        gauges = worker.report.gauges
+        load = worker.own_load
+        queue_seconds = worker.prefills.seconds_left(self.now) + self._ahead_seconds.get(worker, 0.0)
         if others.sequences:
             load += others
-            queue_seconds += worker.others_prefill_seconds(outlook.speeds)
+            queue_seconds += worker.others_prefill_seconds(speeds)
         pinned_tokens = max(gauges.pinned_tokens, worker.sent_tokens) if load.sequences else 0
-        wanted_tokens = pinned_tokens + outlook.ahead_tokens + demand.prompt_tokens - holding.pinned_tokens
+        wanted_tokens = pinned_tokens + self._ahead_tokens.get(worker, 0) + demand.prompt_tokens - holding.pinned_tokens
         supply = Supply(
             hit_tokens,
             max(0, holding.future_hit_tokens - hit_tokens) if hit_tokens == demand.best_hit_tokens else 0,
@@ -189,16 +204,15 @@ class Market:
             member.cache_tokens - gauges.used_tokens * member.prefix_caching,
             1 + (worker.turnover - 1) * self._own_share,
         )
-        return price(demand, supply, outlook.speeds, self._typical)
+        return price(demand, supply, speeds, self._typical)
 
 
-def _room_to_ask(ticket: Ticket, workers: list[WorkerState]) -> int:
-    """Room for all of `max_tokens` if any worker has it, so that placement does not cut an output short."""
-    prompt = ticket.prompt
-    wanted = prompt.tokens + prompt.sampling.max_tokens
-    for worker in workers:
-        member = worker.member
-        # A request that may fill the context has set no real limit, and must not shun every smaller cache.
-        if wanted < member.context_tokens and wanted <= member.cache_tokens and not prompt.missing_on(member):
-            return wanted
-    return prompt.least_room_tokens + ticket.delivered_tokens
+def _fit_to_ask(ticket: Ticket, members: list[Member]) -> Fit:
+    """Room for all of `max_tokens` if any worker has it, so that placement does not cut an output short.
+
+    A request that may fill the context has set no real limit, and must not shun every smaller cache.
+    """
+    for member in members:
+        if ticket.prompt.fit_on(member, ticket.delivered_tokens) is Fit.WHOLE:
+            return Fit.WHOLE
+    return Fit.SHORT

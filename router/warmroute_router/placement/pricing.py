@@ -33,7 +33,7 @@ class Demand(Struct, frozen=True):
     best_hit_tokens: int
     readers: int
     """How many prompts in flight read its longest match."""
-    heat: float
+    read_share: float
     """The share of all context in flight that those reads are."""
 
 
@@ -54,7 +54,9 @@ class Supply(Struct, frozen=True):
 
 def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Price:
     """What falls on later prompts is priced at the `typical` speeds, since those may run anywhere."""
-    tokens, hit_tokens, load = demand.prompt_tokens, supply.hit_tokens, supply.load
+    tokens = demand.prompt_tokens
+    hit_tokens = supply.hit_tokens
+    load = supply.load
     own_seconds = speeds.prefill_seconds(hit_tokens, tokens)
     queue = supply.queue_seconds + _ROOM_WAIT * supply.lacking_tokens * speeds.prefill_token_seconds
 
@@ -67,7 +69,7 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     # The readers of a hot prefix all come to one worker, so there the slower steps add up and count in full.
     steps = min(demand.max_tokens / 2, _MAX_EXPECTED_STEPS)
     output_seconds = steps * speeds.decode_seconds(load.sequences, load.context_tokens)
-    decode = max(_OUTPUT_WEIGHT, demand.heat) * output_seconds + _OUTPUT_WEIGHT * load.sequences * own_seconds
+    decode = max(_OUTPUT_WEIGHT, demand.read_share) * output_seconds + _OUTPUT_WEIGHT * load.sequences * own_seconds
 
     # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
     evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / max(1, tokens - hit_tokens)
@@ -78,7 +80,8 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
 _NOISE_RATIO = 1.4
 """Timings of equal workers differ by up to this much. That must not decide between them."""
 
-_SAMPLE_PROMPT_TOKENS, _SAMPLE_STEPS = 4096, 32
+_SAMPLE_PROMPT_TOKENS = 4096
+_SAMPLE_STEPS = 32
 
 
 class FleetSpeeds(NamedTuple):

@@ -9,11 +9,13 @@ from heapq import nlargest
 from itertools import islice
 from operator import itemgetter
 
-from warmroute_router.placement.offers import Candidate, Market
+from warmroute_router.placement.offers import Candidate, PricingRound
 from warmroute_router.placement.worker_state import WorkerState
 
 _SMALL_FLEET = 32
-_LEAST_BUSY, _BEST_MATCHES, _NEIGHBOURS = 12, 8, 2
+_LEAST_BUSY = 12
+_BEST_MATCHES = 8
+_NEIGHBOURS = 2
 
 _chain = itemgetter(0)
 
@@ -29,12 +31,13 @@ class Shortlister:
     def note_ended(self, chain: bytes, worker: WorkerState) -> None:
         del self._sent[self._sent.index((chain, worker), bisect_left(self._sent, chain, key=_chain))]
 
-    def pick(self, candidate: Candidate, market: Market) -> list[WorkerState]:
+    def pick(self, candidate: Candidate, pricing: PricingRound) -> list[WorkerState]:
         """It has a worker that can take the prompt, if the fleet has one."""
-        if len(market.workers) <= _SMALL_FLEET:
-            return market.workers
-        match, holdings = candidate.ticket.match, candidate.holdings
-        by_load = sorted(market.workers, key=market.busyness)
+        if len(pricing.workers) <= _SMALL_FLEET:
+            return pricing.workers
+        match = candidate.ticket.match
+        holdings = candidate.holdings
+        by_load = sorted(pricing.workers, key=pricing.busyness)
         picked = [*islice(filter(candidate.can_use, by_load), _LEAST_BUSY)]
         for units in filter(None, (match.units, match.resume_units)):
             picked += islice(filter(candidate.can_use, _by_match(by_load, units)), _BEST_MATCHES)
@@ -43,7 +46,7 @@ class Shortlister:
             picked += (worker for _, worker in self._sent[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS])
         # Prompts that ended while this one waited have left blocks, which the index was not asked about.
         picked += nlargest(_NEIGHBOURS, holdings, key=lambda worker: holdings[worker].matched_tokens)
-        return [worker for worker in dict.fromkeys(picked) if worker in market.outlooks]
+        return [worker for worker in dict.fromkeys(picked) if worker in pricing.speeds]
 
 
 def _by_match(workers: Iterable[WorkerState], units: Mapping[bytes, int]) -> list[WorkerState]:

@@ -1,8 +1,6 @@
 """What placement knows of a prompt."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -32,21 +30,3 @@ class Ticket(Struct, frozen=True, eq=False):
     def chain_on(self, member: Member) -> bytes:
         kind = member.chain_kinds.get(self.prompt.adapter)
         return self.match.chains.get(kind, b"") if kind else b""
-
-
-def in_own_order(tickets: Iterable[Ticket], worker_ids: list[bytes]) -> list[Ticket]:
-    """The order in which one request's prompts are placed, whatever the caller's.
-
-    Warm ones go before cold ones load their workers. Their holders take turns, so that none looks the busiest.
-    """
-    holders = {
-        ticket: max(((ticket.match.units.get(id_, 0), at) for at, id_ in enumerate(worker_ids)), default=(0, 0))
-        for ticket in tickets
-    }
-    seen: Counter[int] = Counter()
-    rounds: dict[Ticket, float] = {}
-    for ticket in sorted(holders, key=lambda t: (-holders[t][0], -t.prompt.tokens, t.prompt.token_ids)):
-        units, holder = holders[ticket]
-        seen[holder] += 1
-        rounds[ticket] = seen[holder] if units else math.inf
-    return sorted(rounds, key=rounds.__getitem__)

@@ -17,8 +17,12 @@ from operator import attrgetter
 
 from warmroute_router.placement.offers import Candidate, Offer
 from warmroute_router.placement.tickets import Ticket
+from warmroute_router.placement.worker_state import WorkerState
 
 PATIENCE_SECONDS = 30.0
+
+FRONT_WAITERS = 32
+"""Work that is done for each waiter is done for this many at most, so that a long line costs no more."""
 
 _SLACK = 20
 """A waiter lets shorter work pass for this many times its own prefill time."""
@@ -28,6 +32,7 @@ _SLACK = 20
 class Share:
     """The prompts of one request that are bound for one worker, in the order in which they must be sent."""
 
+    worker: WorkerState
     offers: dict[Ticket, Offer]
     seconds: float
     """The prefill of those that are left."""
@@ -40,27 +45,49 @@ class Waiter:
     turn: tuple[float, int]
     """When it is due, and a number that keeps equals in order."""
 
-    def promotions(self, now: float) -> int:
-        return int(max(0.0, now - self.turn[0]) // PATIENCE_SECONDS)
+    def priority_at(self, now: float) -> int:
+        return self.priority - int(max(0.0, now - self.turn[0]) // PATIENCE_SECONDS)
+
+    def is_overdue(self, now: float) -> bool:
+        return now - self.turn[0] >= PATIENCE_SECONDS
 
 
 _turn = attrgetter("turn")
 
 
 class WaitingRoom:
+    """Its length is the number of prompts."""
+
     def __init__(self) -> None:
         self._lines: dict[int, list[Waiter]] = {}
+        self._waiters: dict[Ticket, Waiter] = {}
         self._numbers = itertools.count()
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
+    def __len__(self) -> int:
+        return len(self._waiters)
 
-    def enter(self, work: Candidate | Share, priority: int, arrived_at: float, prefill_seconds: float) -> Waiter:
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._waiters
+
+    def waiter_of(self, ticket: Ticket) -> Waiter:
+        return self._waiters[ticket]
+
+    def shares_of(self, worker: WorkerState) -> list[Share]:
+        works = dict.fromkeys(waiter.work for waiter in self._waiters.values())
+        return [work for work in works if isinstance(work, Share) and work.worker is worker]
+
+    def enter(self, work: Candidate | Share, priority: int, arrived_at: float, prefill_seconds: float) -> None:
         waiter = Waiter(work, priority, (arrived_at + _SLACK * prefill_seconds, next(self._numbers)))
         insort(self._lines.setdefault(priority, []), waiter, key=_turn)
-        return waiter
+        self._waiters |= dict.fromkeys(work.offers if isinstance(work, Share) else [work.ticket], waiter)
 
-    def leave(self, waiter: Waiter) -> None:
+    def leave(self, ticket: Ticket) -> None:
+        """A share keeps its place until its last prompt has left."""
+        waiter = self._waiters.pop(ticket)
+        if isinstance(waiter.work, Share):
+            del waiter.work.offers[ticket]
+            if waiter.work.offers:
+                return
         line = self._lines[waiter.priority]
         del line[bisect_left(line, waiter.turn, key=_turn)]
         if not line:
@@ -69,4 +96,13 @@ class WaitingRoom:
     def in_order(self, now: float) -> Iterator[Waiter]:
         """Waiters may leave meanwhile."""
         lines = [line.copy() for line in self._lines.values()]
-        return iter(heapq.merge(*lines, key=lambda waiter: (waiter.priority - waiter.promotions(now), waiter.turn)))
+        return iter(heapq.merge(*lines, key=lambda waiter: (waiter.priority_at(now), waiter.turn)))
+
+    def front(self, now: float, count: int = FRONT_WAITERS) -> Iterator[Waiter]:
+        return itertools.islice(self.in_order(now), count)
+
+    def note_computed(self, chain: bytes, worker: WorkerState, now: float) -> None:
+        """A prompt has ended and left its blocks. The index was asked about the waiters before that."""
+        for waiter in self.front(now):
+            if isinstance(waiter.work, Candidate) and worker in waiter.work.holdings:
+                waiter.work.holdings[worker].keep(chain)

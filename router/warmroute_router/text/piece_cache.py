@@ -9,15 +9,12 @@ import sys
 from tokenizers import Tokenizer
 
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.loop_budget import spend
 from warmroute_router.memo import Memo
 from warmroute_router.text.cuts import LEAD, cut, find_cut_pattern
 
 STRETCH_CHARACTERS, PIECE_CHARACTERS = 4096, 256
 MAX_BYTES = 2**27
 """About 7 million tokens of English."""
-
-MICROSECONDS_PER_CHARACTER = 0.5
 
 _BRIEF_CHARACTERS = 2048
 """Only the batch call lets other threads run. But it wakes a pool of its own, which costs more than so little text."""
@@ -27,7 +24,7 @@ _Key = tuple[str, bool, str]
 
 
 class PieceCache:
-    """Threads may share one."""
+    """A tokenizer with a memory of pieces. Threads may share one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.ids: Memo[_Key, bytes] = Memo(MAX_BYTES, lambda key, ids: sys.getsizeof(key[2]) + len(ids))
@@ -39,11 +36,14 @@ class PieceCache:
         """Packed ids, without added special tokens. Owners share nothing, so timing tells none of another's text."""
         stretches = self._cut((owner, False, text), STRETCH_CHARACTERS)
         known = self.ids.recall(stretches)
-        if pieces := {key: self._cut(key, PIECE_CHARACTERS) for key in stretches if key not in known}:
+        pieces = {key: self._cut(key, PIECE_CHARACTERS) for key in stretches if key not in known}
+        if pieces:
             wanted = {key: None for own in pieces.values() for key in own}
             known |= self.ids.recall(wanted)
-            known |= (new := self._tokenize([key for key in wanted if key not in known]))
-            known |= (joined := {key: b"".join([known[piece] for piece in own]) for key, own in pieces.items()})
+            new = self._tokenize([key for key in wanted if key not in known])
+            known |= new
+            joined = {key: b"".join([known[piece] for piece in own]) for key, own in pieces.items()}
+            known |= joined
             if len(text) >= PIECE_CHARACTERS:  # A short text costs less to tokenize than to keep.
                 joined.pop(stretches[-1], None)  # The next turn makes it longer.
                 self.ids.keep(new | joined)
@@ -56,8 +56,7 @@ class PieceCache:
 
     def _tokenize(self, keys: list[_Key]) -> dict[_Key, bytes]:
         texts = [LEAD * is_later + piece for _, is_later, piece in keys]
-        spend(MICROSECONDS_PER_CHARACTER * (characters := sum(map(len, texts))))
-        if characters <= _BRIEF_CHARACTERS:
+        if sum(map(len, texts)) <= _BRIEF_CHARACTERS:
             results = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         else:
             results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)

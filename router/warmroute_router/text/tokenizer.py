@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.loop_budget import spend
-from warmroute_router.text.piece_cache import MICROSECONDS_PER_CHARACTER, PieceCache
+from warmroute_router.text.piece_cache import PieceCache
 
 _NORMALIZER_SHRINKAGE = 3
 """Unicode normalization joins at most about this many characters into one."""
@@ -53,7 +52,6 @@ class TextTokenizer:
         return False
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        spend(MICROSECONDS_PER_CHARACTER * len(text))
         # Unlike `encode`, the batch call lets other threads run.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
@@ -66,7 +64,6 @@ class TextTokenizer:
         return self._pieces.encode(text, owner).join(wrapping)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        spend(0.5 * len(token_ids))
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
         return text
 

@@ -9,6 +9,7 @@ from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.bodies import chat_of
 from warmroute_router.intake.prompts import Intake
+from warmroute_router.request import Request
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ARGUMENTS = {"zone": "l'été 서울", "alert": True}
@@ -25,7 +26,7 @@ def history(arguments):
 
 
 def ids_of(model, **fields):
-    return list(Intake(Checkpoint.open(model), ()).tokenize(0, chat_of(fields), add_special_tokens=True))
+    return Intake(Checkpoint.open(model), ()).tokenize(Request([chat_of(fields)]))[0]
 
 
 def text_of(model, **fields):

@@ -121,7 +121,7 @@ async def test_a_waiting_prompt_takes_a_new_worker_and_fails_with_the_last(clust
     await until(lambda: len(router.workers) == 1)
     waiting = start(client, prompt(2, 2000), max_tokens=1)
     await until(lambda: router.waiting_prompts == 1)
-    router.running.router.fleet._followers[cluster.workers["worker-0"].member.address].cancel()
+    router.running.router.model.fleet._followers[cluster.workers["worker-0"].member.address].cancel()
     for call in (waiting, blocker):
         with pytest.raises(RequestError, match="UNAVAILABLE"):
             await call

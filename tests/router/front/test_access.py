@@ -176,7 +176,7 @@ async def test_a_worker_with_a_secret_admits_only_routers_that_have_it(cluster):
     assert (await right.client.generate(prompt(0, 20), max_tokens=1)).usage.prompts[0].worker == "w"
     for secret in ("", "other"):
         router = await cluster.add_router(cluster_secret=secret)
-        await until(lambda router=router: router.running.router.fleet._problems)
+        await until(lambda router=router: router.running.router.model.fleet._problems)
         with pytest.raises(RequestError, match="admits only routers that have its --cluster-secret"):
             await router.client.generate("hello")
 

@@ -2,17 +2,24 @@ import itertools
 
 import pytest
 
-from warmroute_proto.link.jobs import Count
+from tests.support.placements import placement_of
+from warmroute_proto.link.jobs import Count, Delta, Sampling, Update
 from warmroute_proto.replies import PromptUsage
-from warmroute_router.output.usage import PromptTally, sum_usage
+from warmroute_proto.token_ids import pack_ids
+from warmroute_router.output.delivery import Delivery
+from warmroute_router.output.usage import sum_usage
+from warmroute_router.placement.offers import Offer
+from warmroute_router.request import Prompt
+
+FIRST, SECOND = placement_of("ab").workers
 
 
-def tally(*reports):
-    tally = PromptTally(300)
-    tally.begin_attempt("w", 16)
+def delivery(*reports):
+    delivery = Delivery(Prompt(pack_ids(range(300)), Sampling(16)))
+    delivery.begin(Offer(FIRST, 16, 16, None))
     for cached_tokens in reports:
-        tally.report(Count(cached_tokens))
-    return tally
+        delivery.report(Count(cached_tokens))
+    return delivery
 
 
 @pytest.mark.parametrize(
@@ -29,22 +36,22 @@ def tally(*reports):
 )
 def test_the_total_is_the_sum_of_first_reports_in_any_order(reports, total):
     for order in itertools.permutations(reports):
-        usage = sum_usage(tally(*prompt) for prompt in order)
+        usage = sum_usage([delivery(*prompt).usage for prompt in order], 0)
         assert (usage.prompt_tokens, usage.cached_tokens) == (600, total)
 
 
 @pytest.mark.parametrize(
     ("reports", "delivered", "expected"),
     [
-        ([], 0, PromptUsage(300, 64, 48, "second")),
-        ([], 3, PromptUsage(300, None, 16, "w")),
-        ([32], 0, PromptUsage(300, 32, 16, "w")),
-        ([32], 3, PromptUsage(300, 32, 16, "w")),
+        ([], 0, PromptUsage(300, 64, 48, "b")),
+        ([], 3, PromptUsage(300, None, 16, "a")),
+        ([32], 0, PromptUsage(300, 32, 16, "a")),
+        ([32], 3, PromptUsage(300, 32, 16, "a")),
     ],
 )
 def test_a_second_attempt_counts_only_if_the_first_gave_nothing(reports, delivered, expected):
-    prompt = tally(*reports)
-    prompt.completion_tokens = delivered
-    prompt.begin_attempt("second", 48)
+    prompt = delivery(*reports)
+    prompt.take(Update(0, deltas=(Delta(0, (7,) * delivered, ""),)))
+    prompt.begin(Offer(SECOND, 48, 48, None))
     prompt.report(Count(64))
     assert prompt.usage == expected

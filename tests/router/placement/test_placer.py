@@ -15,8 +15,8 @@ from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.dispatch.prompt_keys import PromptHasher
 from warmroute_router.placement import offers
-from warmroute_router.placement.offers import Market
-from warmroute_router.placement.placer import POLICIES
+from warmroute_router.placement.offers import PricingRound
+from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.pricing import price
 from warmroute_router.placement.sent_chains import SentChains
 from warmroute_router.placement.tickets import Match, Ticket
@@ -231,7 +231,7 @@ def test_shares_follow_the_speeds_that_workers_report(slowness, share_of_b):
 def test_a_slower_workers_cache_is_used_even_when_the_faster_one_is_idle():
     placement, homes = with_speeds(a=1, b=2), Counter()
     for worker in placement.workers:
-        worker.member = replace(worker.member, cache_tokens=4000)
+        placement.set_member(worker, replace(worker.member, cache_tokens=4000))
         worker.report = structs.replace(worker.report, gauges=structs.replace(worker.report.gauges, used_tokens=4000))
     for now in range(100):
         homes[place(placement, sent := ticket(prompt(now, 500)), now=now)[0][0]] += 1
@@ -273,6 +273,6 @@ def test_leaving_out_hopeless_workers_changes_no_choice(monkeypatch):
         return [(running.prompt, choice) for running, choice in sent]
 
     with_few = run()
-    monkeypatch.setattr(Market, "close_offers", Market.offers)
+    monkeypatch.setattr(PricingRound, "close_offers", PricingRound.offers)
     assert with_few == run()
     assert len(with_few) > 50

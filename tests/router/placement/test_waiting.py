@@ -121,7 +121,7 @@ def test_a_waiting_prompt_still_finds_the_blocks_of_one_that_has_ended():
 
 def test_prompts_that_wait_for_one_worker_do_not_keep_others_from_a_free_one():
     placement, _ = busy("ab", tokens=60_000)
-    placement.workers[1].member = replace(placement.workers[1].member, cache_tokens=500)
+    placement.set_member(placement.workers[1], replace(placement.workers[1].member, cache_tokens=500))
     too_long = [ticket(prompt(label, 600)) for label in range(50)]
     fitting = ticket(prompt(60, 400), priority=1)
     assert assign(placement, 0, *too_long, fitting) == {fitting: ("b", 0)}

@@ -14,7 +14,7 @@ from warmroute.lab.simulation.peers import POLICY_NAMES, make_policy
 from warmroute.lab.trace import Row, Trace
 from warmroute.lab.workload import generate_trace
 from warmroute_proto.link.jobs import Gauges, Load
-from warmroute_router.placement.placer import Placement
+from warmroute_router.placement.placer import Placer
 from warmroute_workers.cache.scheduler import Scheduler
 
 TWO_TURNS = Trace("two turns", [Row(0, 1024, 3, (1, 2)), Row(5000, 1100, 1, (1, 2, 3))])
@@ -72,13 +72,13 @@ def test_many_steps_at_once_equal_single_steps(seed, monkeypatch):
 
 
 def test_a_policy_is_not_told_how_long_an_output_will_be(monkeypatch):
-    arrive, limits = Placement.arrive, []
+    arrive, limits = Placer.arrive, []
 
     def note(placement, tickets):
         limits.extend(ticket.prompt.sampling.max_tokens for ticket in tickets)
         arrive(placement, tickets)
 
-    monkeypatch.setattr(Placement, "arrive", note)
+    monkeypatch.setattr(Placer, "arrive", note)
     Simulation(TWO_TURNS, Setup(cache_tokens=4096)).run("warm")
     assert limits == [4096, 4096]
 
@@ -109,7 +109,7 @@ def test_warm_beats_round_robin_on_the_generated_workload_with_two_routers():
     ],
 )
 def test_each_peers_rule_leaves_a_warm_worker_where_it_should(policy, blocks, others, pinned_tokens, expected):
-    placement = Placement(make_policy(policy, random.Random(0)))
+    placement = Placer(make_policy(policy, random.Random(0)))
     for worker in placement_of("ab").workers:
         placement.add_worker(worker.member, worker.report)
     warm = placement.workers[0]

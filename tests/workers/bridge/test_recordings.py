@@ -61,7 +61,9 @@ class Playback:
 
     async def until_current(self):
         worker_id = await self.worker.until_published()
-        await until(lambda: [state.report.worker_id for state in self.router.running.router.fleet.links] == [worker_id])
+        await until(
+            lambda: [state.report.worker_id for state in self.router.running.router.model.fleet.links] == [worker_id]
+        )
 
     async def predict(self, token_ids, **options):
         await self.until_current()

@@ -17,7 +17,8 @@ from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.dispatch.lookup import look_up
 from warmroute_router.dispatch.prompt_keys import PromptHasher
-from warmroute_router.placement.placer import POLICIES, Placement
+from warmroute_router.placement.placer import Placer
+from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.request import Prompt
 from warmroute_workers.cache.budget import Budget
@@ -82,7 +83,7 @@ class RandomWorker:
 
 
 async def predict(store, publisher, layout, prompts):
-    placement = Placement(POLICIES["warm"])
+    placement = Placer(POLICIES["warm"])
     placement.add_worker(member("w", layout=layout), Report(publisher.worker_id, Load(), Gauges()))
     matches = await look_up(store, prompts, [PromptHasher().hash(prompt, [ChainKind(layout)]) for prompt in prompts])
     tickets = [Ticket(*pair) for pair in zip(prompts, matches, strict=True)]

@@ -47,7 +47,7 @@ async def test_a_stranger_is_cut_off_at_once_and_learns_nothing(cluster, data):
 
 async def test_neither_end_holds_back_small_messages(cluster):
     await cluster.start(1)
-    (ours,) = cluster.routers[0].running.router.fleet.links.values()
+    (ours,) = cluster.routers[0].running.router.model.fleet.links.values()
     (theirs,) = cluster.workers["worker-0"].running.service._channels.values()
     for channel in (ours._channel, theirs):
         assert channel._transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

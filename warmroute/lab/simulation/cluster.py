@@ -14,7 +14,7 @@ from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError
 from warmroute_index.layout import Layout
 from warmroute_index.members import ChainKind, Member
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
-from warmroute_router.placement.placer import Placement
+from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.request import Prompt
 from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS
@@ -75,9 +75,7 @@ class _Run:
         setup, layout, cache_tokens = simulation.setup, simulation.layout, simulation.cache_tokens
         self._clock = Clock()
         self._index = Index(self._clock, setup.index_lag_seconds)
-        self._routers = [
-            Placement(make_policy(policy, random.Random(f"{setup.seed} {n}"))) for n in range(setup.routers)
-        ]
+        self._routers = [Placer(make_policy(policy, random.Random(f"{setup.seed} {n}"))) for n in range(setup.routers)]
         self._alarms = [Alarm(self._clock, partial(self._assign, number)) for number in range(setup.routers)]
         self._engines: dict[bytes, Engine] = {}
         for number in range(setup.workers):
@@ -112,11 +110,11 @@ class _Run:
         self._assign(router)
 
     def _assign(self, router: int) -> None:
-        placement = self._routers[router]
-        for assignment in placement.assign(self._clock.now):
+        placer = self._routers[router]
+        for assignment in placer.assign(self._clock.now):
             assert assignment.offer, "every prompt fits every worker"
             self._engines[assignment.offer.worker.report.worker_id].submit(self._waiting.pop(assignment.ticket))
-        self._alarms[router].set(placement.wake_at)
+        self._alarms[router].set(placer.wake_at)
 
     def _report(self, number: int, worker_id: bytes, started: list[Job], ended: list[Job]) -> None:
         engine, now = self._engines[worker_id], self._clock.now
@@ -129,11 +127,11 @@ class _Run:
             self._outcomes.append(self._outcome_of(job))
             self._on_end()
         gauges = engine.gauges
-        for router, placement in enumerate(self._routers):
-            worker = placement.workers[number]
+        for router, placer in enumerate(self._routers):
+            worker = placer.workers[number]
             others = engine.load_beside(router) if len(self._routers) > 1 else worker.report.others
             is_news = worker.take_report(Report(worker_id, others, gauges))
-            if placement.wake_at is not None and (is_news or started or ended):
+            if placer.wake_at is not None and (is_news or started or ended):
                 self._assign(router)
 
     def _outcome_of(self, job: Job) -> Outcome:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_router.placement.offers import Offer
-from warmroute_router.placement.placer import POLICIES, Policy
+from warmroute_router.placement.policies import POLICIES, Policy
 from warmroute_router.placement.tickets import Ticket
 
 Rule = Callable[[Ticket, list[Offer]], Sequence[float]]

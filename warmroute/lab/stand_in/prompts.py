@@ -15,7 +15,7 @@ from warmroute_proto.link.jobs import Sample, Sampling, Submit
 from warmroute_proto.token_ids import pack_ids, unpack_ids
 from warmroute_router.apis.chats import Fields
 from warmroute_router.intake.prompts import Intake
-from warmroute_router.request import Chat
+from warmroute_router.request import Chat, Request
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -51,7 +51,7 @@ class PromptReader:
 
     def plain(self, fields: Fields) -> Sequence[int]:
         prompt: str | list[int] = msgspec.convert(fields.get("prompt"), str | list[int])
-        return self._intake.tokenize(0, prompt, add_special_tokens=fields.get("add_special_tokens", True))
+        return self._intake.tokenize(Request([prompt], add_special_tokens=fields.get("add_special_tokens", True)))[0]
 
     def chat(self, fields: Fields, convert: Callable[[Fields], Chat]) -> Sequence[int]:
         """vLLM takes more than our templates do, so images, roles and efforts are first made harmless."""

@@ -103,7 +103,7 @@ class RankJobs:
             try:
                 last = await self._run_checked(job)
             except ServingError as error:
-                last = Update(submit.job_id, error=error)
+                last = Update.of_error(submit.job_id, error)
         finally:
             self._gauges = self._cache.gauges
             self._set_load(job, Load())

@@ -107,7 +107,7 @@ class EngineCore:
                 raise InvalidRequestError(f"job {submit.job_id} is already running")
             outputs = self._open_samples(submit)
         except InvalidRequestError as error:
-            self._outgoing.append(Outgoing(owner, Update(submit.job_id, error=error), ends_job=True))
+            self._outgoing.append(Outgoing(owner, Update.of_error(submit.job_id, error), ends_job=True))
             return
         first, *siblings = outputs
         if submit.score_from is not None and submit.score_from < first.prompt_tokens:
@@ -178,7 +178,7 @@ class EngineCore:
         check_job(submit, prompt, self.runner.vocab_size, self._max_sequence_tokens, self.runner.capabilities)
         adapter = self._adapter_digests.get(submit.adapter)
         if adapter is None:
-            raise InvalidRequestError(f"adapter: this worker has none named {submit.adapter!r}")
+            raise InvalidRequestError(f"this worker has none named {submit.adapter!r}", field="adapter")
         encoding = packed_encoding(adapter=adapter, cache_key=submit.cache_key)
         outputs = {}
         for sample in submit.samples:
@@ -250,4 +250,4 @@ class EngineCore:
 
     def _fail(self, job: _Job, error: ServingError) -> None:
         self.cancel(job.owner, job.job_id)
-        self._outgoing.append(Outgoing(job.owner, Update(job.job_id, error=error), ends_job=True))
+        self._outgoing.append(Outgoing(job.owner, Update.of_error(job.job_id, error), ends_job=True))

@@ -1,7 +1,8 @@
-"""Routers check their callers' input. These checks guard the other sequences of a step against a router."""
+"""A worker's checks of a job. Routers check their callers, so these only guard a step against a faulty router."""
 
 from warmroute_index.members import Capability
 from warmroute_proto.errors import InvalidRequestError
+from warmroute_proto.link.fit import Fit, fit_of
 from warmroute_proto.link.jobs import Submit
 from warmroute_proto.token_ids import unpack_ids
 
@@ -16,19 +17,19 @@ def check_job(
 
     outputs = [unpack_ids(sample.delivered) for sample in submit.samples]
     biased = [token for token, _ in sampling.logit_bias]
-    if (highest := max(max(ids, default=0) for ids in (prompt, biased, *outputs))) >= vocab_size:
+    highest = max(max(ids, default=0) for ids in (prompt, biased, *outputs))
+    if highest >= vocab_size:
         raise InvalidRequestError(f"token id {highest} is outside the vocabulary of {vocab_size}")
 
     longest = len(prompt) + max(map(len, outputs))
-    if longest > max_sequence_tokens:
-        raise InvalidRequestError(f"{longest} tokens do not fit in {max_sequence_tokens}")
-    if longest == max_sequence_tokens and sampling.max_tokens:
-        raise InvalidRequestError(f"{longest} tokens leave no room for output in {max_sequence_tokens}")
+    if fit_of(longest, sampling.max_tokens, max_sequence_tokens, max_sequence_tokens) is Fit.NONE:
+        problem = "do not fit" if longest > max_sequence_tokens else "leave no room for output"
+        raise InvalidRequestError(f"{longest} tokens {problem} in {max_sequence_tokens}")
 
     if submit.score_from is not None and not 1 <= submit.score_from <= len(prompt):
-        raise InvalidRequestError(f"score_from: must be from 1 to {len(prompt)}, not {submit.score_from}")
+        raise InvalidRequestError(f"must be from 1 to {len(prompt)}, not {submit.score_from}", field="score_from")
     if not sampling.repetition_penalty > 0:
-        raise InvalidRequestError(f"repetition_penalty: must be above 0, not {sampling.repetition_penalty}")
+        raise InvalidRequestError(f"must be above 0, not {sampling.repetition_penalty}", field="repetition_penalty")
 
     for field, is_used, capability in (
         ("logprobs", sampling.logprobs is not None, Capability.LOGPROBS),
@@ -36,4 +37,4 @@ def check_job(
         ("grammar", bool(sampling.grammar), Capability.GRAMMAR),
     ):
         if is_used and capability not in capabilities:
-            raise InvalidRequestError(f"{field}: this worker's engine does not support it")
+            raise InvalidRequestError("this worker's engine does not support it", field=field)

@@ -44,7 +44,7 @@ class Grammar:
                 return None
             allowed |= self._ends
         if not allowed:
-            raise InvalidRequestError("grammar: it asks for a token that the model cannot produce")
+            raise InvalidRequestError("it asks for a token that the model cannot produce", field="grammar")
         return allowed.to_bytes(len(mask), "little")
 
 
@@ -79,7 +79,9 @@ class GrammarCompiler:
         try:
             return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=eos_token_ids)
         except ValueError as error:
-            raise InvalidRequestError(f"grammar: this model's tokenizer allows none: {one_line(error)}") from None
+            raise InvalidRequestError(
+                f"this model's tokenizer allows none: {one_line(error)}", field="grammar"
+            ) from None
 
     @cached_property
     def _drawable(self) -> int:
@@ -90,4 +92,4 @@ class GrammarCompiler:
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         message = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
-        raise InvalidRequestError(f"grammar: {message[:_MESSAGE_CHARACTERS]}")
+        raise InvalidRequestError(f"{message[:_MESSAGE_CHARACTERS]}", field="grammar")

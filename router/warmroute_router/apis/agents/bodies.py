@@ -29,7 +29,7 @@ class _Tool(msgspec.Struct):
 
     def to_function(self, field: str, namespace: str | None = None) -> Fields:
         if not self.name:
-            raise InvalidRequestError(f"{field}.name: a tool needs a name")
+            raise InvalidRequestError("a tool needs a name", field=f"{field}.name")
         function = {
             "name": flat_name(namespace, self.name),
             "description": self.description,
@@ -68,7 +68,7 @@ class _AgentBody(GenerationBody, kw_only=True):
 
     def _request(self, chat: Chat, **options: Any) -> Request:
         if self.n not in (None, 1):
-            raise InvalidRequestError("n: this API has one answer for each request")
+            raise InvalidRequestError("this API has one answer for each request", field="n")
         given = {name: value for name, value in options.items() if value is not None}
         return Request([chat], self._options(**given), self.model, self.cache_salt, priority=self.priority)
 
@@ -90,12 +90,12 @@ class ResponsesBody(_AgentBody, kw_only=True):
     def to_request(self) -> Request:
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if getattr(self, name):
-                raise InvalidRequestError(f"{name}: not supported, since nothing is stored; send the whole input")
+                raise InvalidRequestError("not supported, since nothing is stored; send the whole input", field=name)
         if self.top_logprobs:
-            raise InvalidRequestError("top_logprobs: not supported here; use /v1/chat/completions")
+            raise InvalidRequestError("not supported here; use /v1/chat/completions", field="top_logprobs")
         choice = self.tool_choice
         if isinstance(choice, _Choice) and not (choice.type == "function" and choice.name):
-            raise InvalidRequestError("tool_choice: name a function, or give auto, none or required")
+            raise InvalidRequestError("name a function, or give auto, none or required", field="tool_choice")
         chat = Chat(
             messages_of_input(self.instructions, self.input),
             tools=[tool.to_function(field, namespace) for field, namespace, tool in self._functions()],
@@ -125,7 +125,9 @@ class ResponsesBody(_AgentBody, kw_only=True):
                 if tool.type == "function":
                     yield field, outer.name if is_namespace else None, tool
                 elif not (tool.type or "").startswith(_WEB_SEARCH):
-                    raise InvalidRequestError(f"{field}.type: {quote(str(tool.type))} is not supported; use functions")
+                    raise InvalidRequestError(
+                        f"{quote(str(tool.type))} is not supported; use functions", field=f"{field}.type"
+                    )
 
 
 class MessagesBody(_AgentBody, kw_only=True):
@@ -141,9 +143,9 @@ class MessagesBody(_AgentBody, kw_only=True):
         choices = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
         choice = self.tool_choice
         if choice.type not in choices or (choice.type == "tool" and not choice.name):
-            raise InvalidRequestError("tool_choice: its type is auto, none, any, or tool with a name")
+            raise InvalidRequestError("its type is auto, none, any, or tool with a name", field="tool_choice")
         if self.mcp_servers:
-            raise InvalidRequestError("mcp_servers: not supported, since warmroute runs no tools")
+            raise InvalidRequestError("not supported, since warmroute runs no tools", field="mcp_servers")
         shown, deferred = self._functions()
         loaded: dict[str, Fields] = {}
 
@@ -157,7 +159,7 @@ class MessagesBody(_AgentBody, kw_only=True):
         messages = messages_of_turns(self.system, self.messages, load_tool)
         last = messages[-1] if self.messages and messages else None
         if last is None:
-            raise InvalidRequestError("messages: give at least one message")
+            raise InvalidRequestError("give at least one message", field="messages")
         chat = Chat(
             messages,
             tools=[*shown, *loaded.values()],
@@ -179,7 +181,7 @@ class MessagesBody(_AgentBody, kw_only=True):
         for number, tool in enumerate(self.tools):
             if tool.type not in (None, "custom"):
                 raise InvalidRequestError(
-                    f"tools[{number}].type: {quote(tool.type)} is not supported, since warmroute runs no tools"
+                    f"{quote(tool.type)} is not supported, since warmroute runs no tools", field=f"tools[{number}].type"
                 )
             function = tool.to_function(f"tools[{number}]")
             if tool.defer_loading and tool.name != self.tool_choice.name:

@@ -88,7 +88,7 @@ def messages_of_input(instructions: str, items: str | list[Block]) -> list[Messa
             case "function_call_output":
                 message = Message("tool", _result_text(item.output, str), tool_call_id=item.call_id)
             case other:
-                raise InvalidRequestError(f"{place}: an item of type {quote(other)} is not supported")
+                raise InvalidRequestError(f"an item of type {quote(other)} is not supported", field=place)
         messages += [*turn.to_messages(), message]
         turn = _Turn("assistant")
     return messages + turn.to_messages()
@@ -107,7 +107,7 @@ def messages_of_turns(system: str | list[Block], turns: list[Block], load_tool: 
 
 def _role_of(place: str, message: Block) -> str:
     if message.role not in _ROLES:
-        raise InvalidRequestError(f"{place}.role: {quote(message.role)} is not one of {', '.join(_ROLES)}")
+        raise InvalidRequestError(f"{quote(message.role)} is not one of {', '.join(_ROLES)}", field=f"{place}.role")
     return message.role
 
 
@@ -154,4 +154,6 @@ def _texts(place: str, content: str | list[Block] | None) -> list[str]:
 def _text_of(place: str, block: Block) -> str:
     if block.type.endswith("text") or block.type == "refusal":
         return block.text or block.refusal
-    raise InvalidRequestError(f"{place}: a part of type {quote(block.type)} is not supported; these workers take text")
+    raise InvalidRequestError(
+        f"a part of type {quote(block.type)} is not supported; these workers take text", field=place
+    )

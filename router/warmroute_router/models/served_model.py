@@ -1,0 +1,165 @@
+"""One model, with all that is its own: intake, index, placer, fleet and dispatcher. A request's stages meet here."""
+
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_index.members import Member
+from warmroute_index.store import IndexStore
+from warmroute_proto.errors import UnavailableError
+from warmroute_proto.replies import Explanation, Status, Totals
+from warmroute_router.admission import Permit
+from warmroute_router.config import RouterConfig
+from warmroute_router.dispatch.dispatcher import Dispatcher
+from warmroute_router.dispatch.fleet import Fleet
+from warmroute_router.dispatch.lookup import look_up
+from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
+from warmroute_router.dispatch.runs import RequestRun
+from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.prompts import Intake, adapter_names
+from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
+from warmroute_router.models.explain import explain_prompt
+from warmroute_router.models.status import describe_worker
+from warmroute_router.observing.metrics import Metrics
+from warmroute_router.observing.trace import Trace
+from warmroute_router.output.interface import Accounts
+from warmroute_router.output.relay import Relay
+from warmroute_router.output.reply import Reply
+from warmroute_router.placement.placer import Placer
+from warmroute_router.placement.policies import POLICIES
+from warmroute_router.placement.tickets import Match, Ticket
+from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.request import ForwardedPrompt, Prompt, Request
+from warmroute_router.tenants import Tenant
+
+_RECHECK_REQUESTS = 7
+"""One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""
+
+
+class ServedModel:
+    def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, metrics: Metrics) -> None:
+        self.name = config.served_names[0]
+        self._config = config
+        self._store = store
+        self._metrics = metrics
+        self._intake = Intake(checkpoint, config.served_names)
+        self.tokenizer = self._intake.tokenizer
+        self._hasher = PromptHasher()
+        self._placer = Placer(POLICIES[config.policy])
+        self._dispatcher = Dispatcher(self._placer)
+        self.fleet = Fleet(config, store, self._placer, self.tokenizer.digest, self._dispatcher.assign_soon)
+        self._totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
+        self._forwarded_requests = itertools.count()
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request may call it, adapters included."""
+        members = self.fleet.known_members
+        return [*self._intake.model_names(members), *adapter_names(members)]
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        return self._placer.workers
+
+    @property
+    def has_outside_servers(self) -> bool:
+        return any(member.forwards for member in self.fleet.known_members)
+
+    @property
+    def context_tokens(self) -> int:
+        return self._intake.context_on(self.fleet.members)
+
+    async def start(self) -> None:
+        """Raises IndexStoreError."""
+        await self.fleet.start()
+
+    async def close(self) -> None:
+        await self.fleet.stop()
+
+    async def generate(self, request: Request, permit: Permit, trace: Trace) -> RequestRun[Reply]:
+        prompts, chains = await self._prepare(request)
+        matches, _ = await self._look_up(prompts, chains)
+        permit.hold(sum([len(prompt.token_ids) for prompt in prompts]))
+        accounts = Accounts(permit, trace, self._totals[request.tenant.name])
+        reply = Reply(
+            prompts, self.tokenizer, accounts, is_streamed=request.is_streamed, may_be_refused=self.has_outside_servers
+        )
+        return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
+
+    async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
+        members = [member for member in self.fleet.members if member.forwards]
+        if not members:
+            raise UnavailableError(self.fleet.describe_lack_of_workers())
+        permit.hold(len(request.body))
+        rechecks_ids = not next(self._forwarded_requests) % _RECHECK_REQUESTS
+
+        def compute() -> tuple[ForwardedPrompt, list[Chains]]:
+            forwarded = prepare_forwarded(request, self._intake, members, rechecks_ids=rechecks_ids)
+            return forwarded, self._hash_for(members, [forwarded.prompt])
+
+        forwarded, chains = await spare_the_loop(compute, is_small=request.is_small)
+        matches, _ = await self._look_up([forwarded.prompt], chains)
+        accounts = Accounts(permit, trace, self._totals[request.tenant.name])
+        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, accounts), accounts)
+
+    async def explain(self, request: Request) -> Explanation:
+        prompts, chains = await self._prepare(request)
+        matches, index_answered = await self._look_up(prompts, chains)
+        tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
+        previews = self._placer.preview(tickets, time.monotonic())
+        explanations = []
+        for ticket in tickets:
+            offers, chosen = previews[ticket]
+            if chosen is None:
+                raise UnavailableError(self.fleet.describe_lack_of_workers())
+            explanations.append(
+                explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, index_answered=index_answered)
+            )
+        return Explanation(self._config.policy, explanations)
+
+    async def tokenize(self, request: Request) -> list[list[int]]:
+        return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        is_short = len(token_ids) <= SMALL_CHARACTERS
+        return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=is_short)
+
+    def status(self, tenant: Tenant | None) -> Status:
+        totals = self._totals[tenant.name] if tenant else sum(self._totals.values(), Counter[str]())
+        return Status(
+            cluster=self._config.cluster,
+            models=self._intake.model_names(self.fleet.members),
+            policy=self._config.policy,
+            index_reachable=self.fleet.index_reachable,
+            workers=[describe_worker(worker) for worker in self.workers],
+            totals=Totals(**totals),
+            adapters=adapter_names(self.fleet.members),
+            waiting_prompts=self._placer.waiting_prompts,
+        )
+
+    async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Chains]]:
+        """Check, render, tokenize and hash."""
+        members = self.fleet.members
+
+        def compute() -> tuple[list[Prompt], list[Chains]]:
+            prompts = self._intake.prepare(request, members)
+            return prompts, self._hash_for(members, prompts)
+
+        return await spare_the_loop(compute, is_small=is_small(request))
+
+    def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
+        kinds = {kind for member in members if (kind := member.chain_kinds.get(prompts[0].adapter))}
+        return [self._hasher.hash(prompt, kinds) for prompt in prompts]
+
+    async def _look_up(self, prompts: list[Prompt], chains: list[Chains]) -> tuple[list[Match], bool]:
+        """The flag tells whether the index answered."""
+        if self.fleet.index_reachable:
+            began_at = time.monotonic()
+            matches = await look_up(self._store, prompts, chains)
+            self._metrics.lookups.add(time.monotonic() - began_at)
+            if matches is not None:
+                return matches, True
+        self._metrics.failed_lookups += 1
+        return [Match(prompt_chains) for prompt_chains in chains], False
