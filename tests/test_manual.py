@@ -10,6 +10,7 @@ from warmroute_proto.v1 import router_pb2
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+WORD_LIMIT = 14_000
 
 
 def prose_of(page):
@@ -23,6 +24,11 @@ def anchors_of(page):
 
 def flags_of(*commands):
     return {name for c in commands for flag in main.commands[c].params for name in flag.opts if name.startswith("--")}
+
+
+def test_the_manual_stays_short():
+    """To make room, cut a topic that no user needs, not the words that hold a sentence together."""
+    assert sum(len(page.read_text().split()) for page in PAGES) < WORD_LIMIT
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
