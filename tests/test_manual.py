@@ -31,6 +31,11 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text().split()) for page in PAGES) < WORD_LIMIT
 
 
+def test_a_chat_is_followed_there_and_back_in_at_most_ten_files():
+    walk = prose_of(DOCS / "contributing.md").split("## One chat, there and back")[1].split("\n## ")[0]
+    assert 0 < len(set(re.findall(r"\]\(([^)]+\.py)\)", walk))) <= 10
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
     for page in PAGES:

@@ -140,6 +140,7 @@ async def test_errors_name_the_field(cluster, connect, chat_tokenizer):
         ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 1"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"top_logprobs": 30, "logprobs": True}, "top_logprobs", "20"),
+        ({"logprobs": 3}, "logprobs", "bool"),
         ({"echo": True}, "echo", "chat"),
         ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
         ({"functions": [CLOCK["function"]]}, "functions", "not supported"),

@@ -174,6 +174,11 @@ async def test_refusals_name_their_field_and_upstream_errors_pass_unchanged(clus
     for fields, status, name in [
         ({"previous_response_id": "resp_1"}, 400, "previous_response_id"),
         ({"vllm_xargs": {"kv_cache_report_mode": "full"}}, 400, "kv_cache_report_mode"),
+        ({"kv_transfer_params": {"do_remote_prefill": True}}, 400, "kv_transfer_params"),
+        ({"vllm_xargs": {"kv_transfer_params": {"prompt_token_ids": [1]}}}, 400, "kv_transfer_params"),
+        ({"ec_transfer_params": {"peer_host": "127.0.0.1"}}, 400, "ec_transfer_params"),
+        ({"background": True}, 400, "background"),
+        ({"model": 5}, 400, "model"),
         ({"n": 129}, 400, "n"),
         ({"cache_salt": 5}, 400, "cache_salt"),
         ({"model": "other"}, 404, "model"),
@@ -183,6 +188,27 @@ async def test_refusals_name_their_field_and_upstream_errors_pass_unchanged(clus
         assert (json.loads(body).get("type") == "error") == (path == "/v1/messages")
     assert not scripted.requests
     assert await post(router, path, **HELLO, stream=True) == (422, "not like this")
+
+
+async def test_transfer_fields_are_refused_in_completions_too_and_pass_when_empty(cluster, scripted):
+    async def answer(*_):
+        return web.json_response({})
+
+    scripted.on_request = answer
+    router = await cluster.add_router()
+    status, body = await post(router, "/v1/completions", prompt="hi", kv_transfer_params={"do_remote_prefill": True})
+    assert (status, json.loads(body)["error"]["param"], scripted.requests) == (400, "kv_transfer_params", [])
+    assert (await post(router, PATHS[0], **HELLO, kv_transfer_params=None, background=False))[0] == 200
+
+
+async def test_without_its_servers_a_model_is_unavailable_and_not_unknown(cluster, scripted):
+    router = await cluster.add_router()
+    await cluster.workers["w"].stack.aclose()
+    await until(lambda: not router.workers)
+    for path in PATHS:
+        assert (await post(router, path, **HELLO, model="m"))[0] == 503
+    assert (await post(router, "/v1/completions", prompt="hi", model="m"))[0] == 503
+    assert (await post(router, PATHS[0], **HELLO, model="other"))[0] == 404
 
 
 async def test_a_chat_stream_is_always_counted_but_shows_usage_only_if_asked(cluster, scripted):
