@@ -18,13 +18,16 @@ Decorator = Callable[[Command], Command]
 
 PORT = click.IntRange(0, 65535)
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_COMMENT_RULE = "a word that starts with # begins a comment, up to the end of its line"
 
 
 class Number(click.FloatRange):
-    """click's own range lets NaN through."""
+    """A range of floats that refuses NaN, which click's own lets through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):
             self.fail(f"{value} is not a number.", param, ctx)
         return number
 
@@ -44,8 +47,9 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def device_flag(*, numbered: bool) -> Decorator:
-    """A pool takes every GPU that it sees, so only a single worker may name one."""
-    pattern, choices = (r"auto|cpu|cuda(:\d+)?", "auto|cpu|cuda[:N]") if numbered else ("auto|cpu|cuda",) * 2
+    """The --device flag. A pool takes every GPU that it sees, so only a single worker may name one."""
+    pattern = r"auto|cpu|cuda(:\d+)?" if numbered else "auto|cpu|cuda"
+    choices = "auto|cpu|cuda[:N]" if numbered else "auto|cpu|cuda"
 
     def check(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
         if not re.fullmatch(pattern, value):
@@ -71,28 +75,58 @@ def _split_adapters(
     return tuple((name, path) for name, _, path in pairs)
 
 
+class _KeyWords(click.types.StringParamType):
+    """The values of --api-key. Its variable may hold a key file's text, so comments there are no keys."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        words = [word for line in _lines_without_comments(rv) for word in line.split()]
+        if rv.strip() and not words:  # A blank variable counts as unset, which deployments without keys rely on.
+            raise click.BadParameter(f"the variable has no key; {_COMMENT_RULE}")
+        return words
+
+
+def _keys_flag(metavar: str, purpose: str) -> Decorator:
+    return flag(
+        "--api-key", "api_keys", type=_KeyWords(), metavar=metavar, multiple=True, callback=_read_keys, help=purpose
+    )
+
+
 def _read_keys(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> tuple[ApiKey, ...]:
     keys = []
     for number, value in enumerate(values, start=1):
-        for place, text in _key_file(value[1:]) if value.startswith("@") else [(f"key {number}", value)]:
-            try:
-                keys.append(ApiKey.parse(text))
-            except ValueError as error:
-                raise click.BadParameter(f"{place}: {error}") from None
+        if value.startswith("@"):
+            keys += _read_key_file(value[1:])
+        else:
+            keys.append(_parse_key(value, f"key {number}"))
     return tuple(keys)
 
 
-def _key_file(path: str) -> list[tuple[str, str]]:
+def _read_key_file(path: str) -> list[ApiKey]:
+    """A file has one key on a line, so that a stray word beside a key is an error and not another key."""
     try:
-        lines = [line.strip() for line in Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines()]
+        text = Path(path).expanduser().read_text(encoding="utf-8")
     except OSError as error:
         raise click.BadParameter(f"cannot read {path}: {error.strerror}") from None
     except (UnicodeError, RuntimeError):
         raise click.BadParameter(f"cannot read {path} as UTF-8 text") from None
-    keys = [(f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line and line[0] != "#"]
+    lines = enumerate(_lines_without_comments(text), start=1)
+    keys = [_parse_key(line, f"{path}, line {number}") for number, line in lines if line]
     if not keys:  # Serving without a key is never what was meant.
-        raise click.BadParameter(f"{path} has no key")
+        raise click.BadParameter(f"{path} has no key; {_COMMENT_RULE}")
     return keys
+
+
+def _lines_without_comments(text: str) -> list[str]:
+    """Each line, less its comment and any byte-order mark. Files that were joined have such marks in the middle."""
+    lines = [line.removeprefix("\ufeff") for line in text.splitlines()]
+    return [_COMMENT.sub("", line).strip() for line in lines]
+
+
+def _parse_key(text: str, place: str) -> ApiKey:
+    try:
+        return ApiKey.parse(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{place}: {error}") from None
 
 
 def from_variables(settings: Decorator) -> dict[str, Any]:
@@ -117,14 +151,10 @@ router_flags = together(
     flag("--grpc-port", type=PORT, default=50051, help="0 takes a free port."),
     flag("--http-port", type=PORT, default=8000, help="0 takes a free port."),
     flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
-    flag(
-        "--api-key",
-        "api_keys",
-        metavar="[NAME=]KEY|@FILE",
-        multiple=True,
-        callback=_read_keys,
-        help="Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
-        "May be repeated. A FILE has one key on each line.",
+    _keys_flag(
+        "[NAME=]KEY|@FILE",
+        "Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
+        "May be repeated. A FILE has one key on each line. There and in the variable, # begins a comment.",
     ),
     flag("--usage-log", metavar="FILE", default="", help="Append a JSON record of each request. - is standard output."),
 )
@@ -202,9 +232,7 @@ engine_flags = together(
     ),
 )
 
-caller_key_flag = flag(
-    "--api-key", "api_keys", metavar="KEY|@FILE", multiple=True, callback=_read_keys, help="The first is sent."
-)
+caller_key_flag = _keys_flag("KEY|@FILE", "The first is sent.")
 
 address_flags = together(
     flag("--host", default="127.0.0.1", help="The router's host."),
