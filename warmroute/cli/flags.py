@@ -32,6 +32,26 @@ class Number(click.FloatRange):
         return number
 
 
+class CommandWithHeadings(click.Command):
+    """A command whose help lists its flags under headings. Each key of `headings` is the first flag under one."""
+
+    def __init__(self, *arguments: Any, headings: dict[str, str], **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._headings = headings
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        heading = "Options"
+        for parameter in self.get_params(ctx):
+            heading = self._headings.get(parameter.opts[0], heading)
+            row = parameter.get_help_record(ctx)
+            if row and isinstance(parameter, click.Option):
+                sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
 def flag(name: str, *parameter: str, **settings: Any) -> Decorator:
     variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
     return click.option(name, *parameter, envvar=variable, show_envvar=True, **settings)
@@ -129,11 +149,6 @@ def _parse_key(text: str, place: str) -> ApiKey:
         raise click.BadParameter(f"{place}: {error}") from None
 
 
-def from_variables(settings: Decorator) -> dict[str, Any]:
-    """The values of flags that a command does not offer, from their variables or their defaults."""
-    return click.command()(settings(lambda: None)).make_context("", []).params
-
-
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(
@@ -150,11 +165,19 @@ router_flags = together(
     flag("--host", default="127.0.0.1", help="The address to listen on."),
     flag("--grpc-port", type=PORT, default=50051, help="0 takes a free port."),
     flag("--http-port", type=PORT, default=8000, help="0 takes a free port."),
-    flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
+    flag("--tls-cert", metavar="FILE", default="", help="Serve gRPC and HTTP over TLS, with this PEM certificate."),
+    flag("--tls-key", metavar="FILE", default="", help="The certificate's key, unless its file has that too."),
     _keys_flag(
         "[NAME=]KEY|@FILE",
         "Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
         "May be repeated. A FILE has one key on each line. There and in the variable, # begins a comment.",
+    ),
+    flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
+    flag(
+        "--max-waiting",
+        type=click.IntRange(min=1),
+        default=RouterConfig.max_waiting_requests,
+        help="Refuse requests while this many have no output yet.",
     ),
     flag("--usage-log", metavar="FILE", default="", help="Append a JSON record of each request. - is standard output."),
 )
@@ -169,20 +192,6 @@ drain_flag = flag(
 )
 
 log_flag = flag("--log-format", type=click.Choice(LOG_FORMATS), default="plain", help="json makes each line an object.")
-
-edge_flags = together(
-    flag("--tls-cert", metavar="FILE", default="", help="Serve gRPC and HTTP over TLS, with this PEM certificate."),
-    flag("--tls-key", metavar="FILE", default="", help="The certificate's key, unless its file has that too."),
-    flag(
-        "--max-waiting",
-        type=click.IntRange(min=1),
-        default=RouterConfig.max_waiting_requests,
-        help="Refuse requests while this many have no output yet.",
-    ),
-    drain_flag,
-    log_flag,
-)
-"""`serve` takes these as variables only, which keeps its help short."""
 
 engine_flags = together(
     flag(

@@ -24,26 +24,33 @@ if TYPE_CHECKING:
 
 
 @click.command(
-    epilog="These flags of `warmroute router` are variables here: WARMROUTE_TLS_CERT, WARMROUTE_TLS_KEY, "
-    "WARMROUTE_MAX_WAITING, WARMROUTE_DRAIN_SECONDS and WARMROUTE_LOG_FORMAT."
+    cls=flags.CommandWithHeadings,
+    headings={
+        "--host": "Router",
+        "--workers": "Workers",
+        "--vllm": "vLLM servers as workers",
+        "--served-model-name": "Cluster",
+        "--drain-seconds": "Process",
+    },
 )
 @click.argument("model")
+@flags.router_flags
 @flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
 @flags.flag("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster: its head's HOST:PORT, or auto.")
-@flags.router_flags
 @flags.device_flag(numbered=False)
 @flags.engine_flags
 @vllm_flags
 @flags.naming_flags
 @flags.redis_flag(required=False)
 @flags.secret_flag
+@flags.drain_flag
+@flags.log_flag
 def serve(**given: Any) -> None:
     """Run a router and its workers on this machine, or a router in front of vLLM servers.
 
     MODEL is a Hugging Face model name or a folder.
     """
     servers = vllm_servers(given)
-    given |= flags.from_variables(flags.edge_flags)
     lifetime = Lifetime(given["log_format"])
 
     async def run_in_front_of_vllm() -> None:
@@ -73,9 +80,10 @@ def serve(**given: Any) -> None:
 @click.argument("model")
 @flags.redis_flag(required=True)
 @flags.router_flags
-@flags.edge_flags
 @tokenizer_flags
 @flags.secret_flag
+@flags.drain_flag
+@flags.log_flag
 @flags.naming_flags
 def router(**given: Any) -> None:
     """Run one router. Any number may share a Redis.
@@ -115,7 +123,8 @@ def worker(**given: Any) -> None:
 
     MODEL is a Hugging Face model name or a folder.
     """
-    servers, lifetime = vllm_servers(given), Lifetime(given["log_format"])
+    servers = vllm_servers(given)
+    lifetime = Lifetime(given["log_format"])
     if len(servers) > 1:
         raise click.UsageError("a worker takes one --vllm; run one for each server")
 
