@@ -13,7 +13,6 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute.cli.huge_pages import use_huge_pages
 from warmroute_host.logs import configure_logs, logs_are_json
 from warmroute_proto.errors import EngineError, StartError
 
@@ -33,24 +32,24 @@ def announce(message: str, *, err: bool = False) -> None:
 
 
 class Lifetime:
+    """How a server command logs, and how it drains once it has started to serve."""
+
     def __init__(self, log_format: str = "plain") -> None:
         self.log_format = log_format
         self.drain: Callable[[], Awaitable[None]] | None = None
         """What SIGTERM awaits before the command stops."""
 
-    def start_serving(self, drain: Callable[[], Awaitable[None]], *, holds_model: bool = False) -> None:
+    def start_serving(self, drain: Callable[[], Awaitable[None]]) -> None:
         self.drain = drain
         gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
-        if not holds_model:  # Moving its gigabytes would take long, and gain little.
-            use_huge_pages()
 
 
 def run_until_signalled(
     work: Coroutine[Any, Any, None], *, signal_is_success: bool, lifetime: Lifetime | None = None
 ) -> None:
-    """A signal cancels `work`, whose clean-up is bounded. Later signals do not cut that short.
+    """Runs `work` until it ends or a signal cancels it. Later signals do not cut its bounded clean-up short.
 
-    A first SIGTERM drains before that, until it is done or another signal comes.
+    A first SIGTERM drains before it cancels, until the drain is done or another signal comes.
     """
     configure_logs(lifetime.log_format if lifetime else "plain")
     received: list[int] = []

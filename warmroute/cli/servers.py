@@ -152,7 +152,7 @@ def worker(**given: Any) -> None:
             cluster_secret=given["cluster_secret"],
         )
         async with run_worker(config, progress=progress) as running:
-            lifetime.start_serving(partial(running.drain, given["drain_seconds"]), holds_model=True)
+            lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
             _announce_worker(running.member)
             await running.watch()
 
