@@ -85,12 +85,27 @@ def check_small_operations(dtype, width):
 
 
 def linear_of(outputs, inputs, dtype):
-    if not has_tiles(CPU, dtype if torch.cpu._is_avx512_bf16_supported() else torch.float32):
+    if not has_tiles(CPU, dtype if support.has_instructions("avx512_bf16") else torch.float32):
         pytest.skip(f"this processor takes torch's products in {dtype}")
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs).bfloat16().to(dtype) / 8, torch.randn(outputs).to(dtype)
     assert KernelLinear.fits(weight)
     return KernelLinear(weight, bias), weight, bias
+
+
+@pytest.mark.parametrize(
+    ("instructions", "dtypes"),
+    [
+        (["neon"], []),
+        (["avx2"], []),
+        (["avx512_f"], [torch.float32]),
+        (["avx512_f", "avx512_bf16"], [torch.float32, torch.bfloat16]),
+        (["avx512_f", "avx512_bf16", "amx_tile"], [torch.float32]),
+    ],
+)
+def test_the_processors_instructions_decide_which_dtypes_have_tiles(instructions, dtypes, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(instructions, True))
+    assert [dtype for dtype in (torch.float32, torch.bfloat16) if has_tiles(CPU, dtype)] == dtypes
 
 
 @each_dtype
@@ -111,7 +126,8 @@ def test_the_small_operations_follow_their_definitions(width, dtype):
 @pytest.mark.parametrize("outputs", [5, 64, 100, 144])
 def test_a_linear_layer_gives_a_row_the_same_result_in_any_batch(outputs, dtype, widens, monkeypatch):
     if widens:
-        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": False}
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     layer, weight, bias = linear_of(outputs, 70, dtype)
     inputs = torch.randn(70, 140).to(dtype).T
     whole = layer(inputs)
@@ -168,7 +184,7 @@ def test_without_openmp_several_threads_are_left_to_torch(threads, monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
 @pytest.mark.usefixtures("without_tiles")
 def test_the_kernels_that_need_no_avx_512_run_without_it(dtype, monkeypatch):
-    monkeypatch.setattr(compiler, "_host", lambda: ("haswell" if torch.cpu._is_avx2_supported() else "x86-64", ""))
+    monkeypatch.setattr(compiler, "_host", lambda: ("haswell" if support.has_instructions("avx2") else "x86-64", ""))
     check_attention(VIEWS[2], dtype)
     check_small_operations(dtype, 64)
 

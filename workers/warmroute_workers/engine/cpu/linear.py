@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from warmroute_workers.engine.cpu.compiler import Kernel
 from warmroute_workers.engine.cpu.language import LANES, Array, Code, Value
+from warmroute_workers.engine.cpu.support import has_instructions
 from warmroute_workers.engine.cpu.tiles import TILE_COLUMNS, TILE_ROWS, VECTOR_STARTS, Tile, has_tiles
 
 _TILE_HEIGHTS = (TILE_ROWS, 4, 1)
@@ -60,8 +61,8 @@ class KernelLinear(nn.Module):
 
 
 def _factor_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Without bfloat16 instructions, rows are widened to float32, which holds them exactly."""
-    return torch.float32 if dtype is torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported() else dtype
+    """The dtype in which rows are multiplied. Without bfloat16 instructions it is float32, which holds them exactly."""
+    return torch.float32 if dtype is torch.bfloat16 and not has_instructions("avx512_bf16") else dtype
 
 
 @cache

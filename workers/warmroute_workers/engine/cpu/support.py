@@ -23,6 +23,11 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype in _DTYPES and has_threads and _can_compile()
 
 
+def has_instructions(name: str) -> bool:
+    """Whether the processor has a set of instructions, named as torch does. Another architecture's set is absent."""
+    return bool(torch.cpu.get_capabilities().get(name))
+
+
 @cache
 def _can_compile() -> bool:
     try:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from warmroute_workers.engine.cpu.language import LANES, Array, Code, Value
-from warmroute_workers.engine.cpu.support import has_kernels
+from warmroute_workers.engine.cpu.support import has_instructions, has_kernels
 
 TILE_ROWS = 8
 TILE_COLUMNS = 3 * LANES
@@ -16,10 +16,10 @@ VECTOR_STARTS = range(0, TILE_COLUMNS, LANES)
 
 
 def has_tiles(device: torch.device, dtype: torch.dtype) -> bool:
-    if not has_kernels(device, dtype) or not torch.cpu._is_avx512_supported():
+    if not has_kernels(device, dtype) or not has_instructions("avx512_f"):
         return False
     # Where torch has AMX, its bfloat16 products are out of a vector's reach.
-    return dtype is torch.float32 or (torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported())
+    return dtype is torch.float32 or (has_instructions("avx512_bf16") and not has_instructions("amx_tile"))
 
 
 class Tile:
