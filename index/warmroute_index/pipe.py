@@ -59,10 +59,17 @@ class Pipe:
         if self._stream is None or self._stream.transport.is_closing():
             await self._connection.disconnect(nowait=True)
             await self._connection.connect()
+            self._stream = _Stream(self._take_transport())
+
+    def _take_transport(self) -> asyncio.WriteTransport:
+        """The open socket. redis-py has no public way to it, so pyproject.toml bounds its version."""
+        try:
             writer = self._connection._writer
-            if writer is None or writer.is_closing():
-                raise ConnectionResetError("Redis closed the connection")
-            self._stream = _Stream(writer.transport)
+        except AttributeError:
+            raise redis.RedisError("this redis-py hides its socket; install a version that warmroute accepts") from None
+        if writer is None or writer.is_closing():
+            raise ConnectionResetError("Redis closed the connection")
+        return writer.transport
 
 
 class _Stream(asyncio.Protocol):

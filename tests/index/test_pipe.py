@@ -1,8 +1,10 @@
 """The one connection to a real Redis."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
+from redis import RedisError
 
 from warmroute_index import pipe as pipes
 from warmroute_index.pipe import Pipe, RefusedError
@@ -53,6 +55,12 @@ async def test_a_call_that_is_cut_off_fails_and_is_not_sent_again(pipe, redis_se
     with pytest.raises(ConnectionError):
         await call
     assert await pipe.call(("GET", "n")) is None
+
+
+async def test_a_redis_py_that_keeps_its_socket_elsewhere_is_named(pipe):
+    pipe._connection = SimpleNamespace(connect=pipe._connection.connect, disconnect=pipe._connection.disconnect)
+    with pytest.raises(RedisError, match="this redis-py hides its socket"):
+        await pipe.call(("PING",))
 
 
 async def test_the_urls_password_and_database_hold(redis_server):
