@@ -18,7 +18,7 @@ CALL_SECONDS = 3.0
 """The longest that any call may wait. A connection that is silent for this long is given up."""
 
 _CHECK_SECONDS = 0.05
-"""One timer serves all calls, so a deadline may be this late."""
+"""How often deadlines are checked. One timer serves all calls, so a deadline may be this late."""
 
 Command = tuple[bytes | str | int, ...]
 
@@ -27,10 +27,12 @@ class RefusedError(Exception):
     """Redis answered with an error. The message starts with its code."""
 
 
-class _Call(NamedTuple):
-    reply: asyncio.Future[Any]
+class _PendingReply(NamedTuple):
+    """The place of a command that has been sent, and that Redis has not answered yet."""
+
+    future: asyncio.Future[Any]
     asked_at: float
-    seconds: float
+    timeout_seconds: float
 
 
 class Pipe:
@@ -43,7 +45,7 @@ class Pipe:
         self._stream: _Stream | None = None
 
     async def call(self, command: Command, seconds: float = CALL_SECONDS) -> Any:
-        """Raises RefusedError, TimeoutError, OSError and RedisError."""
+        """Sends a command and gives its reply. Raises RefusedError, TimeoutError, OSError and RedisError."""
         if self._stream is None or self._stream.transport.is_closing():
             async with asyncio.timeout(seconds), self._opening:
                 await self._open()
@@ -73,45 +75,55 @@ class Pipe:
 
 
 class _Stream(asyncio.Protocol):
-    """Replies come in the order of the calls, so one that nobody waits for any more is still told from the next."""
+    """An open socket to Redis, which matches replies to calls by their order.
+
+    A call that has timed out keeps its place, so its late reply is not taken for the next one.
+    """
 
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self.transport = transport
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(replyError=RefusedError, notEnoughData=...)
-        self._calls: deque[_Call] = deque()
+        self._pending: deque[_PendingReply] = deque()
         self._is_watched = False
         transport.set_protocol(self)
 
     def ask(self, command: Command, seconds: float) -> asyncio.Future[Any]:
         self.transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
-        self._calls.append(call := _Call(self._loop.create_future(), self._loop.time(), seconds))
+        future = self._loop.create_future()
+        self._pending.append(_PendingReply(future, self._loop.time(), seconds))
         if not self._is_watched:
             self._is_watched = True
             self._loop.call_later(_CHECK_SECONDS, self._check_deadlines)
-        return call.reply
+        return future
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
         try:
             while (answer := self._reader.gets()) is not ...:
-                if not (reply := self._calls.popleft().reply).done():
-                    (reply.set_exception if isinstance(answer, RefusedError) else reply.set_result)(answer)
+                future = self._pending.popleft().future
+                if future.done():
+                    continue
+                if isinstance(answer, RefusedError):
+                    future.set_exception(answer)
+                else:
+                    future.set_result(answer)
         except (hiredis.ProtocolError, IndexError):
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
-        while self._calls:
-            if not (reply := self._calls.popleft().reply).done():
-                reply.set_exception(ConnectionResetError(str(error or "Redis closed the connection")))
+        while self._pending:
+            future = self._pending.popleft().future
+            if not future.done():
+                future.set_exception(ConnectionResetError(str(error or "Redis closed the connection")))
 
     def _check_deadlines(self) -> None:
         now = self._loop.time()
-        for call in self._calls:
-            if now - call.asked_at >= call.seconds and not call.reply.done():
-                call.reply.set_exception(TimeoutError())
-        if self._calls and now - self._calls[0].asked_at >= CALL_SECONDS:
+        for reply in self._pending:
+            if now - reply.asked_at >= reply.timeout_seconds and not reply.future.done():
+                reply.future.set_exception(TimeoutError())
+        if self._pending and now - self._pending[0].asked_at >= CALL_SECONDS:
             self.transport.abort()
-        self._is_watched = bool(self._calls)
+        self._is_watched = bool(self._pending)
         if self._is_watched:
             self._loop.call_later(_CHECK_SECONDS, self._check_deadlines)
