@@ -19,7 +19,7 @@ from tests.support.ports import free_port
 from warmroute.cli.lab import format_results
 from warmroute.lab.replay import Endpoint, PromptWriter, replay
 from warmroute.lab.results import Result, summarize
-from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError, read_trace
+from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, TraceError, TrafficTrace, read_trace
 from warmroute.lab.workload import generate_trace
 from warmroute_proto.link.jobs import Speeds
 from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS
@@ -47,7 +47,7 @@ def router_commands(model: str, servers: list[StandIn], port: int, metrics_port:
     }
 
 
-def measure(name: str, url: str, trace: Trace, requests: int, speedup: float, seed: int) -> Result:
+def measure(name: str, url: str, trace: TrafficTrace, requests: int, speedup: float, seed: int) -> Result:
     schedule, writer = trace.schedule(speedup, 0)[:requests], PromptWriter(trace.block_tokens, SHRINK, seed)
     psutil.cpu_percent()
     done = asyncio.run(replay(Endpoint(url, NAME), schedule, writer, lambda: None))

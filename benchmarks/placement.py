@@ -19,7 +19,7 @@ from warmroute.lab.plot import Setting, draw
 from warmroute.lab.results import Result
 from warmroute.lab.simulation.cluster import Setup, Simulation
 from warmroute.lab.simulation.peers import PEER_RULES, POLICY_NAMES
-from warmroute.lab.trace import Trace, TraceError, read_trace
+from warmroute.lab.trace import TraceError, TrafficTrace, read_trace
 
 CHAT, AGENTS = "conversation", "coding-agents"
 TAIL_TARGET, POOLED_SHARE_TARGET = 1.05, 0.85
@@ -52,7 +52,7 @@ VARIED_CASES = [
 ]
 
 
-def measure(trace: Trace, case: Case, policy: str, seed: int, folder: Path | None) -> Result:
+def measure(trace: TrafficTrace, case: Case, policy: str, seed: int, folder: Path | None) -> Result:
     kept = folder / f"{case.title} {policy} {seed}.json" if folder else None
     if kept and kept.exists():
         return msgspec.json.decode(kept.read_bytes(), type=Result)

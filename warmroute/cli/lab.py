@@ -16,7 +16,7 @@ from warmroute.cli.lifetime import progress, run_until_signalled
 from warmroute.lab.results import Result, summarize
 from warmroute.lab.simulation.cluster import Setup, Simulation
 from warmroute.lab.simulation.peers import PEER_RULES, POLICY_NAMES
-from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError, read_trace
+from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, TraceError, TrafficTrace, read_trace
 from warmroute.lab.workload import generate_trace
 from warmroute_proto.replies import to_json
 
@@ -204,7 +204,7 @@ def format_results(subject: str, results: Sequence[Result]) -> str:
     return display.format_table((subject, "first token: mean", "p50", "p99", "per output token", "hit rate"), rows)
 
 
-def _load(path: Path | None, block_size: int | None, likely_sizes: list[int], seed: int) -> Trace:
+def _load(path: Path | None, block_size: int | None, likely_sizes: list[int], seed: int) -> TrafficTrace:
     if path:
         return read_trace(path, [block_size] if block_size else likely_sizes)
     if block_size:

@@ -17,7 +17,7 @@ _MAX_TOKENS = 2**24
 
 
 class TraceError(Exception):
-    """The message names the file and the line."""
+    """A trace that cannot be used. The message names the file and the line."""
 
 
 class Row(msgspec.Struct, frozen=True, order=True):
@@ -37,15 +37,21 @@ class TracedRequest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class TrafficTrace:
+    """The requests that reached a service: when each came, how long it was, and which prefixes it shared."""
+
     name: str
     rows: Sequence[Row]
     block_tokens: int = MOONCAKE_BLOCK_TOKENS
     """How many tokens one of `hash_ids` stands for."""
 
     def schedule(self, speedup: float, seed: int) -> list[TracedRequest]:
-        """Rows that share a timestamp are spread evenly up to the next one, in an order that only `seed` decides."""
-        rng, requests = random.Random(seed), []
+        """The requests in order of arrival.
+
+        Rows that share a timestamp are spread evenly up to the next one, in an order that only `seed` decides.
+        """
+        rng = random.Random(seed)
+        requests = []
         numbers: dict[tuple[int, object], int] = {}
         groups = [list(group) for _, group in itertools.groupby(sorted(self.rows), lambda row: row.timestamp)]
         times = [group[0].timestamp for group in groups]
@@ -64,8 +70,8 @@ class Trace:
         return requests
 
 
-def read_trace(path: Path, block_sizes: Sequence[int] = (MOONCAKE_BLOCK_TOKENS,)) -> Trace:
-    """Takes the first of `block_sizes` that fits every row. Raises TraceError."""
+def read_trace(path: Path, block_sizes: Sequence[int] = (MOONCAKE_BLOCK_TOKENS,)) -> TrafficTrace:
+    """Reads a file, with the first of `block_sizes` that fits every row. Raises TraceError."""
     rows = dict(_read_rows(path))
     if not rows:
         raise TraceError(f"{path}: the trace has no requests")
@@ -73,7 +79,7 @@ def read_trace(path: Path, block_sizes: Sequence[int] = (MOONCAKE_BLOCK_TOKENS,)
     for size in block_sizes:
         misfit = next((line for line, row in rows.items() if not _fits(row, size)), None)
         if misfit is None:
-            return Trace(path.name, list(rows.values()), size)
+            return TrafficTrace(path.name, list(rows.values()), size)
         row = rows[misfit]
         problems.append(
             f"{path}, line {misfit}: {row.input_length} tokens need {-(-row.input_length // size)} hash_ids, "
@@ -83,7 +89,7 @@ def read_trace(path: Path, block_sizes: Sequence[int] = (MOONCAKE_BLOCK_TOKENS,)
 
 
 def _fits(row: Row, block_tokens: int) -> bool:
-    """A partial last block may have an id or none."""
+    """Whether a row has an id for each block. A partial last block may have one or none."""
     return row.input_length // block_tokens <= len(row.hash_ids) <= -(-row.input_length // block_tokens)
 
 
@@ -98,7 +104,8 @@ def _read_rows(path: Path) -> Iterator[tuple[int, Row]]:
         raise TraceError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}") from None
     decoder = msgspec.json.Decoder(Row, strict=False)
     for number, line in enumerate(content.splitlines(), start=1):
-        if line := line.removeprefix(codecs.BOM_UTF8).strip():
+        line = line.removeprefix(codecs.BOM_UTF8).strip()
+        if line:
             try:
                 yield number, decoder.decode(line)
             except (ValueError, RecursionError) as error:

@@ -11,13 +11,13 @@ from tests.support.placements import assign, placement_of, ticket
 from warmroute.cli import main
 from warmroute.lab.simulation.cluster import Setup, Simulation
 from warmroute.lab.simulation.peers import POLICY_NAMES, make_policy
-from warmroute.lab.trace import Row, Trace
+from warmroute.lab.trace import Row, TrafficTrace
 from warmroute.lab.workload import generate_trace
 from warmroute_proto.link.jobs import Gauges, Load
 from warmroute_router.placement.placer import Placer
 from warmroute_workers.cache.scheduler import Scheduler
 
-TWO_TURNS = Trace("two turns", [Row(0, 1024, 3, (1, 2)), Row(5000, 1100, 1, (1, 2, 3))])
+TWO_TURNS = TrafficTrace("two turns", [Row(0, 1024, 3, (1, 2)), Row(5000, 1100, 1, (1, 2, 3))])
 
 
 def crowded_trace(seed):
@@ -28,7 +28,7 @@ def crowded_trace(seed):
         blocks = rng.randint(1, 6)
         tokens = 16 * blocks - rng.choice([0, 0, 7, 15])
         rows.append(Row(rng.randrange(2000), tokens, rng.randint(1, 70), tuple(rng.choices([0, 1], k=blocks))))
-    return Trace("crowded", rows, block_tokens=16)
+    return TrafficTrace("crowded", rows, block_tokens=16)
 
 
 def test_times_follow_the_time_model_and_hits_the_hit_rule():

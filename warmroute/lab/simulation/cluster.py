@@ -10,7 +10,7 @@ from warmroute.lab.simulation.clock import Alarm, Clock
 from warmroute.lab.simulation.engine import Engine, Job
 from warmroute.lab.simulation.index import Index, block_keys, pooled_hit_rate
 from warmroute.lab.simulation.peers import make_policy
-from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, Trace, TraceError
+from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, TraceError, TrafficTrace
 from warmroute_index.layout import Layout
 from warmroute_index.members import ChainKind, Member
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
@@ -37,7 +37,7 @@ class Setup:
 
 
 class Simulation:
-    def __init__(self, trace: Trace, setup: Setup) -> None:
+    def __init__(self, trace: TrafficTrace, setup: Setup) -> None:
         """Raises TraceError."""
         self.setup = setup
         self.layout = Layout.full_attention(setup.block_tokens)
@@ -79,7 +79,8 @@ class _Run:
         self._alarms = [Alarm(self._clock, partial(self._assign, number)) for number in range(setup.routers)]
         self._engines: dict[bytes, Engine] = {}
         for number in range(setup.workers):
-            name, speed = f"worker-{number}", setup.worker_speeds[number % len(setup.worker_speeds)]
+            name = f"worker-{number}"
+            speed = setup.worker_speeds[number % len(setup.worker_speeds)]
             speeds = Speeds(*(seconds / speed for seconds in astuple(Speeds())))
             on_progress = partial(self._report, number, name.encode())
             self._engines[name.encode()] = Engine(self._clock, layout, cache_tokens, speeds, on_progress)
@@ -117,7 +118,8 @@ class _Run:
         self._alarms[router].set(placer.wake_at)
 
     def _report(self, number: int, worker_id: bytes, started: list[Job], ended: list[Job]) -> None:
-        engine, now = self._engines[worker_id], self._clock.now
+        engine = self._engines[worker_id]
+        now = self._clock.now
         if events := engine.cache.take_events():
             self._index.publish(number, events)
         for job in started:
@@ -138,5 +140,6 @@ class _Run:
         assert job.first_token_at is not None
         tokens = job.request.prompt_tokens
         output_tokens = min(job.request.output_tokens, self._simulation.cache_tokens - tokens)
-        waited, streamed = job.first_token_at - job.arrived_at, self._clock.now - job.first_token_at
+        waited = job.first_token_at - job.arrived_at
+        streamed = self._clock.now - job.first_token_at
         return Outcome(waited, streamed, tokens, output_tokens, job.cached_tokens)

@@ -16,7 +16,9 @@ _UNIT_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Trace:
+class ScanRecord:
+    """What a scan leaves behind, from which the state after any of its tokens follows."""
+
     history: Tensor
     """[piece, token, channel]: the convolution's inputs, behind those that the state held."""
     keys: Tensor
@@ -26,8 +28,11 @@ class Trace:
 
     def states_after(self, before: Tensor, pieces: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For each of `pieces`, the parts of its state after that many `tokens`, given its state `before`."""
-        keys, corrections, log_decay = self.keys[pieces], self.corrections[pieces], self.log_decay[pieces]
-        (_, heads, length, key_dimensions), channels = keys.shape, self.history.shape[2]
+        keys = self.keys[pieces]
+        corrections = self.corrections[pieces]
+        log_decay = self.log_decay[pieces]
+        _, heads, length, key_dimensions = keys.shape
+        channels = self.history.shape[2]
         held = self.history.shape[1] - length
         inputs = self.history[pieces[:, None], tokens[:, None] + torch.arange(held, device=tokens.device)]
 
@@ -61,9 +66,10 @@ class DeltaRule:
     def state_floats(self) -> int:
         return self.taps[1:].numel() + self.heads * self.key_dimensions * self.value_dimensions
 
-    def scan(self, inputs: Tensor, states: Tensor) -> tuple[Tensor, Trace]:
+    def scan(self, inputs: Tensor, states: Tensor) -> tuple[Tensor, ScanRecord]:
         """From inputs as [piece, token, feature] and states as [piece, float], to outputs as [piece, token, ...]."""
-        length, channels = inputs.shape[1], self.channels
+        length = inputs.shape[1]
+        channels = self.channels
         unmixed, beta, decay = inputs.split([channels, self.heads, self.heads], dim=2)
         held, matrices = states.tensor_split([self.taps[1:].numel()], dim=1)
         history = torch.cat((held.unflatten(1, (-1, channels)), unmixed), dim=1)
@@ -80,7 +86,7 @@ class DeltaRule:
         corrections = beta * (values - predicted)
         if length > 1:
             corrections = torch.linalg.solve_triangular(beta * overlaps, corrections, upper=False, unitriangular=True)
-        return (outputs + scores @ corrections).transpose(1, 2), Trace(history, keys, corrections, log_decay)
+        return (outputs + scores @ corrections).transpose(1, 2), ScanRecord(history, keys, corrections, log_decay)
 
     def _convolve(self, history: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, as [piece, head, token, dimension]."""

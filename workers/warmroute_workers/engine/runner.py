@@ -84,7 +84,8 @@ class TorchRunner:
         self, checkpoint: Checkpoint, config: EngineConfig, plan: CachePlan, adapters: Iterable[AdapterFiles]
     ) -> None:
         # A head that does not fit should not wait for the model to load.
-        layers, dtype = len(plan.layer_groups), devices.choose_dtype(config.dtype, self.device, checkpoint)
+        layers = len(plan.layer_groups)
+        dtype = devices.choose_dtype(config.dtype, self.device, checkpoint)
         head_files = open_head(config.draft, checkpoint, layers) if config.has_draft_head else None
         model = self._model = load_model(
             checkpoint, self.device, dtype, adapters, head_files.taps if head_files else ()
@@ -128,7 +129,8 @@ class TorchRunner:
                 raise StartError(f"{self.device} has no memory left for a KV cache once the model is loaded")
             return budget
         budget = Budget.for_tokens(layout, geometry.block_pages, config.cache_tokens)
-        needed, free = budget.total_pages * geometry.page_bytes, devices.free_bytes(self.device)
+        needed = budget.total_pages * geometry.page_bytes
+        free = devices.free_bytes(self.device)
         if needed > free:
             raise StartError(
                 f"--kv-cache-tokens {config.cache_tokens} needs {needed / 2**30:.1f} GiB, "
@@ -143,12 +145,12 @@ class TorchRunner:
         activations = 6 * self.limits.tokens * self._model.widest_activation * item_bytes
         logits = 4 * (1 + drafts) * self.limits.sequences * self.vocab_size * float_bytes
         # Until its drafts are verified, a chunk keeps the inputs of every recurrent layer.
-        traces = len(geometry.state_layers) * activations // 2 if drafts else 0
+        records = len(geometry.state_layers) * activations // 2 if drafts else 0
         masks = len(geometry.groups) * self.limits.tokens * self.context_tokens * (item_bytes + 2)
         gathered = 2 * (_GATHER_BYTES[self.device.type] + self.context_tokens * geometry.slot_bytes)
         if not has_gpu_kernels(self.device):
             states = 6 * self.limits.sequences * geometry.state_floats * float_bytes
-            return activations + logits + traces + masks + gathered + states
+            return activations + logits + records + masks + gathered + states
         tables = self.limits.sequences * sum(table_columns(geometry, self.context_tokens)) * torch.int32.itemsize
         has_portable_head = any(shape != geometry.kv_shape for shape in self._sizes.draft_shapes)
-        return activations + logits + traces + tables + (masks + gathered if has_portable_head else 0)
+        return activations + logits + records + tables + (masks + gathered if has_portable_head else 0)

@@ -1,7 +1,7 @@
 """Carries the recurrent states of a step's chunks through their tokens, and saves them on the way.
 
 Each chunk is cut into *pieces*, counted from its end so that the last piece has all its drafts. Pieces of different
-chunks run side by side, as a *wave*. A layer leaves a *trace* of a wave, from which the state after any number of
+chunks run side by side, as a *wave*. A layer leaves a *record* of a wave, from which the state after any number of
 a piece's tokens follows in one product. So a save needs no cut, and a rejected draft no undoing: a wave with drafts
 writes nothing until `settle` knows where each sequence stands.
 """
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from warmroute_workers.cache.sequence import Chunk
-from warmroute_workers.engine.delta_rule import DeltaRule, Trace
+from warmroute_workers.engine.delta_rule import DeltaRule, ScanRecord
 from warmroute_workers.engine.pages import Pages
 
 _PIECE_TOKENS = 64
@@ -63,16 +63,18 @@ class _Wave:
     """Which pieces start their sequence, if any does."""
     writes: _Writes | None
     """None if they wait for the drafts to be verified."""
-    traces: dict[int, Trace]
+    records: dict[int, ScanRecord]
 
 
 class StateStep:
     """`States` in torch's own operations."""
 
     def __init__(self, pages: Pages, chunks: list[Chunk]) -> None:
-        self._pages, self._chunks = pages, chunks
+        self._pages = pages
+        self._chunks = chunks
         self._waves: list[_Wave] = []
-        if (group := pages.geometry.state_group) is not None:
+        group = pages.geometry.state_group
+        if group is not None:
             self._blocks = [chunk.sequence.block_tables[group][0] for chunk in chunks]
             self._waves = [self._plan_wave(pieces) for pieces in self._cut()]
 
@@ -80,11 +82,11 @@ class StateStep:
         result = None
         for wave in self._waves:
             states = self._read(wave, layer)
-            outputs, trace = rule.scan(inputs[wave.rows].float(), states)
+            outputs, record = rule.scan(inputs[wave.rows].float(), states)
             if wave.writes:
-                self._write(wave.writes, layer, states, trace)
+                self._write(wave.writes, layer, states, record)
             else:
-                wave.traces[layer] = trace
+                wave.records[layer] = record
             if result is None:
                 result = outputs.new_empty((len(inputs), *outputs.shape[2:]))
             result[wave.real_rows] = outputs.flatten(0, 1)[wave.real]
@@ -96,8 +98,8 @@ class StateStep:
             if not wave.writes:
                 pieces = [piece._replace(end=min(piece.end, computed_tokens[piece.number])) for piece in wave.pieces]
                 writes = self._plan_writes(pieces)
-                for layer, trace in wave.traces.items():
-                    self._write(writes, layer, self._read(wave, layer), trace)
+                for layer, record in wave.records.items():
+                    self._write(writes, layer, self._read(wave, layer), record)
 
     def _cut(self) -> list[list[_Piece]]:
         """The pieces of each wave, in the order in which they must run."""
@@ -116,7 +118,8 @@ class StateStep:
 
     def _plan_wave(self, pieces: list[_Piece]) -> _Wave:
         _, first_rows, starts, ends = torch.tensor(pieces).T[:, :, None]
-        offsets, device = torch.arange(int((ends - starts).max())), self._pages.device
+        device = self._pages.device
+        offsets = torch.arange(int((ends - starts).max()))
         rows = first_rows + torch.minimum(offsets, ends - starts - 1)
         real = (offsets < ends - starts).flatten().nonzero()[:, 0]
         has_drafts = any(piece.end > self._chunks[piece.number].end for piece in pieces)
@@ -128,7 +131,7 @@ class StateStep:
             cells=self._pages.state_cells([self._blocks[piece.number] for piece in pieces]),
             fresh=None if starts.all() else (starts == 0).to(device),
             writes=None if has_drafts else self._plan_writes(pieces),
-            traces={},
+            records={},
         )
 
     def _plan_writes(self, pieces: list[_Piece]) -> _Writes:
@@ -146,6 +149,6 @@ class StateStep:
         states = self._pages.read_states(wave.cells[layer])
         return states if wave.fresh is None else states.masked_fill_(wave.fresh, 0)
 
-    def _write(self, writes: _Writes, layer: int, states: Tensor, trace: Trace) -> None:
+    def _write(self, writes: _Writes, layer: int, states: Tensor, record: ScanRecord) -> None:
         before = states if len(writes.pieces) == len(states) else states[writes.pieces]
-        self._pages.write_states(writes.cells[layer], trace.states_after(before, writes.pieces, writes.tokens))
+        self._pages.write_states(writes.cells[layer], record.states_after(before, writes.pieces, writes.tokens))
