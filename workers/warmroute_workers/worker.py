@@ -12,7 +12,7 @@ from warmroute_index.members import Member
 from warmroute_workers.config import EngineConfig, WorkerConfig
 from warmroute_workers.core.engine_thread import EngineThread
 from warmroute_workers.loading import LoadedEngine, load_engine
-from warmroute_workers.serving.endpoint import Post, open_post
+from warmroute_workers.serving.endpoint import Endpoint, open_endpoint
 from warmroute_workers.serving.service import WorkerService
 
 
@@ -40,24 +40,24 @@ async def run_worker(
 ) -> AsyncIterator[RunningWorker]:
     """Serve until the block is left. Raises StartError; the quick checks come before the slow load."""
     async with AsyncExitStack() as stack:
-        post = await stack.enter_async_context(
-            open_post(config.redis_url, config.cluster, config.cluster_secret, config.host, config.port)
+        endpoint = await stack.enter_async_context(
+            open_endpoint(config.redis_url, config.cluster, config.cluster_secret, config.host, config.port)
         )
         await in_background(lambda: Checkpoint.open(config.engine.model))
         progress(f"Loading {config.engine.model}")
         engine = await in_background(lambda: load(config.engine))
-        service = WorkerService(_describe(config, engine, post), post.store, config.cluster_secret)
+        service = WorkerService(_describe(config, engine, endpoint), endpoint.store, config.cluster_secret)
         service.on_progress(engine.core.take_progress())
         thread = EngineThread(engine.core, service.on_progress)
         stack.push_async_callback(thread.stop)
-        await stack.enter_async_context(post.serve(service, thread))
+        await stack.enter_async_context(endpoint.serve(service, thread))
         yield RunningWorker(service.member, service, thread)
 
 
-def _describe(config: WorkerConfig, engine: LoadedEngine, post: Post) -> Member:
+def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) -> Member:
     return Member(
-        name=config.name or f"{socket.gethostname()}-{post.port}",
-        address=post.address,
+        name=config.name or f"{socket.gethostname()}-{endpoint.port}",
+        address=endpoint.address,
         cluster=config.cluster,
         model=config.engine.model,
         model_digest=engine.model_digest,

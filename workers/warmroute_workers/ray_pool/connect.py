@@ -1,4 +1,7 @@
-"""Starts a private Ray instance that talks to loopback only, or joins a cluster that someone else has started."""
+"""Connects to Ray: `local_ray` starts a private instance on loopback, and `remote_ray` joins a running cluster.
+
+Ray reads its settings when it is imported, so both make them first and import it only then.
+"""
 
 import logging
 import os
@@ -14,13 +17,16 @@ from urllib.parse import urlsplit
 from warmroute_proto.errors import StartError, one_line
 
 _OBJECT_STORE_BYTES = 80 * 2**20
-"""About Ray's minimum. No tokens or tensors pass through it."""
+"""The size of a private Ray's object store: about the minimum, since no tokens or tensors pass through it."""
 
 _MAX_TEMP_ROOT_BYTES = 16
-"""Ray puts Unix sockets some 85 bytes below this folder, and a socket's path may have 103."""
+"""The longest path of a folder for Ray's own. Its Unix sockets lie some 85 bytes below, and may have 103."""
+
+_CONNECT_SECONDS = 5.0
 
 
 def ray_folder() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder for a private Ray, with a path that is short enough for its sockets."""
     root = tempfile.gettempdir()
     is_short = len(os.fsencode(root)) <= _MAX_TEMP_ROOT_BYTES
     return tempfile.TemporaryDirectory(prefix="warmroute", dir=root if is_short else "/tmp", ignore_cleanup_errors=True)
@@ -28,7 +34,10 @@ def ray_folder() -> tempfile.TemporaryDirectory[str]:
 
 @contextmanager
 def local_ray(folder: str) -> Iterator[None]:
-    """`folder` comes from `ray_folder`. It is removed here too, in case the process that made it has been killed."""
+    """Run a private Ray until the block is left.
+
+    `folder` comes from `ray_folder`. It is removed here too, in case the process that made it has been killed.
+    """
     keep_ray_private()
     import ray
 
@@ -49,47 +58,12 @@ def local_ray(folder: str) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def keep_ray_private() -> None:
-    """The settings for nodes that this process is about to start."""
-    prepare_ray()
-    os.environ.update(
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux, this keeps Ray on loopback.
-        RAY_AUTH_MODE="token",  # Loopback is open to every user of the machine.
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
-    )
-    _disable_api_server()
-
-
-def prepare_ray() -> None:
-    """The settings for any use of Ray. Call this before anything imports Ray, which reads them on import."""
-    if "ray" in sys.modules:
-        raise RuntimeError("Ray was imported before its network settings were made")
-    os.environ.update(
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would upload the working folder.
-        RAY_ENABLE_AUTO_CONNECT="0",  # Else a call after the shutdown would start a Ray with default settings.
-        RAY_DISABLE_WORKER_LOG_PREFIX="1",  # A worker's line names its worker, and may be JSON.
-    )
-
-
-def _disable_api_server() -> None:
-    """Even without a dashboard, that process probes cloud metadata addresses, and no setting stops it."""
-    from ray._private.node import Node
-
-    if not callable(getattr(Node, "start_api_server", None)):
-        raise StartError("this Ray has no Node.start_api_server, so it cannot be kept off the network")
-    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
-
-
-_CONNECT_SECONDS = 5.0
-
-
 @contextmanager
 def remote_ray(address: str) -> Iterator[str]:
-    """Yields the address at which the other nodes reach this one. Raises StartError."""
+    """Join a cluster until the block is left. Yields this node's address in it. Raises StartError."""
     if address != "auto":
-        _knock(address)
-    prepare_ray()
+        _check_reachable(address)
+    _prepare_ray()
     import ray
 
     try:
@@ -102,8 +76,40 @@ def remote_ray(address: str) -> Iterator[str]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray itself keeps trying a closed port for many minutes."""
+def keep_ray_private() -> None:
+    """Make the settings that keep the nodes which this process starts on loopback, and closed to other users."""
+    _prepare_ray()
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux, this keeps Ray on loopback.
+        RAY_AUTH_MODE="token",  # Loopback is open to every user of the machine.
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    _disable_api_server()
+
+
+def _prepare_ray() -> None:
+    """Make the settings for any use of Ray."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its network settings were made")
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would upload the working folder.
+        RAY_ENABLE_AUTO_CONNECT="0",  # Else a call after the shutdown would start a Ray with default settings.
+        RAY_DISABLE_WORKER_LOG_PREFIX="1",  # A worker's line names its worker, and may be JSON.
+    )
+
+
+def _disable_api_server() -> None:
+    """Keep Ray from starting its API server, which probes cloud metadata addresses whatever the settings say."""
+    from ray._private.node import Node
+
+    if not callable(getattr(Node, "start_api_server", None)):
+        raise StartError("this Ray has no Node.start_api_server, so it cannot be kept off the network")
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def _check_reachable(address: str) -> None:
+    """Raise StartError unless something listens at `address`. Ray itself keeps trying for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port or parts.path:

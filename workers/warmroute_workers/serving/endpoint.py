@@ -1,11 +1,14 @@
-"""A worker's place in a cluster, whatever runs its jobs: its port for routers, and its connection to the index."""
+"""A worker's endpoint: the port that routers call, and the connection to the index that tells them of it.
+
+It opens in two steps. `open_endpoint` makes the quick checks and binds the port, before the model loads.
+`Endpoint.serve` then joins the cluster, and answers routers and health probes on that port.
+"""
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from warmroute_host.sockets import is_loopback, join_address, listen
 from warmroute_index.errors import IndexStoreError
@@ -18,9 +21,19 @@ from warmroute_workers.serving.service import WorkerService
 
 _WILDCARD_HOSTS = ("0.0.0.0", "::", "")
 
+_SILENT_SECONDS = 30
+"""How long a router may be silent. Dropping its jobs helps none of its callers, so a worker is the more patient."""
+
+_STRANGER_BYTES = 1024
+"""All that a caller may send until it has been admitted. So no frame's length can be read as the letters of a GET."""
+
+_HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+
 
 @dataclass(frozen=True)
-class Post:
+class Endpoint:
+    """A bound port and a reachable index, for whatever runs the jobs: our engine or a bridge."""
+
     store: IndexStore
     listener: socket.socket
     port: int
@@ -37,12 +50,12 @@ class Post:
             except IndexStoreError as error:
                 raise StartError(str(error)) from None
             # The port is open while the model loads, but answers only now. It closes first, so routers hear first.
-            await stack.enter_async_context(accept_routers(self.listener, service.serve))
+            await stack.enter_async_context(_accept_routers(self.listener, service))
             yield
 
 
 @asynccontextmanager
-async def open_post(redis_url: str, cluster: str, secret: str, host: str, port: int) -> AsyncIterator[Post]:
+async def open_endpoint(redis_url: str, cluster: str, secret: str, host: str, port: int) -> AsyncIterator[Endpoint]:
     """Check Redis and bind the port, without joining yet. Raises StartError."""
     if host in _WILDCARD_HOSTS:
         raise StartError(f"a worker's --host is the address that routers call, so it cannot be {host!r}")
@@ -57,31 +70,24 @@ async def open_post(redis_url: str, cluster: str, secret: str, host: str, port: 
             raise StartError(str(error)) from None
         listener = stack.enter_context(listen(host, port, "routers (--port)"))
         port = listener.getsockname()[1]
-        yield Post(store, listener, port, join_address(host, port))
+        yield Endpoint(store, listener, port, join_address(host, port))
 
 
-_SILENT_SECONDS = 30
-"""Dropping a router's jobs helps none of its callers, so a worker waits longer for it than the other way round."""
-
-_STRANGER_BYTES = 1024
-"""All that a caller may send until it has been admitted. So no frame's length can be read as the letters of a GET."""
-
-_HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-
-Serve = Callable[[Channel[wire.ToWorker]], Coroutine[Any, Any, None]]
+open_post = open_endpoint  # The name under which the bridge imports it.
 
 
 @asynccontextmanager
-async def accept_routers(listener: socket.socket, serve: Serve) -> AsyncIterator[None]:
-    """Leaving the block closes the port and every connection."""
+async def _accept_routers(listener: socket.socket, service: WorkerService) -> AsyncIterator[None]:
+    """Hand each connection to the service. Leaving the block closes the port and every connection."""
     tasks: set[asyncio.Task[None]] = set()
 
-    def begin(caller: _Caller) -> None:
-        tasks.add(task := asyncio.create_task(serve(caller)))
+    def begin(connection: _Connection) -> None:
+        task = asyncio.create_task(service.serve(connection))
+        tasks.add(task)
         task.add_done_callback(tasks.discard)
-        task.add_done_callback(lambda _: caller.close())
+        task.add_done_callback(lambda _: connection.close())
 
-    server = await asyncio.get_running_loop().create_server(lambda: _Caller(begin), sock=listener.dup())
+    server = await asyncio.get_running_loop().create_server(lambda: _Connection(begin), sock=listener.dup())
     listener.close()
     try:
         yield
@@ -92,8 +98,10 @@ async def accept_routers(listener: socket.socket, serve: Serve) -> AsyncIterator
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class _Caller(Channel[wire.ToWorker]):
-    def __init__(self, on_connected: Callable[["_Caller"], None]) -> None:
+class _Connection(Channel[wire.ToWorker]):
+    """One connection to the port: a router, a health probe, or a stranger that has yet to be admitted."""
+
+    def __init__(self, on_connected: Callable[["_Connection"], None]) -> None:
         super().__init__(wire.TO_WORKER, max_frame_bytes=_STRANGER_BYTES, patience_seconds=_SILENT_SECONDS)
         self._on_connected = on_connected
         self._received_bytes = 0
