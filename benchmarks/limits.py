@@ -8,6 +8,7 @@ import os
 import random
 import re
 import statistics
+import string
 import sys
 import tempfile
 import time
@@ -35,11 +36,20 @@ from warmroute_index.store import IndexStore, Query
 GROWTH, ROUNDS = 10, 5
 FLAT_TARGET, FLUSH_TARGET_SECONDS, KILL_TARGET_SECONDS = 1.05, 5.0, 2.0
 FLUSHED_BLOCKS, CHAIN_BLOCKS = 1_000_000, 500
+AGE_PROMPT_TOKENS, AGE_CALLERS = 4096, 50
+FILLING_REQUESTS = 12_000
+"""So many fill the router's caches of ids, hashes and text. That of text is the last, after about 10,300."""
 rng = random.Random(0)
+WORDS = ["".join(rng.choices(string.ascii_lowercase, k=7)) + " " for _ in range(2000)]
 
 
 def cold_prompt(tokens: int) -> list[int]:
     return rng.choices(range(2, 2000), k=tokens)
+
+
+def cold_text(tokens: int) -> str:
+    """Random words. The toy tokenizer has one token for each character."""
+    return "".join(rng.choices(WORDS, k=tokens // len(WORDS[0])))
 
 
 WORKLOADS: dict[str, tuple[int, Callable[[AsyncClient, int], Awaitable[object]]]] = {
@@ -97,26 +107,39 @@ async def measure_growth(cluster: Cluster) -> list[bool]:
     return met
 
 
+async def send_cold_prompts(client: AsyncClient, url: str, count: int) -> None:
+    """Send new prompts under new salts. Ids and text, over gRPC and HTTP, each make a quarter of them."""
+    numbers = iter(range(count))
+
+    async def call_in_turn(http: aiohttp.ClientSession) -> None:
+        for number in numbers:
+            write = cold_prompt if number % 4 < 2 else cold_text
+            prompt = write(AGE_PROMPT_TOKENS)
+            options = {"max_tokens": 2, "cache_salt": str(rng.random())}
+            if number % 2:
+                await client.generate(prompt, **options)
+            else:
+                async with http.post(f"{url}/completions", json={"prompt": prompt, "stream": True, **options}) as reply:
+                    reply.raise_for_status()
+                    await reply.read()
+
+    async with aiohttp.ClientSession() as http:
+        await asyncio.gather(*(call_in_turn(http) for _ in range(AGE_CALLERS)))
+
+
 async def measure_age(cluster: Cluster, requests: int) -> bool:
-    async with fresh_router(cluster) as (router, client), aiohttp.ClientSession() as http:
-        url = router.wait_for(r"OpenAI +(\S+)")[1] + "/completions"
-
-        async def use(count: int) -> None:
-            for number in range(count):
-                options = {"max_tokens": 2, "cache_salt": str(rng.random())}
-                if number % 2:
-                    await client.generate(cold_prompt(40), **options)
-                else:
-                    async with http.post(url, json={"prompt": cold_prompt(40), "stream": True, **options}) as reply:
-                        reply.raise_for_status()
-                        await reply.read()
-
-        sizes = []
-        for share in (0.1, 0.9):
-            await asyncio.gather(*(use(round(requests * share / 50)) for _ in range(50)))
-            sizes.append(memory_mib(router.process.pid, "VmRSS"))
-    label = f"memory after {requests} requests and after a tenth, {sizes[1]:.1f} and {sizes[0]:.1f} MiB"
-    return verdict(label, [sizes[1] / sizes[0]], FLAT_TARGET)
+    """Whether memory stays flat once the caches are full."""
+    async with fresh_router(cluster) as (router, client):
+        url = router.wait_for(r"OpenAI +(\S+)")[1]
+        pid = router.process.pid
+        empty_mib = memory_mib(pid, "VmRSS")
+        await send_cold_prompts(client, url, FILLING_REQUESTS)
+        full_mib = memory_mib(pid, "VmRSS")
+        print(f"memory: {empty_mib:.1f} MiB at the start, {full_mib:.1f} after {FILLING_REQUESTS} requests", flush=True)
+        await send_cold_prompts(client, url, requests - FILLING_REQUESTS)
+        aged_mib = memory_mib(pid, "VmRSS")
+    label = f"memory after {requests} requests, {aged_mib:.1f} MiB, against that with the caches just filled"
+    return verdict(label, [aged_mib / full_mib], FLAT_TARGET)
 
 
 async def measure_kill(cluster: Cluster) -> bool:
@@ -178,7 +201,13 @@ async def measure(parts: tuple[str, ...], requests: int) -> list[bool]:
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(["growth", "age", "loss"]))
-@click.option("--requests", default=100_000, show_default=True, help="For the part `age`.")
+@click.option(
+    "--requests",
+    type=click.IntRange(FILLING_REQUESTS, min_open=True),
+    default=100_000,
+    show_default=True,
+    help="For the part `age`, with those that fill the caches.",
+)
 def main(parts: tuple[str, ...], requests: int) -> None:
     sys.exit(0 if all(asyncio.run(measure(parts or ("growth", "age", "loss"), requests))) else 1)
 
