@@ -66,7 +66,7 @@ class Pipe:
     def _take_transport(self) -> asyncio.WriteTransport:
         """The open socket. redis-py has no public way to it, so pyproject.toml bounds its version."""
         try:
-            writer = self._connection._writer
+            writer: asyncio.StreamWriter | None = self._connection._writer
         except AttributeError:
             raise redis.RedisError("this redis-py hides its socket; install a version that warmroute accepts") from None
         if writer is None or writer.is_closing():
@@ -75,10 +75,7 @@ class Pipe:
 
 
 class _Stream(asyncio.Protocol):
-    """An open socket to Redis, which matches replies to calls by their order.
-
-    A call that has timed out keeps its place, so its late reply is not taken for the next one.
-    """
+    """An open socket. Replies come in order, so a call that timed out keeps its place until its late reply comes."""
 
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self.transport = transport

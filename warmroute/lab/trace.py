@@ -46,10 +46,7 @@ class TrafficTrace:
     """How many tokens one of `hash_ids` stands for."""
 
     def schedule(self, speedup: float, seed: int) -> list[TracedRequest]:
-        """The requests in order of arrival.
-
-        Rows that share a timestamp are spread evenly up to the next one, in an order that only `seed` decides.
-        """
+        """The requests by arrival. Rows that share a timestamp are shuffled by `seed` and spread up to the next."""
         rng = random.Random(seed)
         requests = []
         numbers: dict[tuple[int, object], int] = {}
