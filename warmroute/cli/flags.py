@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,26 +31,6 @@ class Number(click.FloatRange):
         if math.isnan(number):
             self.fail(f"{value} is not a number.", param, ctx)
         return number
-
-
-class CommandWithHeadings(click.Command):
-    """A command whose help lists its flags under headings. Each key of `headings` is the first flag under one."""
-
-    def __init__(self, *arguments: Any, headings: dict[str, str], **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self._headings = headings
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
-        heading = "Options"
-        for parameter in self.get_params(ctx):
-            heading = self._headings.get(parameter.opts[0], heading)
-            row = parameter.get_help_record(ctx)
-            if row and isinstance(parameter, click.Option):
-                sections.setdefault(heading, []).append(row)
-        for heading, rows in sections.items():
-            with formatter.section(heading):
-                formatter.write_dl(rows)
 
 
 def flag(name: str, *parameter: str, **settings: Any) -> Decorator:
@@ -105,12 +86,6 @@ class _KeyWords(click.types.StringParamType):
         return words
 
 
-def _keys_flag(metavar: str, purpose: str) -> Decorator:
-    return flag(
-        "--api-key", "api_keys", type=_KeyWords(), metavar=metavar, multiple=True, callback=_read_keys, help=purpose
-    )
-
-
 def _read_keys(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> tuple[ApiKey, ...]:
     keys = []
     for number, value in enumerate(values, start=1):
@@ -149,6 +124,8 @@ def _parse_key(text: str, place: str) -> ApiKey:
         raise click.BadParameter(f"{place}: {error}") from None
 
 
+_keys_flag = partial(flag, "--api-key", "api_keys", type=_KeyWords(), multiple=True, callback=_read_keys)
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(
@@ -168,8 +145,8 @@ router_flags = together(
     flag("--tls-cert", metavar="FILE", default="", help="Serve gRPC and HTTP over TLS, with this PEM certificate."),
     flag("--tls-key", metavar="FILE", default="", help="The certificate's key, unless its file has that too."),
     _keys_flag(
-        "[NAME=]KEY|@FILE",
-        "Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
+        metavar="[NAME=]KEY|@FILE",
+        help="Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
         "May be repeated. A FILE has one key on each line. There and in the variable, # begins a comment.",
     ),
     flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
@@ -241,7 +218,7 @@ engine_flags = together(
     ),
 )
 
-caller_key_flag = _keys_flag("KEY|@FILE", "The first is sent.")
+caller_key_flag = _keys_flag(metavar="KEY|@FILE", help="The first is sent.")
 
 address_flags = together(
     flag("--host", default="127.0.0.1", help="The router's host."),

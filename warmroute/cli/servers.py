@@ -22,17 +22,25 @@ from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
 if TYPE_CHECKING:
     from warmroute_router.server import RunningRouter
 
+_HEADINGS = {"host": "Router", "workers": "Workers", "vllm": "vLLM", "served_names": "Cluster", "log_format": "Process"}
+"""The headings in the help of `serve`, by the first flag under each."""
 
-@click.command(
-    cls=flags.CommandWithHeadings,
-    headings={
-        "--host": "Router",
-        "--workers": "Workers",
-        "--vllm": "vLLM servers as workers",
-        "--served-model-name": "Cluster",
-        "--drain-seconds": "Process",
-    },
-)
+
+class _CommandWithHeadings(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        heading = "Options"
+        for parameter in self.get_params(ctx):
+            heading = _HEADINGS.get(parameter.name or "", heading)
+            row = parameter.get_help_record(ctx)
+            if row and isinstance(parameter, click.Option):
+                sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+@click.command(cls=_CommandWithHeadings)
 @click.argument("model")
 @flags.router_flags
 @flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
@@ -43,8 +51,8 @@ if TYPE_CHECKING:
 @flags.naming_flags
 @flags.redis_flag(required=False)
 @flags.secret_flag
-@flags.drain_flag
 @flags.log_flag
+@flags.drain_flag
 def serve(**given: Any) -> None:
     """Run a router and its workers on this machine, or a router in front of vLLM servers.
 
