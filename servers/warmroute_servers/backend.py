@@ -1,15 +1,21 @@
-"""What the rest of warmroute knows of an outside server, whatever its kind."""
+"""What the rest of warmroute knows of an outside server, whatever its kind: its facts, its events, and `Backend`."""
 
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
+from tokenizers import Tokenizer
 
+from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
+from warmroute_proto.link.jobs import Forward, Submit, Update
 
 
 @dataclass(frozen=True)
-class VllmServer:
+class Server:
+    """An outside server, as the user names it."""
+
     url: str
     """Without /v1."""
     events: str | None = None
@@ -19,8 +25,23 @@ class VllmServer:
     draft_mode: DraftMode = DraftMode.NONE
 
 
+class ServerSource(Protocol):
+    def watch(self) -> AsyncIterator[tuple[Server, ...]]:
+        """The whole list of servers, at once and then after each change. No URL is in it twice."""
+
+
+@dataclass(frozen=True)
+class FixedServers:
+    servers: tuple[Server, ...]
+
+    async def watch(self) -> AsyncIterator[tuple[Server, ...]]:
+        yield self.servers
+
+
 @dataclass(frozen=True)
 class EventSource:
+    """The ZeroMQ endpoints of one rank's events."""
+
     events: str
     replay: str | None = None
     may_listen: bool = False
@@ -31,14 +52,14 @@ class EventSource:
 class CacheSettings:
     block_tokens: int
     hash_unit_tokens: int | None = None
-    """vLLM's --prefix-match-unit."""
+    """The step in which hits can end inside a block, if they can."""
     draft_mode: DraftMode = DraftMode.NONE
     """What the user says. Events show a lookahead, but never the drop."""
 
 
 @dataclass(frozen=True)
 class RankFacts:
-    """When these change, all that was learned about the rank's cache is void."""
+    """How one data-parallel rank is set up. When this changes, all that was learned about its cache is void."""
 
     settings: CacheSettings
     cache_tokens: int
@@ -48,6 +69,8 @@ class RankFacts:
 
 @dataclass(frozen=True)
 class ServerFacts:
+    """What a server says of itself. `notes` name what it lacks, and the cure."""
+
     names: tuple[str, ...]
     adapters: tuple[str, ...]
     context_tokens: int
@@ -55,12 +78,20 @@ class ServerFacts:
     notes: tuple[str, ...]
 
 
-VllmHash = int | bytes
-"""Opaque: its algorithm, seed and inputs vary by deployment, so it only ever serves as a name."""
+class RankGauges(NamedTuple):
+    pinned_share: float = 0.0
+    prefill_tokens_per_second: float = 0.0
+    preemptions: int = 0
+
+
+BlockName = int | bytes
+"""A server's hash of a block. Its algorithm, seed and inputs vary by deployment, so it only serves as a name."""
 _GroupIndex = Annotated[int, msgspec.Meta(ge=0, lt=256)]
 
 
 class _Event(msgspec.Struct, gc=False, kw_only=True):
+    """A change to a cache. Tags and fields are named as vLLM sends them, so that decoding copies nothing."""
+
     medium: str | None = None
     locality: str | None = None
     ownership: str | None = None
@@ -71,8 +102,8 @@ class _Event(msgspec.Struct, gc=False, kw_only=True):
 
 
 class Stored(_Event, tag="BlockStored"):
-    block_hashes: list[VllmHash]
-    parent_block_hash: VllmHash | None
+    block_hashes: list[BlockName]
+    parent_block_hash: BlockName | None
     token_ids: list[int]
     block_size: int
     lora_name: str | None = None
@@ -88,7 +119,7 @@ class Stored(_Event, tag="BlockStored"):
 
 
 class Removed(_Event, tag="BlockRemoved"):
-    block_hashes: list[VllmHash]
+    block_hashes: list[BlockName]
     group_idx: _GroupIndex | None = None
 
 
@@ -104,3 +135,51 @@ class Malformed:
 
 
 Event = Stored | Removed | Cleared | Malformed
+
+
+class HttpCall(NamedTuple):
+    target: str
+    body: bytes
+    headers: Mapping[str, str]
+
+
+class Completion(Protocol):
+    """A job as streamed calls to a server, which run at the same time. Its methods raise ServingError."""
+
+    calls: list[HttpCall]
+
+    def read(self, call_number: int, data: bytes) -> Update | None:
+        """Take the data of one event of a call's stream."""
+
+    def is_finished(self, call_number: int) -> bool: ...
+
+    def last_update(self) -> Update: ...
+
+
+class Backend(Protocol):
+    """All that knows one kind of server, bound to one such server.
+
+    The coroutines raise ServerLostError, UpstreamError, and ValueError if the answers are not of that kind.
+    A `rank` counts from 0 among the server's ranks, and is None where there is only one.
+    """
+
+    name: str
+    """Of the kind, for messages. In lower case it is a member's `engine`."""
+
+    async def discover(self, usual_context_tokens: int) -> ServerFacts: ...
+
+    async def probe(self, model: str, tokenizer: Tokenizer) -> tuple[str, ...]:
+        """Notes on what only a request shows. Its prompts fill no block of the cache. It does not raise."""
+
+    async def check_health(self) -> None: ...
+
+    async def gauges(self) -> dict[int, RankGauges]: ...
+
+    def decode_events(self, payload: bytes) -> list[Event]:
+        """Read one batch. What cannot be read comes back as `Malformed`."""
+
+    def completion(
+        self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer
+    ) -> Completion: ...
+
+    def forward(self, forward: Forward, model: str, rank: int | None) -> HttpCall: ...

@@ -1,8 +1,9 @@
-"""HTTP calls to one vLLM server."""
+"""HTTP calls to one outside server."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -10,7 +11,7 @@ import msgspec
 import yarl
 
 from warmroute_proto.errors import UpstreamError, one_line
-from warmroute_servers.backend import VllmServer
+from warmroute_servers.backend import Server
 
 _IDLE_SECONDS = 3.0
 """vLLM closes a connection after 5 idle seconds."""
@@ -23,21 +24,17 @@ class ServerLostError(Exception):
 
 
 class Upstream:
-    """Every call may raise ServerLostError."""
+    """The connections to one server. Every call may raise ServerLostError."""
 
-    def __init__(self, server: VllmServer) -> None:
-        self.url = server.url
+    def __init__(self, server: Server) -> None:
+        self.server = server
         headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS)
-        self._reusing, self._fresh = (
-            aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
-            for connector in (
-                aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-                aiohttp.TCPConnector(limit=0, force_close=True),
-            )
-        )
+        open_session = partial(aiohttp.ClientSession, headers=headers, timeout=timeout)
+        self._reusing = open_session(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS))
+        self._fresh = open_session(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._reusing.close()
         await self._fresh.close()
 
@@ -45,8 +42,9 @@ class Upstream:
     async def call(
         self, target: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """POST if there is a body. Leaving the block early closes the connection, which makes vLLM abort."""
-        method, url = "GET" if body is None else "POST", yarl.URL(self.url + target, encoded=True)
+        """POST if there is a body. Leaving the block early closes the connection, which aborts the request."""
+        method = "GET" if body is None else "POST"
+        url = yarl.URL(self.server.url + target, encoded=True)
         settings: dict[str, Any] = {"data": body, "allow_redirects": False}
         settings["headers"] = {**(headers or {}), "Content-Type": "application/json"}
         try:
@@ -62,11 +60,9 @@ class Upstream:
 
     async def ask(self, target: str, fields: Mapping[str, Any] | None = None) -> bytes:
         """A whole reply, in bounded time. Raises UpstreamError."""
+        body = None if fields is None else msgspec.json.encode(fields)
         try:
-            async with (
-                asyncio.timeout(_ASK_SECONDS),
-                self.call(target, None if fields is None else msgspec.json.encode(fields)) as response,
-            ):
+            async with asyncio.timeout(_ASK_SECONDS), self.call(target, body) as response:
                 await raise_if_refused(response)
                 return await response.read()
         except TimeoutError:

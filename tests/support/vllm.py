@@ -14,9 +14,10 @@ from tests.support.cluster import QUICK, Gate
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from warmroute.lab.stand_in.server import StandInConfig, run_stand_in
-from warmroute_servers.backend import VllmServer
-from warmroute_workers.bridge.bridge import Bridge, run_bridge
+from warmroute_servers.backend import FixedServers, Server
+from warmroute_workers.bridge.bridge import Bridge
 from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.supervisor import run_bridges
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import load_engine
 
@@ -55,7 +56,7 @@ class BridgedWorker:
 
     @property
     def member(self):
-        return self.bridge.members[0]
+        return next(iter(self.bridge.workers.values())).service.member
 
     @property
     def gate(self):
@@ -79,14 +80,17 @@ class BridgedWorker:
 
 async def add_bridge(cluster, name, server, **settings):
     stack = AsyncExitStack()
-    config = BridgeConfig(VllmServer(server.url, **settings), cluster.model, cluster.redis.url, "test", name=name)
+    config = BridgeConfig(cluster.model, cluster.redis.url, "test", name=name)
     try:
-        bridge = await stack.enter_async_context(run_bridge(config))
+        supervisor = await stack.enter_async_context(
+            run_bridges(config, FixedServers((Server(server.url, **settings),)))
+        )
     except BaseException:
         await server.stop()
         raise
+    (bridge,) = supervisor.bridges.values()
     cluster.workers[name] = BridgedWorker(bridge, server, stack)
-    names = {member.name for member in bridge.members}
+    names = {member.name for member in supervisor.members}
     await until(lambda: all(names <= router.workers.keys() for router in cluster.routers))
     return cluster.workers[name]
 
@@ -107,6 +111,7 @@ class ScriptedServer:
     def __init__(self, metrics='vllm:cache_config_info{block_size="16",num_gpu_blocks="4096"} 1.0', *, replays=True):
         self.metrics, self.replays = metrics, replays
         self.is_healthy = True
+        self.models_status = 200
         self.buffer = []
         self.next_number = 0
         self.requests = []
@@ -170,7 +175,7 @@ class ScriptedServer:
         source = {"endpoint": self.endpoint, "replay_endpoint": self.replay_endpoint if self.replays else None}
         pages = {"/v1/models": {"data": [{"id": "m", "max_model_len": 1024}]}, "/kv_event_sources": {"0": source}}
         if request.path in pages:
-            return web.json_response(pages[request.path])
+            return web.json_response(pages[request.path], status=self.models_status)
         if request.path in ("/health", "/metrics"):
             return web.Response(text=self.metrics, status=200 if self.is_healthy else 503)
         fields = await request.json() if request.method == "POST" else {}

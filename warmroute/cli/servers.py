@@ -16,6 +16,7 @@ from warmroute.cli.vllm_flags import tokenizer_flags, vllm_flags, vllm_servers
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
+from warmroute_servers.backend import FixedServers
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
 
@@ -65,10 +66,10 @@ def serve(**given: Any) -> None:
         from warmroute.local.bridges import run_bridged_cluster
 
         config = _router_config(given)
-        async with run_bridged_cluster(config, servers, progress) as cluster:
+        async with run_bridged_cluster(config, FixedServers(servers), progress) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             _announce(config, cluster.router, None if given["redis_url"] else cluster.redis_url)
-            await cluster.watch()
+            await cluster.bridges.watch()
 
     async def run() -> None:
         from warmroute.local.cluster import run_local_cluster
@@ -137,15 +138,15 @@ def worker(**given: Any) -> None:
         raise click.UsageError("a worker takes one --vllm; run one for each server")
 
     async def run_as_bridge() -> None:
-        from warmroute_workers.bridge.bridge import run_bridge
+        from warmroute_workers.bridge.supervisor import run_bridges
 
         names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
-        config = BridgeConfig(servers[0], cluster=_cluster(given), **{name: given[name] for name in names})
-        async with run_bridge(config) as bridge:
-            lifetime.start_serving(partial(bridge.drain, given["drain_seconds"]))
-            for member in bridge.members:
+        config = BridgeConfig(cluster=_cluster(given), **{name: given[name] for name in (*names, "drain_seconds")})
+        async with run_bridges(config, FixedServers(servers)) as bridges:
+            lifetime.start_serving(bridges.drain)
+            for member in bridges.members:
                 _announce_worker(member)
-            await bridge.watch()
+            await bridges.watch()
 
     async def run() -> None:
         from warmroute_workers.worker import run_worker

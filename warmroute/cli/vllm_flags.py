@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from warmroute.cli.flags import flag, together
 from warmroute_index.layout import DraftMode
-from warmroute_servers.backend import VllmServer
+from warmroute_servers.backend import Server
 
 _FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "tokenizer", "revision"}
 _FOR_OUR_ENGINES = {
@@ -75,9 +75,10 @@ vllm_flags = together(
 )
 
 
-def vllm_servers(given: dict[str, Any]) -> list[VllmServer]:
-    """Empty without --vllm. Refuses flags that would do nothing; a variable may be meant for another command."""
-    context, urls = click.get_current_context(), given["vllm"]
+def vllm_servers(given: dict[str, Any]) -> tuple[Server, ...]:
+    """The servers of --vllm. Refuses flags that would do nothing; a variable may be meant for another command."""
+    context = click.get_current_context()
+    urls = given["vllm"]
     for parameter in context.command.params:
         is_misplaced = parameter.name in (_FOR_OUR_ENGINES if urls else _FOR_VLLM)
         if is_misplaced and context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE:
@@ -88,7 +89,7 @@ def vllm_servers(given: dict[str, Any]) -> list[VllmServer]:
             raise click.UsageError(f"give one --vllm-{name} for each --vllm, in the same order")
     events, replays = (given[name] or [None] * len(urls) for name in ("vllm_events", "vllm_replay"))
     draft_mode = DraftMode(given["draft_cache"] or DraftMode.NONE)
-    return [
-        VllmServer(url, endpoint, replay, given["vllm_api_key"], draft_mode)
+    return tuple(
+        Server(url, endpoint, replay, given["vllm_api_key"], draft_mode)
         for url, endpoint, replay in zip(urls, events, replays, strict=False)
-    ]
+    )

@@ -1,8 +1,7 @@
 """Starts and stops a router with a bridge to each vLLM server, all in this process."""
 
-import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -10,25 +9,21 @@ from warmroute.local.links import wait_for_links
 from warmroute.local.redis_server import run_redis
 from warmroute_router.config import RouterConfig
 from warmroute_router.server import RunningRouter, run_router
-from warmroute_servers.backend import VllmServer
-from warmroute_workers.bridge.bridge import Bridge, run_bridge
+from warmroute_servers.backend import ServerSource
 from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.supervisor import Supervisor, run_bridges
 
 
 @dataclass(frozen=True)
 class BridgedCluster:
     router: RunningRouter
     redis_url: str
-    bridges: list[Bridge]
-
-    async def watch(self) -> None:
-        """Waits for as long as all is well, and raises if a bridge crashes."""
-        await asyncio.gather(*(bridge.watch() for bridge in self.bridges))
+    bridges: Supervisor
 
 
 @asynccontextmanager
 async def run_bridged_cluster(
-    router: RouterConfig, servers: Sequence[VllmServer], progress: Callable[[str], None] = lambda _: None
+    router: RouterConfig, source: ServerSource, progress: Callable[[str], None] = lambda _: None
 ) -> AsyncIterator[BridgedCluster]:
     """An empty `router.redis_url` asks for a private Redis. Raises StartError."""
     async with AsyncExitStack() as stack:
@@ -38,20 +33,11 @@ async def run_bridged_cluster(
         # The router starts before the bridges, and also stops before them.
         bridge_stack = await stack.enter_async_context(AsyncExitStack())
         running = await stack.enter_async_context(run_router(router))
-        bridges = []
-        for server in servers:
-            config = BridgeConfig(
-                server,
-                router.model,
-                router.redis_url,
-                router.cluster,
-                router.tokenizer,
-                router.revision,
-                cluster_secret=router.cluster_secret,
-            )
-            bridges.append(await bridge_stack.enter_async_context(run_bridge(config)))
-        members = [member for bridge in bridges for member in bridge.members]
-        for member in members:
+        config = BridgeConfig(
+            router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
+        )
+        bridges = await bridge_stack.enter_async_context(run_bridges(config, source))
+        for member in bridges.members:
             progress(member.describe())
-        await wait_for_links(running, members)
+        await wait_for_links(running, bridges.members)
         yield BridgedCluster(running, router.redis_url, bridges)

@@ -4,16 +4,16 @@ vLLM gives token ids, and our own code makes the text of them. So a token leaves
 from any worker, and any cut can be resumed.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from warmroute_host.sample_output import SampleOutput
 from warmroute_host.text_stream import Detokenizer, TextStream
-from warmroute_proto.errors import EngineError
+from warmroute_proto.errors import EngineError, UpstreamError
 from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Submit, Update
 from warmroute_proto.token_ids import count_ids, unpack_ids
+from warmroute_servers.backend import HttpCall
 from warmroute_servers.usage import ServerUsage
 
 
@@ -29,22 +29,21 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
 
 
-class Chunk(msgspec.Struct):
+class _Chunk(msgspec.Struct):
     choices: list[_Choice] = []
     usage: ServerUsage | None = None
     error: Any = None
 
 
-@dataclass(frozen=True)
-class Call:
-    samples: tuple[Sample, ...]
-    body: bytes
-    is_first: bool
-    """The first call speaks for the prompt: for its count, and for its scores."""
+_CHUNKS = msgspec.json.Decoder(_Chunk)
 
 
-class Completion:
-    def __init__(self, submit: Submit, model: str, context_tokens: int, detokenizer: Detokenizer) -> None:
+class VllmCompletion:
+    """A `Completion`. Call 0 speaks for the prompt: for its count, and for its scores."""
+
+    def __init__(
+        self, submit: Submit, model: str, headers: dict[str, str], context_tokens: int, detokenizer: Detokenizer
+    ) -> None:
         self._submit = submit
         self._prompt_tokens = count_ids(submit.prompt)
         self._room_tokens = context_tokens - self._prompt_tokens
@@ -57,39 +56,43 @@ class Completion:
             text = TextStream(detokenizer, submit.sampling.stop)
             self._outputs[sample.index] = SampleOutput(sample.index, submit.sampling, text, left_tokens)
         if submit.samples == tuple(map(Sample, range(len(submit.samples)))):
-            groups = [submit.samples]
+            self._samples_by_call = [submit.samples]
         else:  # Each carries on from tokens of its own.
-            groups = [(sample,) for sample in submit.samples]
-        self.calls = [Call(group, self._body(model, group, not at), not at) for at, group in enumerate(groups)]
+            self._samples_by_call = [(sample,) for sample in submit.samples]
+        bodies = (self._body(model, number) for number in range(len(self._samples_by_call)))
+        self.calls = [HttpCall("/v1/completions", body, headers) for body in bodies]
 
-    def read(self, call: Call, chunk: Chunk) -> Update | None:
-        """Raises EngineError."""
-        if call.is_first and chunk.usage and chunk.usage.cached_tokens is not None:
+    def read(self, call_number: int, data: bytes) -> Update | None:
+        chunk = _CHUNKS.decode(data)
+        if chunk.error:
+            raise UpstreamError.from_body(data)
+        if call_number == 0 and chunk.usage and chunk.usage.cached_tokens is not None:
             self._cached_tokens = chunk.usage.cached_tokens
-        deltas, prompt_scores = [], []
+        samples = self._samples_by_call[call_number]
+        prompt_scores = []
         for choice in chunk.choices:
-            if not 0 <= choice.index < len(call.samples):
-                raise EngineError(f"vLLM sent choice {choice.index} of {len(call.samples)}")
+            if not 0 <= choice.index < len(samples):
+                raise EngineError(f"vLLM sent choice {choice.index} of {len(samples)}")
             scores = self._scores(choice.logprobs) if choice.logprobs else []
             echoed = len(scores) - len(choice.token_ids or ())
             if echoed > 0 and self._awaits_scores:
-                self._awaits_scores, prompt_scores = False, scores[self._submit.score_from : self._prompt_tokens]
-            if delta := self._extend(call.samples[choice.index].index, choice, scores[max(echoed, 0) :]):
-                deltas.append(delta)
+                self._awaits_scores = False
+                prompt_scores = scores[self._submit.score_from : self._prompt_tokens]
+            if delta := self._extend(samples[choice.index].index, choice, scores[max(echoed, 0) :]):
+                self._held.append(delta)
+        deltas: tuple[Delta, ...] = ()
         # A router stops listening at the last finish reason, and the count comes after that.
-        if not self._outputs or self._awaits_scores:
-            self._held, deltas = self._held + deltas, []
-        elif self._held:
-            self._held, deltas = [], self._held + deltas
+        if self._outputs and not self._awaits_scores:
+            deltas = tuple(self._held)
+            self._held.clear()
         if not deltas and not prompt_scores:
             return None
-        return Update(self._submit.job_id, deltas=tuple(deltas), prompt_scores=tuple(prompt_scores))
+        return Update(self._submit.job_id, deltas=deltas, prompt_scores=tuple(prompt_scores))
 
-    def is_finished(self, call: Call) -> bool:
-        return not any(sample.index in self._outputs for sample in call.samples)
+    def is_finished(self, call_number: int) -> bool:
+        return not any(sample.index in self._outputs for sample in self._samples_by_call[call_number])
 
     def last_update(self) -> Update:
-        """Raises EngineError."""
         if self._awaits_scores:
             raise EngineError("vLLM sent no logprobs for the prompt")
         return Update(self._submit.job_id, Count(self._cached_tokens), tuple(self._held))
@@ -105,7 +108,7 @@ class Completion:
         return delta
 
     def _scores(self, logprobs: _Logprobs) -> list[Score]:
-        """vLLM lists the drawn token among the likeliest, also where it is not one of them."""
+        """A score for each token. vLLM lists the drawn token among the likeliest, also where it is not one."""
         listed = self._submit.sampling.logprobs or 0
         scores = []
         for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
@@ -113,9 +116,12 @@ class Completion:
             scores.append(Score(logprob or 0.0, tuple((int(name.rpartition(":")[2]), value) for name, value in best)))
         return scores
 
-    def _body(self, model: str, samples: tuple[Sample, ...], is_first: bool) -> bytes:
-        """With every sampling field, since vLLM takes what is unset from the model's generation config."""
-        submit, sampling, first = self._submit, self._submit.sampling, samples[0]
+    def _body(self, model: str, call_number: int) -> bytes:
+        """A call's JSON. It has every sampling field, since vLLM takes unset ones from the generation config."""
+        submit = self._submit
+        sampling = submit.sampling
+        samples = self._samples_by_call[call_number]
+        first = samples[0]
         fields = {
             "model": model,
             "prompt": unpack_ids(submit.prompt + first.delivered),
@@ -142,7 +148,7 @@ class Completion:
             "cache_salt": submit.cache_key,
             "logit_bias": dict(sampling.logit_bias),
             "structured_outputs": sampling.grammar and {"grammar": sampling.grammar},
-            "echo": is_first and self._awaits_scores,
+            "echo": call_number == 0 and self._awaits_scores,
         }
         fields |= {name: value for name, value in optional.items() if value}
         if sampling.logprobs is not None:

@@ -1,6 +1,6 @@
 """vLLM's KV cache events, as versions from 0.24 encode them. Unknown fields and unknown event types are skipped."""
 
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -21,17 +21,13 @@ class _Tag(msgspec.Struct):
     type: str
 
 
-_KINDS: dict[str, type[Stored | Removed | Cleared]] = {
-    "BlockStored": Stored,
-    "BlockRemoved": Removed,
-    "AllBlocksCleared": Cleared,
-}
+_KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Stored | Removed | Cleared)}
 _DECODER = msgspec.msgpack.Decoder(_Batch)
 _FAULTS = (ValueError, RecursionError, OverflowError)  # Which covers msgspec's errors and invalid UTF-8.
 
 
 def decode_batch(payload: bytes) -> list[Event]:
-    """Never raises: what cannot be read comes back as `Malformed`."""
+    """The events of one message. What cannot be read comes back as `Malformed`."""
     try:
         return [*_DECODER.decode(payload).events]
     except _FAULTS:
@@ -40,7 +36,7 @@ def decode_batch(payload: bytes) -> list[Event]:
         raw_events = msgspec.msgpack.decode(payload, type=_RawBatch).events
     except _FAULTS as error:
         return [Malformed(str(error), may_remove=True)]
-    return [event for raw in raw_events if (event := _decode_event(raw))]
+    return [event for event in map(_decode_event, raw_events) if event]
 
 
 def _decode_event(raw: msgspec.Raw) -> Event | None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from warmroute_servers.backend import RankGauges
+
 _SETTINGS = "vllm:cache_config_info"
 _USAGE = "vllm:kv_cache_usage_perc"
 _PREEMPTIONS = "vllm:num_preemptions_total"
@@ -36,20 +38,14 @@ class RankMetrics:
         return self.settings.get("enable_prefix_caching") != "False"
 
     @property
-    def pinned_share(self) -> float:
-        return self.values.get(_USAGE, 0.0)
-
-    @property
-    def preemptions(self) -> int:
-        return int(self.values.get(_PREEMPTIONS, 0))
-
-    @property
-    def prefill_tokens_per_second(self) -> float:
-        tokens, seconds = self.values.get(_PREFILL_TOKENS, 0.0), self.values.get(_PREFILL_SECONDS, 0.0)
-        return tokens / seconds if tokens >= _TIMED_PREFILL_TOKENS and seconds else 0.0
+    def gauges(self) -> RankGauges:
+        tokens = self.values.get(_PREFILL_TOKENS, 0.0)
+        seconds = self.values.get(_PREFILL_SECONDS, 0.0)
+        speed = tokens / seconds if tokens >= _TIMED_PREFILL_TOKENS and seconds else 0.0
+        return RankGauges(self.values.get(_USAGE, 0.0), speed, int(self.values.get(_PREEMPTIONS, 0)))
 
     def cache_tokens(self, ranks: int) -> int:
-        """0 if unknown. The number of blocks is summed over the ranks, and the number of tokens is not."""
+        """The cache's size, or 0 if unknown. vLLM sums its blocks over the ranks, but not its tokens."""
         blocks = (self._count("num_gpu_blocks") or 0) // ranks
         return self._count("kv_cache_size_tokens") or blocks * (self.block_tokens or 0)
 

@@ -1,17 +1,15 @@
-"""A bridge's settings."""
+"""The settings that the bridges of one process share."""
 
 from dataclasses import dataclass, field
-
-from warmroute_servers.backend import VllmServer
 
 
 @dataclass(frozen=True)
 class BridgeConfig:
-    server: VllmServer
     model: str
     """A folder or a hub name. A bridge reads its tokenizer and configs, never its weights."""
     redis_url: str = field(repr=False)
     cluster: str
+    cluster_secret: str = field(default="", repr=False)
     tokenizer: str | None = None
     revision: str | None = None
     name: str | None = None
@@ -19,4 +17,4 @@ class BridgeConfig:
     host: str = "127.0.0.1"
     port: int = 0
     """Of the first rank. Later ranks count up from it, unless it is 0."""
-    cluster_secret: str = field(default="", repr=False)
+    drain_seconds: float = 120.0

@@ -1,4 +1,4 @@
-"""Runs a worker's jobs on one rank of a vLLM server, each as a task, and counts their load."""
+"""Runs a worker's jobs on one rank of an outside server, each as a task, and counts their load."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ from warmroute_proto.link.jobs import Command, Delta, Forward, Load, Relayed, Su
 from warmroute_proto.link.outline import outline_of
 from warmroute_proto.link.sse import EventSplitter, split_event
 from warmroute_proto.token_ids import count_ids
+from warmroute_servers.backend import Backend, Completion
 from warmroute_servers.upstream import ServerLostError, Upstream, raise_if_refused
-from warmroute_servers.vllm.completions import Call, Chunk, Completion
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
 from warmroute_workers.bridge.mirror.recent_prompts import SentPrompt
 from warmroute_workers.progress import Outgoing, Progress
@@ -34,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 _UNTIMED_TOKENS_PER_SECOND = 10_000.0
 _SHORT_REPLY_BYTES = 2**20
-_CHUNKS = msgspec.json.Decoder(Chunk)
 
 
 @dataclass(eq=False)
@@ -53,12 +52,17 @@ class RankJobs:
         service: WorkerService,
         cache: RankCache,
         upstream: Upstream,
-        headers: dict[str, str],
+        backend: Backend,
+        rank: int | None,
         detokenizer: Detokenizer,
         check_server: Callable[[], Awaitable[None]],
     ) -> None:
-        """`headers` choose the rank. `check_server` closes the routers' links if the server is down."""
-        self._service, self._cache, self._upstream, self._headers = service, cache, upstream, headers
+        """`check_server` closes the routers' links if the server is down."""
+        self._service = service
+        self._cache = cache
+        self._upstream = upstream
+        self._backend = backend
+        self._rank = rank
         self._detokenizers = {False: detokenizer, True: detokenizer.keeping_special_tokens()}
         self._check_server = check_server
         self._tasks: dict[tuple[int, int], asyncio.Task[None]] = {}
@@ -86,8 +90,8 @@ class RankJobs:
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def report_gauges(self) -> None:
-        if (gauges := self._cache.gauges) != self._gauges:
-            self._gauges = gauges
+        if self._cache.gauges != self._gauges:
+            self._gauges = self._cache.gauges
             self._report()
             self._service.report_to_all()
 
@@ -96,7 +100,9 @@ class RankJobs:
         token_ids = forward.rendered_ids(submit.prompt) if forward else submit.prompt
         prompt = SentPrompt(token_ids, submit.adapter, submit.cache_key)
         outline = SentPrompt(_outline(submit, forward), submit.adapter, submit.cache_key) if forward else None
-        job, tokens, samples = _Job(owner, submit, prompt, outline), count_ids(submit.prompt), len(submit.samples)
+        job = _Job(owner, submit, prompt, outline)
+        tokens = count_ids(submit.prompt)
+        samples = len(submit.samples)
         held_tokens = max(self._cache.held_tokens(sent) for sent in (prompt, outline) if sent)
         try:
             self._set_load(job, Load(samples, max(tokens - held_tokens, 0), samples * tokens))
@@ -110,14 +116,14 @@ class RankJobs:
         self._report(Outgoing(owner, last, ends_job=True))
 
     async def _run_checked(self, job: _Job) -> Update:
-        """If the server turns out to be down, the job is cancelled here, and its router tries another worker."""
+        """Run a job. If the server turns out to be down, the job is cancelled, and its router tries another worker."""
         try:
             with self._cache.running(job.prompt, job.outline) as stored:
                 forward = job.submit.forward
                 return await (self._forward(job, forward, stored) if forward else self._complete(job))
         except ServerLostError as error:
             await self._check_server()
-            raise UnavailableError(f"the call to vLLM failed: {error}") from None
+            raise UnavailableError(f"the call to {self._backend.name} failed: {error}") from None
         except UpstreamError as error:
             if error.status >= 500:
                 await self._check_server()
@@ -126,13 +132,14 @@ class RankJobs:
             raise
         except Exception as error:  # A router must hear the end of every job, whatever the server has sent.
             logger.exception("a job failed")
-            raise EngineError(f"cannot use vLLM's reply: {one_line(error)}") from None
+            raise EngineError(f"cannot use {self._backend.name}'s reply: {one_line(error)}") from None
 
     async def _complete(self, job: _Job) -> Update:
         submit = job.submit
         detokenizer = self._detokenizers[submit.sampling.keep_special_tokens]
-        completion = Completion(submit, self._model_of(submit), self._service.member.context_tokens, detokenizer)
-        calls = [asyncio.create_task(self._stream_completion(job, completion, call)) for call in completion.calls]
+        context_tokens = self._service.member.context_tokens
+        completion = self._backend.completion(submit, self._model_of(submit), self._rank, context_tokens, detokenizer)
+        calls = [asyncio.create_task(self._stream(job, completion, number)) for number in range(len(completion.calls))]
         try:
             await asyncio.gather(*calls)
         finally:
@@ -141,8 +148,8 @@ class RankJobs:
         await self._cache.note_answered(job.prompt, None, "")
         return completion.last_update()
 
-    async def _stream_completion(self, job: _Job, completion: Completion, call: Call) -> None:
-        async with self._upstream.call("/v1/completions", call.body, self._headers) as response:
+    async def _stream(self, job: _Job, completion: Completion, call_number: int) -> None:
+        async with self._upstream.call(*completion.calls[call_number]) as response:
             await raise_if_refused(response)
             self._cache.note_accepted(job.prompt, None)
             splitter = EventSplitter()
@@ -150,20 +157,17 @@ class RankJobs:
                 for _, data in map(split_event, splitter.push(piece)):
                     if data in (b"", b"[DONE]"):
                         continue
-                    if (chunk := _CHUNKS.decode(data)).error:
-                        raise UpstreamError.from_body(data)
                     self._note_prefilled(job)
-                    if update := completion.read(call, chunk):
+                    if update := completion.read(call_number, data):
                         self._report(Outgoing(job.owner, update, ends_job=False))
-        if not completion.is_finished(call):
+        if not completion.is_finished(call_number):
             raise ServerLostError("its stream ended early")
 
     async def _forward(self, job: _Job, forward: Forward, stored: asyncio.Event) -> Update:
-        fields = msgspec.json.decode(forward.body, type=dict[str, msgspec.Raw])
-        body = msgspec.json.encode({**fields, "model": self._model_of(job.submit, forward.model)})
+        call = self._backend.forward(forward, self._model_of(job.submit, forward.model), self._rank)
         prefill = asyncio.create_task(self._await_prefill(job, stored))
         try:
-            async with self._upstream.call(forward.target, body, dict(forward.headers) | self._headers) as response:
+            async with self._upstream.call(*call) as response:
                 if response.status == 200:
                     self._cache.note_accepted(job.prompt, job.outline)
                 elif response.status >= 500:
@@ -179,7 +183,7 @@ class RankJobs:
         return Update(job.submit.job_id, deltas=endings, relayed=rest)
 
     async def _relay(self, job: _Job, response: aiohttp.ClientResponse) -> Relayed | None:
-        """A short reply that is no stream is returned, since the router has no use for it before the job's end."""
+        """Pass a reply on as it comes. A short, whole one is returned instead, to go with the job's end."""
         head = Relayed(b"", response.status, response.headers.get("Content-Type", ""))
         if response.content_length is not None and response.content_length <= _SHORT_REPLY_BYTES:
             return replace(head, body=await response.read())
@@ -189,7 +193,7 @@ class RankJobs:
         return None
 
     async def _await_prefill(self, job: _Job, stored: asyncio.Event) -> None:
-        """A reply that is not streamed shows no first token. So go by the events, or else by the server's speed."""
+        """Tell when a prefill ends: by the events, or else by the server's speed. A whole reply does not show it."""
         queued_tokens = sum(load.prefill_tokens for load in self._loads.values())
         speed = self._gauges.prefill_tokens_per_second or _UNTIMED_TOKENS_PER_SECOND
         with suppress(TimeoutError):
@@ -215,7 +219,8 @@ class RankJobs:
 
     def _set_load(self, job: _Job, load: Load) -> None:
         loads = {**self._loads, job.owner: self._loads.get(job.owner, Load()) - job.load + load}
-        self._loads, job.load = {owner: load for owner, load in loads.items() if load.sequences}, load
+        self._loads = {owner: load for owner, load in loads.items() if load.sequences}
+        job.load = load
         self._report()
 
     def _report(self, *outgoing: Outgoing) -> None:
@@ -223,7 +228,7 @@ class RankJobs:
 
 
 def _outline(submit: Submit, forward: Forward) -> bytes:
-    """A router makes it only to place a request by it. Otherwise that work is left to the many bridges."""
+    """A forwarded request's outline. A router makes it only to place by it, and otherwise leaves it to the bridge."""
     if forward.token_ids is None:
         try:
             return outline_of(msgspec.json.decode(forward.body), forward.outline_tokens)

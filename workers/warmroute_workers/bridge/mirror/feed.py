@@ -11,7 +11,6 @@ import zmq
 import zmq.asyncio
 
 from warmroute_servers.backend import Event, EventSource, Malformed
-from warmroute_servers.vllm.events import decode_batch
 from warmroute_workers.bridge.mirror.sequencing import Break, Sequencer, Step
 
 _IDLE_SECONDS = 1.0
@@ -20,13 +19,16 @@ _BUSY_SECONDS = 0.005
 """How long a backlog may keep the event loop from its other work."""
 _END_OF_REPLAY = b"\xff" * 8
 
+Decode = Callable[[bytes], list[Event]]
+
 
 class EventFeed:
-    def __init__(self, source: EventSource, on_news: Callable[[list[Event] | Break], None]) -> None:
+    def __init__(self, source: EventSource, decode: Decode, on_news: Callable[[list[Event] | Break], None]) -> None:
         self.replay_fails = False
         self.caught_up = asyncio.Event()
         """Set once the first replay has ended, one way or the other."""
         self._source = source
+        self._decode = decode
         self._on_news = on_news
         self._sequencer = Sequencer(can_replay=source.replay is not None)
         self._replay_needed = asyncio.Event()
@@ -35,7 +37,8 @@ class EventFeed:
     async def run(self) -> None:
         """Until cancelled. Raises zmq.ZMQError for an endpoint that cannot be used."""
         context = zmq.asyncio.Context()
-        context.linger, context.rcvhwm = 0, 0  # vLLM drops what a slow reader has no room for.
+        context.linger = 0
+        context.rcvhwm = 0  # A server drops what a slow reader has no room for.
         tasks: list[asyncio.Task[NoReturn]] = []
         try:
             live = _open(context, zmq.SUB, self._source.events)
@@ -95,7 +98,9 @@ class EventFeed:
         await socket.send_multipart([b"", self._sequencer.begin_replay().to_bytes(8)])
         has_answered = False
         while not self._sequencer.is_replay_abandoned and await socket.poll(round(_REPLY_SECONDS * 1000)):
-            frames, has_answered, self.replay_fails = await socket.recv_multipart(), True, False
+            frames = await socket.recv_multipart()
+            has_answered = True
+            self.replay_fails = False
             if _END_OF_REPLAY in frames[-2:-1]:
                 self._pass_on(self._sequencer.on_replay_end())
                 self.caught_up.set()
@@ -122,7 +127,7 @@ class EventFeed:
 
     def _pass_on(self, steps: list[Step]) -> None:
         for step in steps:
-            self._on_news(step if isinstance(step, Break) else decode_batch(step))
+            self._on_news(step if isinstance(step, Break) else self._decode(step))
         if self._sequencer.wants_replay:
             self._replay_needed.set()
 

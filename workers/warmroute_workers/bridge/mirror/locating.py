@@ -21,7 +21,7 @@ from warmroute_index.events import BlockStored
 from warmroute_index.hashing import ROOT, Encoding, chain, packed_encoding
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_proto.token_ids import ID_BYTES
-from warmroute_servers.backend import Stored, VllmHash
+from warmroute_servers.backend import BlockName, Stored
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts
 from warmroute_workers.bridge.mirror.sent_blocks import whole_blocks
 
@@ -37,7 +37,7 @@ class Entry(msgspec.Struct, gc=False):
     """Blocks whose names we never heard. vLLM evicts a tail before its head, so they last as long as this one."""
 
 
-Placed = list[tuple[VllmHash, Entry]]
+Placed = list[tuple[BlockName, Entry]]
 
 
 class _Start(NamedTuple):
@@ -55,7 +55,7 @@ class Placer:
 
     layout: Layout
     number: int
-    find: Callable[[VllmHash | None], Entry | None]
+    find: Callable[[BlockName | None], Entry | None]
     claims: Callable[[bytes], bool]
     recent: RecentPrompts
 
@@ -110,7 +110,7 @@ class Placer:
             return []
         encoding = next(iter(known.values())).encoding
         start = _behind(parent.claim, encoding) if parent and parent.claim else _Start(0, encoding)
-        ends: dict[VllmHash, int] = {}
+        ends: dict[BlockName, int] = {}
         end = 0
         for name in reversed(event.block_hashes):
             # A window is kept as a run of blocks that ends where all groups end one.

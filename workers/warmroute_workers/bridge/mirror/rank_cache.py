@@ -23,9 +23,8 @@ from warmroute_index.events import CacheEvent
 from warmroute_index.hit_rule import registration_bound
 from warmroute_index.members import Adapter
 from warmroute_proto.link.jobs import Gauges
-from warmroute_servers.backend import Event, RankFacts, ServerFacts
-from warmroute_servers.vllm.metrics import RankMetrics
-from warmroute_workers.bridge.mirror.feed import EventFeed
+from warmroute_servers.backend import Event, RankFacts, RankGauges, ServerFacts
+from warmroute_workers.bridge.mirror.feed import Decode, EventFeed
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts, SentPrompt
 from warmroute_workers.bridge.mirror.sent_blocks import SentBlocks
 from warmroute_workers.bridge.mirror.sequencing import Break
@@ -45,9 +44,10 @@ class _Awaited(NamedTuple):
 
 
 class RankCache:
-    def __init__(self, service: WorkerService, facts: RankFacts, on_break: Callable[[], None]) -> None:
-        self.metrics = RankMetrics()
+    def __init__(self, service: WorkerService, facts: RankFacts, decode: Decode, on_break: Callable[[], None]) -> None:
+        self.server_gauges = RankGauges()
         self._service = service
+        self._decode = decode
         self._on_break = on_break
         self._recent = RecentPrompts()
         self._counts = EventCounts()
@@ -63,9 +63,9 @@ class RankCache:
         used_tokens = self._translator.used_tokens if self._has_heard else self._sent.used_tokens
         return Gauges(
             used_tokens=min(used_tokens, cache_tokens),
-            pinned_tokens=round(self.metrics.pinned_share * cache_tokens),
-            prefill_tokens_per_second=self.metrics.prefill_tokens_per_second,
-            preemptions=self.metrics.preemptions,
+            pinned_tokens=round(self.server_gauges.pinned_share * cache_tokens),
+            prefill_tokens_per_second=self.server_gauges.prefill_tokens_per_second,
+            preemptions=self.server_gauges.preemptions,
             malformed_events=self._counts.malformed,
             ignored_events=self._counts.ignored,
         )
@@ -149,7 +149,7 @@ class RankCache:
         self._facts, self._has_heard, self._feed_fault = facts, False, ""
         self._translator = Translator(facts.settings, self._recent, self._counts)
         self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
-        self._feed = facts.source and EventFeed(facts.source, self._on_news)
+        self._feed = facts.source and EventFeed(facts.source, self._decode, self._on_news)
         self._following = asyncio.create_task(self._run_feed())
 
     async def _run_feed(self) -> None:

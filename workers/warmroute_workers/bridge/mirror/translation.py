@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.token_ids import pack_ids
-from warmroute_servers.backend import CacheSettings, Cleared, Event, Malformed, Removed, Stored, VllmHash
+from warmroute_servers.backend import BlockName, CacheSettings, Cleared, Event, Malformed, Removed, Stored
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.locating import Entry, Placer
 from warmroute_workers.bridge.mirror.multiset import Multiset
@@ -50,7 +50,7 @@ class Translator:
         self._settings = settings
         self._recent = recent
         self._numbers = self.groups.numbers
-        self._entries: dict[int, dict[VllmHash, Entry]] = {}  # By vLLM's index of the group.
+        self._entries: dict[int, dict[BlockName, Entry]] = {}  # By vLLM's index of the group.
         self._placers: dict[int, Placer] = {}
         self._claimed = Multiset()
         self._changes: list[CacheEvent] = []
@@ -149,7 +149,7 @@ class Translator:
         for entries in self._entries.values():
             self._remove([name for name, entry in reversed(entries.items()) for _ in range(entry.copies)], entries)
 
-    def _remove(self, names: list[VllmHash], entries: dict[VllmHash, Entry]) -> None:
+    def _remove(self, names: list[BlockName], entries: dict[BlockName, Entry]) -> None:
         claims: list[BlockStored] = []
         for name in names:
             if (entry := entries.pop(name, None)) is None:
@@ -171,7 +171,7 @@ class Translator:
             if self.layout.chain_group in (group, None):
                 self._claimed.remove(digests)
 
-    def _store(self, event: Stored, token_ids: bytes, entries: dict[VllmHash, Entry]) -> None:
+    def _store(self, event: Stored, token_ids: bytes, entries: dict[BlockName, Entry]) -> None:
         claims: list[BlockStored] = []
         placed = self._placers[event.group_idx or 0].place(event, token_ids)
         self._has_missed_sparse |= event.is_sparse and not placed
@@ -184,7 +184,7 @@ class Translator:
                 claims.append(entry.claim)
         self._announce(claims)
 
-    def _find(self, name: VllmHash | None) -> Entry | None:
+    def _find(self, name: BlockName | None) -> Entry | None:
         """A prefix has the same name in every group. The entry with the most hashes tells the most."""
         best = None
         if name is None:

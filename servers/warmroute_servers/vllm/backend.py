@@ -1,0 +1,179 @@
+"""vLLM as a `Backend`: what a server says about itself, what it lacks, and how it is called."""
+
+import re
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from tokenizers import Tokenizer
+
+from warmroute_host.text_stream import Detokenizer
+from warmroute_proto.errors import UpstreamError
+from warmroute_proto.link.jobs import Forward, Submit
+from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, RankGauges, ServerFacts
+from warmroute_servers.upstream import ServerLostError, Upstream
+from warmroute_servers.vllm.completions import VllmCompletion
+from warmroute_servers.vllm.events import decode_batch
+from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
+
+_TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
+_OLDEST_VERSION = (0, 24)
+_USUAL_BLOCK_TOKENS = 16
+_ASSUMED_CACHE_CONTEXTS = 8
+_EVENTS_FLAG = (
+    """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """
+    """"replay_endpoint": "tcp://*:5657"}'"""
+)
+_NO_EVENTS = "so prompts are routed by what has been sent to it"
+_PROBE_FAULTS = (ServerLostError, UpstreamError, ValueError, LookupError, TypeError, AttributeError)
+
+
+class _Card(msgspec.Struct):
+    id: str
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Card]
+
+
+class _Publisher(msgspec.Struct):
+    enable_kv_cache_events: bool = True
+    publisher: str | None = "zmq"
+    endpoint: str | None = None
+    replay_endpoint: str | None = None
+
+
+class VllmBackend:
+    name = "vLLM"
+    decode_events = staticmethod(decode_batch)
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+
+    async def discover(self, usual_context_tokens: int) -> ServerFacts:
+        cards = msgspec.json.decode(await self._upstream.ask("/v1/models"), type=_Models).data
+        bases = [card for card in cards if not card.parent]
+        if not bases:
+            raise ValueError("/v1/models lists no model")
+        context_tokens = bases[0].max_model_len or usual_context_tokens
+        metrics = await self._read_metrics()
+        version = str((await self._ask_optional("/version", dict[str, Any]) or {}).get("version", ""))
+        publishers = await self._ask_optional("/kv_event_sources", dict[int, _Publisher])
+        is_too_old = (0, 0) < tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_VERSION
+
+        ranks = {}
+        numbers = sorted(publishers or metrics or [0])
+        for place, rank in enumerate(numbers):
+            source = None if is_too_old else self._find_source((publishers or {}).get(rank), place)
+            shown = metrics.get(rank) or next(iter(metrics.values()), RankMetrics())
+            cache_tokens = shown.cache_tokens(len(numbers)) or _ASSUMED_CACHE_CONTEXTS * context_tokens
+            block_tokens = shown.block_tokens or _USUAL_BLOCK_TOKENS
+            settings = CacheSettings(block_tokens, shown.hash_unit_tokens, self._upstream.server.draft_mode)
+            # vLLM does not start unless one whole context fits, whatever its count of tokens says on a hybrid.
+            ranks[rank] = RankFacts(settings, max(cache_tokens, context_tokens), shown.prefix_caching, source)
+
+        first = ranks[numbers[0]]
+        notes = []
+        if not first.prefix_caching:
+            notes.append("prefix caching is off; start vLLM with --enable-prefix-caching")
+        elif is_too_old:
+            notes.append(f"vLLM {version} is older than 0.24, {_NO_EVENTS}")
+        elif first.source is None and publishers is None:
+            notes.append(
+                f"it does not say where its KV events are, {_NO_EVENTS}; start vLLM with {_EVENTS_FLAG}, "
+                "and give those endpoints as --vllm-events and --vllm-replay"
+            )
+        elif first.source is None:
+            notes.append(f"it sends no KV events, {_NO_EVENTS}; start vLLM with {_EVENTS_FLAG}")
+        elif first.source.replay is None:
+            notes.append(
+                'missed events cannot be replayed; add "replay_endpoint": "tcp://*:5657" to vLLM\'s --kv-events-config'
+                + (", and give it as --vllm-replay" if publishers is None else "")
+            )
+        if not any(shown.block_tokens for shown in metrics.values()):
+            notes.append(
+                "/metrics does not give the cache's size, so it is guessed; start vLLM without --disable-log-stats"
+            )
+        adapters = tuple(card.id for card in cards if card.parent)
+        return ServerFacts(tuple(card.id for card in bases), adapters, context_tokens, ranks, tuple(notes))
+
+    async def probe(self, model: str, tokenizer: Tokenizer) -> tuple[str, ...]:
+        probe_ids = tokenizer.encode(_TOKENIZED_TEXT, add_special_tokens=False).ids
+        notes = []
+        with suppress(*_PROBE_FAULTS):
+            fields = {"model": model, "prompt": _TOKENIZED_TEXT, "add_special_tokens": False}
+            if msgspec.json.decode(await self._upstream.ask("/tokenize", fields))["tokens"] != probe_ids:
+                notes.append("its tokenizer is not ours, so text completions go wrong; give its own as --tokenizer")
+        with suppress(*_PROBE_FAULTS):
+            fields = {"model": model, "prompt": probe_ids[:1], "max_tokens": 1}
+            reply = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))
+            if not reply["usage"].get("prompt_tokens_details"):
+                notes.append("it does not report cached_tokens; start vLLM with --enable-prompt-tokens-details")
+        return tuple(notes)
+
+    async def check_health(self) -> None:
+        try:
+            await self._upstream.ask("/health")
+        except UpstreamError as error:
+            if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # A proxy in front may not pass the route on.
+                raise
+
+    async def gauges(self) -> dict[int, RankGauges]:
+        return {rank: metrics.gauges for rank, metrics in (await self._read_metrics()).items()}
+
+    def completion(
+        self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer
+    ) -> VllmCompletion:
+        return VllmCompletion(submit, model, _rank_headers(rank), context_tokens, detokenizer)
+
+    def forward(self, forward: Forward, model: str, rank: int | None) -> HttpCall:
+        fields = msgspec.json.decode(forward.body, type=dict[str, msgspec.Raw])
+        body = msgspec.json.encode({**fields, "model": model})
+        return HttpCall(forward.target, body, dict(forward.headers) | _rank_headers(rank))
+
+    async def _read_metrics(self) -> dict[int, RankMetrics]:
+        try:
+            return parse_metrics((await self._upstream.ask("/metrics")).decode(errors="replace"))
+        except UpstreamError:
+            return {}
+
+    async def _ask_optional(self, path: str, kind: Any) -> Any:
+        try:
+            return msgspec.json.decode(await self._upstream.ask(path), type=kind)
+        except (UpstreamError, ValueError):
+            return None
+
+    def _find_source(self, publisher: _Publisher | None, place: int) -> EventSource | None:
+        server = self._upstream.server
+        if publisher is None or not publisher.enable_kv_cache_events or publisher.publisher == "null":
+            publisher = _Publisher()
+        events = _for_rank(server.events, place) or publisher.endpoint
+        replay = _for_rank(server.replay, place) or publisher.replay_endpoint
+        if not events:
+            return None
+        host = urlsplit(server.url).hostname or ""
+        # Unless its endpoint has one of these marks, vLLM may be connecting, and waiting for us to listen.
+        server_binds = any(mark in f"{events} {publisher.endpoint}" for mark in ("*", "::", "ipc://"))
+        return EventSource(_on_host(events, host), replay and _on_host(replay, host), may_listen=not server_binds)
+
+
+def _rank_headers(rank: int | None) -> dict[str, str]:
+    return {} if rank is None else {"X-data-parallel-rank": str(rank)}
+
+
+def _for_rank(endpoint: str | None, place: int) -> str | None:
+    if not endpoint or not endpoint.startswith("tcp://"):
+        return endpoint
+    address, _, port = endpoint.rpartition(":")
+    return f"{address}:{int(port) + place}"
+
+
+def _on_host(endpoint: str, host: str) -> str:
+    address, _, port = endpoint.rpartition(":")
+    if address not in ("tcp://*", "tcp://0.0.0.0", "tcp://[::]"):
+        return endpoint
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
