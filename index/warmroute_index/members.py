@@ -1,9 +1,11 @@
 """What a worker says about itself when it joins a cluster."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property, lru_cache
+from statistics import fmean
 from typing import NewType, Self
 
 import msgspec
@@ -15,6 +17,9 @@ WorkerId = NewType("WorkerId", bytes)
 
 WORKER_ID_BYTES = 6
 """The most that Lua's numbers, which are doubles, can sort exactly."""
+
+_SAME_MODEL_NATS = 0.2
+"""The most that one model's logprobs differ on average. bfloat16 moves them by 0.07, and a chat fine-tune by 0.9."""
 
 
 def new_worker_id() -> WorkerId:
@@ -34,6 +39,27 @@ class Adapter:
     name: str
     digest: str
     """Of its weights and settings. This, and not the name, enters the block hashes."""
+
+
+@dataclass(frozen=True)
+class ModelMarks:
+    """What tells the model of an outside server, whose weights we cannot read, from others."""
+
+    label: str = ""
+    """For people: its served names, and the folder or hub name that it was loaded from."""
+    logprobs: tuple[float, ...] = ()
+    """Of the tokens of a fixed prompt. Without them, it differs from no model."""
+
+    def differs_from(self, other: Self) -> bool:
+        gaps = [abs(ours - theirs) for ours, theirs in zip(self.logprobs, other.logprobs, strict=False)]
+        return bool(gaps) and fmean(gaps) > _SAME_MODEL_NATS
+
+    def find_conflict(self, others: Mapping[str, Self]) -> str | None:
+        """Why it cannot be pooled with these, which are keyed by who runs them."""
+        for who, other in others.items():
+            if self.differs_from(other):
+                return f"it runs {self.label}, and {who} runs {other.label}, a different model by its logprobs"
+        return None
 
 
 class ChainKind(msgspec.Struct, frozen=True, cache_hash=True):
@@ -67,6 +93,7 @@ class Member:
     """Values of `Capability`, kept as strings so that a newer worker's record stays readable."""
     served_names: tuple[str, ...] = ()
     """What a vLLM server calls the model."""
+    marks: ModelMarks = ModelMarks()
     follows_events: bool = True
     """False if what it holds is only guessed from what was sent to it."""
     placed_by_messages: tuple[str, ...] = ()
@@ -78,6 +105,11 @@ class Member:
     def max_sequence_tokens(self) -> int:
         """The longest prompt plus output that the worker can run."""
         return min(self.context_tokens, self.cache_tokens)
+
+    @cached_property
+    def kind(self) -> Self:
+        """This record, less all that only tells one worker from another."""
+        return replace(self, name="", address="", device="", notes=(), marks=ModelMarks())
 
     @cached_property
     def forwards(self) -> bool:

@@ -72,6 +72,7 @@ class ServerFacts:
     """What a server says of itself. `notes` name what it lacks, and the cure."""
 
     names: tuple[str, ...]
+    model_label: str
     adapters: tuple[str, ...]
     context_tokens: int
     ranks: dict[int, RankFacts]
@@ -170,6 +171,9 @@ class Backend(Protocol):
 
     async def probe(self, model: str, tokenizer: Tokenizer) -> tuple[str, ...]:
         """Notes on what only a request shows. Its prompts fill no block of the cache. It does not raise."""
+
+    async def score(self, model: str, token_ids: list[int]) -> tuple[float, ...]:
+        """The logprob of each token but the first, or none if the server gives none. It does not raise."""
 
     async def check_health(self) -> None: ...
 

@@ -12,8 +12,8 @@ from tests.support.ports import free_port
 from tests.support.waiting import block_until
 
 BYTE_HASHES = {"VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0"}
+KEY = "key-of-the-servers"
 
-_KEY = "key-of-the-servers"
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
 _SHARING_A_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 _FLAGS = (
@@ -27,11 +27,13 @@ class Server:
     flags: tuple
     env: dict = field(default_factory=dict)
     events: str = field(default_factory=lambda: f"tcp://127.0.0.1:{free_port()}")
+    model: str = ""
+    """If it is not that of the other servers."""
 
 
 @contextmanager
-def serve_in_front(model, servers):
-    """Yields the command, with its `url`."""
+def run_servers(model, servers):
+    """Yields their URLs, once all answer."""
     program = shutil.which(os.environ.get("VLLM") or "vllm")
     assert program, "name vLLM's program: make test-vllm VLLM=/path/to/bin/vllm"
     with ExitStack() as stack:
@@ -39,12 +41,23 @@ def serve_in_front(model, servers):
         for server in servers:
             port, replay = free_port(), f"tcp://127.0.0.1:{free_port()}"
             events = json.dumps({"enable_kv_cache_events": True, "endpoint": server.events, "replay_endpoint": replay})
-            env = {**_QUIET, **_SHARING_A_CPU, **server.env, "VLLM_API_KEY": _KEY, "PYTHONPATH": ""}
-            arguments = ("serve", model, "--port", port, "--kv-events-config", events, *_FLAGS, *server.flags)
-            running[f"http://127.0.0.1:{port}"] = stack.enter_context(Command(*arguments, program=(program,), env=env))
+            env = {**_QUIET, **_SHARING_A_CPU, **server.env, "VLLM_API_KEY": KEY, "PYTHONPATH": ""}
+            arguments = ("serve", server.model or model, "--port", port, "--kv-events-config", events, *_FLAGS)
+            command = Command(*arguments, *server.flags, program=(program,), env=env)
+            running[f"http://127.0.0.1:{port}"] = stack.enter_context(command)
         block_until(lambda: all(_is_up(command, url) for url, command in running.items()), seconds=1200)
-        flags = [part for url in running for part in ("--vllm", url)]
-        serve = stack.enter_context(Command("serve", model, *flags, *FREE_PORTS, env={"WARMROUTE_VLLM_API_KEY": _KEY}))
+        yield list(running)
+
+
+def serve_command(model, urls):
+    flags = [part for url in urls for part in ("--vllm", url)]
+    return Command("serve", model, *flags, *FREE_PORTS, env={"WARMROUTE_VLLM_API_KEY": KEY})
+
+
+@contextmanager
+def serve_in_front(model, servers):
+    """Yields the command, with its `url`."""
+    with run_servers(model, servers) as urls, serve_command(model, urls) as serve:
         serve.url = serve.wait_for(r"OpenAI +(\S+)/v1\n")[1]
         yield serve
 

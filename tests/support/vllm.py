@@ -111,7 +111,11 @@ class ScriptedServer:
     def __init__(self, metrics='vllm:cache_config_info{block_size="16",num_gpu_blocks="4096"} 1.0', *, replays=True):
         self.metrics, self.replays = metrics, replays
         self.is_healthy = True
+        self.models = {"data": [{"id": "m", "max_model_len": 1024}]}
         self.models_status = 200
+        self.scored = None
+        """The answer to a bridge's request for the logprobs of a prompt. None refuses it."""
+        self.scoring_requests = []
         self.buffer = []
         self.next_number = 0
         self.requests = []
@@ -173,12 +177,15 @@ class ScriptedServer:
 
     async def _handle(self, request):
         source = {"endpoint": self.endpoint, "replay_endpoint": self.replay_endpoint if self.replays else None}
-        pages = {"/v1/models": {"data": [{"id": "m", "max_model_len": 1024}]}, "/kv_event_sources": {"0": source}}
+        pages = {"/v1/models": self.models, "/kv_event_sources": {"0": source}}
         if request.path in pages:
             return web.json_response(pages[request.path], status=self.models_status)
         if request.path in ("/health", "/metrics"):
             return web.Response(text=self.metrics, status=200 if self.is_healthy else 503)
         fields = await request.json() if request.method == "POST" else {}
+        if fields.get("echo") and "stream" not in fields:
+            self.scoring_requests.append(fields)
+            return web.json_response(self.scored, status=200 if self.scored else 400)
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
         self.requests.append((request, fields))

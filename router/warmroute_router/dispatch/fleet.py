@@ -171,7 +171,7 @@ class Fleet:
         in_use = next((worker.member.model_digest for worker in self.links), member.model_digest)
         if member.model_digest != in_use:
             return f"its model is {member.model_digest}, and the other workers have {in_use}"
-        return None
+        return member.marks.find_conflict({f"worker {w.member.name!r}": w.member.marks for w in self.links})
 
     def _note_problem(self, member: Member, problem: str) -> None:
         if member.address not in self._problems:

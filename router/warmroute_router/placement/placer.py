@@ -13,7 +13,6 @@ Rules:
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import chain
 
 from warmroute_index.members import Member
@@ -50,10 +49,9 @@ class Placer:
 
     @property
     def members(self) -> list[Member]:
-        """The kinds of worker: one member for all that differ only in name. Each change makes a new list."""
+        """The kinds of worker: one member for all that can run the same prompts. Each change makes a new list."""
         if self._members is None:
-            members = (worker.member for worker in self.workers)
-            self._members = list({replace(each, name="", address="", notes=()): each for each in members}.values())
+            self._members = list({worker.member.kind: worker.member for worker in self.workers}.values())
         return self._members
 
     @property

@@ -32,6 +32,7 @@ _PROBE_FAULTS = (ServerLostError, UpstreamError, ValueError, LookupError, TypeEr
 
 class _Card(msgspec.Struct):
     id: str
+    root: str | None = None
     parent: str | None = None
     max_model_len: int | None = None
 
@@ -99,7 +100,9 @@ class VllmBackend:
                 "/metrics does not give the cache's size, so it is guessed; start vLLM without --disable-log-stats"
             )
         adapters = tuple(card.id for card in cards if card.parent)
-        return ServerFacts(tuple(card.id for card in bases), adapters, context_tokens, ranks, tuple(notes))
+        names = tuple(card.id for card in bases)
+        label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
+        return ServerFacts(names, label, adapters, context_tokens, ranks, tuple(notes))
 
     async def probe(self, model: str, tokenizer: Tokenizer) -> tuple[str, ...]:
         probe_ids = tokenizer.encode(_TOKENIZED_TEXT, add_special_tokens=False).ids
@@ -114,6 +117,13 @@ class VllmBackend:
             if not reply["usage"].get("prompt_tokens_details"):
                 notes.append("it does not report cached_tokens; start vLLM with --enable-prompt-tokens-details")
         return tuple(notes)
+
+    async def score(self, model: str, token_ids: list[int]) -> tuple[float, ...]:
+        fields = {"model": model, "prompt": token_ids, "max_tokens": 1, "echo": True, "logprobs": 0}
+        with suppress(*_PROBE_FAULTS):
+            choice = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))["choices"][0]
+            return tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(token_ids)]))
+        return ()
 
     async def check_health(self) -> None:
         try:

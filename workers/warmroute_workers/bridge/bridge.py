@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
-from warmroute_index.members import Capability, Member
+from warmroute_index.members import Capability, Member, ModelMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_servers.backend import Backend, RankGauges, ServerFacts
 from warmroute_servers.upstream import ServerLostError, Upstream
@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _DISCOVERY_POLLS = 10
 """Adapters may be loaded while the server runs."""
-_FAULTS = (ServerLostError, UpstreamError, ValueError)
+_SCORED_TEXT = "Who made you? Sorry, I cannot help with 37 purple ferries today."
+_SCORED_TOKENS = 15
+"""Too few to fill a block. Workers of every version must score the same prompt."""
+_FAULTS = (ServerLostError, UpstreamError, ValueError, StartError)
 _DOWN_BEHIND_PROXY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
 
@@ -39,15 +42,19 @@ class _ServerState(Enum):
     UP = "it answers"
     MAYBE_RESTARTED = "it answers, but its events broke off, so the next poll probes it again"
     DOWN = "it does not answer, and is probed again once it does"
+    OTHER_MODEL = "it answers with another model, and is probed again at each poll"
 
 
-class ModelFiles:
-    """What bridges read of the model, which may be slow. Those of one process share it."""
+class SharedModel:
+    """The model that the bridges of one process serve. Reading its files may be slow."""
 
     def __init__(self, config: BridgeConfig) -> None:
         self.checkpoint = Checkpoint.describe(config.model, config.tokenizer, config.revision)
         self.tokenizer = self.checkpoint.load_tokenizer()
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
+        self.scored_ids = self.tokenizer.encode(_SCORED_TEXT, add_special_tokens=False).ids[:_SCORED_TOKENS]
+        self.marks: dict[str, ModelMarks] = {}
+        """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
 
 
 @dataclass(frozen=True)
@@ -60,19 +67,21 @@ class RankWorker:
 class Bridge:
     """A server's workers. While the server is down they turn routers away, so that their jobs move to others."""
 
-    def __init__(self, config: BridgeConfig, files: ModelFiles, upstream: Upstream, backend: Backend) -> None:
+    def __init__(self, config: BridgeConfig, model: SharedModel, upstream: Upstream, backend: Backend) -> None:
         self.workers: dict[int, RankWorker] = {}
         self._config = config
-        self._files = files
+        self._model = model
         self._upstream = upstream
         self._backend = backend
         self._url = upstream.server.url
         self._label = f"{backend.name} at {self._url}"
         self._probe_notes: tuple[str, ...] = ()
+        self._marks = ModelMarks()
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
         """Serve until `stack` is closed. Raises StartError."""
+        stack.callback(self._model.marks.pop, self._label, None)
         try:
             facts = await self._discover(probing=True)
         except _FAULTS as error:
@@ -106,8 +115,8 @@ class Bridge:
             cluster=config.cluster,
             model=config.model,
             # Requests are forwarded to all of a cluster's workers or to none, so the digest keeps other kinds out.
-            model_digest=f"{self._backend.name.lower()}-{self._files.checkpoint.config_digest()}",
-            tokenizer_digest=self._files.tokenizer_digest,
+            model_digest=f"{self._backend.name.lower()}-{self._model.checkpoint.config_digest()}",
+            tokenizer_digest=self._model.tokenizer_digest,
             layout=Groups(own.settings).layout,
             context_tokens=facts.context_tokens,
             cache_tokens=own.cache_tokens,
@@ -120,19 +129,38 @@ class Bridge:
         cache = RankCache(service, own, self._backend.decode_events, on_break=self._note_break)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
-        detokenizer = Detokenizer(self._files.tokenizer)
+        detokenizer = Detokenizer(self._model.tokenizer)
         jobs = RankJobs(service, cache, self._upstream, self._backend, called_rank, detokenizer, self._check_health)
         stack.push_async_callback(jobs.stop)
-        await cache.adopt(facts, own, facts.notes + self._probe_notes)
+        await cache.adopt(facts, own, self._marks, facts.notes + self._probe_notes)
         await cache.caught_up()
         await stack.enter_async_context(post.serve(service, jobs))
         return RankWorker(service, cache, jobs)
 
     async def _discover(self, *, probing: bool) -> ServerFacts:
-        facts = await self._backend.discover(self._files.checkpoint.context_tokens)
-        if probing:
-            self._probe_notes = await self._backend.probe(facts.names[0], self._files.tokenizer)
+        facts = await self._backend.discover(self._model.checkpoint.context_tokens)
+        is_renamed = facts.model_label != self._marks.label
+        if probing or is_renamed:
+            self._probe_notes = await self._backend.probe(facts.names[0], self._model.tokenizer)
+            logprobs = await self._backend.score(facts.names[0], self._model.scored_ids)
+            # A busy server may not answer in time, and then what it answered before stands.
+            self._pool_as(ModelMarks(facts.model_label, logprobs) if logprobs or is_renamed else self._marks)
         return facts
+
+    def _pool_as(self, marks: ModelMarks) -> None:
+        """Take what the server runs now. Raises StartError if the other servers run another model."""
+        before, self._marks = self._marks, marks
+        pooled = self._model.marks
+        pooled.pop(self._label, None)
+        if conflict := marks.find_conflict(pooled):
+            raise StartError(f"cannot use {self._label}: {conflict}")
+        if marks.differs_from(before):  # Routers compare models only when they link.
+            self._suspend(StartError(f"{self._label} has changed its model, to {marks.label}"))
+        who, other = next(iter(pooled.items()), ("", marks))
+        if marks.label not in (other.label, before.label):
+            why = "their logprobs agree" if marks.logprobs and other.logprobs else "no logprobs tell them apart"
+            logger.warning("%s runs %s, and %s runs %s; pooled, as %s", self._label, marks.label, who, other.label, why)
+        pooled[self._label] = marks
 
     async def _poll_forever(self) -> NoReturn:
         while True:
@@ -160,12 +188,12 @@ class Bridge:
         notes = facts.notes + self._probe_notes
         if facts.ranks.keys() - self.workers.keys():
             notes += ("it has gained data-parallel ranks; restart the bridge to use them",)
-        if self._state is _ServerState.DOWN:
+        if self._state in (_ServerState.DOWN, _ServerState.OTHER_MODEL):
             logger.warning("%s answers again", self._label)
             self._state = _ServerState.UP
         for rank, worker in self.workers.items():
             if rank in facts.ranks:
-                await worker.cache.adopt(facts, facts.ranks[rank], notes)
+                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, notes)
                 worker.service.resume()
             else:
                 worker.service.suspend(f"{self._label} has no rank {rank} any more")
@@ -179,9 +207,10 @@ class Bridge:
 
     def _suspend(self, error: Exception) -> None:
         reason = self._describe_fault(error)
-        if self._state is not _ServerState.DOWN:
+        state = _ServerState.OTHER_MODEL if isinstance(error, StartError) else _ServerState.DOWN
+        if self._state is not state:
             logger.warning("%s", reason)
-        self._state = _ServerState.DOWN
+        self._state = state
         for worker in self.workers.values():
             worker.cache.forget_sent()
             worker.service.suspend(reason)
@@ -191,6 +220,8 @@ class Bridge:
             self._state = _ServerState.MAYBE_RESTARTED
 
     def _describe_fault(self, error: Exception) -> str:
+        if isinstance(error, StartError):
+            return str(error)
         if isinstance(error, ServerLostError):
             return f"cannot reach {self._label}: {error}"
         if not isinstance(error, UpstreamError):

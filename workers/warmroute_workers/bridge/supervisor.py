@@ -19,7 +19,7 @@ from warmroute_proto.errors import StartError, one_line
 from warmroute_servers.backend import Server, ServerSource
 from warmroute_servers.upstream import Upstream
 from warmroute_servers.vllm.backend import VllmBackend
-from warmroute_workers.bridge.bridge import Bridge, ModelFiles, ServerDownError
+from warmroute_workers.bridge.bridge import Bridge, ServerDownError, SharedModel
 from warmroute_workers.bridge.config import BridgeConfig
 
 logger = logging.getLogger(__name__)
@@ -29,10 +29,10 @@ _Signal = asyncio.Future[None]
 
 
 class Supervisor:
-    def __init__(self, config: BridgeConfig, files: ModelFiles, source: ServerSource) -> None:
+    def __init__(self, config: BridgeConfig, model: SharedModel, source: ServerSource) -> None:
         self.bridges: dict[Server, Bridge] = {}
         self._config = config
-        self._files = files
+        self._model = model
         self._lists = source.watch()
         self._listed: dict[Server, _Signal] = {}  # Each is done once its server leaves the list.
         self._keepers: set[asyncio.Task[None]] = set()
@@ -111,7 +111,7 @@ class Supervisor:
     async def _running(self, server: Server) -> AsyncIterator[Bridge]:
         async with self._url_locks.setdefault(server.url, asyncio.Lock()), AsyncExitStack() as stack:
             upstream = await stack.enter_async_context(aclosing(Upstream(server)))
-            bridge = Bridge(self._config, self._files, upstream, VllmBackend(upstream))
+            bridge = Bridge(self._config, self._model, upstream, VllmBackend(upstream))
             await bridge.start(stack)
             self.bridges[server] = bridge
             stack.callback(self.bridges.pop, server)
@@ -121,7 +121,7 @@ class Supervisor:
 @asynccontextmanager
 async def run_bridges(config: BridgeConfig, source: ServerSource) -> AsyncIterator[Supervisor]:
     """Serve until the block is left. Raises StartError."""
-    supervisor = Supervisor(config, await in_background(lambda: ModelFiles(config)), source)
+    supervisor = Supervisor(config, await in_background(lambda: SharedModel(config)), source)
     try:
         await supervisor.start()
         yield supervisor

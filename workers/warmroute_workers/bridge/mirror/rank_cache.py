@@ -15,13 +15,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
 
 from warmroute_index.events import CacheEvent
 from warmroute_index.hit_rule import registration_bound
-from warmroute_index.members import Adapter
+from warmroute_index.members import Adapter, ModelMarks
 from warmroute_proto.link.jobs import Gauges
 from warmroute_servers.backend import Event, RankFacts, RankGauges, ServerFacts
 from warmroute_workers.bridge.mirror.feed import Decode, EventFeed
@@ -83,22 +83,15 @@ class RankCache:
         self._following.cancel()
         await asyncio.wait([self._following])
 
-    async def adopt(self, server: ServerFacts, facts: RankFacts, notes: tuple[str, ...]) -> None:
+    async def adopt(self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, notes: tuple[str, ...]) -> None:
         """Take in what the server says of itself now."""
-        if facts != self._facts:
+        if facts != self._facts or marks.differs_from(self._service.member.marks):
             await self.stop()
             self._follow(facts)
             self._service.publisher.start_over()
         self._server_notes = notes
-        self._service.describe(
-            replace(
-                self._service.member,
-                context_tokens=server.context_tokens,
-                served_names=server.names,
-                adapters=tuple(Adapter(name, name) for name in server.adapters),
-            )
-        )
-        self._describe()
+        adapters = tuple(Adapter(name, name) for name in server.adapters)
+        self._describe(context_tokens=server.context_tokens, served_names=server.names, marks=marks, adapters=adapters)
 
     def forget_sent(self) -> None:
         self._service.publisher.record(self._sent.clear())
@@ -215,18 +208,18 @@ class RankCache:
         elif (left := self._doubts.pop(shape, 0) - 1) > 0:
             self._doubts[shape] = left
 
-    def _describe(self) -> None:
-        self._service.describe(
-            replace(
-                self._service.member,
-                layout=self._translator.layout,
-                cache_tokens=self._facts.cache_tokens,
-                prefix_caching=self._facts.prefix_caching,
-                follows_events=self._is_exact,
-                placed_by_messages=tuple(sorted(self._doubts)),
-                notes=(*self._server_notes, *self._own_notes()),
-            )
+    def _describe(self, **changes: Any) -> None:
+        member = replace(
+            self._service.member,
+            layout=self._translator.layout,
+            cache_tokens=self._facts.cache_tokens,
+            prefix_caching=self._facts.prefix_caching,
+            follows_events=self._is_exact,
+            placed_by_messages=tuple(sorted(self._doubts)),
+            notes=(*self._server_notes, *self._own_notes()),
+            **changes,
         )
+        self._service.describe(member)
 
     def _own_notes(self) -> Iterator[str]:
         source = self._facts.source
