@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
-from warmroute_proto.link.jobs import Forward, Submit, Update
+from warmroute_proto.link.jobs import Forward, Gauges, Submit, Update
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,14 @@ class ServerSource(Protocol):
         """The whole list of servers, at once and then after each change. No URL is in it twice."""
 
 
-@dataclass(frozen=True)
-class FixedServers:
+class FixedServers(NamedTuple):
     servers: tuple[Server, ...]
 
     async def watch(self) -> AsyncIterator[tuple[Server, ...]]:
         yield self.servers
 
 
-@dataclass(frozen=True)
-class EventSource:
+class EventSource(NamedTuple):
     """The ZeroMQ endpoints of one rank's events."""
 
     events: str
@@ -48,8 +46,7 @@ class EventSource:
     """Whether the publisher may be waiting for us to listen at `events`."""
 
 
-@dataclass(frozen=True)
-class CacheSettings:
+class CacheSettings(NamedTuple):
     block_tokens: int
     hash_unit_tokens: int | None = None
     """The step in which hits can end inside a block, if they can."""
@@ -57,8 +54,7 @@ class CacheSettings:
     """What the user says. Events show a lookahead, but never the drop."""
 
 
-@dataclass(frozen=True)
-class RankFacts:
+class RankFacts(NamedTuple):
     """How one data-parallel rank is set up. When this changes, all that was learned about its cache is void."""
 
     settings: CacheSettings
@@ -67,8 +63,7 @@ class RankFacts:
     source: EventSource | None
 
 
-@dataclass(frozen=True)
-class ServerFacts:
+class ServerFacts(NamedTuple):
     """What a server says of itself. `notes` name what it lacks, and the cure."""
 
     names: tuple[str, ...]
@@ -76,13 +71,7 @@ class ServerFacts:
     adapters: tuple[str, ...]
     context_tokens: int
     ranks: dict[int, RankFacts]
-    notes: tuple[str, ...]
-
-
-class RankGauges(NamedTuple):
-    pinned_share: float = 0.0
-    prefill_tokens_per_second: float = 0.0
-    preemptions: int = 0
+    notes: list[str]
 
 
 BlockName = int | bytes
@@ -169,15 +158,12 @@ class Backend(Protocol):
 
     async def discover(self, usual_context_tokens: int) -> ServerFacts: ...
 
-    async def probe(self, model: str, tokenizer: Tokenizer) -> tuple[str, ...]:
-        """Notes on what only a request shows. Its prompts fill no block of the cache. It does not raise."""
-
-    async def score(self, model: str, token_ids: list[int]) -> tuple[float, ...]:
-        """The logprob of each token but the first, or none if the server gives none. It does not raise."""
+    async def probe(self, model: str, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], tuple[float, ...]]:
+        """What only requests show: notes, and any logprobs of `ids`. It stores no block, and does not raise."""
 
     async def check_health(self) -> None: ...
 
-    async def gauges(self) -> dict[int, RankGauges]: ...
+    async def gauges(self, ranks: Mapping[int, RankFacts]) -> dict[int, Gauges]: ...
 
     def decode_events(self, payload: bytes) -> list[Event]:
         """Read one batch. What cannot be read comes back as `Malformed`."""

@@ -34,7 +34,7 @@ def copy_model(folder):
 
 
 async def record(url):
-    """Each request and its answer, by route."""
+    """The last request to each route, and its answer."""
     calls = {}
 
     class Recorder(Upstream):
@@ -47,7 +47,9 @@ async def record(url):
     async with aclosing(Recorder(backend.Server(url, api_key=KEY))) as upstream:
         vllm = VllmBackend(upstream)
         facts = await vllm.discover(0)
-        assert await vllm.score(facts.names[0], SharedModel(BridgeConfig(SMOL, "", "")).scored_ids)
+        model = SharedModel(BridgeConfig(SMOL, "", ""))
+        _, logprobs = await vllm.probe(facts.names[0], model.tokenizer, model.prompt)
+        assert logprobs
     return calls
 
 

@@ -1,6 +1,7 @@
 """vLLM as a `Backend`: what a server says about itself, what it lacks, and how it is called."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -11,8 +12,8 @@ from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
 from warmroute_proto.errors import UpstreamError
-from warmroute_proto.link.jobs import Forward, Submit
-from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, RankGauges, ServerFacts
+from warmroute_proto.link.jobs import Forward, Gauges, Submit
+from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, ServerFacts
 from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
@@ -102,9 +103,9 @@ class VllmBackend:
         adapters = tuple(card.id for card in cards if card.parent)
         names = tuple(card.id for card in bases)
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
-        return ServerFacts(names, label, adapters, context_tokens, ranks, tuple(notes))
+        return ServerFacts(names, label, adapters, context_tokens, ranks, notes)
 
-    async def probe(self, model: str, tokenizer: Tokenizer) -> tuple[str, ...]:
+    async def probe(self, model: str, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], tuple[float, ...]]:
         probe_ids = tokenizer.encode(_TOKENIZED_TEXT, add_special_tokens=False).ids
         notes = []
         with suppress(*_PROBE_FAULTS):
@@ -116,14 +117,11 @@ class VllmBackend:
             reply = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))
             if not reply["usage"].get("prompt_tokens_details"):
                 notes.append("it does not report cached_tokens; start vLLM with --enable-prompt-tokens-details")
-        return tuple(notes)
-
-    async def score(self, model: str, token_ids: list[int]) -> tuple[float, ...]:
-        fields = {"model": model, "prompt": token_ids, "max_tokens": 1, "echo": True, "logprobs": 0}
         with suppress(*_PROBE_FAULTS):
+            fields = {"model": model, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
             choice = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))["choices"][0]
-            return tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(token_ids)]))
-        return ()
+            return notes, tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
+        return notes, ()
 
     async def check_health(self) -> None:
         try:
@@ -132,8 +130,9 @@ class VllmBackend:
             if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # A proxy in front may not pass the route on.
                 raise
 
-    async def gauges(self) -> dict[int, RankGauges]:
-        return {rank: metrics.gauges for rank, metrics in (await self._read_metrics()).items()}
+    async def gauges(self, ranks: Mapping[int, RankFacts]) -> dict[int, Gauges]:
+        metrics = await self._read_metrics()
+        return {rank: metrics.get(rank, RankMetrics()).gauges(facts.cache_tokens) for rank, facts in ranks.items()}
 
     def completion(
         self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmroute_servers.backend import RankGauges
+from warmroute_proto.link.jobs import Gauges
 
 _SETTINGS = "vllm:cache_config_info"
 _USAGE = "vllm:kv_cache_usage_perc"
@@ -37,12 +37,12 @@ class RankMetrics:
     def prefix_caching(self) -> bool:
         return self.settings.get("enable_prefix_caching") != "False"
 
-    @property
-    def gauges(self) -> RankGauges:
+    def gauges(self, cache_tokens: int) -> Gauges:
         tokens = self.values.get(_PREFILL_TOKENS, 0.0)
         seconds = self.values.get(_PREFILL_SECONDS, 0.0)
         speed = tokens / seconds if tokens >= _TIMED_PREFILL_TOKENS and seconds else 0.0
-        return RankGauges(self.values.get(_USAGE, 0.0), speed, int(self.values.get(_PREEMPTIONS, 0)))
+        pinned_tokens = round(self.values.get(_USAGE, 0.0) * cache_tokens)
+        return Gauges(0, pinned_tokens, speed, preemptions=int(self.values.get(_PREEMPTIONS, 0)))
 
     def cache_tokens(self, ranks: int) -> int:
         """The cache's size, or 0 if unknown. vLLM sums its blocks over the ranks, but not its tokens."""

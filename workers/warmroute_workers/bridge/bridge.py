@@ -3,17 +3,16 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from enum import Enum
 from http import HTTPStatus
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Capability, Member, ModelMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
-from warmroute_servers.backend import Backend, RankGauges, ServerFacts
+from warmroute_servers.backend import Backend, ServerFacts
 from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.jobs import RankJobs
@@ -52,13 +51,12 @@ class SharedModel:
         self.checkpoint = Checkpoint.describe(config.model, config.tokenizer, config.revision)
         self.tokenizer = self.checkpoint.load_tokenizer()
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
-        self.scored_ids = self.tokenizer.encode(_SCORED_TEXT, add_special_tokens=False).ids[:_SCORED_TOKENS]
+        self.prompt = self.tokenizer.encode(_SCORED_TEXT, add_special_tokens=False).ids[:_SCORED_TOKENS]
         self.marks: dict[str, ModelMarks] = {}
         """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
 
 
-@dataclass(frozen=True)
-class RankWorker:
+class RankWorker(NamedTuple):
     service: WorkerService
     cache: RankCache
     jobs: RankJobs
@@ -75,7 +73,7 @@ class Bridge:
         self._backend = backend
         self._url = upstream.server.url
         self._label = f"{backend.name} at {self._url}"
-        self._probe_notes: tuple[str, ...] = ()
+        self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
         self._state = _ServerState.UP
 
@@ -95,9 +93,7 @@ class Bridge:
 
     async def serve_until(self, end: asyncio.Future[None]) -> None:
         """Wait for `end`, and then a bounded time for the jobs to end or move. Raises if the bridge crashes."""
-        await asyncio.wait([self._polling, end], return_when=asyncio.FIRST_COMPLETED)
-        if self._polling.done():
-            self._polling.result()
+        await next(asyncio.as_completed([self._polling, end]))
         await asyncio.gather(*(worker.service.drain(self._config.drain_seconds) for worker in self.workers.values()))
 
     async def _start_rank(self, stack: AsyncExitStack, facts: ServerFacts, rank: int) -> RankWorker:
@@ -126,13 +122,13 @@ class Bridge:
             capabilities=frozenset(Capability),
         )
         service = WorkerService(member, post.store, config.cluster_secret)
-        cache = RankCache(service, own, self._backend.decode_events, on_break=self._note_break)
+        cache = RankCache(service, own, self._backend, on_break=self._note_break)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
         detokenizer = Detokenizer(self._model.tokenizer)
         jobs = RankJobs(service, cache, self._upstream, self._backend, called_rank, detokenizer, self._check_health)
         stack.push_async_callback(jobs.stop)
-        await cache.adopt(facts, own, self._marks, facts.notes + self._probe_notes)
+        await cache.adopt(facts, own, self._marks, facts.notes + self._notes)
         await cache.caught_up()
         await stack.enter_async_context(post.serve(service, jobs))
         return RankWorker(service, cache, jobs)
@@ -141,8 +137,7 @@ class Bridge:
         facts = await self._backend.discover(self._model.checkpoint.context_tokens)
         is_renamed = facts.model_label != self._marks.label
         if probing or is_renamed:
-            self._probe_notes = await self._backend.probe(facts.names[0], self._model.tokenizer)
-            logprobs = await self._backend.score(facts.names[0], self._model.scored_ids)
+            self._notes, logprobs = await self._backend.probe(facts.names[0], self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
             self._pool_as(ModelMarks(facts.model_label, logprobs) if logprobs or is_renamed else self._marks)
         return facts
@@ -176,18 +171,18 @@ class Bridge:
                 self._state = _ServerState.UP
             if discovering or probing:
                 await self._adopt(await self._discover(probing=probing))
-            gauges = await self._backend.gauges()
+            gauges = await self._backend.gauges({rank: each.cache.facts for rank, each in self.workers.items()})
         except _FAULTS as error:
             self._suspend(error)
             return
         for rank, worker in self.workers.items():
-            worker.cache.server_gauges = gauges.get(rank, RankGauges())
+            worker.cache.server_gauges = gauges[rank]
             worker.jobs.report_gauges()
 
     async def _adopt(self, facts: ServerFacts) -> None:
-        notes = facts.notes + self._probe_notes
+        notes = facts.notes + self._notes
         if facts.ranks.keys() - self.workers.keys():
-            notes += ("it has gained data-parallel ranks; restart the bridge to use them",)
+            notes.append("it has gained data-parallel ranks; restart the bridge to use them")
         if self._state in (_ServerState.DOWN, _ServerState.OTHER_MODEL):
             logger.warning("%s answers again", self._label)
             self._state = _ServerState.UP

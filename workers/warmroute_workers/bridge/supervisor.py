@@ -68,7 +68,7 @@ class Supervisor:
         self._relist(set())
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    async def stop(self) -> None:
+    async def aclose(self) -> None:
         for keeper in self._keepers:
             keeper.cancel()
         await self.drain()
@@ -121,9 +121,7 @@ class Supervisor:
 @asynccontextmanager
 async def run_bridges(config: BridgeConfig, source: ServerSource) -> AsyncIterator[Supervisor]:
     """Serve until the block is left. Raises StartError."""
-    supervisor = Supervisor(config, await in_background(lambda: SharedModel(config)), source)
-    try:
+    model = await in_background(lambda: SharedModel(config))
+    async with aclosing(Supervisor(config, model, source)) as supervisor:
         await supervisor.start()
         yield supervisor
-    finally:
-        await supervisor.stop()

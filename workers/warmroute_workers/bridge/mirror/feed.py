@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import zmq
 import zmq.asyncio
 
-from warmroute_servers.backend import Event, EventSource, Malformed
+from warmroute_servers.backend import Backend, Event, EventSource, Malformed
 from warmroute_workers.bridge.mirror.sequencing import Break, Sequencer, Step
 
 _IDLE_SECONDS = 1.0
@@ -19,16 +19,14 @@ _BUSY_SECONDS = 0.005
 """How long a backlog may keep the event loop from its other work."""
 _END_OF_REPLAY = b"\xff" * 8
 
-Decode = Callable[[bytes], list[Event]]
-
 
 class EventFeed:
-    def __init__(self, source: EventSource, decode: Decode, on_news: Callable[[list[Event] | Break], None]) -> None:
+    def __init__(self, source: EventSource, backend: Backend, on_news: Callable[[list[Event] | Break], None]) -> None:
         self.replay_fails = False
         self.caught_up = asyncio.Event()
         """Set once the first replay has ended, one way or the other."""
         self._source = source
-        self._decode = decode
+        self._decode = backend.decode_events
         self._on_news = on_news
         self._sequencer = Sequencer(can_replay=source.replay is not None)
         self._replay_needed = asyncio.Event()

@@ -2,10 +2,10 @@
 
 Rules:
 
-- A store that lists a hash for each of its blocks is placed behind its parent. One that skips blocks does not say
-  which, so its hashes are placed through the group that has them already.
+- A store that lists a hash for each of its blocks is located behind its parent. One that skips blocks does not say
+  which, so its hashes are located through the group that has them already.
 - A parent that was never announced lies inside a block, or is older than the events that we have. The store is then
-  placed only if the prompts lately sent leave no doubt about where it belongs.
+  located only if the prompts lately sent leave no doubt about where it belongs.
 - Blocks with an image or embeddings, and all behind them, are known but not claimed: our hashes cannot cover those.
 """
 
@@ -37,7 +37,7 @@ class Entry(msgspec.Struct, gc=False):
     """Blocks whose names we never heard. vLLM evicts a tail before its head, so they last as long as this one."""
 
 
-Placed = list[tuple[BlockName, Entry]]
+Located = list[tuple[BlockName, Entry]]
 
 
 class _Start(NamedTuple):
@@ -50,8 +50,8 @@ class _Start(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placer:
-    """For the group of the layout that has this `number`."""
+class Locator:
+    """Finds where in a prompt the stores of one group belong: the group of the layout that has this `number`."""
 
     layout: Layout
     number: int
@@ -59,15 +59,15 @@ class Placer:
     claims: Callable[[bytes], bool]
     recent: RecentPrompts
 
-    def place(self, event: Stored, token_ids: bytes) -> Placed:
-        """What cannot be placed is left out. A parent that is only now known to be held is put in."""
-        if placed := self._as_elsewhere(event):
-            return placed
+    def locate(self, event: Stored, token_ids: bytes) -> Located:
+        """A store's entries, less those that cannot be located, plus a parent that is only now known to be held."""
+        if located := self._as_elsewhere(event):
+            return located
         return self._sparse(event, token_ids) if event.is_sparse else self._dense(event, token_ids)
 
-    def _as_elsewhere(self, event: Stored) -> Placed:
+    def _as_elsewhere(self, event: Stored) -> Located:
         """Without hashing, if every name is known already from an entry that spans no less."""
-        placed = []
+        located = []
         for name in event.block_hashes:
             if (known := self.find(name)) is None:
                 return []
@@ -77,11 +77,12 @@ class Placer:
                     return []
                 parent = claim.digests[-units - 1] if units < len(claim.digests) else claim.parent
                 claim = BlockStored(claim.digests[-units:], parent, self.number, claim.end_tokens)
-            placed.append((name, Entry(claim, known.encoding)))
-        return placed
+            located.append((name, Entry(claim, known.encoding)))
+        return located
 
-    def _dense(self, event: Stored, token_ids: bytes) -> Placed:
-        names, size, placed = event.block_hashes, event.block_size, []
+    def _dense(self, event: Stored, token_ids: bytes) -> Located:
+        names = event.block_hashes
+        located = []
         if event.parent_block_hash is None:
             start = _Start(0, packed_encoding(adapter=event.lora_name or "", cache_key=_salt_of(event)))
         elif (parent := self.find(event.parent_block_hash)) and parent.claim:
@@ -89,20 +90,21 @@ class Placer:
         elif parent:
             return [(name, Entry(None, parent.encoding)) for name in names]
         elif found := self._search_prompts(event, token_ids):
-            start, group = found, self.layout.groups[self.number]
+            start = found
+            group = self.layout.groups[self.number]
             if group.kind is GroupKind.FULL and not start.position % group.block_tokens:
                 # The request that made this store holds every block before it.
                 *ancestors, claim = whole_blocks(self.layout, self.number, start.digests, 0, len(start.digests))
-                placed.append((event.parent_block_hash, Entry(claim, start.encoding, ancestors=tuple(ancestors))))
+                located.append((event.parent_block_hash, Entry(claim, start.encoding, ancestors=tuple(ancestors))))
         else:
             return []
-        text_blocks, encoding = _count_text_blocks(event), start.encoding
-        ends = range(start.position + size, start.position + text_blocks * size + 1, size)
+        text_blocks = _count_text_blocks(event)
+        ends = range(start.position, start.position + text_blocks * event.block_size + 1, event.block_size)[1:]
         claims = self._claims_at(ends, start, token_ids)
-        placed += zip(names, map(Entry, claims, repeat(encoding)), strict=False)
-        return placed + [(name, Entry(None, encoding)) for name in names[text_blocks:]]
+        located += zip(names, map(Entry, claims, repeat(start.encoding)), strict=False)
+        return located + [(name, Entry(None, start.encoding)) for name in names[text_blocks:]]
 
-    def _sparse(self, event: Stored, token_ids: bytes) -> Placed:
+    def _sparse(self, event: Stored, token_ids: bytes) -> Located:
         """For a group whose blocks differ in size from full attention's, which names only some of their ends."""
         known = {name: entry for name in event.block_hashes if (entry := self.find(name)) and entry.claim}
         parent = self.find(event.parent_block_hash)

@@ -3,7 +3,7 @@
 Rules:
 
 - Events say what is held. A prompt that was sent is claimed only where there are none, none has ever arrived, or
-  they cannot be placed.
+  they cannot be located.
 - The outline of a forwarded request is claimed always: a later turn may have to be placed by it.
 - Events carry the server's own token ids. So a prompt's blocks show up in them exactly if its ids are the server's.
   If those of a forwarded request do not, routers are told to place that shape of request by its outline.
@@ -15,16 +15,18 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import Enum
 from typing import Any, NamedTuple
 
+import msgspec
 import zmq
 
 from warmroute_index.events import CacheEvent
 from warmroute_index.hit_rule import registration_bound
 from warmroute_index.members import Adapter, ModelMarks
 from warmroute_proto.link.jobs import Gauges
-from warmroute_servers.backend import Event, RankFacts, RankGauges, ServerFacts
-from warmroute_workers.bridge.mirror.feed import Decode, EventFeed
+from warmroute_servers.backend import Backend, Event, RankFacts, ServerFacts
+from warmroute_workers.bridge.mirror.feed import EventFeed
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts, SentPrompt
 from warmroute_workers.bridge.mirror.sent_blocks import SentBlocks
 from warmroute_workers.bridge.mirror.sequencing import Break
@@ -38,41 +40,58 @@ _EVENT_SECONDS = 0.25
 _AGREEMENTS_TO_TRUST = 8
 
 
+class _Events(Enum):
+    NONE = "the server sends none, or their socket cannot be opened"
+    EXPECTED = "none has arrived, and none was due"
+    MISSING = "none has arrived, though the last prompt has stored blocks"
+    ON_TIME = "they arrive, and those of the last prompt came with its reply"
+    LATE = "they arrive, but those of the last prompt did not"
+
+
+_HEARD = (_Events.ON_TIME, _Events.LATE)
+_AFTER_NEWS = {_Events.EXPECTED: _Events.ON_TIME, _Events.MISSING: _Events.LATE}
+
+
 class _Awaited(NamedTuple):
     stored: asyncio.Event
     outline: SentPrompt | None
 
 
 class RankCache:
-    def __init__(self, service: WorkerService, facts: RankFacts, decode: Decode, on_break: Callable[[], None]) -> None:
-        self.server_gauges = RankGauges()
+    def __init__(self, service: WorkerService, rank: RankFacts, backend: Backend, on_break: Callable[[], None]) -> None:
+        self.server_gauges = Gauges()
         self._service = service
-        self._decode = decode
+        self._backend = backend
         self._on_break = on_break
         self._recent = RecentPrompts()
         self._counts = EventCounts()
         self._awaited: dict[SentPrompt, _Awaited] = {}
-        self._doubts: dict[str, int] = {}  # By shape of request, how many more must agree with the server's ids.
-        self._server_notes: tuple[str, ...] = ()
-        self._events_lag = False
-        self._follow(facts)
+        self._misrendered: dict[str, int] = {}  # By shape of request, how many more must agree with the server's ids.
+        self._server_notes: list[str] = []
+        self._follow(rank)
+
+    def _follow(self, facts: RankFacts) -> None:
+        self.facts = facts
+        self._events = _Events.EXPECTED if facts.source else _Events.NONE
+        self._why_no_events = "none has arrived"
+        self._translator = Translator(facts.settings, self._recent, self._counts)
+        self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
+        self._feed = facts.source and EventFeed(facts.source, self._backend, self._on_news)
+        self._following = asyncio.create_task(self._run_feed())
 
     @property
     def gauges(self) -> Gauges:
-        cache_tokens = self._facts.cache_tokens
-        used_tokens = self._translator.used_tokens if self._has_heard else self._sent.used_tokens
-        return Gauges(
-            used_tokens=min(used_tokens, cache_tokens),
-            pinned_tokens=round(self.server_gauges.pinned_share * cache_tokens),
-            prefill_tokens_per_second=self.server_gauges.prefill_tokens_per_second,
-            preemptions=self.server_gauges.preemptions,
+        used_tokens = self._translator.used_tokens if self._events in _HEARD else self._sent.used_tokens
+        return msgspec.structs.replace(
+            self.server_gauges,
+            used_tokens=min(used_tokens, self.facts.cache_tokens),
             malformed_events=self._counts.malformed,
             ignored_events=self._counts.ignored,
         )
 
     @property
     def _is_exact(self) -> bool:
-        return self._feed is not None and (self._has_heard or not self._events_lag) and not self._translator.is_blind
+        return self._events not in (_Events.NONE, _Events.MISSING) and not self._translator.is_blind
 
     async def caught_up(self) -> None:
         if self._feed:
@@ -83,9 +102,9 @@ class RankCache:
         self._following.cancel()
         await asyncio.wait([self._following])
 
-    async def adopt(self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, notes: tuple[str, ...]) -> None:
+    async def adopt(self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, notes: list[str]) -> None:
         """Take in what the server says of itself now."""
-        if facts != self._facts or marks.differs_from(self._service.member.marks):
+        if facts != self.facts or marks.differs_from(self._service.member.marks):
             await self.stop()
             self._follow(facts)
             self._service.publisher.start_over()
@@ -97,19 +116,21 @@ class RankCache:
         self._service.publisher.record(self._sent.clear())
 
     def held_tokens(self, prompt: SentPrompt) -> int:
-        """A quick estimate, for the load that other routers see."""
-        layout, digests = self._translator.layout, prompt.digests(self._translator.layout)
+        """A quick estimate of a prompt's hit, for the load that other routers see."""
+        layout = self._translator.layout
         stride = layout.scheduler_block_tokens // layout.hash_unit_tokens
+        block_ends = prompt.digests(layout)[stride - 1 :: stride]
 
         def is_missing(digest: bytes) -> bool:
             return not (self._translator.claims(digest) or self._sent.holds(digest))
 
-        return bisect.bisect_left(digests[stride - 1 :: stride], True, key=is_missing) * layout.scheduler_block_tokens
+        return bisect.bisect_left(block_ends, True, key=is_missing) * layout.scheduler_block_tokens
 
     @contextmanager
     def running(self, prompt: SentPrompt, outline: SentPrompt | None) -> Iterator[asyncio.Event]:
-        """The event is set once the server has announced the prompt's blocks."""
-        self._awaited[prompt] = _Awaited(stored := asyncio.Event(), outline)
+        """Count a prompt as running. The event is set once the server has announced its blocks."""
+        stored = asyncio.Event()
+        self._awaited[prompt] = _Awaited(stored, outline)
         self._check_awaited(prompt)
         try:
             with self._recent.running(prompt):
@@ -124,33 +145,32 @@ class RankCache:
             self._claim(prompt)
 
     async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, shape: str) -> None:
-        """Call it while `running`. A caller's next turn may come at once, so wait a moment for this one's blocks."""
+        """Wait a moment for a prompt's blocks, since the caller's next turn may come at once. Call it in `running`."""
         awaited = self._awaited.get(prompt)
-        if self._feed and self._facts.prefix_caching and self._last_block(prompt):
-            is_due = shape not in self._doubts if shape and self._has_heard else not self._events_lag
+        if self._feed and self.facts.prefix_caching and self._last_block(prompt):
+            is_due = self._events in (_Events.EXPECTED, _Events.ON_TIME)
+            if shape and self._events in _HEARD:
+                is_due = shape not in self._misrendered
             if awaited and is_due and not self._translator.is_blind:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_EVENT_SECONDS):
                         await awaited.stored.wait()
-            self._events_lag = prompt in self._awaited
-            if shape and self._has_heard and self._is_exact:
-                self._compare(shape, agrees=not self._events_lag)
+            if self._events in _HEARD:
+                self._events = _Events.LATE if prompt in self._awaited else _Events.ON_TIME
+                if shape and self._is_exact:
+                    self._compare(shape, agrees=self._events is _Events.ON_TIME)
+            elif self._events is not _Events.NONE:
+                self._events = _Events.MISSING if prompt in self._awaited else _Events.EXPECTED
             self._describe()
         self.note_accepted(prompt, outline)
-
-    def _follow(self, facts: RankFacts) -> None:
-        self._facts, self._has_heard, self._feed_fault = facts, False, ""
-        self._translator = Translator(facts.settings, self._recent, self._counts)
-        self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
-        self._feed = facts.source and EventFeed(facts.source, self._decode, self._on_news)
-        self._following = asyncio.create_task(self._run_feed())
 
     async def _run_feed(self) -> None:
         try:
             if self._feed:
                 await self._feed.run()
         except zmq.ZMQError as error:
-            self._feed, self._feed_fault = None, str(error)
+            self._events = _Events.NONE
+            self._why_no_events = str(error)
             self._on_news(Break.GAP)
 
     def _on_news(self, news: list[Event] | Break) -> None:
@@ -160,23 +180,24 @@ class RankCache:
         except Exception as error:  # No event may end the bridge, nor leave it with claims that it cannot vouch for.
             logger.exception("%s: cannot translate a batch of events", self._service.member.name)
             self._counts.add_malformed(repr(error))
-            self._translator, changes = Translator(self._facts.settings, self._recent, self._counts), []
-            self._sent = SentBlocks(self._translator.layout, self._facts.cache_tokens)
+            changes = []
+            self._translator = Translator(self.facts.settings, self._recent, self._counts)
+            self._sent = SentBlocks(self._translator.layout, self.facts.cache_tokens)
             self._service.publisher.start_over()
         if isinstance(news, Break):
             logger.info("%s: %s", self._service.member.name, news.value)
             self._on_break()
         if counts.malformed == 0 < self._counts.malformed:
             logger.warning("%s: skipping a malformed event: %s", self._service.member.name, self._counts.last_problem)
-        if counts.clearings != self._counts.clearings or not self._has_heard:
+        if counts.clearings != self._counts.clearings or self._events not in _HEARD:
             self.forget_sent()
-        self._has_heard = self._feed is not None
+        self._events = _AFTER_NEWS.get(self._events, self._events)
         self._publish(changes)
 
     def _publish(self, changes: list[CacheEvent]) -> None:
         layout = self._translator.layout
         if layout is not self._service.member.layout and layout != self._service.member.layout:
-            self._sent = SentBlocks(layout, self._facts.cache_tokens)
+            self._sent = SentBlocks(layout, self.facts.cache_tokens)
             self._describe()
         self._service.publisher.record(changes)
         if changes:
@@ -184,7 +205,7 @@ class RankCache:
                 self._check_awaited(prompt)
 
     def _claim(self, prompt: SentPrompt) -> None:
-        if self._facts.prefix_caching:
+        if self.facts.prefix_caching:
             self._service.publisher.record(self._sent.add(prompt.digests(self._sent.layout)))
 
     def _check_awaited(self, prompt: SentPrompt) -> None:
@@ -204,30 +225,30 @@ class RankCache:
 
     def _compare(self, shape: str, *, agrees: bool) -> None:
         if not agrees:
-            self._doubts[shape] = _AGREEMENTS_TO_TRUST
-        elif (left := self._doubts.pop(shape, 0) - 1) > 0:
-            self._doubts[shape] = left
+            self._misrendered[shape] = _AGREEMENTS_TO_TRUST
+        elif (left := self._misrendered.pop(shape, 0) - 1) > 0:
+            self._misrendered[shape] = left
 
     def _describe(self, **changes: Any) -> None:
         member = replace(
             self._service.member,
             layout=self._translator.layout,
-            cache_tokens=self._facts.cache_tokens,
-            prefix_caching=self._facts.prefix_caching,
+            cache_tokens=self.facts.cache_tokens,
+            prefix_caching=self.facts.prefix_caching,
             follows_events=self._is_exact,
-            placed_by_messages=tuple(sorted(self._doubts)),
+            placed_by_messages=tuple(sorted(self._misrendered)),
             notes=(*self._server_notes, *self._own_notes()),
             **changes,
         )
         self._service.describe(member)
 
     def _own_notes(self) -> Iterator[str]:
-        source = self._facts.source
+        source = self.facts.source
         if self._translator.is_blind:
             yield "without full attention, its events do not say which blocks it keeps, so predictions are estimates"
         elif source and not self._is_exact:
-            cause = self._feed_fault or "none has arrived"
-            yield f"its KV events at {source.events} are not used ({cause}); check that port, or give --vllm-events"
+            problem = f"its KV events at {source.events} are not used ({self._why_no_events})"
+            yield f"{problem}; check that port, or give --vllm-events"
         if source and self._feed and self._feed.replay_fails:
             yield f"its replay socket at {source.replay} does not answer; check that port, or give --vllm-replay"
         if kinds := self._translator.groups.unknown_kinds:

@@ -3,7 +3,7 @@
 Rules:
 
 - Each copy that vLLM stores or removes is one copy for us. A name is forgotten with its group's last copy.
-- Other groups skip blocks and are placed through full attention, whose events of a batch therefore go first.
+- Other groups skip blocks and are located through full attention, whose events of a batch therefore go first.
 - When in doubt, claim less. A lost store makes no claim untrue; a lost removal may make any untrue.
 """
 
@@ -20,7 +20,7 @@ from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import BlockName, CacheSettings, Cleared, Event, Malformed, Removed, Stored
 from warmroute_workers.bridge.mirror.groups import Groups
-from warmroute_workers.bridge.mirror.locating import Entry, Placer
+from warmroute_workers.bridge.mirror.locating import Entry, Locator
 from warmroute_workers.bridge.mirror.multiset import Multiset
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts
 
@@ -51,7 +51,7 @@ class Translator:
         self._recent = recent
         self._numbers = self.groups.numbers
         self._entries: dict[int, dict[BlockName, Entry]] = {}  # By vLLM's index of the group.
-        self._placers: dict[int, Placer] = {}
+        self._locators: dict[int, Locator] = {}
         self._claimed = Multiset()
         self._changes: list[CacheEvent] = []
         self._has_missed_sparse = False
@@ -108,7 +108,9 @@ class Translator:
     def start_over(self) -> list[CacheEvent]:
         """Withdraw every claim. The groups are learned anew, since the server may be another by now."""
         self._release_all()
-        self._entries, self.groups, self._has_missed_sparse = {}, Groups(self._settings), False
+        self._entries = {}
+        self.groups = Groups(self._settings)
+        self._has_missed_sparse = False
         return self.translate(())
 
     def _is_full(self, index: int) -> bool:
@@ -123,8 +125,8 @@ class Translator:
             if _cut(old, old_numbers[index]) == _cut(self.layout, self._numbers[index])
         }
         self._entries = {index: kept.get(index, {}) for index in self._numbers}
-        self._placers = {
-            index: Placer(self.layout, number, self._find, self.claims, self._recent)
+        self._locators = {
+            index: Locator(self.layout, number, self._find, self.claims, self._recent)
             for index, number in self._numbers.items()
         }
         if self.layout == old:
@@ -161,21 +163,17 @@ class Translator:
                 entries[name] = entry
             elif entry.ancestors:
                 claims += entry.ancestors[::-1]
-        self._withdraw(claims)
-
-    def _withdraw(self, claims: list[BlockStored]) -> None:
-        """All of one group."""
         if claims:
-            digests, group = [claim.digests[-1] for claim in claims], claims[0].group
-            self._changes += map(BlockRemoved, digests, repeat(group))
-            if self.layout.chain_group in (group, None):
+            digests = [claim.digests[-1] for claim in claims]
+            self._changes += map(BlockRemoved, digests, repeat(claims[0].group))
+            if self.layout.chain_group in (claims[0].group, None):
                 self._claimed.remove(digests)
 
     def _store(self, event: Stored, token_ids: bytes, entries: dict[BlockName, Entry]) -> None:
         claims: list[BlockStored] = []
-        placed = self._placers[event.group_idx or 0].place(event, token_ids)
-        self._has_missed_sparse |= event.is_sparse and not placed
-        for name, new in placed:
+        located = self._locators[event.group_idx or 0].locate(event, token_ids)
+        self._has_missed_sparse |= event.is_sparse and not located
+        for name, new in located:
             if (entry := entries.setdefault(name, new)) is not new:
                 entry.copies += 1
             elif new.ancestors:
@@ -186,13 +184,8 @@ class Translator:
 
     def _find(self, name: BlockName | None) -> Entry | None:
         """A prefix has the same name in every group. The entry with the most hashes tells the most."""
-        best = None
-        if name is None:
-            return None
-        for entries in self._entries.values():
-            if (entry := entries.get(name)) and (best is None or _count_hashes(entry) > _count_hashes(best)):
-                best = entry
-        return best
+        found = [entries[name] for entries in self._entries.values() if name in entries]
+        return max(found, key=_count_hashes, default=None)
 
 
 def _join_removals(events: Sequence[Event]) -> list[Event]:
