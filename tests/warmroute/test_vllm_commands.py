@@ -6,8 +6,10 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from tests.support.cluster import QUICK, prompt
+from tests.support.cluster import GREEDY, QUICK, prompt
 from tests.support.commands import FREE_PORTS, Command
+from tests.support.vllm import StandIn
+from tests.support.waiting import until
 from warmroute import AsyncClient
 from warmroute.cli import main
 from warmroute.lab.stand_in.server import StandInConfig, run_stand_in
@@ -55,3 +57,24 @@ async def test_one_command_routes_across_servers_and_says_which_flags_one_lacks(
 def test_flags_that_cannot_work_are_refused(flags, problem):
     result = CliRunner().invoke(main, ["serve", "/no/model", *flags])
     assert (result.exit_code, problem in result.output) == (2, True), result.output
+
+
+async def test_a_worker_in_front_of_a_server_finishes_its_requests_after_sigterm(cluster, toy_model):
+    engine = EngineConfig(toy_model, simulated=True, speeds=QUICK, cache_tokens=65536)
+    server = await StandIn(StandInConfig(engine)).start()
+    router = await cluster.add_router()
+    flags = ("--vllm", server.url, "--redis", cluster.redis.url, "--cluster", "test")
+    async with server.stack:
+        with Command("worker", toy_model, *flags) as worker:
+            await asyncio.to_thread(worker.wait_for, "Serving cluster")
+            await until(lambda: router.workers)
+            server.gate.close()
+            try:
+                request = asyncio.create_task(router.client.generate([prompt(0, 40)], max_tokens=3, **GREEDY))
+                await until(lambda: server.gate.is_blocking)
+                worker.process.terminate()
+                await until(lambda: not router.workers)
+            finally:
+                server.gate.open()
+            assert len((await request).choices[0].token_ids) == 3
+            assert await asyncio.to_thread(worker.wait) == 0
