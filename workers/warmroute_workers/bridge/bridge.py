@@ -18,7 +18,7 @@ from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.jobs import RankJobs
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
-from warmroute_workers.serving.endpoint import open_post
+from warmroute_workers.serving.endpoint import open_endpoint
 from warmroute_workers.serving.service import WorkerService
 
 logger = logging.getLogger(__name__)
@@ -101,13 +101,13 @@ class Bridge:
         own = facts.ranks[rank]
         place = len(self.workers)
         port = config.port and config.port + place
-        post = await stack.enter_async_context(
-            open_post(config.redis_url, config.cluster, config.cluster_secret, config.host, port)
+        endpoint = await stack.enter_async_context(
+            open_endpoint(config.redis_url, config.cluster, config.cluster_secret, config.host, port)
         )
         is_one_of_many = len(facts.ranks) > 1
         member = Member(
             name=(config.name or urlsplit(self._url).netloc) + f"/rank-{rank}" * is_one_of_many,
-            address=post.address,
+            address=endpoint.address,
             cluster=config.cluster,
             model=config.model,
             # Requests are forwarded to all of a cluster's workers or to none, so the digest keeps other kinds out.
@@ -121,7 +121,7 @@ class Bridge:
             device=self._url,
             capabilities=frozenset(Capability),
         )
-        service = WorkerService(member, post.store, config.cluster_secret)
+        service = WorkerService(member, endpoint.store, config.cluster_secret)
         cache = RankCache(service, own, self._backend, on_break=self._note_break)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
@@ -130,7 +130,7 @@ class Bridge:
         stack.push_async_callback(jobs.stop)
         await cache.adopt(facts, own, self._marks, facts.notes + self._notes)
         await cache.caught_up()
-        await stack.enter_async_context(post.serve(service, jobs))
+        await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
 
     async def _discover(self, *, probing: bool) -> ServerFacts:

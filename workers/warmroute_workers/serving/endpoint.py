@@ -73,9 +73,6 @@ async def open_endpoint(redis_url: str, cluster: str, secret: str, host: str, po
         yield Endpoint(store, listener, port, join_address(host, port))
 
 
-open_post = open_endpoint  # The name under which the bridge imports it.
-
-
 @asynccontextmanager
 async def _accept_routers(listener: socket.socket, service: WorkerService) -> AsyncIterator[None]:
     """Hand each connection to the service. Leaving the block closes the port and every connection."""
