@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -48,10 +48,7 @@ class Client:
 
     def generate(self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
-        with _plain_errors():
-            return from_message(
-                self._stub.Generate(request, timeout=_deadline(timeout), metadata=self._metadata), Generation
-            )
+        return from_message(self._call(self._stub.Generate, request, timeout), Generation)
 
     def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
@@ -70,30 +67,24 @@ class Client:
     def explain(self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]) -> Explanation:
         """Say where `generate` would send each prompt now, and why. Nothing runs."""
         request = pb.ExplainRequest(**request_fields(prompts, options))
-        with _plain_errors():
-            return from_message(
-                self._stub.Explain(request, timeout=_deadline(timeout), metadata=self._metadata), Explanation
-            )
+        return from_message(self._call(self._stub.Explain, request, timeout), Explanation)
 
     def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         """For each prompt, the token ids that `generate` would run."""
-        with _plain_errors():
-            reply = self._stub.Tokenize(
-                pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout), metadata=self._metadata
-            )
+        reply = self._call(self._stub.Tokenize, pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
         return [list(prompt.ids) for prompt in reply.prompts]
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
-        with _plain_errors():
-            return str(self._stub.Detokenize(request, timeout=_deadline(timeout), metadata=self._metadata).text)
+        return str(self._call(self._stub.Detokenize, request, timeout).text)
 
     def status(self, *, timeout: float | None = None) -> Status:
+        return from_message(self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout), Status)
+
+    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         with _plain_errors():
-            return from_message(
-                self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout), metadata=self._metadata), Status
-            )
+            return method(request, timeout=_deadline(timeout), metadata=self._metadata)
 
 
 class AsyncClient:
@@ -122,10 +113,7 @@ class AsyncClient:
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
-        with _plain_errors():
-            return from_message(
-                await self._stub.Generate(request, timeout=_deadline(timeout), metadata=self._metadata), Generation
-            )
+        return from_message(await self._call(self._stub.Generate, request, timeout), Generation)
 
     async def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
@@ -144,30 +132,23 @@ class AsyncClient:
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Explanation:
         request = pb.ExplainRequest(**request_fields(prompts, options))
-        with _plain_errors():
-            return from_message(
-                await self._stub.Explain(request, timeout=_deadline(timeout), metadata=self._metadata), Explanation
-            )
+        return from_message(await self._call(self._stub.Explain, request, timeout), Explanation)
 
     async def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
-        with _plain_errors():
-            reply = await self._stub.Tokenize(
-                pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout=_deadline(timeout), metadata=self._metadata
-            )
+        reply = await self._call(self._stub.Tokenize, pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
         return [list(prompt.ids) for prompt in reply.prompts]
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
-        with _plain_errors():
-            return str((await self._stub.Detokenize(request, timeout=_deadline(timeout), metadata=self._metadata)).text)
+        return str((await self._call(self._stub.Detokenize, request, timeout)).text)
 
     async def status(self, *, timeout: float | None = None) -> Status:
+        return from_message(await self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout), Status)
+
+    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         with _plain_errors():
-            return from_message(
-                await self._stub.GetStatus(pb.GetStatusRequest(), timeout=_deadline(timeout), metadata=self._metadata),
-                Status,
-            )
+            return await method(request, timeout=_deadline(timeout), metadata=self._metadata)
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:

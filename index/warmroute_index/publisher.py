@@ -72,10 +72,7 @@ class Publisher:
         self._take_in_queued()
         await self._join()
         self._needs_new_id = False
-        self._tasks = [
-            asyncio.create_task(self._publish_forever()),
-            asyncio.create_task(self._sweep_forever()),
-        ]
+        self._tasks = [asyncio.create_task(self._publish_forever()), asyncio.create_task(self._sweep_forever())]
 
     async def stop(self) -> None:
         for task in self._tasks:

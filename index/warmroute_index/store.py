@@ -12,12 +12,7 @@ from urllib.parse import quote, urlsplit
 from msgspec import Struct
 from redis.exceptions import RedisError
 
-from warmroute_index.errors import (
-    HistoryLostError,
-    IndexFullError,
-    IndexUnreachableError,
-    JoinRefusedError,
-)
+from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreachableError, JoinRefusedError
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.layout import Layout
 from warmroute_index.ledger import Batch

@@ -23,13 +23,7 @@ class Memo(Generic[_Key, _Value]):
 
     def recall(self, keys: Iterable[_Key]) -> dict[_Key, _Value]:
         """The entries of those keys that are known."""
-        known = {}
-        with self._lock:
-            for key in keys:
-                if (value := self._values.get(key)) is not None:
-                    known[key] = value
-                    self._values.move_to_end(key)
-        return known
+        return {key: value for key in keys if (value := self.get(key)) is not None}
 
     def get(self, key: _Key) -> _Value | None:
         with self._lock:

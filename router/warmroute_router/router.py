@@ -1,7 +1,5 @@
 """The way in for every front end: it admits a request, and picks the model that serves it."""
 
-from collections.abc import Sequence
-
 from warmroute_proto.errors import UnknownModelError, quote
 from warmroute_proto.replies import Explanation, Status
 from warmroute_router.admission import Admission
@@ -70,9 +68,6 @@ class Router:
     async def tokenize(self, request: Request) -> list[list[int]]:
         with self.admission.admit():
             return await self.pick(request.model).tokenize(request)
-
-    async def detokenize(self, token_ids: Sequence[int], name: str) -> str:
-        return await self.pick(name).detokenize(token_ids)
 
     def status(self, tenant: Tenant | None = None) -> Status:
         """The totals are a tenant's own, or else everyone's."""

@@ -129,12 +129,7 @@ _keys_flag = partial(flag, "--api-key", "api_keys", type=_KeyWords(), multiple=T
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(
-    flag(
-        "--served-model-name",
-        "served_names",
-        multiple=True,
-        help="A name for requests to use, in place of MODEL.",
-    ),
+    flag("--served-model-name", "served_names", multiple=True, help="A name for requests to use, in place of MODEL."),
     flag("--cluster", help="Routers and workers meet under this name.  [default: the first served name]"),
 )
 
@@ -162,20 +157,13 @@ router_flags = together(
 secret_flag = flag("--cluster-secret", default="", help="Workers admit only routers that have the same one.")
 
 drain_flag = flag(
-    "--drain-seconds",
-    type=Number(0, 86_400),
-    default=120,
-    help="After SIGTERM, how long running requests may take.",
+    "--drain-seconds", type=Number(0, 86_400), default=120, help="After SIGTERM, how long running requests may take."
 )
 
 log_flag = flag("--log-format", type=click.Choice(LOG_FORMATS), default="plain", help="json makes each line an object.")
 
 engine_flags = together(
-    flag(
-        "--simulated",
-        is_flag=True,
-        help="Run a time model in place of the weights. Its output means nothing.",
-    ),
+    flag("--simulated", is_flag=True, help="Run a time model in place of the weights. Its output means nothing."),
     flag(
         "--dtype",
         type=click.Choice(["auto", *_DTYPE_ALIASES.values(), *_DTYPE_ALIASES]),

@@ -37,16 +37,7 @@ async def find_redis_server() -> str:
 
 
 def redis_arguments(port: int, host: str = "127.0.0.1") -> list[str]:
-    return [
-        "--bind",
-        host,
-        "--port",
-        str(port),
-        "--save",
-        "",
-        "--dbfilename",
-        f"warmroute-{port}-unused.rdb",
-    ]
+    return ["--bind", host, "--port", str(port), "--save", "", "--dbfilename", f"warmroute-{port}-unused.rdb"]
 
 
 @asynccontextmanager

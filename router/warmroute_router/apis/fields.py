@@ -75,7 +75,7 @@ def typed_fields() -> Iterator[None]:
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
             field = f"{field}.{missing[1]}".lstrip(".")
             problem = "is required"
-        raise InvalidRequestError(f"{problem[:200]}", field=field) from None
+        raise InvalidRequestError(problem[:200], field=field) from None
 
 
 def name_field(field: str, renames: Mapping[str, str]) -> str:

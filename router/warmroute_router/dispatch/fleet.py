@@ -58,10 +58,7 @@ class Fleet:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
         self._listed = list((await self._store.roster()).members.values())
         self._follow_listed()
-        self._chores = [
-            asyncio.create_task(self._discover_forever()),
-            asyncio.create_task(self._sweep_forever()),
-        ]
+        self._chores = [asyncio.create_task(self._discover_forever()), asyncio.create_task(self._sweep_forever())]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LINKS_SECONDS):
                 while len(self.links) < len(self._followers):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from warmroute_proto.errors import PromptTooLongError, ServingError, SlowReaderError, UpstreamError
+from warmroute_proto.link.sse import frame_events
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.fields import HttpError, name_field
-from warmroute_router.apis.forwarded import APIS, COUNT_TOKENS, MESSAGES, RESPONSES
+from warmroute_router.apis.forwarded import APIS, COUNT_TOKENS, MESSAGES, RESPONSES, Api
 from warmroute_router.apis.shapes import DONE
 from warmroute_router.front.exchange import Exchange
 from warmroute_router.observing.records import Outcome
@@ -57,17 +58,16 @@ async def send_error(exchange: Exchange, error: ServingError) -> None:
     meaning = meaning_of(error)
     exchange.trace.end(meaning.outcome)
     api = APIS.get(exchange.path)
-    body = to_json(_body_of(error, exchange))
+    body = to_json(_body_of(error, exchange, api))
     if not exchange.is_streaming:
         await exchange.respond(body, error.status, headers=meaning.headers)
     elif api in (MESSAGES, COUNT_TOKENS, RESPONSES):
         await exchange.send_bytes(b"event: error\ndata: %b\n\n" % body, is_last=True)
     else:
-        await exchange.send_events([body, DONE], is_last=True)
+        await exchange.send_bytes(frame_events([body, DONE]), is_last=True)
 
 
-def _body_of(error: ServingError, exchange: Exchange) -> dict[str, object]:
-    api = APIS.get(exchange.path)
+def _body_of(error: ServingError, exchange: Exchange, api: Api | None) -> dict[str, object]:
     param = name_field(error.field, exchange.field_names) or None
     message = f"{param}: {error.problem}" if param else error.problem
     if api is MESSAGES and isinstance(error, PromptTooLongError):

@@ -7,7 +7,6 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from warmroute_proto.link.sse import frame_events
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
 from warmroute_router.apis.fields import HttpError
@@ -112,7 +111,7 @@ class Exchange:
 
     @asynccontextmanager
     async def event_stream(self) -> AsyncIterator[None]:
-        """Answer with server-sent events. After the block, `send_events` must still send the last one."""
+        """Answer with server-sent events. After the block, `send_bytes` must still send the last one."""
         await self._start(
             HTTPStatus.OK, "text/event-stream", [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
         )
@@ -122,9 +121,6 @@ class Exchange:
             yield
         finally:
             comments.cancel()
-
-    async def send_events(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
-        await self.send_bytes(frame_events(events), is_last=is_last)
 
     def send_soon(self, body: bytes) -> bool:
         """Like `send_bytes`, from outside the request's task. If the caller is behind, this returns False, and the

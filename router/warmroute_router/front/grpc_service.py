@@ -159,7 +159,7 @@ class _RouterService:
         return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context, trace: Trace) -> pb.DetokenizeResponse:
-        return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids, request.model))
+        return pb.DetokenizeResponse(text=await self._router.pick(request.model).detokenize(request.token_ids))
 
 
 async def _write(context: _Context, message: pb.GenerateResponse, trace: Trace) -> None:

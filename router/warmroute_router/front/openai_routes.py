@@ -65,7 +65,7 @@ class OpenAiRoutes:
         fields = read_fields(await exchange.read_body())
         with typed_fields():
             body = msgspec.convert(fields, bodies.DetokenizeBody)
-        await exchange.respond(to_json({"prompt": await self._router.detokenize(body.tokens, body.model)}))
+        await exchange.respond(to_json({"prompt": await self._router.pick(body.model).detokenize(body.tokens)}))
 
     async def models(self, exchange: Exchange) -> None:
         status = self._router.status()

@@ -106,7 +106,7 @@ class ServedModel:
 
     async def explain(self, request: Request) -> Explanation:
         prompts, chains = await self._prepare(request)
-        matches, index_answered = await self._look_up(prompts, chains)
+        matches, answered = await self._look_up(prompts, chains)
         tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
         previews = self._placer.preview(tickets, time.monotonic())
         explanations = []
@@ -114,9 +114,7 @@ class ServedModel:
             offers, chosen = previews[ticket]
             if chosen is None:
                 raise UnavailableError(self.fleet.describe_lack_of_workers())
-            explanations.append(
-                explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, index_answered=index_answered)
-            )
+            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, index_answered=answered))
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:

@@ -54,7 +54,6 @@ class Relay:
         self._offer: Offer | None = None
         self._state = _State.WAITING
         self._head = Relayed(b"")
-        self._splitter = EventSplitter()
         self._unread = bytearray()
         self._held: list[bytes] = []
         self._server_usage: ServerUsage | None = None

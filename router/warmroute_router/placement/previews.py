@@ -2,17 +2,14 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
 from warmroute_router.placement.bookings import Bookings
 from warmroute_router.placement.offers import Candidate, Offer, PricingRound
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
 
-
-class Preview(NamedTuple):
-    offers: list[Offer]
-    chosen: Offer | None
+Preview = tuple[list[Offer], Offer | None]
+"""A prompt's offers, and the one that it would take."""
 
 
 def try_out(
@@ -30,7 +27,7 @@ def try_out(
         if lists_all and len(offers) < len(workers):
             listed = {offer.worker: offer for offer in offers}
             offers = [listed.get(offer.worker, offer) for offer in pricing.offers(candidate, workers)]
-        previews[ticket] = Preview(offers, chosen)
+        previews[ticket] = offers, chosen
         bookings.book(ticket, chosen, pricing)
     for ticket in previews:
         bookings.release(ticket, pricing.now)

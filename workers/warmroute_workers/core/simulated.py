@@ -27,11 +27,7 @@ class SimulatedRunner:
     capabilities: frozenset[str] = frozenset()
 
     def __init__(
-        self,
-        vocab_size: int,
-        context_tokens: int,
-        speeds: Speeds,
-        elapse: Callable[[float], None] = time.sleep,
+        self, vocab_size: int, context_tokens: int, speeds: Speeds, elapse: Callable[[float], None] = time.sleep
     ) -> None:
         self.vocab_size = vocab_size
         self.context_tokens = context_tokens

@@ -92,4 +92,4 @@ class GrammarCompiler:
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         message = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
-        raise InvalidRequestError(f"{message[:_MESSAGE_CHARACTERS]}", field="grammar")
+        raise InvalidRequestError(message[:_MESSAGE_CHARACTERS], field="grammar")
