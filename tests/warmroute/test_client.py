@@ -24,7 +24,7 @@ def test_the_exports_are_these():
         "from warmroute import Client",
         "from warmroute.cli import main; import warmroute.local.cluster",
         "from warmroute_router.server import *; "
-        "Router(RouterConfig('', (), '', ''), Checkpoint.open(model), None, None)",
+        "ServedModel(RouterConfig('', ('m',), '', ''), Checkpoint.open(model), None, None)",
         "from warmroute_workers.worker import *; load_engine(EngineConfig(model, simulated=True))",
         "from warmroute.local.bridges import *; from warmroute_workers.bridge.bridge import Checkpoint;"
         "Checkpoint.describe(model, None, None).load_tokenizer()",

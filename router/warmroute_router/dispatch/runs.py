@@ -175,4 +175,4 @@ class _PromptRun:
             return error
         if job_field == "grammar":
             return type(error)(f"cannot enforce the schema: {error.problem}", self.ticket.prompt.grammar_field)
-        return type(error)(error.problem, f"prompts[{self._index}]")
+        return type(error)(f"{job_field}: {error}" if job_field else str(error), f"prompts[{self._index}]")

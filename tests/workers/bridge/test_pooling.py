@@ -156,7 +156,7 @@ async def test_workers_that_differ_only_in_marks_are_one_kind_to_a_router(pool):
     (one,) = (await pool.supervise(server)).members
     run(server, "float16")
     (other,) = (await pool.supervise(server)).members
-    fleet = pool.router.running.router.fleet
+    fleet = pool.router.running.router.model.fleet
     await until(lambda: len(fleet.links) == 2)
     assert one.marks != other.marks
     assert len(fleet.members) == 1

@@ -210,7 +210,7 @@ class RankJobs:
         """The server's name for it. Routers may know the model by other names too."""
         member = self._service.member
         if member.adapter_digest(submit.adapter) is None:
-            raise InvalidRequestError(f"this worker has no adapter named {submit.adapter!r}")
+            raise InvalidRequestError(f"this worker has none named {submit.adapter!r}", field="adapter")
         return submit.adapter or (wanted if wanted in member.served_names else member.served_names[0])
 
     def _note_prefilled(self, job: _Job) -> None:

@@ -178,7 +178,7 @@ class EngineCore:
         check_job(submit, prompt, self.runner.vocab_size, self._max_sequence_tokens, self.runner.capabilities)
         adapter = self._adapter_digests.get(submit.adapter)
         if adapter is None:
-            raise InvalidRequestError(f"this worker has no adapter named {submit.adapter!r}")
+            raise InvalidRequestError(f"this worker has none named {submit.adapter!r}", field="adapter")
         encoding = packed_encoding(adapter=adapter, cache_key=submit.cache_key)
         outputs = {}
         for sample in submit.samples:
