@@ -5,6 +5,7 @@ import sys
 import urllib.request
 
 import msgspec
+import pytest
 import zmq
 
 from tests.support.cluster import prompt
@@ -24,6 +25,8 @@ def test_the_stand_in_counts_hits_and_replays_its_events(toy_model):
             call("/v1/completions", prompt=prompt(label, 100), max_tokens=1, cache_salt="s")["usage"]
             for label in (0, 0, 1, 0)
         ]
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            call("/v1/completions", prompt="hi", model="another")
         with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
             socket.connect(call("/kv_event_sources")["0"]["replay_endpoint"])
             socket.send_multipart([b"", bytes(8)])

@@ -123,7 +123,7 @@ class _Routes:
         try:
             return await handler(request)
         except (ServingError, msgspec.DecodeError) as error:
-            status = {"NOT_FOUND": 404, "INTERNAL": 500}.get(getattr(error, "code", ""), 400)
+            status = error.status if isinstance(error, ServingError) else HTTPStatus.BAD_REQUEST
             return _json({"error": {"message": str(error), "type": HTTPStatus(status).phrase, "code": status}}, status)
 
     async def _version(self, _: web.Request) -> web.Response:
