@@ -48,9 +48,13 @@ class ModelMarks:
     label: str = ""
     """For people: its served names, and the folder or hub name that it was loaded from."""
     logprobs: tuple[float, ...] = ()
-    """Of the tokens of a fixed prompt. Without them, it differs from no model."""
+    """Of the tokens of a fixed prompt. Like `token_ids`, they tell nothing if the server gave none."""
+    token_ids: tuple[int, ...] = ()
+    """Of a fixed text. A model with a small vocabulary may refuse the fixed prompt."""
 
     def differs_from(self, other: Self) -> bool:
+        if self.token_ids and other.token_ids and self.token_ids != other.token_ids:
+            return True
         gaps = [abs(ours - theirs) for ours, theirs in zip(self.logprobs, other.logprobs, strict=False)]
         return bool(gaps) and fmean(gaps) > _SAME_MODEL_NATS
 
@@ -58,7 +62,7 @@ class ModelMarks:
         """Why it cannot be pooled with these, which are keyed by who runs them."""
         for who, other in others.items():
             if self.differs_from(other):
-                return f"it runs {self.label}, and {who} runs {other.label}, a different model by its logprobs"
+                return f"it runs {self.label}, and {who} runs {other.label}, which scores or tokenizes differently"
         return None
 
 

@@ -36,6 +36,7 @@ _IDLE_CONNECTION_SECONDS = 75
 
 @dataclass(frozen=True)
 class RunningRouter:
+    config: RouterConfig
     router: Router
     grpc_address: str
     http_url: str
@@ -82,7 +83,7 @@ async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
             await asyncio.gather(server.stop(seconds), http.stop(seconds))
 
         scheme = "https" if credentials else "http"
-        yield RunningRouter(router, join_address(config.host, grpc_port), f"{scheme}://{http_address}", drain)
+        yield RunningRouter(config, router, join_address(config.host, grpc_port), f"{scheme}://{http_address}", drain)
 
 
 class _HttpServer(uvicorn.Server):

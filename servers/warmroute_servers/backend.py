@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
+from warmroute_index.members import ModelMarks
 from warmroute_proto.link.jobs import Forward, Gauges, Submit, Update
 
 
@@ -158,8 +159,8 @@ class Backend(Protocol):
 
     async def discover(self, usual_context_tokens: int) -> ServerFacts: ...
 
-    async def probe(self, model: str, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], tuple[float, ...]]:
-        """What only requests show: notes, and any logprobs of `ids`. It stores no block, and does not raise."""
+    async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
+        """What only requests show: notes, and marks that score `ids`. It stores no block, and does not raise."""
 
     async def check_health(self) -> None: ...
 

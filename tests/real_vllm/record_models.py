@@ -48,8 +48,8 @@ async def record(url):
         vllm = VllmBackend(upstream)
         facts = await vllm.discover(0)
         model = SharedModel(BridgeConfig(SMOL, "", ""))
-        _, logprobs = await vllm.probe(facts.names[0], model.tokenizer, model.prompt)
-        assert logprobs
+        _, marks = await vllm.probe(facts, model.tokenizer, model.prompt)
+        assert marks.logprobs
     return calls
 
 

@@ -116,6 +116,8 @@ class ScriptedServer:
         self.scored = None
         """The answer to a bridge's request for the logprobs of a prompt. None refuses it."""
         self.scoring_requests = []
+        self.tokens = None
+        """Its answer to /tokenize, if it has that route."""
         self.buffer = []
         self.next_number = 0
         self.requests = []
@@ -186,6 +188,8 @@ class ScriptedServer:
         if fields.get("echo") and "stream" not in fields:
             self.scoring_requests.append(fields)
             return web.json_response(self.scored, status=200 if self.scored else 400)
+        if request.path == "/tokenize" and self.tokens:
+            return web.json_response({"tokens": self.tokens})
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
         self.requests.append((request, fields))

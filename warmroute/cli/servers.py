@@ -65,10 +65,9 @@ def serve(**given: Any) -> None:
     async def run_in_front_of_vllm() -> None:
         from warmroute.local.bridges import run_bridged_cluster
 
-        config = _router_config(given)
-        async with run_bridged_cluster(config, FixedServers(servers), progress) as cluster:
+        async with run_bridged_cluster(_router_config(given), FixedServers(servers), progress) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
-            _announce(config, cluster.router, None if given["redis_url"] else cluster.redis_url)
+            _announce(cluster.router, shows_redis=not given["redis_url"])
             await cluster.bridges.watch()
 
     async def run() -> None:
@@ -78,8 +77,9 @@ def serve(**given: Any) -> None:
         pool = {"ray_address": given["ray"], "log_format": given["log_format"]}
         async with run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
-            private_redis = None if given["redis_url"] or given["ray"] else cluster.redis_url
-            _announce(config, cluster.router, private_redis, simulated=given["simulated"])
+            _announce(
+                cluster.router, shows_redis=not (given["redis_url"] or given["ray"]), simulated=given["simulated"]
+            )
             await cluster.pool.watch(progress)
 
     run_until_signalled(run_in_front_of_vllm() if servers else run(), signal_is_success=True, lifetime=lifetime)
@@ -104,11 +104,10 @@ def router(**given: Any) -> None:
     lifetime = Lifetime(given["log_format"])
 
     async def run() -> None:
-        config = _router_config(given)
-        async with run_router(config) as running:
+        async with run_router(_router_config(given)) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
-            progress(f"Workers in cluster {config.cluster!r} so far: {len(running.router.model.fleet.links)}")
-            _announce(config, running)
+            progress(f"Workers in cluster {_cluster(given)!r} so far: {len(running.router.model.fleet.links)}")
+            _announce(running)
             await asyncio.Future()
 
     run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
@@ -173,9 +172,8 @@ def _announce_worker(member: Member) -> None:
     announce(f"Serving cluster {member.cluster!r} at {member.address}")
 
 
-def _announce(
-    config: RouterConfig, running: "RunningRouter", redis_url: str | None = None, *, simulated: bool = False
-) -> None:
+def _announce(running: "RunningRouter", *, shows_redis: bool = False, simulated: bool = False) -> None:
+    config = running.config
     host, _, port = running.grpc_address.rpartition(":")
     target = "" if host in ("127.0.0.1", "0.0.0.0") else f" --host {host.strip('[]')}"
     target += "" if port == "50051" else f" --grpc-port {port}"
@@ -185,7 +183,7 @@ def _announce(
         f"  gRPC   {running.grpc_address}",
         f"  OpenAI {running.http_url}/v1",
         f"  Status {running.http_url}/",
-        *([f"  Redis  {redis_url}"] if redis_url else []),
+        *([f"  Redis  {config.redis_url}"] if shows_redis else []),
         f'  Try    warmroute generate{target} "The capital of France is"',
     ]
     announce("\n".join(lines), err=config.usage_log == "-")

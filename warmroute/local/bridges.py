@@ -17,7 +17,6 @@ from warmroute_workers.bridge.supervisor import Supervisor, run_bridges
 @dataclass(frozen=True)
 class BridgedCluster:
     router: RunningRouter
-    redis_url: str
     bridges: Supervisor
 
 
@@ -40,4 +39,4 @@ async def run_bridged_cluster(
         for member in bridges.members:
             progress(member.describe())
         await wait_for_links(running, bridges.members)
-        yield BridgedCluster(running, router.redis_url, bridges)
+        yield BridgedCluster(running, bridges)

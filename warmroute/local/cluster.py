@@ -19,7 +19,6 @@ from warmroute_workers.model_files.downloads import download_files
 @dataclass(frozen=True)
 class LocalCluster:
     router: RunningRouter
-    redis_url: str
     pool: PoolProcess
 
 
@@ -58,7 +57,7 @@ async def run_local_cluster(
         worker = WorkerConfig(engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret)
         members = await pool.start_workers(PoolConfig(worker, workers, log_format), progress)
         await wait_for_links(running, members)
-        yield LocalCluster(running, router.redis_url, pool)
+        yield LocalCluster(running, pool)
 
 
 def _with_absolute_folders(engine: EngineConfig) -> EngineConfig:

@@ -19,7 +19,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("guided_json", "json_schema", "lora_path", "prompt_embeds", "structured_outputs"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "guided_choice"), ([],)),
     **dict.fromkeys(("logits_processors", "mm_processor_kwargs", "vllm_xargs"), ([], {})),
-    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), ({},)),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "use_beam_search"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("min_p", "min_tokens", "mirostat", "no_repeat_ngram_size", "top_a"), (0,)),

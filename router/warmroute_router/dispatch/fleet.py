@@ -133,6 +133,8 @@ class Fleet:
 
         def store_report(report: Report) -> None:
             if worker.member is not link.member:
+                if problem := self._find_mismatch(link.member):  # A busy server's marks come late.
+                    raise LinkError(problem)
                 self._placer.set_member(worker, link.member)
                 self.announce_change()
             if worker.take_report(report):

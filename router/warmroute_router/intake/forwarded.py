@@ -16,7 +16,7 @@ from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.apis.bodies import StreamOptions
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError, typed_fields
-from warmroute_router.apis.forwarded import CHAT, Api
+from warmroute_router.apis.forwarded import CHAT, RESPONSES, Api
 from warmroute_router.intake.prompts import Intake, cache_key
 from warmroute_router.intake.sampling import MAX_SAMPLES
 from warmroute_router.loop_budget import SMALL_CHARACTERS
@@ -28,12 +28,12 @@ _MAX_JOB_BYTES = MAX_MESSAGE_BYTES - 2 * 2**20
 
 _REFUSED = {
     "previous_response_id": "a stored response is on one server only; send the whole input",
-    "background": "the reply would be stored on one server only, and its usage would be unknown",
     "kv_cache_report_mode": "it makes vLLM announce cached blocks again",
     "kv_transfer_params": "it can set the billed cached_tokens, replace the prompt, or name a host to dial",
     "ec_transfer_params": "it can name a host for the server to dial",
 }
 """Fields that a server would act on, and why no caller may send them. vLLM also reads some inside `vllm_xargs`."""
+_REFUSED_IN_RESPONSES = {**_REFUSED, "background": "the reply would be stored on one server only, with unknown usage"}
 
 
 class _Known(msgspec.Struct):
@@ -76,7 +76,7 @@ def prepare_forwarded(
     api = request.api
     with typed_fields():
         known = msgspec.convert(request.fields, _Known)
-    _refuse_what_breaks_routing(request.fields, known)
+    _refuse_what_breaks_routing(api, request.fields, known)
     key = cache_key(request.tenant, known.cache_salt or "")
 
     shape = api.name + (" with tools" if request.fields.get("tools") else "")
@@ -123,9 +123,9 @@ def _body_to_send(given: bytes, fields: Fields, key: str, *, asks_usage: bool) -
     return msgspec.json.encode(fields)
 
 
-def _refuse_what_breaks_routing(fields: Fields, known: _Known) -> None:
+def _refuse_what_breaks_routing(api: Api, fields: Fields, known: _Known) -> None:
     extras = fields.get("vllm_xargs")
-    for name, reason in _REFUSED.items():
+    for name, reason in (_REFUSED_IN_RESPONSES if api is RESPONSES else _REFUSED).items():
         if fields.get(name) or (isinstance(extras, dict) and extras.get(name)):
             raise InvalidRequestError(f"not supported, as {reason}", field=name)
     if (known.n or 1) > MAX_SAMPLES:

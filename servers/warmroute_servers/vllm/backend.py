@@ -11,6 +11,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
+from warmroute_index.members import ModelMarks
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Forward, Gauges, Submit
 from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, ServerFacts
@@ -105,12 +106,15 @@ class VllmBackend:
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
         return ServerFacts(names, label, adapters, context_tokens, ranks, notes)
 
-    async def probe(self, model: str, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], tuple[float, ...]]:
+    async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
+        model = facts.names[0]
         probe_ids = tokenizer.encode(_TOKENIZED_TEXT, add_special_tokens=False).ids
         notes = []
+        their_ids: tuple[int, ...] = ()
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": _TOKENIZED_TEXT, "add_special_tokens": False}
-            if msgspec.json.decode(await self._upstream.ask("/tokenize", fields))["tokens"] != probe_ids:
+            their_ids = tuple(map(int, msgspec.json.decode(await self._upstream.ask("/tokenize", fields))["tokens"]))
+            if their_ids != tuple(probe_ids):
                 notes.append("its tokenizer is not ours, so text completions go wrong; give its own as --tokenizer")
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": probe_ids[:1], "max_tokens": 1}
@@ -120,8 +124,9 @@ class VllmBackend:
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
             choice = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))["choices"][0]
-            return notes, tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
-        return notes, ()
+            logprobs = tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
+            return notes, ModelMarks(facts.model_label, logprobs, their_ids)
+        return notes, ModelMarks(facts.model_label, (), their_ids)
 
     async def check_health(self) -> None:
         try:

@@ -177,7 +177,6 @@ async def test_refusals_name_their_field_and_upstream_errors_pass_unchanged(clus
         ({"kv_transfer_params": {"do_remote_prefill": True}}, 400, "kv_transfer_params"),
         ({"vllm_xargs": {"kv_transfer_params": {"prompt_token_ids": [1]}}}, 400, "kv_transfer_params"),
         ({"ec_transfer_params": {"peer_host": "127.0.0.1"}}, 400, "ec_transfer_params"),
-        ({"background": True}, 400, "background"),
         ({"model": 5}, 400, "model"),
         ({"n": 129}, 400, "n"),
         ({"cache_salt": 5}, 400, "cache_salt"),
@@ -190,15 +189,22 @@ async def test_refusals_name_their_field_and_upstream_errors_pass_unchanged(clus
     assert await post(router, path, **HELLO, stream=True) == (422, "not like this")
 
 
-async def test_transfer_fields_are_refused_in_completions_too_and_pass_when_empty(cluster, scripted):
+async def test_a_completion_leaves_its_transfer_fields_at_the_router(cluster, scripted):
+    router = await cluster.add_router()
+    status, _ = await post(router, "/v1/completions", prompt="hi", kv_transfer_params={"do_remote_prefill": True})
+    ((_, sent),) = scripted.requests
+    assert (status, "kv_transfer_params" in sent) == (200, False)
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_field_is_refused_only_where_a_server_would_act_on_it(cluster, scripted, path):
     async def answer(*_):
         return web.json_response({})
 
     scripted.on_request = answer
     router = await cluster.add_router()
-    status, body = await post(router, "/v1/completions", prompt="hi", kv_transfer_params={"do_remote_prefill": True})
-    assert (status, json.loads(body)["error"]["param"], scripted.requests) == (400, "kv_transfer_params", [])
-    assert (await post(router, PATHS[0], **HELLO, kv_transfer_params=None, background=False))[0] == 200
+    assert (await post(router, path, **HELLO, kv_transfer_params=None, background=False))[0] == 200
+    assert (await post(router, path, **HELLO, background=True))[0] == (400 if path == "/v1/responses" else 200)
 
 
 async def test_without_its_servers_a_model_is_unavailable_and_not_unknown(cluster, scripted):

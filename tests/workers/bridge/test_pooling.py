@@ -106,6 +106,27 @@ async def test_a_server_without_logprobs_is_pooled_and_hides_no_conflict_between
     assert "pooled, as no logprobs tell them apart" in caplog.text
 
 
+async def test_another_tokenizer_shows_another_model_where_logprobs_cannot(pool):
+    first, same, other = servers = await pool.start_servers("float32", "float32", "base")
+    for server, tokens in zip(servers, ([1, 2], [1, 2], [1, 3]), strict=True):
+        server.scored = None
+        server.tokens = tokens
+    with pytest.raises(StartError, match=f"cannot use vLLM at {other.url}: .* and vLLM at {first.url} runs"):
+        await pool.supervise(first, same, other)
+
+
+@pytest.mark.parametrize("in_one_process", [True, False])
+async def test_a_server_that_was_too_busy_to_be_checked_is_checked_later(pool, monkeypatch, in_one_process):
+    monkeypatch.setattr("warmroute_workers.bridge.bridge._DISCOVERY_POLLS", 1)
+    tuned, busy = await pool.start_servers("float32", "base")
+    busy.scored = None
+    for group in [(tuned, busy)] if in_one_process else [(tuned,), (busy,)]:
+        await pool.supervise(*group)
+    await pool.until_only(tuned, busy)
+    run(busy, "base")
+    await pool.until_only(tuned)
+
+
 async def test_a_server_that_returns_with_another_model_stays_out_until_all_have_changed(pool, caplog):
     first, second = await pool.start_servers("float32", "float32")
     await pool.supervise(first, second)

@@ -136,10 +136,10 @@ class Bridge:
     async def _discover(self, *, probing: bool) -> ServerFacts:
         facts = await self._backend.discover(self._model.checkpoint.context_tokens)
         is_renamed = facts.model_label != self._marks.label
-        if probing or is_renamed:
-            self._notes, logprobs = await self._backend.probe(facts.names[0], self._model.tokenizer, self._model.prompt)
+        if probing or is_renamed or not self._marks.logprobs:
+            self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
-            self._pool_as(ModelMarks(facts.model_label, logprobs) if logprobs or is_renamed else self._marks)
+            self._pool_as(marks if marks.logprobs or is_renamed else self._marks)
         return facts
 
     def _pool_as(self, marks: ModelMarks) -> None:
@@ -149,7 +149,7 @@ class Bridge:
         pooled.pop(self._label, None)
         if conflict := marks.find_conflict(pooled):
             raise StartError(f"cannot use {self._label}: {conflict}")
-        if marks.differs_from(before):  # Routers compare models only when they link.
+        if marks.differs_from(before):  # Its running jobs are for the model that it had.
             self._suspend(StartError(f"{self._label} has changed its model, to {marks.label}"))
         who, other = next(iter(pooled.items()), ("", marks))
         if marks.label not in (other.label, before.label):

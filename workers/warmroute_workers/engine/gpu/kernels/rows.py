@@ -35,12 +35,7 @@ def rms_norm(
 
 
 def rotate(
-    heads: Tensor,
-    count: int,
-    cos: Tensor,
-    sin: Tensor,
-    norm_weights: Tensor | None = None,
-    epsilon: float = 0.0,
+    heads: Tensor, count: int, cos: Tensor, sin: Tensor, norm_weights: Tensor | None = None, epsilon: float = 0.0
 ) -> None:
     """Rotate each token's first `count` heads in place, after a norm with one row of `norm_weights` for each.
 
