@@ -77,9 +77,8 @@ def serve(**given: Any) -> None:
         pool = {"ray_address": given["ray"], "log_format": given["log_format"]}
         async with run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
-            _announce(
-                cluster.router, shows_redis=not (given["redis_url"] or given["ray"]), simulated=given["simulated"]
-            )
+            shows_redis = not (given["redis_url"] or given["ray"])
+            _announce(cluster.router, shows_redis=shows_redis, simulated=given["simulated"])
             await cluster.pool.watch(progress)
 
     run_until_signalled(run_in_front_of_vllm() if servers else run(), signal_is_success=True, lifetime=lifetime)
@@ -106,7 +105,7 @@ def router(**given: Any) -> None:
     async def run() -> None:
         async with run_router(_router_config(given)) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
-            progress(f"Workers in cluster {_cluster(given)!r} so far: {len(running.router.model.fleet.links)}")
+            progress(f"Workers in cluster {running.config.cluster!r} so far: {len(running.router.model.fleet.links)}")
             _announce(running)
             await asyncio.Future()
 

@@ -111,6 +111,7 @@ class VllmBackend:
         probe_ids = tokenizer.encode(_TOKENIZED_TEXT, add_special_tokens=False).ids
         notes = []
         their_ids: tuple[int, ...] = ()
+        logprobs: tuple[float, ...] = ()
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": _TOKENIZED_TEXT, "add_special_tokens": False}
             their_ids = tuple(map(int, msgspec.json.decode(await self._upstream.ask("/tokenize", fields))["tokens"]))
@@ -125,8 +126,7 @@ class VllmBackend:
             fields = {"model": model, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
             choice = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))["choices"][0]
             logprobs = tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
-            return notes, ModelMarks(facts.model_label, logprobs, their_ids)
-        return notes, ModelMarks(facts.model_label, (), their_ids)
+        return notes, ModelMarks(facts.model_label, logprobs, their_ids)
 
     async def check_health(self) -> None:
         try:
