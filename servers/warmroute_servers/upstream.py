@@ -1,22 +1,25 @@
-"""HTTP calls to one outside server."""
+"""HTTP calls to one outside server, over connections that are kept for the next call."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from functools import partial
+import ssl
+import time
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
-import yarl
 
 from warmroute_proto.errors import UpstreamError, one_line
-from warmroute_servers.backend import Server
+from warmroute_servers.backend import HttpCall, Server
+from warmroute_servers.connection import Connection, Head, Reader
 
 _IDLE_SECONDS = 3.0
 """vLLM closes a connection after 5 idle seconds."""
 _CONNECT_SECONDS = 5.0
 _ASK_SECONDS = 10.0
+
+_tls_context = cache(ssl.create_default_context)
 
 
 class ServerLostError(Exception):
@@ -24,51 +27,147 @@ class ServerLostError(Exception):
 
 
 class Upstream:
-    """The connections to one server. Every call may raise ServerLostError."""
-
     def __init__(self, server: Server) -> None:
         self.server = server
-        headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS)
-        open_session = partial(aiohttp.ClientSession, headers=headers, timeout=timeout)
-        self._reusing = open_session(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS))
-        self._fresh = open_session(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+        url = urlsplit(server.url)
+        self._host = url.hostname
+        self._port = url.port or (443 if url.scheme == "https" else 80)
+        self._tls = _tls_context() if url.scheme == "https" else None
+        self._path = url.path
+        self._headers = f"Host: {url.netloc}\r\nContent-Type: application/json\r\n"
+        if server.api_key:
+            self._headers += f"Authorization: Bearer {server.api_key}\r\n"
+        self._idle_since: dict[Connection, float] = {}  # The last to be used comes last.
+        self._is_closed = False
 
-    async def aclose(self) -> None:
-        await self._reusing.close()
-        await self._fresh.close()
+    def close(self) -> None:
+        """Calls that are under way run to their end."""
+        self._is_closed = True
+        self._close_idle()
 
-    @asynccontextmanager
-    async def call(
-        self, target: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """POST if there is a body. Leaving the block early closes the connection, which aborts the request."""
-        method = "GET" if body is None else "POST"
-        url = yarl.URL(self.server.url + target, encoded=True)
-        settings: dict[str, Any] = {"data": body, "allow_redirects": False}
-        settings["headers"] = {**(headers or {}), "Content-Type": "application/json"}
-        try:
-            try:
-                response = await self._reusing.request(method, url, **settings)
-            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-                # The server may have closed an idle connection just as we wrote to it, and others in the pool too.
-                response = await self._fresh.request(method, url, **settings)
-            async with response:
-                yield response
-        except aiohttp.ClientError as error:
-            raise ServerLostError(one_line(error)) from None
+    def call(self, call: HttpCall, reader: Reader) -> "RunningCall":
+        """POST if there is a body. The reader hears nothing before this returns."""
+        target, body, headers = call
+        own_headers = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        if body:
+            own_headers += f"Content-Length: {len(body)}\r\n"
+        head = f"{'POST' if body else 'GET'} {self._path}{target} HTTP/1.1\r\n{self._headers}{own_headers}\r\n"
+        return RunningCall(self, head.encode(), body, reader)
 
     async def ask(self, target: str, fields: Mapping[str, Any] | None = None) -> bytes:
-        """A whole reply, in bounded time. Raises UpstreamError."""
-        body = None if fields is None else msgspec.json.encode(fields)
+        """A whole reply, in bounded time. Raises ServerLostError and UpstreamError."""
+        reply = _WholeReply()
+        call = self.call(HttpCall(target, b"" if fields is None else msgspec.json.encode(fields), {}), reply)
         try:
-            async with asyncio.timeout(_ASK_SECONDS), self.call(target, body) as response:
-                await raise_if_refused(response)
-                return await response.read()
+            async with asyncio.timeout(_ASK_SECONDS):
+                await reply.ended.wait()
         except TimeoutError:
             raise ServerLostError(f"no answer to {target} in {_ASK_SECONDS:g} s") from None
+        finally:
+            call.cancel()
+        return reply.body()
+
+    def take_idle(self) -> Connection | None:
+        if self._idle_since:
+            connection, since = self._idle_since.popitem()
+            if time.monotonic() - since < _IDLE_SECONDS:
+                return connection
+            connection.close()
+            self._close_idle()
+        return None
+
+    async def connect(self) -> Connection:
+        """Raises OSError."""
+        connection = Connection(self._keep, on_closed=self._forget)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            loop = asyncio.get_running_loop()
+            await loop.create_connection(lambda: connection, self._host or "", self._port, ssl=self._tls)
+        return connection
+
+    def _keep(self, connection: Connection) -> None:
+        if self._is_closed:
+            connection.close()
+        else:
+            self._idle_since[connection] = time.monotonic()
+
+    def _forget(self, connection: Connection) -> None:
+        self._idle_since.pop(connection, None)
+
+    def _close_idle(self) -> None:
+        while self._idle_since:
+            self._idle_since.popitem()[0].close()
 
 
-async def raise_if_refused(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        raise UpstreamError.from_body(await response.read(), response.status)
+class RunningCall:
+    """A server may close an idle connection just as we write to it. The request then goes again, on a new one."""
+
+    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: Reader) -> None:
+        self._upstream = upstream
+        self._request = (head, body)
+        self._reader = reader
+        self.on_head = reader.on_head
+        self.on_body = reader.on_body
+        self._connecting: asyncio.Task[None] | None = None
+        self._connection = upstream.take_idle()
+        if self._connection:
+            self._connection.send(head, body, self)
+        else:
+            self._connecting = asyncio.create_task(self._send_on_new_connection())
+
+    def cancel(self) -> None:
+        """Abort the request, unless it is over. The reader hears no more."""
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+        elif self._connecting:
+            self._connecting.cancel()
+
+    def on_end(self) -> None:
+        self._connection = None
+        self._reader.on_end()
+
+    def on_lost(self, problem: str) -> None:
+        connection, self._connection = self._connection, None
+        if self._connecting or (connection and connection.has_answered):
+            self._reader.on_lost(problem)
+        else:
+            self._connecting = asyncio.create_task(self._send_on_new_connection())
+
+    async def _send_on_new_connection(self) -> None:
+        try:
+            self._connection = await self._upstream.connect()
+        except TimeoutError:
+            self._reader.on_lost(f"no connection in {_CONNECT_SECONDS:g} s")
+        except (OSError, UnicodeError) as error:
+            self._reader.on_lost(one_line(error))
+        else:
+            self._connection.send(*self._request, self)
+
+
+class _WholeReply:
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self._status = 0
+        self._pieces: list[bytes] = []
+        self._problem = ""
+
+    def body(self) -> bytes:
+        if self._problem:
+            raise ServerLostError(self._problem)
+        body = b"".join(self._pieces)
+        if self._status != 200:
+            raise UpstreamError.from_body(body, self._status)
+        return body
+
+    def on_head(self, head: Head) -> None:
+        self._status = head.status
+
+    def on_body(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def on_end(self) -> None:
+        self.ended.set()
+
+    def on_lost(self, problem: str) -> None:
+        self._problem = problem
+        self.ended.set()

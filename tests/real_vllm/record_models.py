@@ -7,7 +7,7 @@ import asyncio
 import json
 import shutil
 import tempfile
-from contextlib import aclosing, chdir
+from contextlib import chdir, closing
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -44,7 +44,7 @@ async def record(url):
                 calls[target] = {"request": fields, "answer": json.loads(answer)}
             return answer
 
-    async with aclosing(Recorder(backend.Server(url, api_key=KEY))) as upstream:
+    with closing(Recorder(backend.Server(url, api_key=KEY))) as upstream:
         vllm = VllmBackend(upstream)
         facts = await vllm.discover(0)
         model = SharedModel(BridgeConfig(SMOL, "", ""))

@@ -78,9 +78,9 @@ class BridgedWorker:
         await self.server.stop()
 
 
-async def add_bridge(cluster, name, server, **settings):
+async def add_bridge(cluster, name, server, *, relays=False, **settings):
     stack = AsyncExitStack()
-    config = BridgeConfig(cluster.model, cluster.redis.url, "test", name=name)
+    config = BridgeConfig(cluster.model, cluster.redis.url, "test", name=name, relays=relays)
     try:
         supervisor = await stack.enter_async_context(
             run_bridges(config, FixedServers((Server(server.url, **settings),)))

@@ -1,4 +1,4 @@
-"""Starts and stops a router with a bridge to each vLLM server, all in this process."""
+"""Starts and stops a router with a mirror of each vLLM server, all in this process."""
 
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -35,7 +35,7 @@ async def run_bridged_cluster(
         config = BridgeConfig(
             router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
         )
-        bridges = await bridge_stack.enter_async_context(run_bridges(config, source))
+        bridges = await bridge_stack.enter_async_context(run_bridges(replace(config, relays=False), source))
         for member in bridges.members:
             progress(member.describe())
         await wait_for_links(running, bridges.members)

@@ -1,6 +1,7 @@
 """The values of the worker protocol. A *job* is one prompt, with all its samples, on one worker."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Self
 
 import msgspec
@@ -84,13 +85,32 @@ class Submit(Value, frozen=True, tag=True):
     """Where a chat's generation prompt starts, or 0. The next turn may differ from there on."""
     forward: Forward | None = None
     """If given, this is what runs. The rest only describes its load."""
+    is_called: bool = False
+    """Whether the router calls the server itself. A mirror then only follows the job, by its notes."""
 
 
 class Cancel(Value, frozen=True, tag=True):
     job_id: int
 
 
-Command = Submit | Cancel
+class Stage(IntEnum):
+    """How far a call to an outside server has got."""
+
+    ACCEPTED = 1
+    PREFILLED = 2
+    """Of a job that is not forwarded."""
+    ANSWERED = 3
+    """The mirror replies with an empty update, once the index has the prompt's blocks."""
+
+
+class Note(Value, frozen=True, tag=True):
+    """Of a job that `is_called`."""
+
+    job_id: int
+    stage: Stage
+
+
+Command = Submit | Cancel | Note
 
 
 class Count(Value, frozen=True):

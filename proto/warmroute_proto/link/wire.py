@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from warmroute_proto.errors import EngineError, InvalidRequestError, ServingError, UnavailableError, UpstreamError
-from warmroute_proto.link.jobs import Cancel, Report, Submit, Update, Value
+from warmroute_proto.link.jobs import Cancel, Note, Report, Submit, Update, Value
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 """The largest message that a router or worker accepts."""
@@ -38,11 +38,27 @@ class Proof(Value, frozen=True, tag=True):
     proof: bytes
 
 
+class ServerAddress(Value, frozen=True):
+    """How to call one rank of an outside server. Routers learn this here alone: anyone may have written to Redis."""
+
+    url: str
+    api_key: str
+    rank: int | None
+    """None where the server has only one."""
+    listed_urls: tuple[str, ...]
+    """Of all servers that the mirror's process watches."""
+
+    def __repr__(self) -> str:
+        return f"ServerAddress({self.url!r}, rank={self.rank})"
+
+
 class Greeting(Value, frozen=True, tag=True):
     member: bytes
     """The worker's member record, as JSON."""
     report: Report
     proof: bytes
+    server: ServerAddress | None = None
+    """Given by a mirror whose server routers should call themselves. It still relays for a router that does not."""
 
 
 class Change(Value, frozen=True, tag=True):
@@ -57,7 +73,7 @@ class Refusal(Value, frozen=True, tag=True):
     reason: str
 
 
-ToWorker = Hello | Proof | Submit | Cancel
+ToWorker = Hello | Proof | Submit | Cancel | Note
 ToRouter = Hello | Greeting | Change | Refusal | Report | Update
 
 

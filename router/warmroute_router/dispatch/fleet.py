@@ -12,9 +12,12 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
-from warmroute_router.dispatch.link import WorkerLink, open_link
+from warmroute_router.dispatch.link import JobTaker, RefusedError, WorkerLink, open_link
+from warmroute_router.dispatch.servers import DirectServers
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.text.tokenizer import TextTokenizer
+from warmroute_servers.kinds import BACKENDS
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +32,11 @@ class Fleet:
         config: RouterConfig,
         store: IndexStore,
         placer: Placer,
-        tokenizer_digest: str,
+        tokenizer: TextTokenizer,
         on_opening: Callable[[], None],
     ) -> None:
         """`on_opening` is called when a waiting prompt may have somewhere new to go, or nowhere any more."""
-        self.links: dict[WorkerState, WorkerLink] = {}
+        self.links: dict[WorkerState, JobTaker] = {}
         self.known_members: list[Member] = []
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
@@ -41,7 +44,8 @@ class Fleet:
         self._placer = placer
         self._cluster = config.cluster
         self._secret = config.cluster_secret
-        self._tokenizer_digest = tokenizer_digest
+        self._tokenizer_digest = tokenizer.digest
+        self._servers = DirectServers(self, tokenizer.detokenizer)
         self._on_opening = on_opening
         self._change = asyncio.Event()
         self._listed: list[Member] = []
@@ -69,6 +73,7 @@ class Fleet:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        self._servers.close()
 
     async def changed(self) -> None:
         """Wait until a worker next becomes usable or stops being so."""
@@ -113,54 +118,63 @@ class Fleet:
     async def _follow(self, listed: Member) -> None:
         try:
             async with open_link(listed.address, self._secret) as link:
-                # The record may be stale, and another worker may have taken the address.
-                problem = self._find_mismatch(link.member)
-                if problem is None:
-                    await self._use(link)
+                self._check(link.member)  # The record may be stale, and another worker may have taken the address.
+                await self._use(link)
             if link.is_draining:
                 self._listed = [member for member in self._listed if member != listed]
                 # Its record may outlast the link by a moment. Being refused there is then no news.
                 self._problems[listed.address] = f"worker {listed.name!r}: it is stopping"
             else:
-                self._note_problem(listed, problem or "it closed the connection")
+                self._note_problem(listed, "it closed the connection")
         except LinkError as error:
             self._note_problem(listed, str(error))
         finally:
             del self._followers[listed.address]
 
     async def _use(self, link: WorkerLink) -> None:
-        worker = self._placer.add_worker(link.member, link.first_report)
-
-        def store_report(report: Report) -> None:
-            if worker.member is not link.member:
-                if problem := self._find_mismatch(link.member):  # A busy server's marks come late.
-                    raise LinkError(problem)
-                self._placer.set_member(worker, link.member)
-                self.announce_change()
-            if worker.take_report(report):
-                self._on_opening()
-
-        self.links[worker] = link
-        self._problems.pop(link.member.address, None)
-        logger.info("worker %r at %r joined", link.member.name, link.member.address)
-        self.announce_change()
-
-        def withdraw() -> None:
-            if self.links.pop(worker, None):
-                self._placer.remove_worker(worker)
-                self.announce_change()
-
+        if link.server and link.member.engine in BACKENDS:
+            await self._servers.use(link, link.server)
+            return
+        worker = self.enlist(link, link.member, link.first_report)
         try:
-            await link.pump(store_report, on_draining=withdraw)
+            await link.pump(lambda report: self.update(worker, link.member, report), lambda: self.withdraw(worker))
         finally:
-            withdraw()
+            self.withdraw(worker)
             link.abandon_jobs()
+
+    def enlist(self, link: JobTaker, member: Member, report: Report) -> WorkerState:
+        """Raises RefusedError."""
+        self._check(member)
+        worker = self._placer.add_worker(member, report)
+        self.links[worker] = link
+        self._problems.pop(member.address, None)
+        logger.info("worker %r at %r joined", member.name, member.address)
+        self.announce_change()
+        return worker
+
+    def update(self, worker: WorkerState, member: Member, report: Report) -> None:
+        """Raises RefusedError."""
+        if worker.member is not member:
+            self._check(member)  # A busy server's marks come late.
+            self._placer.set_member(worker, member)
+            self.announce_change()
+        if worker.take_report(report):
+            self._on_opening()
+
+    def withdraw(self, worker: WorkerState) -> None:
+        if self.links.pop(worker, None):
+            self._placer.remove_worker(worker)
+            self.announce_change()
 
     def announce_change(self) -> None:
         self.known_members = self.members or self.known_members
         self._change.set()
         self._change = asyncio.Event()
         self._on_opening()
+
+    def _check(self, member: Member) -> None:
+        if problem := self._find_mismatch(member):
+            raise RefusedError(problem)
 
     def _find_mismatch(self, member: Member) -> str | None:
         if member.cluster != self._cluster:

@@ -12,7 +12,7 @@ from warmroute_proto.errors import one_line
 from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel, LinkError
 from warmroute_proto.link.handshake import Handshake, new_challenge
-from warmroute_proto.link.jobs import Cancel, Report, Sample, Submit, Update
+from warmroute_proto.link.jobs import Cancel, Note, Report, Sample, Submit, Update
 from warmroute_router.request import Prompt
 
 _GREETING_SECONDS = 5.0
@@ -24,6 +24,10 @@ _FINISH_SECONDS = 5
 """How long jobs may stay on a draining worker. Most end by then, and moving one repeats its prefill."""
 
 
+class RefusedError(LinkError):
+    """The worker is there, and cannot be used."""
+
+
 class JobListener(Protocol):
     def on_update(self, update: Update) -> None: ...
 
@@ -33,10 +37,33 @@ class JobListener(Protocol):
         """Move the job to another worker, if it can go on there exactly. This is asked again each second."""
 
 
+class JobTaker(Protocol):
+    """A worker's link, or the router's own calls to a server."""
+
+    def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: JobListener) -> int: ...
+
+    def forget(self, job_id: int, *, cancel: bool) -> None: ...
+
+
+def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
+    return Submit(
+        job_id,
+        prompt.token_ids,
+        prompt.sampling,
+        samples,
+        prompt.cache_key,
+        prompt.adapter,
+        prompt.score_from,
+        prompt.generation_prompt_at,
+        prompt.forward,
+    )
+
+
 class WorkerLink:
     def __init__(self, channel: Channel[wire.ToRouter], greeting: wire.Greeting) -> None:
         self.member = _read_member(greeting.member)
         self.first_report = greeting.report
+        self.server = greeting.server
         self.is_draining = False
         self._channel = channel
         self._job_ids = itertools.count()
@@ -44,20 +71,18 @@ class WorkerLink:
 
     def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: JobListener) -> int:
         job_id = next(self._job_ids)
-        self._listeners[job_id] = listener
-        submit = Submit(
-            job_id,
-            prompt.token_ids,
-            prompt.sampling,
-            samples,
-            prompt.cache_key,
-            prompt.adapter,
-            prompt.score_from,
-            prompt.generation_prompt_at,
-            prompt.forward,
-        )
-        self._channel.send(submit)
+        self.send_job(job_of(job_id, prompt, samples), listener)
         return job_id
+
+    def send_job(self, submit: Submit, listener: JobListener) -> None:
+        self._listeners[submit.job_id] = listener
+        self._channel.send(submit)
+
+    def note(self, note: Note) -> None:
+        self._channel.send(note)
+
+    def close(self) -> None:
+        self._channel.close()
 
     def forget(self, job_id: int, *, cancel: bool) -> None:
         """Hear no more of a job. Unless it ended by itself, `cancel` it."""
@@ -151,5 +176,5 @@ def _read_member(record: bytes) -> Member:
 
 def _as_error(message: wire.ToRouter) -> LinkError:
     if isinstance(message, wire.Refusal):
-        return LinkError(message.reason)
+        return RefusedError(message.reason)
     return LinkError(f"it sent {type(message).__name__} out of turn")

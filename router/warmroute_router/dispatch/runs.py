@@ -13,7 +13,7 @@ from warmroute_proto.link.fit import Fit
 from warmroute_proto.link.jobs import Update
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
-from warmroute_router.dispatch.link import WorkerLink
+from warmroute_router.dispatch.link import JobTaker
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts, Output
@@ -91,7 +91,7 @@ class _PromptRun:
         self.ticket = Ticket(whole.prompt, match)
         self._samples = whole.samples
         self._state = _State.WAITING
-        self._job: tuple[WorkerLink, int] | None = None
+        self._job: tuple[JobTaker, int] | None = None
         self._attempts = 0
         self._dispatcher = dispatcher
         self._fleet = fleet
@@ -105,6 +105,7 @@ class _PromptRun:
             self._state = _State.PREFILLING
             self._attempts += 1
             self._output.begin(self._index, offer)
+            offer.worker.note_sent(self.ticket)
             link = self._fleet.links[offer.worker]
             self._job = link, link.submit(self.ticket.prompt, self._samples, self)
         elif self._attempts:

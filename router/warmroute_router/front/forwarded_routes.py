@@ -11,7 +11,7 @@ from warmroute_router.output.relay import Relay
 from warmroute_router.router import Router
 
 _PASSED_HEADERS = (b"anthropic-", b"openai-", b"traceparent", b"tracestate", b"x-request-id", b"x-session-id")
-"""By how they start. A caller's credentials are not among them: the bridge has the server's key."""
+"""By how they start. A caller's credentials are not among them: the server gets its own key."""
 
 
 async def forward(router: Router, api: Api, exchange: Exchange, body: bytes, fields: Fields) -> None:
@@ -44,7 +44,7 @@ async def _answer(router: Router, request: ForwardedRequest, exchange: Exchange)
 async def _pass_events(relay: Relay, exchange: Exchange) -> None:
     try:
         async with exchange.event_stream():
-            async for events in relay.events():
+            async for events in relay.events(exchange.send_soon):
                 await exchange.send_bytes(events)
     finally:
         if relay.server_error:

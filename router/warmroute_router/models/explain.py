@@ -19,7 +19,7 @@ def explain_prompt(
         WorkerMatch(
             worker=offer.worker.member.name,
             matched_tokens=offer.matched_tokens,
-            predicted_cached_tokens=offer.predicted_tokens,
+            predicted_cached_tokens=offer.known_tokens,
             price=offer.price,
             reason=_obstacle(prompt, offer, index_answered)
             or _end_of_match(prompt, offer, offers, tokenizer) + _shortfall(prompt, offer),
@@ -39,6 +39,8 @@ def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
         return "prefix caching is off on this worker"
     if prompt.tokens < member.layout.hash_unit_tokens:
         return f"the prompt is shorter than one block of {member.layout.hash_unit_tokens} tokens"
+    if offer.guessed_tokens:
+        return f"the index has missed events of this worker, which was sent the first {offer.matched_tokens} tokens"
     if not index_answered:
         return "the index did not answer, so what this worker holds is unknown"
     return None

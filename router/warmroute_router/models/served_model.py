@@ -49,7 +49,7 @@ class ServedModel:
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy])
         self._dispatcher = Dispatcher(self._placer)
-        self.fleet = Fleet(config, store, self._placer, self.tokenizer.digest, self._dispatcher.assign_soon)
+        self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self._totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
         self._forwarded_requests = itertools.count()
 

@@ -51,9 +51,7 @@ class Delivery:
     def usage(self) -> PromptUsage:
         assert self._offer is not None
         cached_tokens = self._count.cached_tokens if self._count else None
-        return PromptUsage(
-            self._prompt.tokens, cached_tokens, self._offer.predicted_tokens, self._offer.worker.member.name
-        )
+        return PromptUsage(self._prompt.tokens, cached_tokens, self._offer.known_tokens, self._offer.worker.member.name)
 
     @property
     def saved_seconds(self) -> float:

@@ -1,7 +1,7 @@
 """The output of a forwarded request: a server's reply, which passes unchanged but for `usage.prompts`."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from enum import Enum, auto
 
@@ -60,6 +60,7 @@ class Relay:
         self._output_events: int | None = None  # None until the server is known to have run the prompt.
         self._ending: asyncio.Future[ServingError | None] = asyncio.get_running_loop().create_future()
         self._news = asyncio.Event()
+        self._shortcut: Callable[[bytes], bool] | None = None  # Set only while the reader waits.
 
     def begin(self, prompt_index: int, offer: Offer) -> None:
         self._offer = offer
@@ -85,6 +86,7 @@ class Relay:
 
     def end(self, error: ServingError | None) -> None:
         self._ending.set_result(error)
+        self._shortcut = None
         self._news.set()
 
     def close(self) -> Usage:
@@ -124,17 +126,27 @@ class Relay:
             body = with_usage_field(body, "prompts", [self._as_served(usage)])
         return Relayed(body, self._head.status, self._head.content_type)
 
-    async def events(self) -> AsyncIterator[bytes]:
-        """Whole events only, so that a comment may go between any two."""
-        while True:
-            if self._unread and self._state in _STREAMING:
+    async def events(self, shortcut: Callable[[bytes], bool]) -> AsyncIterator[bytes]:
+        """Whole events only, so that a comment may go between any two.
+
+        While the reader waits, they go to `shortcut` instead, which saves waking a task for each. Once that returns
+        False, the next events come here at once, even if there are none.
+        """
+        while self._streamed_bytes or not self._ending.done():
+            if not self._streamed_bytes:
+                self._shortcut = shortcut
+                await self._next_news()
+                self._shortcut = None
+            if self._streamed_bytes:
                 events = bytes(self._unread)
                 self._unread.clear()
                 yield events
-            elif self._ending.done():
-                return
-            else:
-                await self._next_news()
+            elif not self._ending.done():
+                yield b""
+
+    @property
+    def _streamed_bytes(self) -> int:
+        return len(self._unread) if self._state in _STREAMING else 0
 
     def last_events(self) -> bytes:
         self._raise_if_failed()
@@ -162,7 +174,13 @@ class Relay:
             self._accounts.trace.note_output()
         for event in self._splitter.push(piece.body):
             self._take_event(event)
-        self._news.set()
+        if self._shortcut and self._unread:
+            events = bytes(self._unread)
+            self._unread.clear()
+            if not self._shortcut(events):
+                self._shortcut = None
+        if not self._shortcut:
+            self._news.set()
         if len(self._unread) > MAX_UNREAD_BYTES:
             raise SlowReaderError(f"more than {MAX_UNREAD_BYTES} bytes of the stream were left unread")
 
@@ -183,7 +201,7 @@ class Relay:
     def _as_served(self, usage: ServerUsage) -> PromptUsage:
         assert self._offer is not None
         tokens = usage.all_prompt_tokens
-        predicted_tokens = min(self._offer.predicted_tokens, tokens)
+        predicted_tokens = min(self._offer.known_tokens, tokens)
         return PromptUsage(tokens, usage.cached_tokens, predicted_tokens, self._offer.worker.member.name)
 
     async def _next_news(self) -> None:

@@ -31,6 +31,13 @@ class Offer(Struct, frozen=True):
     predicted_tokens: int
     price: Price | None
     """None if the worker cannot take the prompt."""
+    guessed_tokens: int = 0
+    """The part of `predicted_tokens` that only this router's memory speaks for."""
+
+    @property
+    def known_tokens(self) -> int:
+        """The prediction that callers are told."""
+        return self.predicted_tokens - self.guessed_tokens
 
 
 class Holding:
@@ -45,7 +52,9 @@ class Holding:
         worker_id = worker.report.worker_id
         self._kept_units = self._indexed_units = ticket.match.units.get(worker_id, 0)
         self._resume_tokens = ticket.match.resume_units.get(worker_id, 0) * self._layout.hash_unit_tokens
+        self._guessed_units = worker.history.guess_units(self.chain)
         self._units = 0
+        self.guessed_tokens = 0
         self.matched_tokens = self.predicted_tokens = self._resume_tokens
         self.future_hit_tokens = 0
         """The hit of a later prompt, once this one has run."""
@@ -62,6 +71,12 @@ class Holding:
             resumes = self._layout.is_plain or sent_units > self._indexed_units
             self.predicted_tokens = max(self._resume_tokens, self.future_hit_tokens * resumes)
             self.matched_tokens = max(units * unit, self.predicted_tokens)
+            self.guessed_tokens = 0
+        if self._guessed_units > units:
+            hit_tokens = chain_hit_tokens(self._layout, self._prompt.reusable_tokens, self._guessed_units * unit)
+            self.guessed_tokens += max(0, hit_tokens - self.predicted_tokens)
+            self.predicted_tokens = max(hit_tokens, self.predicted_tokens)
+            self.matched_tokens = max(self._guessed_units * unit, self.matched_tokens)
 
     def keep(self, computed_chain: bytes) -> None:
         """Note a prompt that has ended on the worker, and left its blocks there."""
@@ -179,7 +194,7 @@ class PricingRound:
 
     def _offer(self, candidate: Candidate, demand: Demand, worker: WorkerState, held: Holding) -> Offer:
         its_price = self._price(demand, worker, held) if candidate.can_use(worker) else None
-        return Offer(worker, held.matched_tokens, held.predicted_tokens, its_price)
+        return Offer(worker, held.matched_tokens, held.predicted_tokens, its_price, held.guessed_tokens)
 
     def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price:
         speeds = self.speeds[worker]

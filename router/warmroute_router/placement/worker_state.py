@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from warmroute_index.members import Member
 from warmroute_proto.link.jobs import Load, Report, Speeds
 from warmroute_router.placement.sent_chains import SentChains
+from warmroute_router.placement.sent_history import SentHistory
 from warmroute_router.placement.tickets import Ticket
 
 
@@ -59,6 +60,7 @@ class WorkerState:
     report: Report
     own_load: Load = field(default_factory=Load)
     sent_keys: SentChains = field(default_factory=SentChains)
+    history: SentHistory = field(default_factory=SentHistory)
     prefills: PrefillQueue = field(default_factory=PrefillQueue)
     last_cold_at: float = -math.inf
     turnover: float = 1.0
@@ -80,6 +82,11 @@ class WorkerState:
         if gauges.speeds:
             return gauges.speeds.prefill_seconds(0, tokens)
         return tokens / gauges.prefill_tokens_per_second if gauges.prefill_tokens_per_second else 0.0
+
+    def note_sent(self, ticket: Ticket) -> None:
+        member = self.member
+        if member.forwards:  # Any other worker leaves with its link.
+            self.history.add(ticket.chain_on(member), member.cache_tokens // member.layout.hash_unit_tokens)
 
     def take_report(self, report: Report) -> bool:
         """Returns whether the worker has lost load or gained room, which matters to waiting prompts."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_host.text_stream import Detokenizer
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.text.piece_cache import PieceCache
 
@@ -25,6 +26,7 @@ class TextTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = checkpoint.load_tokenizer()
         self.digest = tokenizer_digest(self._tokenizer)
+        self.detokenizer = Detokenizer(self._tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_tokens: frozenset[str] = frozenset(token.content for token in added.values() if token.special)

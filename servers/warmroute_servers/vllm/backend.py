@@ -145,8 +145,10 @@ class VllmBackend:
         return VllmCompletion(submit, model, _rank_headers(rank), context_tokens, detokenizer)
 
     def forward(self, forward: Forward, model: str, rank: int | None) -> HttpCall:
-        fields = msgspec.json.decode(forward.body, type=dict[str, msgspec.Raw])
-        body = msgspec.json.encode({**fields, "model": model})
+        body = forward.body
+        if forward.model != model:
+            fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+            body = msgspec.json.encode({**fields, "model": model})
         return HttpCall(forward.target, body, dict(forward.headers) | _rank_headers(rank))
 
     async def _read_metrics(self) -> dict[int, RankMetrics]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import AsyncExitStack
 from enum import Enum
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
@@ -12,7 +13,9 @@ from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Capability, Member, ModelMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
+from warmroute_proto.link.wire import ServerAddress
 from warmroute_servers.backend import Backend, ServerFacts
+from warmroute_servers.caller import Caller
 from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.jobs import RankJobs
@@ -51,9 +54,17 @@ class SharedModel:
         self.checkpoint = Checkpoint.describe(config.model, config.tokenizer, config.revision)
         self.tokenizer = self.checkpoint.load_tokenizer()
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
+        self.detokenizer = Detokenizer(self.tokenizer)
+        self.listed_urls: tuple[str, ...] = ()
+        """Of the servers that are to run it, whether or not they are up."""
         self.prompt = self.tokenizer.encode(_SCORED_TEXT, add_special_tokens=False).ids[:_SCORED_TOKENS]
         self.marks: dict[str, ModelMarks] = {}
         """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
+        self._places: dict[tuple[str, int], int] = {}
+
+    def take_port(self, first_port: int, rank: tuple[str, int]) -> int:
+        """Each rank of each server keeps the next port."""
+        return first_port + self._places.setdefault(rank, len(self._places))
 
 
 class RankWorker(NamedTuple):
@@ -100,7 +111,7 @@ class Bridge:
         config = self._config
         own = facts.ranks[rank]
         place = len(self.workers)
-        port = config.port and config.port + place
+        port = config.port and self._model.take_port(config.port, (self._url, rank))
         endpoint = await stack.enter_async_context(
             open_endpoint(config.redis_url, config.cluster, config.cluster_secret, config.host, port)
         )
@@ -125,13 +136,18 @@ class Bridge:
         cache = RankCache(service, own, self._backend, on_break=self._note_break)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
-        detokenizer = Detokenizer(self._model.tokenizer)
-        jobs = RankJobs(service, cache, self._upstream, self._backend, called_rank, detokenizer, self._check_health)
+        caller = Caller(self._upstream, self._backend, called_rank, self._model.detokenizer, self._check_health)
+        jobs = RankJobs(service, cache, caller)
+        if not config.relays:
+            service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
         await cache.adopt(facts, own, self._marks, facts.notes + self._notes)
         await cache.caught_up()
         await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
+
+    def _offer(self, rank: int | None) -> ServerAddress:
+        return ServerAddress(self._url, self._upstream.server.api_key, rank, self._model.listed_urls)
 
     async def _discover(self, *, probing: bool) -> ServerFacts:
         facts = await self._backend.discover(self._model.checkpoint.context_tokens)
@@ -198,7 +214,6 @@ class Bridge:
             await self._backend.check_health()
         except _FAULTS as error:
             self._suspend(error)
-            await asyncio.sleep(0)  # Where the caller's job is cancelled.
 
     def _suspend(self, error: Exception) -> None:
         reason = self._describe_fault(error)

@@ -16,5 +16,7 @@ class BridgeConfig:
     """None takes the server's host and port."""
     host: str = "127.0.0.1"
     port: int = 0
-    """Of the first rank. Later ranks count up from it, unless it is 0."""
+    """Of the first rank. Later ranks and servers count up from it, unless it is 0."""
     drain_seconds: float = 120.0
+    relays: bool = True
+    """Whether requests pass through here. If not, routers call the servers themselves, and this only mirrors."""

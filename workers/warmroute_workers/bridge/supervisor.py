@@ -10,7 +10,7 @@ Rules:
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from weakref import WeakValueDictionary
 
 from warmroute_host.background import in_background
@@ -46,7 +46,9 @@ class Supervisor:
     async def start(self) -> None:
         """Start the first list. Raises StartError."""
         outages = []
-        for server in await anext(self._lists):
+        servers = await anext(self._lists)
+        self._model.listed_urls = tuple(server.url for server in servers)
+        for server in servers:
             try:
                 await self._add(server)
             except ServerDownError as error:
@@ -74,6 +76,7 @@ class Supervisor:
         await self.drain()
 
     def _relist(self, servers: set[Server]) -> None:
+        self._model.listed_urls = tuple(server.url for server in servers)
         for server in self._listed.keys() - servers:
             self._listed.pop(server).set_result(None)
         for server in servers - self._listed.keys():
@@ -110,7 +113,7 @@ class Supervisor:
     @asynccontextmanager
     async def _running(self, server: Server) -> AsyncIterator[Bridge]:
         async with self._url_locks.setdefault(server.url, asyncio.Lock()), AsyncExitStack() as stack:
-            upstream = await stack.enter_async_context(aclosing(Upstream(server)))
+            upstream = stack.enter_context(closing(Upstream(server)))
             bridge = Bridge(self._config, self._model, upstream, VllmBackend(upstream))
             await bridge.start(stack)
             self.bridges[server] = bridge

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from warmroute_proto.errors import EngineError
-from warmroute_proto.link.jobs import Command, Submit
+from warmroute_proto.link.jobs import Cancel, Command, Submit
 from warmroute_workers.core.engine_core import EngineCore
 from warmroute_workers.progress import Progress
 
@@ -38,7 +38,7 @@ class EngineThread:
             for command in commands:
                 if isinstance(command, Submit):
                     self._core.submit(owner, command)
-                else:
+                elif isinstance(command, Cancel):
                     self._core.cancel(owner, command.job_id)
 
         self._inbox.put(apply)

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from warmroute_index.members import Member
 from warmroute_index.publisher import Publisher
@@ -11,7 +13,7 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel, LinkError
 from warmroute_proto.link.handshake import Handshake, new_challenge
-from warmroute_proto.link.jobs import Cancel, Gauges, Load, Report, Submit
+from warmroute_proto.link.jobs import Command, Gauges, Load, Report
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_workers.progress import Engine, Outgoing, Progress
 
@@ -25,6 +27,8 @@ class WorkerService:
     """To be set before routers can connect."""
 
     def __init__(self, member: Member, store: IndexStore, secret: str = "") -> None:
+        self.offer_server: Callable[[], wire.ServerAddress | None] = lambda: None
+        """What a router is told to call itself."""
         self._secret = secret
         self._is_draining = False
         self._no_routers = asyncio.Event()
@@ -35,13 +39,13 @@ class WorkerService:
         self._owners = itertools.count()
         self._channels: dict[int, Channel[wire.ToWorker]] = {}
         self._endings: set[asyncio.Task[None]] = set()
-        self.publisher = Publisher(store, member, on_new_id=self.report_to_all)
+        self.publisher = Publisher(store, _as_listed(member), on_new_id=self.report_to_all)
 
     def describe(self, member: Member) -> None:
         """Change what the worker says of itself. With a new layout it holds nothing."""
         if member != self.member:
             self.member = member
-            self.publisher.describe(member)
+            self.publisher.describe(_as_listed(member))
             self.report_to_all()
 
     def suspend(self, reason: str) -> None:
@@ -105,10 +109,10 @@ class WorkerService:
             told_state, told_report = state, report
 
         def take(messages: list[wire.ToWorker]) -> None:
-            if commands := [message for message in messages if isinstance(message, Submit | Cancel)]:
+            if commands := [message for message in messages if isinstance(message, Command)]:
                 self.engine.send(owner, commands)
 
-        channel.send(wire.Greeting(self.member.to_json(), told_report, proof))
+        channel.send(wire.Greeting(self.member.to_json(), told_report, proof, self.offer_server()))
         channel.before_write, channel.max_frame_bytes = tell_changes, MAX_MESSAGE_BYTES
         self._channels[owner] = channel
         self._no_routers.clear()
@@ -150,6 +154,11 @@ class WorkerService:
         for item in outgoing:
             if channel := self._channels.get(item.owner):
                 channel.send(item.update)
+
+
+def _as_listed(member: Member) -> Member:
+    """An outside server's URL stays out of Redis."""
+    return replace(member, device="") if member.forwards else member
 
 
 def _refuse(channel: Channel[wire.ToWorker], reason: str) -> None:
