@@ -210,6 +210,7 @@ async def open_event_stream(request, first):
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
     await response.write(f"data: {json.dumps(first)}\n\n".encode())
+    return response
 
 
 def stored(names, token_ids, parent=None, block_size=16, **fields):

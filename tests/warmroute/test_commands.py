@@ -128,7 +128,7 @@ def test_a_prompt_on_a_frozen_worker_moves_to_another(toy_model, redis_server):
 
 def test_serve_has_few_flags_none_required_and_each_with_its_variable():
     _, *flags = main.commands["serve"].params
-    assert len(flags) < 35
+    assert len(flags) < 37
     for flag in flags:
         assert not flag.required
         assert flag.envvar == "WARMROUTE" + flag.opts[0][1:].upper().replace("-", "_")

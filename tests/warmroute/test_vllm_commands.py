@@ -18,13 +18,14 @@ from warmroute_workers.config import EngineConfig
 URL = "http://127.0.0.1:1"
 
 
-async def test_one_command_routes_across_servers_and_says_which_flags_one_lacks(toy_model):
+@pytest.mark.parametrize("flag", ["--server", "--vllm"])
+async def test_one_command_routes_across_servers_and_says_which_flags_one_lacks(toy_model, flag):
     engine = EngineConfig(toy_model, simulated=True, speeds=QUICK, cache_tokens=65536)
     async with (
         run_stand_in(StandInConfig(engine, api_key="key")) as whole,
         run_stand_in(StandInConfig(engine, events_port=None, prompt_tokens_details=False)) as bare,
     ):
-        flags = ("--vllm", whole.url, "--vllm", f"{bare.url}/v1/", "--tokenizer", toy_model, *FREE_PORTS)
+        flags = (flag, whole.url, flag, f"{bare.url}/v1/", "--tokenizer", toy_model, *FREE_PORTS)
         with Command("serve", "/only/on/the/servers", *flags, env={"WARMROUTE_VLLM_API_KEY": "key"}) as serve:
             address = await asyncio.to_thread(serve.grpc_address)
             async with AsyncClient(address) as client:
@@ -52,10 +53,26 @@ async def test_one_command_routes_across_servers_and_says_which_flags_one_lacks(
         (["--vllm", URL, "--vllm-events", "127.0.0.1:1"], "is not an endpoint"),
         (["--vllm", URL, *["--vllm-replay", "tcp://127.0.0.1:1"] * 2], "one --vllm-replay for each --vllm"),
         (["--revision", "main"], "--revision needs --vllm"),
+        (["--server", URL, "--block-size", "32"], "--block-size does not go with --server"),
+        (["--server", URL, "--vllm", "http://127.0.0.1:2"], "not with both"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(flags, problem):
     result = CliRunner().invoke(main, ["serve", "/no/model", *flags])
+    assert (result.exit_code, problem in result.output) == (2, True), result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (["--vllm", URL, "--vllm", "http://127.0.0.1:2"], "a worker takes one --vllm"),
+        (["--server", URL, "--server", "http://127.0.0.1:2", "--name", "a"], "--name labels one server"),
+        (["--server", URL, "--vllm-api-key", "key"], "needs --cluster-secret"),
+        (["--server", URL, "--host", "mirror.invalid"], f"routers on other machines cannot call {URL}"),
+    ],
+)
+def test_what_a_worker_cannot_do_for_its_servers_is_refused(flags, problem):
+    result = CliRunner().invoke(main, ["worker", "/no/model", "--redis", "redis://127.0.0.1:1", *flags])
     assert (result.exit_code, problem in result.output) == (2, True), result.output
 
 

@@ -39,7 +39,7 @@ class Lifetime:
         self.drain: Callable[[], Awaitable[None]] | None = None
         """What SIGTERM awaits before the command stops."""
 
-    def start_serving(self, drain: Callable[[], Awaitable[None]]) -> None:
+    def start_serving(self, drain: Callable[[], Awaitable[None]] | None) -> None:
         self.drain = drain
         gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
 

@@ -12,7 +12,7 @@ import click
 
 from warmroute.cli import flags
 from warmroute.cli.lifetime import Lifetime, announce, progress, run_until_signalled
-from warmroute.cli.vllm_flags import tokenizer_flags, vllm_flags, vllm_servers
+from warmroute.cli.vllm_flags import check_worker_servers, server_flag_in_use, tokenizer_flags, vllm_flags, vllm_servers
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
@@ -23,7 +23,13 @@ from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
 if TYPE_CHECKING:
     from warmroute_router.server import RunningRouter
 
-_HEADINGS = {"host": "Router", "workers": "Workers", "vllm": "vLLM", "served_names": "Cluster", "log_format": "Process"}
+_HEADINGS = {
+    "host": "Router",
+    "workers": "Workers",
+    "server": "vLLM",
+    "served_names": "Cluster",
+    "log_format": "Process",
+}
 """The headings in the help of `serve`, by the first flag under each."""
 
 
@@ -126,22 +132,22 @@ def router(**given: Any) -> None:
 @flags.log_flag
 @flags.naming_flags
 def worker(**given: Any) -> None:
-    """Run one worker, without Ray, or a bridge to one vLLM server.
+    """Run one worker, without Ray, or the mirrors of vLLM servers.
 
     MODEL is a Hugging Face model name or a folder.
     """
     servers = vllm_servers(given)
     lifetime = Lifetime(given["log_format"])
-    if len(servers) > 1:
-        raise click.UsageError("a worker takes one --vllm; run one for each server")
+    relays = server_flag_in_use(given) == "--vllm"
+    check_worker_servers(given, servers, relays=relays)
 
     async def run_as_bridge() -> None:
         from warmroute_workers.bridge.supervisor import run_bridges
 
         names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
         config = BridgeConfig(cluster=_cluster(given), **{name: given[name] for name in (*names, "drain_seconds")})
-        async with run_bridges(config, FixedServers(servers)) as bridges:
-            lifetime.start_serving(bridges.drain)
+        async with run_bridges(replace(config, relays=relays), FixedServers(servers)) as bridges:
+            lifetime.start_serving(bridges.drain if relays else None)  # Routers go on calling without a mirror.
             for member in bridges.members:
                 _announce_worker(member)
             await bridges.watch()

@@ -8,9 +8,11 @@ import click
 from click.core import ParameterSource
 
 from warmroute.cli.flags import flag, together
+from warmroute_host.sockets import is_loopback, join_address
 from warmroute_index.layout import DraftMode
 from warmroute_servers.backend import Server
 
+_NEEDS_SERVERS = "needs --vllm or --server"
 _FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "tokenizer", "revision"}
 _FOR_OUR_ENGINES = {
     *("workers", "ray", "device", "simulated", "dtype", "adapters", "draft", "draft_tokens"),
@@ -55,41 +57,85 @@ tokenizer_flags = together(
 )
 
 vllm_flags = together(
-    flag("--vllm", metavar="URL", multiple=True, callback=_check_urls, help="Use this vLLM server as a worker."),
+    flag(
+        "--server",
+        metavar="URL",
+        multiple=True,
+        callback=_check_urls,
+        help="Use this vLLM server as a worker. Routers call it themselves. May be repeated.",
+    ),
+    flag(
+        "--vllm",
+        metavar="URL",
+        multiple=True,
+        callback=_check_urls,
+        help="Like --server, but `worker` relays the requests, so routers need not reach the URL.",
+    ),
     flag(
         "--vllm-events",
         metavar="ENDPOINT",
         multiple=True,
         callback=_check_endpoints,
-        help="Its KV events; one for each --vllm.  [default: what the server says]",
+        help="Its KV events; one for each server.  [default: what the server says]",
     ),
     flag(
         "--vllm-replay",
         metavar="ENDPOINT",
         multiple=True,
         callback=_check_endpoints,
-        help="Its replay socket; one for each --vllm.  [default: what the server says]",
+        help="Its replay socket; one for each server.  [default: what the server says]",
     ),
     flag("--vllm-api-key", metavar="KEY", callback=_check_key, help="The --api-key of the vLLM servers."),
     tokenizer_flags,
 )
 
 
+def server_flag_in_use(given: dict[str, Any]) -> str:
+    """--server or --vllm. One that was typed goes before the other's variable."""
+    if not (given["server"] and given["vllm"]):
+        return "--server" if given["server"] else "--vllm"
+    source_of = click.get_current_context().get_parameter_source
+    if source_of("server") is source_of("vllm"):
+        raise click.UsageError("name the servers with --server or with --vllm, not with both")
+    return "--server" if source_of("server") is ParameterSource.COMMANDLINE else "--vllm"
+
+
 def vllm_servers(given: dict[str, Any]) -> tuple[Server, ...]:
-    """The servers of --vllm. Refuses flags that would do nothing; a variable may be meant for another command."""
+    """The outside servers. Refuses flags that would do nothing; a variable may be meant for another command."""
     context = click.get_current_context()
-    urls = given["vllm"]
+    used = server_flag_in_use(given)
+    urls = given[used.removeprefix("--")]
     for parameter in context.command.params:
         is_misplaced = parameter.name in (_FOR_OUR_ENGINES if urls else _FOR_VLLM)
         if is_misplaced and context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE:
-            problem = "does not go with --vllm, whose servers have their own settings" if urls else "needs --vllm"
+            problem = f"does not go with {used}, whose servers have their own settings" if urls else _NEEDS_SERVERS
             raise click.UsageError(f"{parameter.opts[0]} {problem}")
     for name in ("events", "replay"):
         if urls and len(given[f"vllm_{name}"]) not in (0, len(urls)):
-            raise click.UsageError(f"give one --vllm-{name} for each --vllm, in the same order")
+            raise click.UsageError(f"give one --vllm-{name} for each {used}, in the same order")
     events, replays = (given[name] or [None] * len(urls) for name in ("vllm_events", "vllm_replay"))
     draft_mode = DraftMode(given["draft_cache"] or DraftMode.NONE)
     return tuple(
         Server(url, endpoint, replay, given["vllm_api_key"], draft_mode)
         for url, endpoint, replay in zip(urls, events, replays, strict=False)
     )
+
+
+def check_worker_servers(given: dict[str, Any], servers: tuple[Server, ...], *, relays: bool) -> None:
+    """Refuses what a `worker` cannot do for these servers."""
+    if relays:
+        if len(servers) > 1:
+            raise click.UsageError("a worker takes one --vllm; run one for each server, or name them with --server")
+        return
+    if given["name"] and len(servers) > 1:
+        raise click.UsageError("--name labels one server; without it, each is named by its address")
+    if given["vllm_api_key"] and not given["cluster_secret"]:
+        raise click.UsageError("--server gives routers the --vllm-api-key, so it needs --cluster-secret")
+    for server in servers:
+        if _is_local(urlsplit(server.url).hostname or "") and not _is_local(given["host"]):
+            problem = f"routers on other machines cannot call {server.url}"
+            raise click.UsageError(f"{problem}; give an address that they can, or relay with --vllm")
+
+
+def _is_local(host: str) -> bool:
+    return is_loopback(join_address(host, 0))

@@ -187,6 +187,7 @@ class Fleet:
         return member.marks.find_conflict({f"worker {w.member.name!r}": w.member.marks for w in self.links})
 
     def _note_problem(self, member: Member, problem: str) -> None:
-        if member.address not in self._problems:
+        is_in_use = any(worker.member.address == member.address for worker in self.links)  # Without its mirror.
+        if member.address not in self._problems and not is_in_use:
             logger.warning("not using worker %r at %r: %s", member.name, member.address, problem)
         self._problems[member.address] = f"worker {member.name!r}: {problem}"

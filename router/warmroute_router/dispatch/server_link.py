@@ -109,6 +109,7 @@ class _Job:
         self._listener = listener
         self._stages: list[Stage] = []
         self._held: tuple[Update, asyncio.TimerHandle] | None = None
+        self._is_released = False
         self._call = link.caller.start(submit, link.member, self)
         self.on_output = listener.on_update
         self.on_worker_draining = listener.on_worker_draining
@@ -126,7 +127,7 @@ class _Job:
             self._held[1].cancel()
             self._held = None
         if mirror := self._link.mirror:
-            mirror.forget(self._submit.job_id, cancel=Stage.ANSWERED not in self._stages)
+            mirror.forget(self._submit.job_id, cancel=not self._is_released)
 
     def abandon(self) -> None:
         """A reply that is already whole still stands."""
@@ -170,4 +171,5 @@ class _Job:
 
     def _release(self) -> None:
         if self._held:
+            self._is_released = True
             self._listener.on_update(self._held[0])

@@ -28,10 +28,10 @@ def chat_model(cluster, tmp_path):
     cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=16384)
 
 
-@pytest.fixture
-async def scripted(cluster):
+@pytest.fixture(params=[False, True], ids=["direct", "relayed"])
+async def scripted(cluster, request):
     server = await ScriptedServer().start()
-    await add_bridge(cluster, "w", server, api_key="the server's")
+    await add_bridge(cluster, "w", server, api_key="the server's", relays=request.param)
     return server
 
 
@@ -209,7 +209,7 @@ async def test_a_field_is_refused_only_where_a_server_would_act_on_it(cluster, s
 
 async def test_without_its_servers_a_model_is_unavailable_and_not_unknown(cluster, scripted):
     router = await cluster.add_router()
-    await cluster.workers["w"].stack.aclose()
+    scripted.is_healthy = False
     await until(lambda: not router.workers)
     for path in PATHS:
         assert (await post(router, path, **HELLO, model="m"))[0] == 503
@@ -250,6 +250,7 @@ async def test_an_answered_request_does_not_count_as_prefill_while_its_events_ar
         return event_stream('{"choices": []}', "[DONE]") if stream else web.json_response({"choices": []})
 
     monkeypatch.setattr("warmroute_workers.bridge.mirror.rank_cache._EVENT_SECONDS", 600)
+    monkeypatch.setattr("warmroute_router.dispatch.server_link.HOLD_SECONDS", 600)
     monkeypatch.setattr("warmroute_workers.bridge.jobs._UNTIMED_TOKENS_PER_SECOND", 0.01)
     scripted.on_request = answer
     routers = [await cluster.add_router() for _ in range(2)]

@@ -39,10 +39,10 @@ async def post(router, **fields):
         return response.status, await response.text()
 
 
-@pytest.fixture
-async def scripted(cluster):
+@pytest.fixture(params=[False, True], ids=["direct", "relayed"])
+async def scripted(cluster, request):
     server = await ScriptedServer().start()
-    await add_bridge(cluster, "w", server)
+    await add_bridge(cluster, "w", server, relays=request.param)
     await server.until_subscribed()
     await cluster.add_router()
     return server

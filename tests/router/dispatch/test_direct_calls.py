@@ -1,0 +1,227 @@
+"""Routers that call servers themselves, while those servers' mirrors come and go."""
+
+import asyncio
+import itertools
+from contextlib import AsyncExitStack
+
+import aiohttp
+import pytest
+
+from tests.support.chat import write_chat_model
+from tests.support.cluster import GREEDY, QUICK, prompt
+from tests.support.commands import Command
+from tests.support.vllm import ScriptedServer, StandIn, add_bridge, add_vllm, completion_stream, open_event_stream
+from tests.support.waiting import until
+from warmroute.lab.stand_in.server import StandInConfig
+from warmroute_servers.backend import FixedServers, Server
+from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.jobs import RankJobs
+from warmroute_workers.bridge.supervisor import run_bridges
+from warmroute_workers.config import EngineConfig
+
+
+@pytest.fixture
+async def start_servers(cluster):
+    async with AsyncExitStack() as stack:
+
+        async def start(count, **settings):
+            engine = EngineConfig(cluster.model, simulated=True, speeds=QUICK, cache_tokens=2**18)
+            servers = [await StandIn(StandInConfig(engine, **settings)).start() for _ in range(count)]
+            for server in servers:
+                stack.push_async_callback(server.stop)
+            return servers
+
+        yield start
+
+
+def mirrors_of(cluster, *servers):
+    config = BridgeConfig(cluster.model, cluster.redis.url, "test", relays=False)
+    return run_bridges(config, FixedServers(tuple(Server(server.url) for server in servers)))
+
+
+def known_from(router):
+    return [worker.vllm.cache_known_from for worker in router.workers.values()]
+
+
+async def until_known_from(cluster, *sources, seconds=20):
+    await until(lambda: all(known_from(router) == [*sources] for router in cluster.routers), seconds=seconds)
+
+
+class Conversation:
+    """Its turns go through each router in turn."""
+
+    def __init__(self, cluster, label):
+        self.token_ids = prompt(label, 200)
+        self.served = []
+        self._routers = itertools.cycle(cluster.routers)
+
+    async def take_turn(self):
+        generation = await next(self._routers).client.generate([self.token_ids], max_tokens=5, **GREEDY)
+        self.token_ids += [*generation.choices[0].token_ids, *range(300, 330)]
+        self.served += generation.usage.prompts
+        return self.served[-1]
+
+
+@pytest.mark.parametrize("replay_batches", [10_000, 1], ids=["replayed", "not replayed"])
+async def test_killing_the_mirrors_under_load_fails_no_request(cluster, start_servers, replay_batches):
+    servers = await start_servers(3, replay_batches=replay_batches)
+    for _ in range(2):
+        await cluster.add_router()
+    flags = [word for server in servers for word in ("--server", server.url)]
+    command = ("worker", cluster.model, *flags, "--redis", cluster.redis.url, "--cluster", "test")
+    conversations = [Conversation(cluster, label) for label in range(6)]
+
+    async def take_turns(count):
+        return [await asyncio.gather(*(each.take_turn() for each in conversations)) for _ in range(count)]
+
+    with Command(*command) as mirrors:
+        await until_known_from(cluster, *["events"] * 3)
+        await take_turns(3)
+        for server in servers:
+            server.gate.close()
+        running = asyncio.create_task(take_turns(4))
+        await until(lambda: any(server.gate.is_blocking for server in servers))
+        mirrors.process.kill()
+        await until_known_from(cluster, *["requests"] * 3)
+        for server in servers:
+            server.gate.open()
+        await running
+    store = cluster.routers[0].running.router.model.fleet._store
+    while (await store.roster()).members:  # Until the lease is over.
+        await asyncio.sleep(0.2)
+    await take_turns(2)
+
+    with Command(*command):
+        await until_known_from(cluster, *["events"] * 3)
+        first, *later = await take_turns(3)
+    if replay_batches > 1:
+        assert all(0 < turn.predicted_cached_tokens == turn.cached_tokens for turn in (*first, *later[0], *later[1]))
+    else:
+        assert any(turn.predicted_cached_tokens < turn.cached_tokens for turn in first)
+    for conversation in conversations:
+        assert len({turn.worker for turn in conversation.served}) == 1
+        assert all(turn.predicted_cached_tokens <= turn.cached_tokens for turn in conversation.served)
+    assert len({conversation.served[0].worker for conversation in conversations}) > 1
+
+
+async def test_a_returning_mirror_gets_each_routers_whole_load(cluster, start_servers):
+    (server,) = await start_servers(1)
+    busy, other = [await cluster.add_router() for _ in range(2)]
+
+    def in_flight():
+        return [worker.in_flight for worker in other.workers.values()]
+
+    async with mirrors_of(cluster, server):
+        await until_known_from(cluster, "events")
+        request = asyncio.create_task(busy.client.generate([prompt(0, 40)], max_tokens=30_000, n=2, **GREEDY))
+        await until(lambda: in_flight() == [2])
+    await until(lambda: in_flight() == [0])
+    async with mirrors_of(cluster, server):
+        await until(lambda: in_flight() == [2])
+        request.cancel()
+        await until(lambda: in_flight() == [0] and server.is_idle)
+
+
+async def test_without_a_mirror_a_dead_server_is_dropped_and_its_requests_move(cluster, start_servers):
+    servers = await start_servers(3)
+    router = await cluster.add_router()
+    async with mirrors_of(cluster, *servers):
+        await until_known_from(cluster, *["events"] * 3)
+    await until_known_from(cluster, *["requests"] * 3)
+    assert all("its mirror is away" in worker.vllm.notes[-1] for worker in router.workers.values())
+
+    await servers.pop().stop()
+    await until(lambda: len(router.workers) == 2)
+    request = asyncio.create_task(router.client.generate([prompt(0, 40)], max_tokens=1500, **GREEDY))
+    steps = [server.gate.steps for server in servers]
+    busy = await until(lambda: next((s for s, n in zip(servers, steps, strict=True) if s.gate.steps > n + 20), None))
+    await busy.stop()
+    assert len((await request).choices[0].token_ids) == 1500
+    assert len(router.workers) == 1
+
+
+async def test_a_server_that_a_returning_mirror_leaves_out_is_dropped_but_another_mirrors_stays(cluster, start_servers):
+    kept, removed, apart = await start_servers(3)
+    router = await cluster.add_router()
+    async with mirrors_of(cluster, kept, removed), mirrors_of(cluster, apart):
+        await until_known_from(cluster, *["events"] * 3)
+    await until_known_from(cluster, *["requests"] * 3)
+    async with mirrors_of(cluster, kept):
+        await until(lambda: "events" in known_from(router))
+        assert {worker.device for worker in router.workers.values()} == {kept.url, apart.url}
+
+
+async def test_a_second_mirror_of_a_server_takes_over_when_the_first_stops(cluster, start_servers, caplog):
+    (server,) = await start_servers(1)
+    router = await cluster.add_router()
+    async with AsyncExitStack() as second:
+        async with mirrors_of(cluster, server):
+            await until_known_from(cluster, "events")
+            (member,) = (await second.enter_async_context(mirrors_of(cluster, server))).members
+            await until(lambda: "already watches its server" in caplog.text)
+            assert len(router.running.router.status().workers) == 1
+        await until(lambda: [worker.address for worker in router.workers.values()] == [member.address])
+
+
+async def test_a_mirror_sees_no_body_and_no_output_and_one_that_hangs_holds_up_no_reply(cluster, monkeypatch, tmp_path):
+    cluster.model, _ = write_chat_model(tmp_path)
+    heard = []
+    monkeypatch.setattr(RankJobs, "send", lambda _, __, commands: heard.extend(commands))
+    await add_vllm(cluster, "w")
+    router = await cluster.add_router()
+    fields = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 3, "stream": True}
+    async with aiohttp.request("POST", f"{router.running.http_url}/v1/chat/completions", json=fields) as response:
+        assert (await response.text()).endswith("data: [DONE]\n\n")
+    assert heard[0].forward.body == b""
+
+
+async def test_a_servers_url_and_key_are_not_in_redis(cluster):
+    worker = await add_vllm(cluster, "w", server={"api_key": "hush-hush"}, bridge={"api_key": "hush-hush"})
+    router = await cluster.add_router()
+    await router.client.generate([prompt(0, 40)], max_tokens=1)
+    (listed,) = (await router.running.router.model.fleet._store.roster()).members.values()
+    assert b"hush-hush" not in listed.to_json()
+    assert worker.server.url.encode() not in listed.to_json()
+    assert router.workers["w"].device == worker.server.url
+
+
+async def test_a_router_that_cannot_reach_a_server_says_so_and_a_relay_needs_no_reach(cluster, monkeypatch, caplog):
+    async def unreachable(_):
+        return "this router cannot reach it"
+
+    monkeypatch.setattr("warmroute_router.dispatch.server_link.ServerLink.find_fault", unreachable)
+    await add_bridge(cluster, "direct", await ScriptedServer().start())
+    await add_bridge(cluster, "relayed", await ScriptedServer().start(), relays=True)
+    router = await cluster.add_router()
+    assert [*router.workers] == ["relayed"]
+    assert "not using worker 'direct'" in caplog.text
+    assert (await router.client.generate([prompt(0, 9)], max_tokens=1)).choices[0].token_ids == [7]
+
+
+async def test_a_caller_who_reads_nothing_holds_up_no_other_and_is_cut_off(cluster, monkeypatch, tmp_path):
+    cluster.model, _ = write_chat_model(tmp_path)
+    monkeypatch.setattr("warmroute_router.output.relay.MAX_UNREAD_BYTES", 2**20)
+    server, aborted = await ScriptedServer().start(), asyncio.Event()
+
+    async def flood(request, fields):
+        if "messages" not in fields:
+            return completion_stream([7], 0)
+        stream = await open_event_stream(request, {"choices": []})
+        try:
+            for number in itertools.count():
+                await stream.write(b"data: %d %b\n\n" % (number, b"x" * 4000))
+                await asyncio.sleep(0)
+        finally:
+            aborted.set()
+
+    server.on_request = flood
+    await add_bridge(cluster, "w", server)
+    router = await cluster.add_router()
+    fields = {"messages": [{"role": "user", "content": "hello"}], "stream": True}
+    async with aiohttp.request("POST", f"{router.running.http_url}/v1/chat/completions", json=fields) as stalled:
+        assert (await router.client.generate([prompt(0, 9)], max_tokens=1)).choices[0].token_ids == [7]
+        await aborted.wait()
+        _, *events, ending = filter(None, (await stalled.read()).split(b"\n\n"))
+    numbers = [int(event.split()[1]) for event in events if b"error" not in event]
+    assert numbers == list(range(len(numbers)))
+    assert b"left unread" in events[-1] + ending
