@@ -31,6 +31,7 @@ _time_flags = flags.together(
 @click.option("--block-size", type=click.IntRange(min=1), default=16)
 @click.option("--kv-cache-tokens", type=click.IntRange(min=1))
 @click.option("--preamble", default="", help="Text to put in front of every chat.")
+@click.option("--remember-text", is_flag=True, help="Tokenize only what is new in a chat, to save CPU time.")
 @_time_flags
 def main(**given: Any) -> None:
     """Serve vLLM's HTTP routes and KV events from the simulated engine. Its output means nothing."""
@@ -50,6 +51,7 @@ def main(**given: Any) -> None:
         events_port=None if given["no_events"] else given["events_port"],
         replay_port=given["replay_port"],
         preamble=given["preamble"],
+        remembers_text=given["remember_text"],
     )
 
     async def run() -> None:

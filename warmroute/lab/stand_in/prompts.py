@@ -43,7 +43,8 @@ class _Options(msgspec.Struct):
 class PromptReader:
     """Every method may raise InvalidRequestError or msgspec.ValidationError."""
 
-    def __init__(self, checkpoint: Checkpoint, preamble: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, preamble: str, *, remembers_text: bool) -> None:
+        self._text_key = "" if remembers_text else None
         self._intake = Intake(checkpoint, ())
         self._eos_token_ids = checkpoint.eos_token_ids
         self._context_tokens = checkpoint.context_tokens
@@ -58,7 +59,8 @@ class PromptReader:
         chat = convert(_with_images_as_text(fields))
         messages = [message if message.role in _ROLES else replace(message, role="user") for message in chat.messages]
         chat = replace(chat, messages=messages, reasoning_effort="")
-        return [*self._preamble, *unpack_ids(self._intake.pack(0, chat, None, add_special_tokens=False, fits=False))]
+        token_ids = self._intake.pack(0, chat, self._text_key, add_special_tokens=False, fits=False)
+        return [*self._preamble, *unpack_ids(token_ids)]
 
     def submit(self, fields: Fields, token_ids: Sequence[int], adapter: str, default_tokens: int | None) -> Submit:
         options = msgspec.convert(fields, _Options, str_keys=True)

@@ -1,6 +1,8 @@
 """The stand-in's HTTP routes, and its life from loading the engines to closing the sockets."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import LoadedEngine, load_engine
 
 _VERSION = "0.32.0+warmroute.stand.in"
+_TIMED_STREAMS = 10_000
 _CHAT_ROUTES = {
     "/v1/chat/completions": (chat_of_completion, shapes.ChatShape),
     "/v1/responses": (chat_of_response, shapes.ResponseShape),
@@ -46,6 +49,8 @@ class StandInConfig:
     prompt_tokens_details: bool = True
     preamble: str = ""
     """Text in front of every chat, which makes the stand-in render unlike the model's template."""
+    remembers_text: bool = False
+    """Whether chats are tokenized through the router's cache. That is quicker, but no longer a check on that cache."""
     api_key: str = field(default="", repr=False)
     idle_seconds: float = 5.0
     """After which an unused connection is closed, as vLLM does."""
@@ -69,7 +74,7 @@ async def run_stand_in(
     """Serve until the block is left. Raises StartError."""
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.port, "HTTP (--port)"))
-        reader = await in_background(lambda: PromptReader(Checkpoint.open(config.engine.model), config.preamble))
+        reader = await in_background(lambda: _open_reader(config))
         ranks, stepping = [], []
         for number in range(config.ranks):
             sockets = None
@@ -93,12 +98,17 @@ async def run_stand_in(
         yield RunningStandIn(f"http://{join_address(config.host, http_socket.getsockname()[1])}", ranks, stepping)
 
 
+def _open_reader(config: StandInConfig) -> PromptReader:
+    return PromptReader(Checkpoint.open(config.engine.model), config.preamble, remembers_text=config.remembers_text)
+
+
 class _Routes:
     def __init__(self, config: StandInConfig, reader: PromptReader, ranks: list[Rank]) -> None:
         self._config, self._reader, self._ranks = config, reader, ranks
         self._names = config.served_names or (config.engine.model,)
         self._adapters = [adapter.name for adapter in ranks[0].core.adapters]
         self._context_tokens = ranks[0].core.runner.context_tokens
+        self._first_token_seconds: deque[tuple[str, float]] = deque(maxlen=_TIMED_STREAMS)
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._guard], client_max_size=MAX_MESSAGE_BYTES)
@@ -107,6 +117,7 @@ class _Routes:
         application.router.add_get("/v1/models", self._models)
         application.router.add_get("/kv_event_sources", self._event_sources)
         application.router.add_get("/metrics", self._metrics)
+        application.router.add_get("/stand_in/first_token_seconds", self._first_tokens)
         for path in ("/v1/completions", *_CHAT_ROUTES):
             application.router.add_post(path, self._generate)
         for path in ("/tokenize", "/v1/completions/render", "/v1/messages/count_tokens"):
@@ -169,6 +180,13 @@ class _Routes:
             lines += [f'vllm:{name}{{engine="{rank.number}"}} {value}\n' for name, value in values.items()]
         return web.Response(text="".join(lines))
 
+    async def _first_tokens(self, _: web.Request) -> web.Response:
+        """By the id of each recent stream, the time from its request's last byte to its first token.
+
+        vLLM has no such route. With it, a benchmark can take the server's share out of what a caller waited.
+        """
+        return _json(dict(self._first_token_seconds))
+
     async def _tokenize(self, request: web.Request) -> web.Response:
         fields = await _read_fields(request)
         if request.path.endswith("/count_tokens"):
@@ -179,6 +197,8 @@ class _Routes:
         return _json({"count": len(tokens), "max_model_len": self._context_tokens, "tokens": tokens})
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
+        await request.read()
+        read_at = time.perf_counter()
         fields = await _read_fields(request)
         model = fields.get("model", self._names[0])
         if model not in (*self._names, *self._adapters):
@@ -189,7 +209,10 @@ class _Routes:
         shape = kind(fields, submit, reports_cached_tokens=self._config.prompt_tokens_details)
         with self._choose_rank(request).job(submit) as updates:
             if fields.get("stream"):
-                return await _stream(request, shape, updates)
+                # The engine's refusal must come while a status can be sent.
+                opening = _encode(shape, shape.add(await anext(updates)))
+                self._first_token_seconds.append((shape.reply_id, time.perf_counter() - read_at))
+                return await _stream(request, shape, opening, updates)
             async for update in updates:
                 shape.add(update)
         return _json(shape.whole())
@@ -202,21 +225,24 @@ class _Routes:
         return self._ranks[int(wanted)]
 
 
-async def _stream(request: web.Request, shape: shapes.Shape, updates: AsyncIterator[Update]) -> web.StreamResponse:
-    def encode(events: list[shapes.Json]) -> bytes:
-        names = [f"event: {event['type']}\n".encode() if shape.names_events else b"" for event in events]
-        return b"".join(
-            b"%bdata: %b\n\n" % (name, msgspec.json.encode(event)) for name, event in zip(names, events, strict=True)
-        )
-
-    first = shape.add(await anext(updates))  # The engine's refusal must come while a status can be sent.
+async def _stream(
+    request: web.Request, shape: shapes.Shape, opening: bytes, updates: AsyncIterator[Update]
+) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    await response.write(encode(first))
+    await response.write(opening)
     async for update in updates:
-        await response.write(encode(shape.add(update)))
-    await response.write_eof(encode(shape.closing_events()) + (b"" if shape.names_events else b"data: [DONE]\n\n"))
+        await response.write(_encode(shape, shape.add(update)))
+    ending = b"" if shape.names_events else b"data: [DONE]\n\n"
+    await response.write_eof(_encode(shape, shape.closing_events()) + ending)
     return response
+
+
+def _encode(shape: shapes.Shape, events: list[shapes.Json]) -> bytes:
+    names = [f"event: {event['type']}\n".encode() if shape.names_events else b"" for event in events]
+    return b"".join(
+        b"%bdata: %b\n\n" % (name, msgspec.json.encode(event)) for name, event in zip(names, events, strict=True)
+    )
 
 
 async def _read_fields(request: web.Request) -> Fields:

@@ -16,11 +16,14 @@ class Shape:
     names_events = False
     """Whether each event of a stream has an `event:` line, and the stream no `[DONE]`."""
     default_max_tokens: int | None = None
+    _id_prefix = "chatcmpl-"
 
     def __init__(self, fields: Json, submit: Submit, *, reports_cached_tokens: bool) -> None:
         self._fields = fields
         self._prompt = unpack_ids(submit.prompt)
-        self._head = {"id": secrets.token_hex(8), "model": fields.get("model", "")}
+        self.reply_id = self._id_prefix + secrets.token_hex(8)
+        self._head = {"id": self.reply_id, "model": fields.get("model", "")}
+        self._returns_ids = bool(fields.get("return_token_ids"))
         self._created = int(time.time())
         self._reports_cached_tokens = reports_cached_tokens
         self._cached_tokens = self._output_tokens = 0
@@ -63,6 +66,7 @@ class Shape:
 
 class CompletionShape(Shape):
     default_max_tokens: int | None = 16
+    _id_prefix = "cmpl-"
     _objects = ("text_completion", "text_completion")
 
     def closing_events(self) -> list[Json]:
@@ -80,9 +84,15 @@ class CompletionShape(Shape):
         return {**self._head, "object": self._objects[is_whole], "created": self._created, "choices": choices}
 
     def _choice(self, delta: Delta, *, is_first: bool, is_whole: bool) -> Json:
-        choice: Json = {"index": delta.sample, "text": delta.text, "finish_reason": delta.finish_reason}
-        if self._fields.get("return_token_ids"):
-            choice |= {"token_ids": delta.token_ids, "prompt_token_ids": self._prompt if is_first else None}
+        choice: Json = {
+            "index": delta.sample,
+            "text": delta.text,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": None,
+            "prompt_token_ids": self._prompt if self._returns_ids and is_first else None,
+            "token_ids": delta.token_ids if self._returns_ids else None,
+        }
         if delta.scores and is_first and self._fields.get("echo"):
             scores = [None, *self._prompt_scores, *delta.scores]
             choice["logprobs"] = _logprobs([*self._prompt, *delta.token_ids], scores)
@@ -101,19 +111,45 @@ class CompletionShape(Shape):
 
 class ChatShape(CompletionShape):
     default_max_tokens = None
+    _id_prefix = "chatcmpl-"
     _objects = ("chat.completion.chunk", "chat.completion")
 
+    def whole(self) -> Json:
+        return super().whole() | {"prompt_token_ids": self._prompt if self._returns_ids else None}
+
+    def _events(self, delta: Delta, *, is_first: bool) -> list[Json]:
+        events = super()._events(delta, is_first=is_first)
+        if not is_first:
+            return events
+        role = {"role": "assistant", "content": ""}
+        choice = {"index": delta.sample, "delta": role, "logprobs": None, "finish_reason": None}
+        opening = self._reply([choice], is_whole=False)
+        opening["prompt_token_ids"] = self._prompt if self._returns_ids else None
+        return [opening, *events]
+
     def _choice(self, delta: Delta, *, is_first: bool, is_whole: bool) -> Json:
-        message = {"content": delta.text} | ({"role": "assistant"} if is_first else {})
-        kind = "message" if is_whole else "delta"
-        return {"index": delta.sample, kind: message, "finish_reason": delta.finish_reason}
+        content = {"content": delta.text}
+        said = {"message": {"role": "assistant", **content}} if is_whole else {"delta": content}
+        token_ids = delta.token_ids if self._returns_ids else None
+        details = {"logprobs": None, "finish_reason": delta.finish_reason, "token_ids": token_ids}
+        return {"index": delta.sample, **said, **details}
 
 
 class ResponseShape(Shape):
     names_events = True
+    _id_prefix = "resp_"
+    _sent_events = 0
 
     def closing_events(self) -> list[Json]:
-        return [{"type": "response.completed", "response": self.whole()}]
+        whole = self.whole()
+        (item,) = whole["output"]
+        (part,) = item["content"]
+        return [
+            self._event("output_text.done", **self._place, logprobs=[], text=part["text"]),
+            self._event("content_part.done", **self._place, part=part),
+            self._event("output_item.done", item=item, output_index=0),
+            self._event("completed", response=whole),
+        ]
 
     def whole(self) -> Json:
         usage = {
@@ -126,21 +162,41 @@ class ResponseShape(Shape):
         return self._response("completed", [self._item([_output_text(self._joined()[0].text)])], usage)
 
     def _events(self, delta: Delta, *, is_first: bool) -> list[Json]:
-        place = {"item_id": self._head["id"], "output_index": 0, "content_index": 0}
-        opening: list[Json] = [
-            {"type": "response.created", "response": self._response("in_progress", [], None)},
-            {"type": "response.output_item.added", "output_index": 0, "item": self._item([])},
-            {"type": "response.content_part.added", **place, "part": _output_text("")},
+        opening = self._opening_events() if is_first else []
+        return [*opening, self._event("output_text.delta", **self._place, delta=delta.text, logprobs=[])]
+
+    def _opening_events(self) -> list[Json]:
+        response = self._response("in_progress", [], None)
+        return [
+            self._event("created", response=response),
+            self._event("in_progress", response=response),
+            self._event("output_item.added", item=self._item([]), output_index=0),
+            self._event("content_part.added", **self._place, part=_output_text("")),
         ]
-        return [*opening * is_first, {"type": "response.output_text.delta", **place, "delta": delta.text}]
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        """vLLM's events have their type last."""
+        number = self._sent_events
+        self._sent_events += 1
+        return {**fields, "sequence_number": number, "type": f"response.{kind}"}
+
+    @property
+    def _item_id(self) -> str:
+        return self.reply_id.replace(self._id_prefix, "msg_")
+
+    @property
+    def _place(self) -> Json:
+        return {"content_index": 0, "item_id": self._item_id, "output_index": 0}
 
     def _item(self, content: list[Json]) -> Json:
         status = "completed" if content else "in_progress"
-        return {"type": "message", "id": self._head["id"], "role": "assistant", "status": status, "content": content}
+        return {"type": "message", "id": self._item_id, "role": "assistant", "status": status, "content": content}
 
     def _response(self, status: str, output: list[Json], usage: Json | None) -> Json:
+        """It repeats the request's tools, which makes an agent's first and last events large."""
+        echoed = {"instructions": self._fields.get("instructions"), "tools": self._fields.get("tools", [])}
         state = {"status": status, "output": output, "usage": usage}
-        return {**self._head, "object": "response", "created_at": self._created, **state}
+        return {**self._head, "object": "response", "created_at": self._created, **echoed, **state}
 
 
 class MessageShape(Shape):
@@ -169,7 +225,7 @@ class MessageShape(Shape):
             {"type": "message_start", "message": self._message([], usage)},
             {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
         ]
-        text = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": delta.text}}
+        text = {"type": "content_block_delta", "delta": {"type": "text_delta", "text": delta.text}, "index": 0}
         return [*opening * is_first, text]
 
     def _message(self, content: list[Json], usage: Json) -> Json:
