@@ -1,9 +1,9 @@
-"""How many stored blocks one bridge takes in per second of its CPU time. Live, over ZeroMQ and into real Redis.
+"""How many stored blocks one mirror takes in per second of its CPU time. Live, over ZeroMQ and into real Redis.
 
-The bridge is `warmroute worker --vllm`, and all of that process's time counts. The events are made up, in vLLM's
-encoding: one batch for each prompt. They first fill an empty cache. From then on each block evicts another, with an
-event for each removal, as vLLM sends them. A few prompts go at a time, and the next wait until Redis has these, so
-no store is cancelled by its removal on the way.
+The mirror runs in `warmroute worker --vllm`, and all of that command's time counts. The rate with Redis's time is
+printed beside it. The events are made up, in vLLM's encoding: one batch for each prompt. They first fill an empty
+cache. From then on each block evicts another, with an event for each removal, as vLLM sends them. A few prompts go at
+a time, and the next wait until Redis has these, so no store is cancelled by its removal on the way.
 """
 
 import asyncio
@@ -13,10 +13,10 @@ import sys
 import tempfile
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 import click
-import psutil
-from rig import cpu_seconds
+from rig import cpu_seconds, process_tree, verdict
 
 from tests.support.commands import Command
 from tests.support.models import write_description
@@ -33,20 +33,39 @@ from warmroute_workers.config import EngineConfig
 BLOCK_TOKENS, PROMPT_BLOCKS, CACHE_PROMPTS, WAVE_PROMPTS = 16, 128, 512, 8
 CACHE_BLOCKS = CACHE_PROMPTS * PROMPT_BLOCKS
 TARGET_BLOCKS_PER_SECOND = 100_000
+QUIET_SECONDS = 0.003
+
+
+class Turnover(NamedTuple):
+    """The rates are stored blocks per CPU second."""
+
+    rate: float
+    rate_with_redis: float
+    memory_mib: float
 
 
 class Traffic:
-    def __init__(self, sockets: EventSockets, store: IndexStore, bridge: psutil.Process) -> None:
-        self._sockets, self._store, self._bridge = sockets, store, bridge
+    def __init__(self, sockets: EventSockets, store: IndexStore, mirror_pid: int, redis_pid: int) -> None:
+        self._sockets = sockets
+        self._store = store
+        self._mirror = process_tree(mirror_pid)
+        self._redis_pid = redis_pid
         self._rng = random.Random(0)
         self._held: deque[tuple[list[int], bytes]] = deque()
 
-    async def turn_over(self) -> float:
-        """Store as many blocks as the cache holds. Returns how many that makes per CPU second."""
-        started = cpu_seconds(self._bridge.pid)
+    async def turn_over(self) -> Turnover:
+        """Store as many blocks as the cache holds."""
+        mirror_before = self._mirror_seconds()
+        redis_before = cpu_seconds(self._redis_pid)
         for _ in range(CACHE_PROMPTS // WAVE_PROMPTS):
             await self._send_wave()
-        return CACHE_BLOCKS / (cpu_seconds(self._bridge.pid) - started)
+        mirror_seconds = self._mirror_seconds() - mirror_before
+        redis_seconds = cpu_seconds(self._redis_pid) - redis_before
+        memory_mib = sum(process.memory_info().rss for process in self._mirror) / 2**20
+        return Turnover(CACHE_BLOCKS / mirror_seconds, CACHE_BLOCKS / (mirror_seconds + redis_seconds), memory_mib)
+
+    def _mirror_seconds(self) -> float:
+        return cpu_seconds(*(process.pid for process in self._mirror))
 
     async def _send_wave(self) -> None:
         batches, expected = [], {}
@@ -66,14 +85,18 @@ class Traffic:
             await self._sockets.publish(events, 0)
 
         async def is_in_redis() -> bool:
+            before = self._mirror_seconds()
+            await asyncio.sleep(QUIET_SECONDS)
+            if self._mirror_seconds() > before:  # Needless lookups would add to Redis's time.
+                return False
             answers = await self._store.lookup([Query(keys) for keys in expected])
             return [sum(answer.matched_units.values()) for answer in answers] == [*expected.values()]
 
         await until(is_in_redis)
 
 
-async def measure(model: str, rounds: int) -> tuple[float, list[float], list[float]]:
-    """The rate while filling, the rates while evicting, and the bridge's MiB after each of those."""
+async def measure(model: str, rounds: int) -> list[Turnover]:
+    """The first fills the cache, and the rest evict."""
     engine = EngineConfig(model, simulated=True, block_tokens=BLOCK_TOKENS, cache_tokens=CACHE_BLOCKS * BLOCK_TOKENS)
     with RedisProcess() as redis:
         async with run_stand_in(StandInConfig(engine)) as server:
@@ -81,29 +104,28 @@ async def measure(model: str, rounds: int) -> tuple[float, list[float], list[flo
                 await asyncio.to_thread(command.wait_for, "Serving cluster")
                 sockets, store = server.ranks[0].sockets, IndexStore(redis.url, "bench")
                 assert sockets is not None
-                bridge = psutil.Process(command.process.pid)
-                traffic = Traffic(sockets, store, bridge)
-                filling, evicting, sizes_mib = await traffic.turn_over(), [], []
-                for _ in range(rounds):
-                    evicting.append(await traffic.turn_over())
-                    sizes_mib.append(bridge.memory_info().rss / 2**20)
+                traffic = Traffic(sockets, store, command.process.pid, redis.client.info()["process_id"])
+                turnovers = [await traffic.turn_over() for _ in range(1 + rounds)]
                 await store.close()
-    return filling, evicting, sizes_mib
+    return turnovers
+
+
+def report(label: str, turnovers: list[Turnover]) -> bool:
+    print(f"  {label}, with Redis's time: {statistics.median(each.rate_with_redis for each in turnovers):.0f}")
+    rates = [each.rate for each in turnovers]
+    title = f"Stored blocks per CPU second of a mirror, {label}"
+    return verdict(title, rates, TARGET_BLOCKS_PER_SECOND, "", at_least=True, digits=0)
 
 
 @click.command(help=__doc__)
 @click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True, help="Each replaces the cache.")
 def main(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        filling, evicting, sizes_mib = asyncio.run(measure(write_description(Path(folder)), rounds))
-    steady = statistics.median(evicting)
-    is_met = min(filling, steady) >= TARGET_BLOCKS_PER_SECOND
-    print(f"a cache of {CACHE_BLOCKS:,} blocks of {BLOCK_TOKENS} tokens, in stored blocks per CPU second of the bridge")
-    print(f"  filling:  {filling:9,.0f}")
-    print(f"  evicting: {steady:9,.0f} ({min(evicting):,.0f} to {max(evicting):,.0f})")
-    print(f"memory after each round: {', '.join(f'{size:.0f}' for size in sizes_mib)} MiB")
-    print(f"target {TARGET_BLOCKS_PER_SECOND:,} for both: {'met' if is_met else 'MISSED'}")
-    sys.exit(0 if is_met else 1)
+        filling, *evicting = asyncio.run(measure(write_description(Path(folder)), rounds))
+    print(f"a cache of {CACHE_BLOCKS:,} blocks of {BLOCK_TOKENS} tokens")
+    print(f"  memory after each round: {', '.join(f'{each.memory_mib:.0f}' for each in evicting)} MiB")
+    met = [report("filling", [filling]), report("evicting", evicting)]
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":

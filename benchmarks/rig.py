@@ -8,15 +8,17 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import click
+import psutil
 
 from tests.support.ports import free_port
 
 HOST, NAME = "127.0.0.1", "stand-in"
 _START_SECONDS = 90
+_PROCESS_CLOCK = 2
+"""The low bits of the clock ids that C's `clock_getcpuclockid` gives."""
 
 
 class StandIn(NamedTuple):
@@ -76,9 +78,13 @@ def running(commands: Sequence[list[str]], urls: Sequence[str]) -> Iterator[list
 
 
 def cpu_seconds(*pids: int) -> float:
-    """Of all threads, from Linux's /proc, in finer steps than the usual ticks."""
-    paths = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
-    return sum(int(path.read_text().split()[0]) for path in paths) / 1e9
+    """Of all their threads, also those that have ended. Linux has such a clock for each process."""
+    return sum(time.clock_gettime(~pid << 3 | _PROCESS_CLOCK) for pid in pids)
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
 
 
 def verdict(
