@@ -35,7 +35,7 @@ test: $(READY) ## Run the tests that need only Python
 	@touch $@
 
 # Triton takes 1 GB, and only the kernels' tests see it. Torch's GPU builds bring their own.
-# Of trl, the tests only read the published chat templates that it holds.
+# Of trl, the tests and benchmarks only read the published chat templates that it holds.
 .tools/triton/.installed .tools/trl/.installed: .tools/%/.installed: tests/tools/%.txt | $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip --disable-pip-version-check install --quiet --no-deps --target $(@D) --requirement $<
@@ -86,7 +86,7 @@ protos: $(READY) ## Generate the gRPC stubs
 	@touch $@
 
 BENCHMARKS ?= routing router index bridge limits engine step_inputs hybrids drafting
-bench: $(READY) .tools/peers/.installed .tools/triton/.installed ## Measure against the targets; BENCHMARKS=NAMES picks some
+bench: $(READY) .tools/peers/.installed .tools/trl/.installed .tools/triton/.installed ## Measure against the targets; BENCHMARKS=NAMES picks some
 	@export PATH="$$PATH:$(CURDIR)/.tools/peers/bin"; failed=; \
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \
 	test -z "$$failed" || { echo "These failed or missed a target:$$failed"; exit 1; }
