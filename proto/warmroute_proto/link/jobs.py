@@ -59,6 +59,8 @@ class Forward(Value, frozen=True):
     """Packed, as the router renders the request, or empty if it did not. None if the job's prompt is just that."""
     outline_tokens: int = 0
     """The most that the request's outline may have. 0 if the route runs no prompt."""
+    outline: bytes | None = None
+    """The outline, where the job's prompt is the rendered ids. An older router leaves it to the worker to make."""
 
     def rendered_ids(self, prompt: bytes) -> bytes:
         return prompt if self.token_ids is None else self.token_ids

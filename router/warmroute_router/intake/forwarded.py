@@ -87,13 +87,15 @@ def prepare_forwarded(
         token_ids = b""
     outline_tokens = room_tokens if api.to_chat else 0
     is_placed_by_ids = bool(token_ids) and not is_rendered_otherwise
-    placed_by = token_ids if is_placed_by_ids else outline_of(request.fields, outline_tokens) or bytes(ID_BYTES)
+    outline = outline_of(request.fields, outline_tokens)
+    placed_by = token_ids if is_placed_by_ids else outline or bytes(ID_BYTES)
 
     is_streamed = bool(known.stream)
     hides_usage = api is CHAT and is_streamed and not (known.stream_options or StreamOptions()).include_usage
     body = _body_to_send(request.body, request.fields, key, asks_usage=hides_usage)
     other_ids = None if is_placed_by_ids else token_ids
-    if len(body) + len(placed_by) + len(other_ids or b"") > _MAX_JOB_BYTES:
+    other_outline = outline if is_placed_by_ids else None
+    if len(body) + len(token_ids) + len(outline) > _MAX_JOB_BYTES:
         problem = f"with its prompt, the body exceeds {_MAX_JOB_BYTES} bytes"
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
 
@@ -106,7 +108,7 @@ def prepare_forwarded(
         cache_key=key,
         adapter=intake.adapter_of(request.model, members),
         priority=known.priority or 0,
-        forward=Forward(target, body, request.headers, request.model, shape, other_ids, outline_tokens),
+        forward=Forward(target, body, request.headers, request.model, shape, other_ids, outline_tokens, other_outline),
     )
     return ForwardedPrompt(prompt, is_streamed, bool(outline_tokens) and not is_placed_by_ids, hides_usage)
 

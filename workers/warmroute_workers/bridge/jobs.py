@@ -228,7 +228,9 @@ class RankJobs:
 
 
 def _outline(submit: Submit, forward: Forward) -> bytes:
-    """A forwarded request's outline. A router makes it only to place by it, and otherwise leaves it to the bridge."""
+    """A forwarded request's outline. An older router makes it only to place by it."""
+    if forward.outline is not None:
+        return forward.outline
     if forward.token_ids is None:
         try:
             return outline_of(msgspec.json.decode(forward.body), forward.outline_tokens)
