@@ -185,7 +185,7 @@ class Translator:
     def _find(self, name: BlockName | None) -> Entry | None:
         """A prefix has the same name in every group. The entry with the most hashes tells the most."""
         found = [entries[name] for entries in self._entries.values() if name in entries]
-        return max(found, key=lambda entry: len(entry.claim.digests) if entry.claim else 0, default=None)
+        return max(found, key=_count_hashes, default=None)
 
 
 def _join_removals(events: Sequence[Event]) -> list[Event]:
@@ -206,6 +206,10 @@ def _pack_tokens(event: Stored) -> bytes:
     """With the token after them, where the last hash covers that too. Raises ValueError."""
     lookahead = event.lookahead_token_ids[-1][:1] if event.lookahead_token_ids else ()
     return pack_ids(event.token_ids) + pack_ids(lookahead)
+
+
+def _count_hashes(entry: Entry) -> int:
+    return len(entry.claim.digests) if entry.claim else 0
 
 
 def _cut(layout: Layout, number: int) -> tuple[CacheGroup, int, int]:
