@@ -14,10 +14,13 @@ from typing import Protocol
 ROOT = sha256(b"vllm-none-hash").digest()
 """The parent of every first unit."""
 
+DIGEST_BYTES = len(ROOT)
+
 KEY_BYTES = 8
 """How much of a digest the index keeps. Engines use all of it, so a collision here only misroutes."""
 
-_ID_BYTES = 4
+ID_BYTES = 4
+
 _ADAPTER_TAG, _CACHE_KEY_TAG, _LOOKAHEAD_TAG = 1, 2, 3
 
 
@@ -30,7 +33,7 @@ def chain(
     token_ids: bytes, encoding: Encoding, unit_tokens: int, lookahead_tokens: int = 0, parent: bytes = ROOT
 ) -> list[bytes]:
     """Hash each whole unit of packed `token_ids`, which follow the unit that hashed to `parent`."""
-    unit, ahead = unit_tokens * _ID_BYTES, lookahead_tokens * _ID_BYTES
+    unit, ahead = unit_tokens * ID_BYTES, lookahead_tokens * ID_BYTES
     if not ahead and unit <= len(token_ids):  # The usual case, with less work for each unit.
         units = struct.iter_unpack(f"{unit}s", token_ids[: len(token_ids) - len(token_ids) % unit])
         return [parent := sha256(encoding(parent, ids, b"")).digest() for (ids,) in units]
@@ -73,7 +76,7 @@ def _tagged(tag: int, value: bytes) -> bytes:
 
 
 def _unpack(token_ids: bytes) -> Sequence[int]:
-    return struct.unpack(f"<{len(token_ids) // _ID_BYTES}I", token_ids)
+    return struct.unpack(f"<{len(token_ids) // ID_BYTES}I", token_ids)
 
 
 def _canonical(value: object, seen: dict[str, object]) -> object:

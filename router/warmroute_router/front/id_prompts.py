@@ -14,10 +14,10 @@ import numpy as np
 import simdjson
 from google.protobuf.message import DecodeError
 
+from warmroute_index.memo import Memo
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.intake.prompts import cache_key
 from warmroute_router.limits import SMALL_BYTES, read_varint
-from warmroute_router.memo import Memo
 from warmroute_router.request import PackedIds
 from warmroute_router.tenants import Tenant
 

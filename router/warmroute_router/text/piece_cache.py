@@ -8,8 +8,8 @@ import sys
 
 from tokenizers import Tokenizer
 
+from warmroute_index.memo import Memo
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.memo import Memo
 from warmroute_router.text.cuts import LEAD, cut, find_cut_pattern
 
 STRETCH_CHARACTERS, PIECE_CHARACTERS = 4096, 256

@@ -2,6 +2,7 @@
 
 import random
 
+from warmroute_index import known_chains
 from warmroute_index.hashing import chain, index_keys, packed_encoding
 from warmroute_index.layout import CacheGroup, DraftMode, GroupKind, Layout
 from warmroute_index.members import ChainKind
@@ -19,7 +20,8 @@ def layout(block_tokens, mode=DraftMode.NONE):
 
 
 def test_remembered_keys_equal_fresh_ones(monkeypatch):
-    monkeypatch.setattr(prompt_keys, "STRETCH_TOKENS", 6)
+    monkeypatch.setattr(known_chains, "STRETCH_TOKENS", 6)
+    monkeypatch.setattr(known_chains, "_ENDING_BYTES", 4)
     monkeypatch.setattr(prompt_keys, "MAX_BYTES", 100_000)
     rng, hasher, ids = random.Random(0), PromptHasher(), []
     for _ in range(3000):

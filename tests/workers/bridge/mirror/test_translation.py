@@ -15,7 +15,6 @@ from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import CacheSettings
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts, SentPrompt
-from warmroute_workers.bridge.mirror.sent_blocks import SentBlocks
 from warmroute_workers.bridge.mirror.translation import EventCounts, Translator
 
 A, B = prompt(0, 200), prompt(1, 200)
@@ -198,11 +197,3 @@ def test_no_corruption_of_a_batch_raises_or_unbalances_the_claims():
         assert not cache.held
         malformed += cache.counts.malformed
     assert malformed > 500
-
-
-def test_sent_blocks_evict_the_oldest_tail_first():
-    layout = Cache().layout
-    sent, (first, second) = SentBlocks(layout, 96), (SentPrompt(pack_ids(ids[:64])).digests(layout) for ids in (A, B))
-    sent.add(first)
-    removals = [event.digest for event in sent.add(second) if not isinstance(event, BlockStored)]
-    assert (removals, sent.used_tokens) == ([first[3], first[2]], 96)

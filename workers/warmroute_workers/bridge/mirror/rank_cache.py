@@ -23,6 +23,7 @@ import zmq
 
 from warmroute_index.events import CacheEvent
 from warmroute_index.hit_rule import registration_bound
+from warmroute_index.known_chains import KnownChains
 from warmroute_index.members import Adapter, ModelMarks
 from warmroute_proto.link.jobs import Gauges
 from warmroute_servers.backend import Backend, Event, RankFacts, ServerFacts
@@ -38,6 +39,9 @@ logger = logging.getLogger(__name__)
 _EVENT_SECONDS = 0.25
 """vLLM sends a step's events before its output, so they rarely come after a reply."""
 _AGREEMENTS_TO_TRUST = 8
+_KNOWN_BYTES_PER_TOKEN = 16
+"""Of the server's cache. That is enough for the ids and hashes of all that it holds, as prompts and as outlines."""
+_MAX_KNOWN_BYTES = 2**26
 
 
 class _Events(Enum):
@@ -76,6 +80,7 @@ class RankCache:
         self._why_no_events = "none has arrived"
         self._translator = Translator(facts.settings, self._recent, self._counts)
         self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
+        self._known = KnownChains(min(facts.cache_tokens * _KNOWN_BYTES_PER_TOKEN, _MAX_KNOWN_BYTES))
         self._feed = facts.source and EventFeed(facts.source, self._backend, self._on_news)
         self._following = asyncio.create_task(self._run_feed())
 
@@ -119,9 +124,11 @@ class RankCache:
         """A quick estimate of a prompt's hit, for the load that other routers see."""
         layout = self._translator.layout
         stride = layout.scheduler_block_tokens // layout.hash_unit_tokens
-        block_ends = prompt.digests(layout)[stride - 1 :: stride]
+        digests = prompt.digests(layout, self._known)
+        block_ends = range(stride - 1, len(digests), stride)
 
-        def is_missing(digest: bytes) -> bool:
+        def is_missing(end: int) -> bool:
+            digest = digests[end]
             return not (self._translator.claims(digest) or self._sent.holds(digest))
 
         return bisect.bisect_left(block_ends, True, key=is_missing) * layout.scheduler_block_tokens
@@ -206,7 +213,7 @@ class RankCache:
 
     def _claim(self, prompt: SentPrompt) -> None:
         if self.facts.prefix_caching:
-            self._service.publisher.record(self._sent.add(prompt.digests(self._sent.layout)))
+            self._service.publisher.record(self._sent.add(prompt.digests(self._sent.layout, self._known)))
 
     def _check_awaited(self, prompt: SentPrompt) -> None:
         if (digest := self._last_block(prompt)) and self._translator.claims(digest):
@@ -221,7 +228,7 @@ class RankCache:
         group = layout.groups[layout.chain_group or 0]
         bound = registration_bound(layout, group, max(0, prompt.tokens - 1))
         units = (bound - bound % group.block_tokens) // layout.hash_unit_tokens
-        return prompt.digests(layout)[units - 1] if units else None
+        return prompt.digests(layout, self._known)[units - 1] if units else None
 
     def _compare(self, shape: str, *, agrees: bool) -> None:
         if not agrees:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from warmroute_index.hashing import Encoding, chain, packed_encoding
+from warmroute_index.hashing import Encoding, packed_encoding
+from warmroute_index.known_chains import KnownChains
 from warmroute_index.layout import Layout
 from warmroute_proto.token_ids import ID_BYTES, count_ids
+from warmroute_workers.bridge.mirror.digests import Digests
 
 _FINISHED_PROMPTS = 32
 """Events can come after the reply, as when they have to be replayed."""
@@ -18,7 +20,7 @@ class SentPrompt:
     token_ids: bytes
     adapter: str = ""
     cache_key: str = ""
-    _chains: dict[tuple[int, int], list[bytes]] = field(default_factory=dict)
+    _chains: dict[tuple[int, int], Digests] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -28,10 +30,12 @@ class SentPrompt:
     def encoding(self) -> Encoding:
         return packed_encoding(adapter=self.adapter, cache_key=self.cache_key)
 
-    def digests(self, layout: Layout) -> list[bytes]:
+    def digests(self, layout: Layout, known: KnownChains | None = None) -> Digests:
+        """`known` spares the work on the start that it shares with an earlier prompt."""
         cut = layout.hash_unit_tokens, layout.lookahead_tokens
         if cut not in self._chains:
-            self._chains[cut] = chain(self.token_ids, self.encoding, *cut)
+            hashes = (known or KnownChains(0)).hashes(self.token_ids, layout, self.adapter, self.cache_key)
+            self._chains[cut] = Digests(hashes)
         return self._chains[cut]
 
 

@@ -1,10 +1,28 @@
-"""A guess at a server's cache from what was sent to it: an LRU cache of the same size, for what events cannot show."""
+"""A guess at a server's cache from what was sent to it: an LRU cache of the same size, for what events cannot show.
 
+A prompt uses all its blocks, and a tail is evicted before its head. So what is held is a tree, of which only leaves go,
+and it is enough to keep the order of the prompts' *tips*. A turn then costs only as much as is new in it.
+
+    [ system ][ task A ][ turn 2 ]*     * tips
+              [ task B ]*
+"""
+
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import msgspec
+
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.layout import Layout
+
+
+class _Stretch(msgspec.Struct, gc=False):
+    """Tokens that all groups end a block with. It is known by its last hash."""
+
+    parent: bytes | None
+    removals: list[BlockRemoved]
+    children: int = 0
 
 
 class SentBlocks:
@@ -12,8 +30,8 @@ class SentBlocks:
         self.layout = layout
         self._stride_units = layout.scheduler_block_tokens // layout.hash_unit_tokens
         self._capacity = cache_tokens // layout.scheduler_block_tokens
-        # By the last hash of a stretch that all groups end a block with, how to withdraw it. The oldest come first.
-        self._held: OrderedDict[bytes, list[BlockRemoved]] = OrderedDict()
+        self._held: dict[bytes, _Stretch] = {}
+        self._tips: OrderedDict[bytes, None] = OrderedDict()  # The oldest come first.
 
     @property
     def used_tokens(self) -> int:
@@ -22,27 +40,51 @@ class SentBlocks:
     def holds(self, digest: bytes) -> bool:
         return digest in self._held
 
-    def add(self, digests: list[bytes]) -> list[CacheEvent]:
+    def add(self, digests: Sequence[bytes]) -> list[CacheEvent]:
+        stride = self._stride_units
+        ends = range(stride, len(digests) + 1, stride)[: self._capacity]
+        if not ends:
+            return []
+        first_new = bisect_left(ends, True, key=lambda end: digests[end - 1] not in self._held)
         events: list[CacheEvent] = []
-        ends = range(self._stride_units, len(digests) + 1, self._stride_units)[: self._capacity]
-        for end in ends:
-            if digests[end - 1] not in self._held:
-                stores = [
-                    block
-                    for number in range(len(self.layout.groups))
-                    for block in whole_blocks(self.layout, number, digests, end - self._stride_units, end)
-                ]
-                self._held[digests[end - 1]] = [BlockRemoved(store.digests[-1], store.group) for store in stores]
-                events += stores
-        for end in reversed(ends):  # A tail goes before its head.
-            self._held.move_to_end(digests[end - 1])
+        for end in ends[first_new:]:
+            events += self._hold(digests, end - stride, end)
+        tip = digests[ends[-1] - 1]
+        self._tips[tip] = None
+        self._tips.move_to_end(tip)
         return events + self._evict(self._capacity)
 
     def clear(self) -> list[CacheEvent]:
         return self._evict(0)
 
+    def _hold(self, digests: Sequence[bytes], start: int, end: int) -> list[BlockStored]:
+        stores = []
+        for number in range(len(self.layout.groups)):
+            stores += whole_blocks(self.layout, number, digests, start, end)
+        parent = stores[0].parent
+        if parent is not None:
+            self._held[parent].children += 1
+        removals = [BlockRemoved(store.digests[-1], store.group) for store in stores]
+        self._held[stores[-1].digests[-1]] = _Stretch(parent, removals)
+        return stores
+
     def _evict(self, keep: int) -> list[CacheEvent]:
-        return [removal for _ in range(len(self._held) - keep) for removal in self._held.popitem(last=False)[1]]
+        removals: list[CacheEvent] = []
+        while len(self._held) > keep:
+            tip, _ = self._tips.popitem(last=False)
+            if self._held[tip].children:  # A later prompt has gone on from here.
+                continue
+            leaf = self._held.pop(tip)
+            removals += leaf.removals
+            if leaf.parent is not None:
+                self._held[leaf.parent].children -= 1
+                self._mark_oldest(leaf.parent)
+        return removals
+
+    def _mark_oldest(self, digest: bytes) -> None:
+        if digest not in self._tips:
+            self._tips[digest] = None
+            self._tips.move_to_end(digest, last=False)
 
 
 def whole_blocks(layout: Layout, number: int, digests: Sequence[bytes], start: int, end: int) -> list[BlockStored]:

@@ -16,8 +16,10 @@ class Memo(Generic[_Key, _Value]):
     """When it is full, the entry that was used longest ago goes."""
 
     def __init__(self, max_bytes: int, measure: Callable[[_Key, _Value], int]) -> None:
+        """`measure` must give the same for an entry every time."""
         self.used_bytes = 0
-        self._max_bytes, self._measure = max_bytes, measure
+        self._max_bytes = max_bytes
+        self._measure = measure
         self._values: OrderedDict[_Key, _Value] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -32,11 +34,13 @@ class Memo(Generic[_Key, _Value]):
         return value
 
     def keep(self, entries: Mapping[_Key, _Value]) -> None:
+        """Each takes the place of any that has its key."""
         with self._lock:
             for key, value in entries.items():
-                if key not in self._values:
-                    self._values[key] = value
-                    self.used_bytes += self._size(key, value)
+                if key in self._values:
+                    self.used_bytes -= self._size(key, self._values.pop(key))
+                self._values[key] = value
+                self.used_bytes += self._size(key, value)
             while self.used_bytes > self._max_bytes:
                 self.used_bytes -= self._size(*self._values.popitem(last=False))
 
