@@ -6,9 +6,9 @@ without changing the prompt, is left out.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,8 +17,6 @@ from warmroute_proto.token_ids import ID_BYTES
 BILLING_LINE = "x-anthropic-billing-header"
 """Starts a line of Claude Code's system prompt that changes with every request. vLLM leaves it out."""
 
-_FIELDS = ("chat_template_kwargs", "tools", "instructions", "system", "messages", "input")
-"""In the order in which templates print them."""
 _INCIDENTAL = frozenset({"annotations", "cache_control", "id", "logprobs", "signature", "status", "type"})
 
 _MESSAGE_STEP_BYTES = 32 * ID_BYTES
@@ -26,49 +24,77 @@ _MESSAGE_STEP_BYTES = 32 * ID_BYTES
 _MEDIA_BYTES = 512 * ID_BYTES
 """The length of an image's data says nothing about its tokens."""
 _MAX_VALUES = 2**16
-"""An outline ends after this many values. A body can hold millions that no template prints."""
+"""An outline ends with the part that reaches this many values. A body can hold millions that no template prints."""
 
 
-def outline_of(fields: Mapping[str, Any], max_tokens: int) -> bytes:
-    parts, walk = [], _Walk()
-    for name in _FIELDS:
-        value = fields.get(name) or []
-        if name == "input" and isinstance(value, str):
-            value = [{"role": "user", "content": value}]
-        for item in value if isinstance(value, list) and name in ("messages", "input") else [value]:
-            if not walk.values_left:
-                break
-            text = b"\0".join(walk.tool_texts(item) if name == "tools" else walk.texts(item))
-            parts.append(text + bytes(-len(text) % _MESSAGE_STEP_BYTES))
+class _Part(NamedTuple):
+    text: bytes
+    values: int
+
+
+ReadEach = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+
+
+def outline_of(fields: Mapping[str, Any], max_tokens: int, read_each: ReadEach = map) -> bytes:
+    """`read_each` applies a function to each message or tool, and may remember what it gave."""
+    texts = []
+    values_left = _MAX_VALUES
+    for text, values in _parts(fields, read_each):
+        texts.append(text)
+        values_left -= values
+        if values_left <= 0:
+            break
     # The last id of a prompt never counts towards a hit.
-    return b"".join([*parts, bytes(ID_BYTES)])[: max_tokens * ID_BYTES]
+    return b"".join([*texts, bytes(ID_BYTES)])[: max_tokens * ID_BYTES]
 
 
-class _Walk:
-    def __init__(self) -> None:
-        self.values_left = _MAX_VALUES
+def _parts(fields: Mapping[str, Any], read_each: ReadEach) -> Iterator[_Part]:
+    """In the order in which templates print them."""
+    yield _read_part(fields.get("chat_template_kwargs") or [])
+    tools = _as_list(fields.get("tools"))[:_MAX_VALUES]
+    yield _padded(read_each(_read_tool, tools), len(tools))
+    yield _read_part(fields.get("instructions") or [])
+    yield _read_part(fields.get("system") or [])
+    yield from read_each(_read_part, _as_list(fields.get("messages")))
+    given = fields.get("input")
+    is_text = bool(given) and isinstance(given, str)
+    yield from read_each(_read_part, [{"role": "user", "content": given}] if is_text else _as_list(given))
 
-    def tool_texts(self, tools: object) -> Iterator[bytes]:
-        for tool in tools[: self.values_left] if isinstance(tools, list) else [tools]:
-            self.values_left -= 1
-            plain = {**tool, "cache_control": None} if isinstance(tool, dict) else tool
-            yield msgspec.json.encode(plain, order="sorted")
 
-    def texts(self, whole: object) -> Iterator[bytes]:
-        """Values without their keys, so that a text reads the same as a string and as a list of one part."""
-        pending = [("", whole)]
-        while pending and self.values_left:
-            key, value = pending.pop()
-            self.values_left -= 1
-            room = max(self.values_left - len(pending), 0)
-            if isinstance(value, dict):
-                names = sorted(set(islice(value, room)) - _INCIDENTAL, reverse=True)
-                pending += [(name, value[name]) for name in names]
-            elif isinstance(value, list):
-                pending += [(key, item) for item in reversed(value[:room])]
-            elif isinstance(value, str) and (key in ("data", "url", "image_url", "file_data")):
-                yield hashlib.shake_128(value.encode()).digest(min(len(value), _MEDIA_BYTES))
-            elif value is not None:
-                text = str(value)
-                if text := text.partition("\n")[2] if text.startswith(BILLING_LINE) else text:
-                    yield text.encode()
+def _as_list(value: object) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
+def _read_tool(tool: object) -> bytes:
+    plain = {**tool, "cache_control": None} if isinstance(tool, dict) else tool
+    return msgspec.json.encode(plain, order="sorted")
+
+
+def _read_part(whole: object) -> _Part:
+    """Values without their keys, so that a text reads the same as a string and as a list of one part."""
+    texts = []
+    values = 0
+    pending = [("", whole)]
+    while pending and values < _MAX_VALUES:
+        key, value = pending.pop()
+        values += 1
+        room = max(_MAX_VALUES - values - len(pending), 0)
+        if isinstance(value, dict):
+            names = sorted(set(islice(value, room)) - _INCIDENTAL, reverse=True)
+            pending += [(name, value[name]) for name in names]
+        elif isinstance(value, list):
+            pending += [(key, item) for item in reversed(value[:room])]
+        elif isinstance(value, str) and (key in ("data", "url", "image_url", "file_data")):
+            texts.append(hashlib.shake_128(value.encode()).digest(min(len(value), _MEDIA_BYTES)))
+        elif value is not None:
+            text = str(value)
+            if text := text.partition("\n")[2] if text.startswith(BILLING_LINE) else text:
+                texts.append(text.encode())
+    return _padded(texts, values)
+
+
+def _padded(texts: Iterable[bytes], values: int) -> _Part:
+    text = b"\0".join(texts)
+    return _Part(text + bytes(-len(text) % _MESSAGE_STEP_BYTES), values)

@@ -221,6 +221,11 @@ def chat_of(fields: dict[str, Any]) -> Chat:
     return msgspec.convert(fields, _ChatFields).to_chat()
 
 
+def message_of(fields: object) -> Message:
+    """One message of a chat. Its errors name it as the first."""
+    return msgspec.convert(fields, _Message).to_message(0)
+
+
 def prompt_or_chat(prompt: str | list[int] | None, fields: dict[str, Any]) -> Content:
     """For the routes that take either."""
     if (prompt is None) == ("messages" not in fields):

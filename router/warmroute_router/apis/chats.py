@@ -1,17 +1,22 @@
 """The chat that vLLM is likely to make of a request. It serves placement only, so a wrong guess costs time at most.
 
 Each function raises InvalidRequestError or msgspec.ValidationError for what it cannot render, such as an image.
+A request's messages and tools are each read by themselves, so that a later turn need not read them again.
 """
 
 import json
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_proto.link.outline import BILLING_LINE
-from warmroute_router.apis.bodies import chat_of
-from warmroute_router.request import Chat
+from warmroute_proto.replies import ToolCall
+from warmroute_router.apis.bodies import chat_of, message_of
+from warmroute_router.apis.known_items import read_each
+from warmroute_router.repeats import Repeated, as_repeated
+from warmroute_router.request import Chat, Message
 
 Fields = dict[str, Any]
 
@@ -43,8 +48,10 @@ class _Function(msgspec.Struct):
     def to_tool(self) -> Fields:
         """With the keys that vLLM hands to a template, in its order."""
         schema = self.input_schema if self.parameters is None else self.parameters
-        function = {"name": self.name, "description": self.description, "parameters": schema}
-        return {"type": "function", "function": function | ({} if self.strict is None else {"strict": self.strict})}
+        function = Repeated(name=self.name, description=self.description, parameters=schema)
+        if self.strict is not None:
+            function["strict"] = self.strict
+        return Repeated(type="function", function=function)
 
 
 class _Tool(msgspec.Struct):
@@ -55,88 +62,127 @@ class _Effort(msgspec.Struct):
     effort: str | None = None
 
 
+class _CompletionBody(msgspec.Struct):
+    messages: list[Any]
+    tools: list[Any] = []
+
+
 class _ResponsesBody(msgspec.Struct):
-    input: str | list[_Block]
+    input: str | list[Any]
     instructions: str = ""
-    tools: list[_Function] = []
+    tools: list[Any] = []
     reasoning: _Effort = msgspec.field(default_factory=_Effort)
     chat_template_kwargs: Fields = {}
 
 
 class _MessagesBody(msgspec.Struct):
-    messages: list[_Block]
-    system: str | list[_Block] = ""
-    tools: list[_Function] = []
+    messages: list[Any]
+    system: str | list[Any] = ""
+    tools: list[Any] = []
     output_config: _Effort = msgspec.field(default_factory=_Effort)
     chat_template_kwargs: Fields = {}
 
 
+class _InputItem(NamedTuple):
+    message: Message
+    part: Literal["content", "reasoning", "tool_calls"] | None = None
+    """Which part of an assistant's turn it gives, if any."""
+
+
 def chat_of_completion(fields: Fields) -> Chat:
-    tools = [tool.function.to_tool() for tool in msgspec.convert(fields.get("tools", []), list[_Tool])]
-    return chat_of({**fields, "tools": tools, "tool_choice": "auto"})
+    body = msgspec.convert(fields, _CompletionBody)
+    settings = chat_of({**fields, "messages": [], "tools": [], "tool_choice": "auto"})
+    messages = list(read_each(_read_chat_message, body.messages))
+    return replace(settings, messages=messages, tools=list(read_each(_read_chat_tool, body.tools)))
 
 
 def chat_of_response(fields: Fields) -> Chat:
+    """Reasoning, text and calls that follow one another are one turn of the assistant."""
     body = msgspec.convert(fields, _ResponsesBody)
-    messages: list[Fields] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    for item in [_Block(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
-        match item.type:
-            case "message" if item.role == "assistant":
-                _open_turn(messages, "content")["content"] = _text_of(item.content)
-            case "message":
-                messages.append({"role": item.role, "content": _text_of(item.content)})
-            case "reasoning":
-                _open_turn(messages, "reasoning")["reasoning"] = _text_of(item.content)
-            case "function_call":
-                call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                _open_turn(messages).setdefault("tool_calls", []).append(call)
-            case "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text_of(item.output)})
-            case other:
-                raise InvalidRequestError(f"an item of type {quote(other)} cannot be rendered", field="input")
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    messages = [Message("system", body.instructions)] if body.instructions else []
+    turn_parts: set[str] = set()
+    for message, part in read_each(_read_input_item, items):
+        if part == "tool_calls" and turn_parts:
+            messages[-1] = replace(messages[-1], tool_calls=[*messages[-1].tool_calls, *message.tool_calls])
+        elif part and turn_parts and part not in turn_parts:
+            messages[-1] = replace(messages[-1], **{part: getattr(message, part)})
+        else:
+            messages.append(message)
+            turn_parts.clear()
+        if part:
+            turn_parts.add(part)
     return _chat(messages, body.tools, body.reasoning, body.chat_template_kwargs)
 
 
 def chat_of_message(fields: Fields) -> Chat:
     body = msgspec.convert(fields, _MessagesBody)
-    messages: list[Fields] = []
-    for message in [_Block(role="system", content=body.system), *body.messages]:
-        if message.role == "system":
-            text = "".join(block.text for block in _blocks(message) if not block.text.startswith(BILLING_LINE))
-            messages += [{"role": "system", "content": text}] if text else []
-        else:
-            messages += _split_message(message)
+    turns = [{"role": "system", "content": body.system}, *body.messages]
+    messages = [message for own in read_each(_read_turn, turns) for message in own]
     return _chat(messages, body.tools, body.output_config, body.chat_template_kwargs)
 
 
-def _split_message(message: _Block) -> list[Fields]:
+def _chat(messages: list[Message], functions: list[Any], effort: _Effort, template_kwargs: Fields) -> Chat:
+    tools = list(read_each(_read_function, functions))
+    return Chat(messages, tools, template_kwargs=template_kwargs, reasoning_effort=effort.effort or "")
+
+
+def _read_chat_tool(item: object) -> Fields:
+    return msgspec.convert(item, _Tool).function.to_tool()
+
+
+def _read_function(item: object) -> Fields:
+    return msgspec.convert(item, _Function).to_tool()
+
+
+def _read_chat_message(item: object) -> Message:
+    message = message_of(item)
+    return replace(message, tool_calls=list(map(as_repeated, message.tool_calls))) if message.tool_calls else message
+
+
+def _read_input_item(item: object) -> _InputItem:
+    block = msgspec.convert(item, _Block)
+    match block.type:
+        case "message":
+            message = Message(block.role, _text_of(block.content))
+            return _InputItem(message, "content" if block.role == "assistant" else None)
+        case "reasoning":
+            return _InputItem(Message("assistant", reasoning=_text_of(block.content)), "reasoning")
+        case "function_call":
+            call = as_repeated(ToolCall(block.call_id, block.name, block.arguments, 0))
+            return _InputItem(Message("assistant", tool_calls=[call]), "tool_calls")
+        case "function_call_output":
+            return _InputItem(Message("tool", _text_of(block.output), tool_call_id=block.call_id))
+        case other:
+            raise InvalidRequestError(f"an item of type {quote(other)} cannot be rendered", field="input")
+
+
+def _read_turn(item: object) -> list[Message]:
+    turn = msgspec.convert(item, _Block)
+    if turn.role != "system":
+        return _split_turn(turn)
+    text = "".join(block.text for block in _blocks(turn) if not block.text.startswith(BILLING_LINE))
+    return [Message("system", text)] if text else []
+
+
+def _split_turn(turn: _Block) -> list[Message]:
     """Tool results become messages of their own, ahead of the rest."""
-    results, texts, calls, reasoning = [], [], [], ""
-    for block in _blocks(message):
+    results = []
+    texts = []
+    calls: list[ToolCall] = []
+    reasoning = ""
+    for block in _blocks(turn):
         match block.type:
             case "tool_result":
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _text_of(block.content)})
+                results.append(Message("tool", _text_of(block.content), tool_call_id=block.tool_use_id))
             case "tool_use":
-                calls.append({"id": block.id, "function": {"name": block.name, "arguments": json.dumps(block.input)}})
+                calls.append(as_repeated(ToolCall(block.id or "", block.name, json.dumps(block.input), len(calls))))
             case "thinking" | "redacted_thinking":
                 reasoning += block.thinking
             case _:
                 texts.append(block)
-    rest = {"role": message.role, "content": _text_of(texts), "tool_calls": calls, "reasoning": reasoning}
-    return [*results, rest] if texts or not results else [*results]
-
-
-def _chat(messages: list[Fields], functions: list[_Function], effort: _Effort, template_kwargs: Fields) -> Chat:
-    tools = [function.to_tool() for function in functions]
-    settings = {"reasoning_effort": effort.effort or "", "chat_template_kwargs": template_kwargs}
-    return chat_of({"messages": messages, "tools": tools, **settings})
-
-
-def _open_turn(messages: list[Fields], lacking: str = "") -> Fields:
-    """Reasoning, text and calls that follow one another are one turn of the assistant."""
-    if not messages or messages[-1]["role"] != "assistant" or lacking in messages[-1]:
-        messages.append({"role": "assistant"})
-    return messages[-1]
+    rest = Message(turn.role, _text_of(texts), reasoning=reasoning, tool_calls=calls)
+    return [*results, rest] if texts or not results else results
 
 
 def _blocks(message: _Block) -> list[_Block]:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, ServingError
+from warmroute_router.limits import check_json_limits
 
 # Fields of OpenAI, vLLM and SGLang that would change the output, with the values at which they do not.
 # Any other unknown field, such as `user`, `metadata` or `prompt_cache_key`, is harmless.
@@ -39,6 +40,14 @@ class HttpError(ServingError):
         super().__init__(problem)
         self.status = status
         self.headers = headers
+
+
+def check_body(body: bytes) -> None:
+    """Whether it is safe to decode. Raises HttpError."""
+    try:
+        check_json_limits(body)
+    except ValueError as error:
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"the body is too complex: {error}") from None
 
 
 def decode_object(body: bytes) -> dict[str, Any]:

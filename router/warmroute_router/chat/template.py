@@ -19,7 +19,9 @@ from warmroute_proto.errors import InvalidRequestError, one_line, quote
 from warmroute_proto.replies import ToolCall
 from warmroute_router.chat.fitting import fit_entries, fit_tool, gather_calls, try_abilities
 from warmroute_router.chat.jinja import Entry, Renderer
+from warmroute_router.chat.printing import JsonPrinter
 from warmroute_router.dialects import CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, dialect_of, mentions
+from warmroute_router.repeats import RepeatedCall
 from warmroute_router.request import Chat, Message, Thinking
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -58,8 +60,9 @@ class ChatTemplate:
             dialect.think_close in added_tokens or dialect.think_close in source
             for source, dialect in self._dialects.items()
         )
+        self._printer = JsonPrinter()
         if self._sources:
-            self._renderer = Renderer()
+            self._renderer = Renderer(self._printer)
         self._sources_with_short_ids = set(filter(_NINE_CHARACTER_IDS.search, self._sources.values()))
         self._plain_roles = {  # Those that a template gets as they are.
             source: {role for role in _COMMON_ROLES if _with_known_role(source, 0, Message(role)).role == role}
@@ -93,7 +96,8 @@ class ChatTemplate:
         messages = chat.messages
         if not self._plain_roles[source].issuperset(map(attrgetter("role"), messages)):
             messages = [_with_known_role(source, number, message) for number, message in enumerate(messages)]
-        tools = [dict(tool) for tool in chat.tools[: len(chat.tools) - chat.unlisted_tools]]
+        listed = chat.tools[: len(chat.tools) - chat.unlisted_tools]
+        tools = [tool if isinstance(tool, dict) else dict(tool) for tool in listed]
         if source in self._sources_with_short_ids:
             messages = [_with_short_ids(message) for message in messages]
         entries = [_as_entry(number, message, fits) for number, message in enumerate(messages)]
@@ -101,9 +105,9 @@ class ChatTemplate:
         if fits and any(map(attrgetter("tool_calls"), messages)):
             entries = gather_calls(entries)
         if not can.calls:
-            entries = [_spell_out_calls(e) if "tool_calls" in e or e["role"] == "tool" else e for e in entries]
+            entries = [_spell_out_calls(entry, self._printer) for entry in entries]
         if tools and not mentions(source, "tools"):
-            entries = _with_tool_instructions(entries, tools)
+            entries = _with_tool_instructions(entries, tools, self._printer)
         if fits:
             entries = fit_entries(entries, can)
             tools = tools if can.bare_tools else list(map(fit_tool, tools))
@@ -177,21 +181,29 @@ def _with_short_ids(message: Message) -> Message:
     )
 
 
-def _as_entry(number: int, message: Message, fits: bool) -> dict[str, Any]:
-    if not (message.name or message.reasoning or message.tool_calls or message.tool_call_id):
-        return {"role": message.role, "content": message.content}
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning,
-        "tool_calls": [
-            _as_call(f"messages[{number}].tool_calls[{at}]", call, fits) for at, call in enumerate(message.tool_calls)
-        ],
-        "tool_call_id": message.tool_call_id,
-    }
-    return {"role": message.role, "content": message.content, **{key: v for key, v in optional.items() if v}}
+def _as_entry(number: int, message: Message, fits: bool) -> Entry:
+    entry: Entry = {"role": message.role, "content": message.content}
+    if message.name:
+        entry["name"] = message.name
+    if message.reasoning:
+        entry["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        entry["tool_calls"] = [_as_call(number, at, call, fits) for at, call in enumerate(message.tool_calls)]
+    if message.tool_call_id:
+        entry["tool_call_id"] = message.tool_call_id
+    return entry
 
 
-def _as_call(field: str, call: ToolCall, fits: bool) -> dict[str, Any]:
+def _as_call(number: int, at: int, call: ToolCall, fits: bool) -> Entry:
+    if isinstance(call, RepeatedCall):
+        function: Entry = call.function
+    else:
+        field = f"messages[{number}].tool_calls[{at}]"
+        function = {"name": call.name, "arguments": _parse_arguments(field, call, fits)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _parse_arguments(field: str, call: ToolCall, fits: bool) -> object:
     """Callers send arguments as JSON text, and templates expect an object."""
     try:
         arguments = json.loads(call.arguments.strip() or "{}")
@@ -201,22 +213,21 @@ def _as_call(field: str, call: ToolCall, fits: bool) -> dict[str, Any]:
         arguments = None
     if fits and not isinstance(arguments, dict):  # Such as a call that was cut short. It comes back in every turn.
         arguments = {"unparsed_arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return arguments
 
 
-def _spell_out_calls(entry: dict[str, Any]) -> dict[str, Any]:
+def _spell_out_calls(entry: Entry, printer: JsonPrinter) -> Entry:
     """For a template that does not show past calls, write calls and results into the text, as Hermes does."""
     if entry["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{entry['content']}\n</tool_response>"}
-    calls = [
-        f"{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"
-        for call in entry.get("tool_calls", ())
-    ]
+    if "tool_calls" not in entry:
+        return entry
+    calls = [f"{CALL_OPEN}\n{printer.to_json(call['function'])}\n{CALL_CLOSE}" for call in entry["tool_calls"]]
     return {**entry, "content": "\n".join(filter(None, [entry["content"], *calls]))}
 
 
-def _with_tool_instructions(entries: list[dict[str, Any]], tools: Sequence[object]) -> list[dict[str, Any]]:
-    text = _TOOL_INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
+def _with_tool_instructions(entries: list[Entry], tools: Sequence[object], printer: JsonPrinter) -> list[Entry]:
+    text = _TOOL_INSTRUCTIONS.format(tools="\n".join(map(printer.to_json, tools)))
     if entries[0]["role"] == "system":
         return [{**entries[0], "content": f"{entries[0]['content']}\n\n{text}"}, *entries[1:]]
     return [{"role": "system", "content": text}, *entries]

@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
-from warmroute_router.apis.fields import HttpError
-from warmroute_router.limits import check_json_limits
+from warmroute_router.apis.fields import HttpError, check_body
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
 from warmroute_router.tenants import Tenant
@@ -50,6 +49,12 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
+        body = await self.read_bytes()
+        check_body(body)
+        return body
+
+    async def read_bytes(self) -> bytes:
+        """Like `read_body`, for a route that checks the JSON itself."""
         declared = next((int(value) for name, value in self.header_pairs if name == b"content-length"), 0)
         parts = []
         size = 0
@@ -63,12 +68,7 @@ class Exchange:
                     break
             else:
                 raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
-        body = b"".join(parts)
-        try:
-            check_json_limits(body)
-        except ValueError as error:
-            raise HttpError(HTTPStatus.BAD_REQUEST, f"the body is too complex: {error}") from None
-        return body
+        return b"".join(parts)
 
     async def _receive_part(self) -> Mapping[str, Any]:
         try:

@@ -15,7 +15,7 @@ _PASSED_HEADERS = (b"anthropic-", b"openai-", b"traceparent", b"tracestate", b"x
 
 
 async def forward(router: Router, api: Api, exchange: Exchange, body: bytes, fields: Fields) -> None:
-    """`fields` are the body, decoded. Raises ServingError."""
+    """`fields` are the body, skimmed. Raises ServingError."""
     headers = tuple(
         (name.decode(), value.decode())
         for name, value in exchange.header_pairs

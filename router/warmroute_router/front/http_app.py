@@ -11,8 +11,9 @@ from warmroute_proto.errors import EngineError, ServingError, UnavailableError
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.bodies import ModelField
 from warmroute_router.apis.chats import Fields
-from warmroute_router.apis.fields import HttpError, decode_object, typed_fields
+from warmroute_router.apis.fields import HttpError, typed_fields
 from warmroute_router.apis.forwarded import APIS, CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, Api
+from warmroute_router.apis.skimming import skim_object, with_items_decoded
 from warmroute_router.front.access import Access
 from warmroute_router.front.agent_routes import AgentRoutes
 from warmroute_router.front.errors import send_error
@@ -92,15 +93,15 @@ class HttpFront:
     async def _run_or_forward(self, api: Api, run: _FieldsHandler, exchange: Exchange) -> None:
         """Outside servers know these APIs themselves, and get the request whole. For our own workers, it runs here."""
         exchange.field_names = api.field_names
-        body = await exchange.read_body()
-        fields = decode_object(body)
+        body = await exchange.read_bytes()
+        fields = skim_object(body)
         with typed_fields():
             name = msgspec.convert(fields, ModelField).model or ""
         exchange.trace.model = self._router.name_of(name)
         if self._router.pick(name).has_outside_servers:
             await forward(self._router, api, exchange, body, fields)
         else:
-            await run(exchange, fields)
+            await run(exchange, with_items_decoded(fields))
 
     async def _health(self, exchange: Exchange) -> None:
         await exchange.respond(to_json({"status": "alive"}))

@@ -17,6 +17,7 @@ from warmroute_router.apis.bodies import StreamOptions
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError, typed_fields
 from warmroute_router.apis.forwarded import CHAT, RESPONSES, Api
+from warmroute_router.apis.known_items import read_each
 from warmroute_router.intake.prompts import Intake, cache_key
 from warmroute_router.intake.sampling import MAX_SAMPLES
 from warmroute_router.loop_budget import SMALL_CHARACTERS
@@ -55,7 +56,7 @@ class ForwardedRequest(Struct, frozen=True):
     headers: tuple[tuple[str, str], ...]
     body: bytes
     fields: Fields
-    """The body, decoded."""
+    """The body, skimmed."""
     model: str
     tenant: Tenant
 
@@ -78,16 +79,17 @@ def prepare_forwarded(
         known = msgspec.convert(request.fields, _Known)
     _refuse_what_breaks_routing(api, request.fields, known)
     key = cache_key(request.tenant, known.cache_salt or "")
+    recalled = intake.items.recall(request.fields, key)
 
     shape = api.name + (" with tools" if request.fields.get("tools") else "")
     is_rendered_otherwise = any(shape in member.placed_by_messages for member in members)
     room_tokens = max(member.max_sequence_tokens for member in members) - 1
-    token_ids = _render(api, request.fields, key, intake) if rechecks_ids or not is_rendered_otherwise else b""
+    token_ids = _render(api, recalled, key, intake) if rechecks_ids or not is_rendered_otherwise else b""
     if len(token_ids) > room_tokens * ID_BYTES:  # The server has the last word on what is too long.
         token_ids = b""
     outline_tokens = room_tokens if api.to_chat else 0
     is_placed_by_ids = bool(token_ids) and not is_rendered_otherwise
-    outline = outline_of(request.fields, outline_tokens)
+    outline = outline_of(recalled, outline_tokens, read_each)
     placed_by = token_ids if is_placed_by_ids else outline or bytes(ID_BYTES)
 
     is_streamed = bool(known.stream)
@@ -114,7 +116,7 @@ def prepare_forwarded(
 
 
 def _body_to_send(given: bytes, fields: Fields, key: str, *, asks_usage: bool) -> bytes:
-    """The caller's salt stays here, and the cache key goes in its place."""
+    """The caller's salt stays here, and the cache key goes in its place. Skimmed items are only copied."""
     if not (key or asks_usage or "cache_salt" in fields) and given.startswith(b"{"):
         return given
     fields.pop("cache_salt", None)

@@ -14,6 +14,7 @@ from warmroute_proto.errors import InvalidRequestError, PromptTooLongError
 from warmroute_proto.link.fit import fit_of
 from warmroute_proto.link.jobs import Sampling
 from warmroute_proto.token_ids import ID_BYTES, count_ids, pack_ids, unpack_ids
+from warmroute_router.apis.known_items import KnownItems
 from warmroute_router.chat.grammar import write_grammar
 from warmroute_router.chat.schemas import json_rule
 from warmroute_router.chat.template import ChatTemplate
@@ -39,6 +40,7 @@ class Intake:
 
     def __init__(self, checkpoint: Checkpoint, served_names: tuple[str, ...]) -> None:
         self.tokenizer = TextTokenizer(checkpoint)
+        self.items = KnownItems()
         self.context_tokens = checkpoint.context_tokens
         self._rules = SamplingRules(checkpoint)
         self._template = ChatTemplate(checkpoint, self.tokenizer.added_tokens)

@@ -4,6 +4,7 @@ import pytest
 from jinja2.exceptions import SecurityError
 
 from warmroute_router.chat.jinja import Renderer
+from warmroute_router.chat.printing import JsonPrinter
 
 SOURCE = (
     "{% for m in messages %}{{ loop.index }}{{ m.role }}{{ m.get('thinking', '') }}{{ m.content.upper() }}{% endfor %}"
@@ -14,7 +15,7 @@ NAMES = {"add_generation_prompt": True, "bos_token": "<s>"}
 
 @pytest.fixture(params=["short", "transformers"])
 def renderer(request):
-    renderer = Renderer()
+    renderer = Renderer(JsonPrinter())
     assert renderer._compile is not None
     if request.param == "transformers":
         renderer._compile = None
