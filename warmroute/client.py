@@ -3,17 +3,18 @@
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 import grpc
 
+from warmroute.client_channels import Connections
 from warmroute.client_requests import Options, Prompts, RequestError, encode_prompts, encoding, request_fields
 from warmroute_host.sockets import is_loopback
 from warmroute_proto.grpc_options import channel_options
 from warmroute_proto.replies import Explanation, Generation, GenerationChunk, Status, from_message
 from warmroute_proto.v1 import router_pb2 as pb
-from warmroute_proto.v1.router_pb2_grpc import RouterStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -30,12 +31,11 @@ class Client:
     def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
         options, credentials = channel_options(uses_proxy=not is_loopback(address)), _credentials(tls)
         self._metadata = _metadata(api_key)
-        self._channel = (
-            grpc.secure_channel(address, credentials, options)
+        self._connections = Connections(
+            partial(grpc.secure_channel, address, credentials, options)
             if credentials
-            else grpc.insecure_channel(address, options)
+            else partial(grpc.insecure_channel, address, options)
         )
-        self._stub = RouterStub(self._channel)
 
     def __enter__(self) -> Self:
         return self
@@ -44,47 +44,53 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._connections.close():
+            channel.close()
 
     def generate(self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
-        return from_message(self._call(self._stub.Generate, request, timeout), Generation)
+        return from_message(self._call("Generate", request, timeout), Generation)
 
     def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerationChunk, None, None]:
         """Yield output as it comes, then a last chunk with the usage. Closing the generator stops the workers."""
-        call = self._stub.GenerateStream(
+        connection = self._connections.next()
+        call = connection.stub.GenerateStream(
             pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout), metadata=self._metadata
         )
         try:
             with _plain_errors():
                 for message in call:
                     yield from_message(message, GenerationChunk)
+            self._connections.note_reply(connection, call.trailing_metadata())
         finally:
             call.cancel()
 
     def explain(self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]) -> Explanation:
         """Say where `generate` would send each prompt now, and why. Nothing runs."""
         request = pb.ExplainRequest(**request_fields(prompts, options))
-        return from_message(self._call(self._stub.Explain, request, timeout), Explanation)
+        return from_message(self._call("Explain", request, timeout), Explanation)
 
     def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         """For each prompt, the token ids that `generate` would run."""
-        reply = self._call(self._stub.Tokenize, pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
+        reply = self._call("Tokenize", pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
         return [list(prompt.ids) for prompt in reply.prompts]
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
-        return str(self._call(self._stub.Detokenize, request, timeout).text)
+        return str(self._call("Detokenize", request, timeout).text)
 
     def status(self, *, timeout: float | None = None) -> Status:
-        return from_message(self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout), Status)
+        return from_message(self._call("GetStatus", pb.GetStatusRequest(), timeout), Status)
 
-    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        connection = self._connections.next()
         with _plain_errors():
-            return method(request, timeout=_deadline(timeout), metadata=self._metadata)
+            reply, call = getattr(connection.stub, method).with_call(request, _deadline(timeout), self._metadata)
+        self._connections.note_reply(connection, call.trailing_metadata())
+        return reply
 
 
 class AsyncClient:
@@ -93,12 +99,11 @@ class AsyncClient:
     def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
         options, credentials = channel_options(uses_proxy=not is_loopback(address)), _credentials(tls)
         self._metadata = _metadata(api_key)
-        self._channel = (
-            grpc.aio.secure_channel(address, credentials, options)
+        self._connections = Connections(
+            partial(grpc.aio.secure_channel, address, credentials, options)
             if credentials
-            else grpc.aio.insecure_channel(address, options)
+            else partial(grpc.aio.insecure_channel, address, options)
         )
-        self._stub = RouterStub(self._channel)
 
     async def __aenter__(self) -> Self:
         return self
@@ -107,24 +112,27 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._connections.close():
+            await channel.close()
 
     async def generate(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generation:
         request = pb.GenerateRequest(**request_fields(prompts, options))
-        return from_message(await self._call(self._stub.Generate, request, timeout), Generation)
+        return from_message(await self._call("Generate", request, timeout), Generation)
 
     async def stream(
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerationChunk, None]:
-        call = self._stub.GenerateStream(
+        connection = self._connections.next()
+        call = connection.stub.GenerateStream(
             pb.GenerateRequest(**request_fields(prompts, options)), timeout=_deadline(timeout), metadata=self._metadata
         )
         try:
             with _plain_errors():
                 async for message in call:
                     yield from_message(message, GenerationChunk)
+            self._connections.note_reply(connection, await call.trailing_metadata())
         finally:
             call.cancel()
 
@@ -132,23 +140,27 @@ class AsyncClient:
         self, prompts: Prompts, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Explanation:
         request = pb.ExplainRequest(**request_fields(prompts, options))
-        return from_message(await self._call(self._stub.Explain, request, timeout), Explanation)
+        return from_message(await self._call("Explain", request, timeout), Explanation)
 
     async def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
-        reply = await self._call(self._stub.Tokenize, pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
+        reply = await self._call("Tokenize", pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
         return [list(prompt.ids) for prompt in reply.prompts]
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         with encoding("token_ids"):
             request = pb.DetokenizeRequest(token_ids=token_ids)
-        return str((await self._call(self._stub.Detokenize, request, timeout)).text)
+        return str((await self._call("Detokenize", request, timeout)).text)
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        return from_message(await self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout), Status)
+        return from_message(await self._call("GetStatus", pb.GetStatusRequest(), timeout), Status)
 
-    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        connection = self._connections.next()
         with _plain_errors():
-            return await method(request, timeout=_deadline(timeout), metadata=self._metadata)
+            call = getattr(connection.stub, method)(request, timeout=_deadline(timeout), metadata=self._metadata)
+            reply = await call
+        self._connections.note_reply(connection, await call.trailing_metadata())
+        return reply
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from warmroute_host.sockets import join_address
 from warmroute_router.tenants import ApiKey
 
 
@@ -24,8 +25,21 @@ class RouterConfig:
     tls_key: str = ""
     """Empty if the certificate's file has the key too."""
     max_waiting_requests: int = 8192
+    """For all processes together. Each takes an even share."""
     tokenizer: str | None = None
     """Where to read the tokenizer and configs, if not from `model`."""
     revision: str | None = None
     usage_log: str = ""
     """A file, "-" for standard output, or empty for none."""
+    processes: int = 1
+    """How many share the ports."""
+    drain_seconds: float = 120
+    """For one of several processes, after its SIGTERM."""
+
+    @property
+    def grpc_address(self) -> str:
+        return join_address(self.host, self.grpc_port)
+
+    @property
+    def http_url(self) -> str:
+        return f"{'https' if self.tls_cert else 'http'}://{join_address(self.host, self.http_port)}"

@@ -6,6 +6,7 @@ from warmroute_router.admission import Admission
 from warmroute_router.dispatch.runs import RequestRun
 from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.models.served_model import ServedModel
+from warmroute_router.observing.figures import AskAll
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.relay import Relay
@@ -17,10 +18,12 @@ from warmroute_router.tenants import Tenant
 class Router:
     """Every method that takes a request or a model's name may raise ServingError."""
 
-    def __init__(self, model: ServedModel, admission: Admission, observer: Observer) -> None:
+    def __init__(self, model: ServedModel, admission: Admission, observer: Observer, ask_all: AskAll | None) -> None:
         self.model = model
         self.admission = admission
         self.observer = observer
+        self.ask_all = ask_all
+        """None unless other processes share the ports."""
         self.is_draining = False
 
     @property
@@ -70,5 +73,5 @@ class Router:
             return await self.pick(request.model).tokenize(request)
 
     def status(self, tenant: Tenant | None = None) -> Status:
-        """The totals are a tenant's own, or else everyone's."""
+        """Of this process. The totals are a tenant's own, or else everyone's."""
         return self.model.status(tenant)

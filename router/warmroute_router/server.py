@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import math
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import grpc
@@ -14,76 +15,131 @@ import uvicorn
 
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
-from warmroute_host.sockets import is_loopback, join_address, listen
+from warmroute_host.sockets import is_loopback, listen
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError, one_line
+from warmroute_proto.grpc_options import process_metadata
 from warmroute_router.admission import Admission
 from warmroute_router.config import RouterConfig
 from warmroute_router.front.access import Access
 from warmroute_router.front.grpc_service import KeyCheck, add_grpc_front, grpc_server
 from warmroute_router.front.http_app import HttpFront
 from warmroute_router.models.served_model import ServedModel
+from warmroute_router.observing.figures import AskAll
+from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.usage_log import UsageLog
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
 
+HTTP_PURPOSE = "HTTP (--http-port)"
+GRPC_PURPOSE = "gRPC (--grpc-port)"
+
 _IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that none reuses a connection just as we close it."""
 
 
 @dataclass(frozen=True)
+class Share:
+    """What a router is given as one of several processes behind the same ports."""
+
+    number: int
+    checkpoint: Checkpoint
+    ask_all: AskAll
+
+
+@dataclass(frozen=True)
 class RunningRouter:
     config: RouterConfig
+    """With the ports that were taken."""
     router: Router
-    grpc_address: str
-    http_url: str
     drain: Callable[[float], Awaitable[None]]
     """Take no new call, and wait for the others, for at most this many seconds."""
 
+    @property
+    def grpc_address(self) -> str:
+        return self.config.grpc_address
+
+    @property
+    def http_url(self) -> str:
+        return self.config.http_url
+
 
 @asynccontextmanager
-async def run_router(config: RouterConfig) -> AsyncIterator[RunningRouter]:
+async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncIterator[RunningRouter]:
     """Serve until the block is left. Raises StartError; the quick checks come before any download."""
+    is_shared = share is not None
     async with AsyncExitStack() as stack:
-        http_socket = stack.enter_context(listen(config.host, config.http_port, "HTTP (--http-port)"))
         access = Access(config.api_keys)
         credentials = grpc_credentials(config)
-        observer = Observer(UsageLog(config.usage_log) if config.usage_log else None)
+        observer = Observer(UsageLog(config.usage_log, is_shared=is_shared) if config.usage_log else None)
         interceptors = [] if access.is_open else [KeyCheck(access, observer)]
-        server, grpc_port = grpc_server(config.host, config.grpc_port, "gRPC (--grpc-port)", credentials, interceptors)
-        stack.push_async_callback(server.stop, None)
-        try:
-            store = IndexStore(config.redis_url, config.cluster)
-            stack.push_async_callback(store.close)
-            await store.roster()
-            checkpoint = await in_background(
-                lambda: Checkpoint.describe(config.model, config.tokenizer, config.revision)
+
+        def bind() -> tuple[socket.socket, grpc.aio.Server, int]:
+            http_socket = stack.enter_context(listen(config.host, config.http_port, HTTP_PURPOSE, is_shared=is_shared))
+            server, grpc_port = grpc_server(
+                config.host, config.grpc_port, GRPC_PURPOSE, credentials, interceptors, shares_port=is_shared
             )
-            model = await in_background(lambda: ServedModel(config, checkpoint, store, observer.metrics))
-            stack.push_async_callback(model.close)
-            await model.start()
-        except IndexStoreError as error:
-            raise StartError(str(error)) from None
-        router = Router(model, Admission(config.max_waiting_requests), observer)
-        add_grpc_front(server, router, access)
+            stack.push_async_callback(server.stop, None)
+            return http_socket, server, grpc_port
+
+        # A shared port waits, or this process would be dealt connections that another could serve now.
+        bound = None if is_shared else bind()
+        model = await stack.enter_async_context(_run_model(config, observer.metrics, share))
+        http_socket, server, grpc_port = bound or bind()
+        admission = Admission(math.ceil(config.max_waiting_requests / config.processes))
+        router = Router(model, admission, observer, share.ask_all if share else None)
+        add_grpc_front(server, router, access, process_metadata(share.number, config.processes) if share else ())
         await server.start()
         stack.push_async_callback(observer.close)
         stack.push_async_callback(server.stop, None)  # Callers must go before the links that serve them.
-        http_address = join_address(config.host, http_socket.getsockname()[1])
+        config = replace(config, http_port=http_socket.getsockname()[1], grpc_port=grpc_port)
         http = _HttpServer(HttpFront(router, access), http_socket, config)
         stack.push_async_callback(http.stop, 0)
-        if access.is_open and not is_loopback(http_address):
-            logger.warning("listening on %s without --api-key: anyone who can connect can use the model", config.host)
+        if not is_shared:
+            warn_if_open(config)
 
         async def drain(seconds: float) -> None:
             router.start_draining()
             await asyncio.gather(server.stop(seconds), http.stop(seconds))
 
-        scheme = "https" if credentials else "http"
-        yield RunningRouter(config, router, join_address(config.host, grpc_port), f"{scheme}://{http_address}", drain)
+        yield RunningRouter(config, router, drain)
+
+
+def check_settings(config: RouterConfig) -> None:
+    """Raises the StartError that a router would for its keys, its certificate or its usage log."""
+    Access(config.api_keys)
+    grpc_credentials(config)
+    if config.usage_log:
+        UsageLog(config.usage_log)
+
+
+async def find_model(config: RouterConfig) -> Checkpoint:
+    """Raises StartError."""
+    return await in_background(lambda: Checkpoint.describe(config.model, config.tokenizer, config.revision))
+
+
+def warn_if_open(config: RouterConfig) -> None:
+    if not config.api_keys and not is_loopback(config.grpc_address):
+        logger.warning("listening on %s without --api-key: anyone who can connect can use the model", config.host)
+
+
+@asynccontextmanager
+async def _run_model(config: RouterConfig, metrics: Metrics, share: Share | None) -> AsyncIterator[ServedModel]:
+    async with AsyncExitStack() as stack:
+        try:
+            store = IndexStore(config.redis_url, config.cluster)
+            stack.push_async_callback(store.close)
+            await store.roster()
+            checkpoint = share.checkpoint if share else await find_model(config)
+            model = await in_background(lambda: ServedModel(config, checkpoint, store, metrics))
+            stack.push_async_callback(model.close)
+            await model.start()
+        except IndexStoreError as error:
+            raise StartError(str(error)) from None
+        yield model
 
 
 class _HttpServer(uvicorn.Server):

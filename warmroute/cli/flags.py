@@ -149,8 +149,9 @@ router_flags = together(
         "--max-waiting",
         type=click.IntRange(min=1),
         default=RouterConfig.max_waiting_requests,
-        help="Refuse requests while this many have no output yet.",
+        help="Refuse requests while this many have no output yet. Each of --processes takes an even share.",
     ),
+    flag("--processes", type=click.IntRange(1, 256), default=1, help="Router processes that share the ports (Linux)."),
     flag("--usage-log", metavar="FILE", default="", help="Append a JSON record of each request. - is standard output."),
 )
 

@@ -21,7 +21,7 @@ from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
 
 if TYPE_CHECKING:
-    from warmroute_router.server import RunningRouter
+    from warmroute.local.routers import Routers
 
 _HEADINGS = {"host": "Router", "workers": "Workers", "vllm": "vLLM", "served_names": "Cluster", "log_format": "Process"}
 """The headings in the help of `serve`, by the first flag under each."""
@@ -98,14 +98,14 @@ def router(**given: Any) -> None:
 
     MODEL is a Hugging Face model name or a folder. A router needs no weights.
     """
-    from warmroute_router.server import run_router
+    from warmroute.local.routers import run_routers
 
     lifetime = Lifetime(given["log_format"])
 
     async def run() -> None:
-        async with run_router(_router_config(given)) as running:
+        async with run_routers(_router_config(given)) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
-            progress(f"Workers in cluster {running.config.cluster!r} so far: {len(running.router.model.fleet.links)}")
+            progress(f"Workers in cluster {running.config.cluster!r} so far: {running.workers_at_start}")
             _announce(running)
             await asyncio.Future()
 
@@ -171,14 +171,15 @@ def _announce_worker(member: Member) -> None:
     announce(f"Serving cluster {member.cluster!r} at {member.address}")
 
 
-def _announce(running: "RunningRouter", *, shows_redis: bool = False, simulated: bool = False) -> None:
+def _announce(running: "Routers", *, shows_redis: bool = False, simulated: bool = False) -> None:
     config = running.config
     host, _, port = running.grpc_address.rpartition(":")
     target = "" if host in ("127.0.0.1", "0.0.0.0") else f" --host {host.strip('[]')}"
     target += "" if port == "50051" else f" --grpc-port {port}"
     target += " --tls-ca CA_FILE" * bool(config.tls_cert) + " --api-key KEY" * bool(config.api_keys)
+    processes = f" with {config.processes} router processes" * (config.processes > 1)
     lines = [
-        f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}. Ctrl-C stops it.",
+        f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}{processes}. Ctrl-C stops it.",
         f"  gRPC   {running.grpc_address}",
         f"  OpenAI {running.http_url}/v1",
         f"  Status {running.http_url}/",
@@ -214,6 +215,8 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         max_waiting_requests=given["max_waiting"],
         tokenizer=given["tokenizer"],
         revision=given["revision"],
+        processes=given["processes"],
+        drain_seconds=given["drain_seconds"],
     )
 
 

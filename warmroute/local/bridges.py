@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from warmroute.local.links import wait_for_links
 from warmroute.local.redis_server import run_redis
+from warmroute.local.routers import Routers, run_routers
 from warmroute_router.config import RouterConfig
-from warmroute_router.server import RunningRouter, run_router
 from warmroute_servers.backend import ServerSource
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.supervisor import Supervisor, run_bridges
@@ -16,7 +15,7 @@ from warmroute_workers.bridge.supervisor import Supervisor, run_bridges
 
 @dataclass(frozen=True)
 class BridgedCluster:
-    router: RunningRouter
+    router: Routers
     bridges: Supervisor
 
 
@@ -31,12 +30,12 @@ async def run_bridged_cluster(
             router = replace(router, redis_url=await stack.enter_async_context(run_redis()))
         # The router starts before the bridges, and also stops before them.
         bridge_stack = await stack.enter_async_context(AsyncExitStack())
-        running = await stack.enter_async_context(run_router(router))
+        running = await stack.enter_async_context(run_routers(router))
         config = BridgeConfig(
             router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
         )
         bridges = await bridge_stack.enter_async_context(run_bridges(config, source))
         for member in bridges.members:
             progress(member.describe())
-        await wait_for_links(running, bridges.members)
+        await running.wait_for_links(bridges.members)
         yield BridgedCluster(running, bridges)

@@ -7,6 +7,7 @@ things in order.
 
 import asyncio
 import os
+import socket
 import time
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -24,12 +25,28 @@ async def run_child(*command: str, env: Mapping[str, str] | None = None) -> Asyn
     try:
         yield process
     finally:
-        await _stop(process)
+        assert process.stdin is not None
+        process.stdin.close()
+        await _see_out(process)
 
 
-async def _stop(process: Process) -> None:
-    assert process.stdin is not None
-    process.stdin.close()
+@asynccontextmanager
+async def run_child_on_socket(
+    *command: str,
+) -> AsyncIterator[tuple[Process, asyncio.StreamReader, asyncio.StreamWriter]]:
+    """The child's standard input is a socket, which works both ways. That leaves it our standard output."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        reader, writer = await asyncio.open_connection(sock=ours)
+        process = await asyncio.create_subprocess_exec(*command, stdin=theirs.fileno(), start_new_session=True)
+    try:
+        yield process, reader, writer
+    finally:
+        writer.close()
+        await _see_out(process)
+
+
+async def _see_out(process: Process) -> None:
     await _wait_while(lambda: process.returncode is None)
     await _wait_while(lambda: _kill_session(process.pid))
 

@@ -6,19 +6,18 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from warmroute.local.links import wait_for_links
 from warmroute.local.pool_process import PoolProcess, join_ray, start_ray
 from warmroute.local.redis_server import run_redis
+from warmroute.local.routers import Routers, run_routers
 from warmroute_host.background import in_background
 from warmroute_router.config import RouterConfig
-from warmroute_router.server import RunningRouter, run_router
 from warmroute_workers.config import NGRAM, EngineConfig, PoolConfig, WorkerConfig
 from warmroute_workers.model_files.downloads import download_files
 
 
 @dataclass(frozen=True)
 class LocalCluster:
-    router: RunningRouter
+    router: Routers
     pool: PoolProcess
 
 
@@ -44,7 +43,7 @@ async def run_local_cluster(
         pool, node_host = await pool_stack.enter_async_context(join_ray(ray_address)) if ray_address else (None, None)
         if not router.redis_url:
             router = replace(router, redis_url=await redis_stack.enter_async_context(run_redis(node_host)))
-        running = await stack.enter_async_context(run_router(router))
+        running = await stack.enter_async_context(run_routers(router))
         if pool:
             engine = _with_absolute_folders(engine)
             progress("Checking the nodes of the Ray cluster")
@@ -56,7 +55,7 @@ async def run_local_cluster(
             pool = await pool_stack.enter_async_context(start_ray())
         worker = WorkerConfig(engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret)
         members = await pool.start_workers(PoolConfig(worker, workers, log_format), progress)
-        await wait_for_links(running, members)
+        await running.wait_for_links(members)
         yield LocalCluster(running, pool)
 
 

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from warmroute_host.sockets import join_address, listen
 from warmroute_proto.errors import ServingError, StartError, UnauthenticatedError
-from warmroute_proto.grpc_options import SERVER_OPTIONS
+from warmroute_proto.grpc_options import server_options
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.front.access import Access
 from warmroute_router.front.errors import meaning_of
 from warmroute_router.front.grpc_requests import decode_prompts, decode_request, message_parser
 from warmroute_router.front.id_prompts import ProtobufLifter
+from warmroute_router.front.overview import Overview
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
@@ -31,6 +32,7 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Router"]
 SERVICE_NAME = _SERVICE.full_name
 _RECORDED_METHODS = (f"/{SERVICE_NAME}/Generate", f"/{SERVICE_NAME}/GenerateStream")
 
+Metadata = tuple[tuple[str, str], ...]
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -40,10 +42,12 @@ def grpc_server(
     purpose: str,
     credentials: grpc.ServerCredentials | None = None,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    *,
+    shares_port: bool = False,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port. Raises StartError."""
-    listen(host, port, purpose).close()  # gRPC's own error does not say why a bind failed.
-    server = grpc.aio.server(interceptors=interceptors, options=SERVER_OPTIONS)
+    listen(host, port, purpose, is_shared=shares_port).close()  # gRPC's own error does not say why a bind failed.
+    server = grpc.aio.server(interceptors=interceptors, options=server_options(shares_port=shares_port))
     address = join_address(host, port)
     try:
         bound_port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
@@ -77,8 +81,9 @@ async def _refuse(error: ServingError, _requests: object, context: _Context) -> 
     await context.abort(meaning_of(error).grpc_code, str(error))
 
 
-def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access) -> None:
-    service = _RouterService(router, access)
+def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access, trailers: Metadata) -> None:
+    """`trailers` end every reply."""
+    service = _RouterService(router, access, trailers)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in _SERVICE.methods:
         # With gRPC's own parsing, a bad message would end as UNKNOWN, and a bloated one would be parsed.
@@ -103,9 +108,10 @@ class _ByNameOnly:
 class _RouterService:
     """When a caller cancels or its deadline passes, gRPC cancels the handler, which stops the workers."""
 
-    def __init__(self, router: Router, access: Access) -> None:
+    def __init__(self, router: Router, access: Access, trailers: Metadata) -> None:
         self._router = router
         self._access = access
+        self._trailers = trailers
         self._id_lifter = ProtobufLifter()
 
     def handler_of(self, method: MethodDescriptor) -> Callable[[bytes, _Context], Awaitable[Any]]:
@@ -119,7 +125,7 @@ class _RouterService:
             headers = context.invocation_metadata() or ()
             with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
                 try:
-                    context.set_trailing_metadata(((ID_HEADER, trace.id),))
+                    context.set_trailing_metadata(((ID_HEADER, trace.id), *self._trailers))
                     trace.tenant = self._access.identify(headers)
                     trace.check_id()
                     reply = await serve(read(data, trace.tenant), context, trace)
@@ -152,7 +158,8 @@ class _RouterService:
         return to_message(await self._router.explain(decode_request(request, trace.tenant)), pb.ExplainResponse)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context, trace: Trace) -> pb.GetStatusResponse:
-        return to_message(self._router.status(trace.tenant), pb.GetStatusResponse)
+        assert trace.tenant is not None
+        return to_message(await Overview(self._router).status(trace.tenant), pb.GetStatusResponse)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context, trace: Trace) -> pb.TokenizeResponse:
         prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))

@@ -55,7 +55,7 @@ class HttpFront:
             "/detokenize": (_POST, openai.detokenize),
             "/health": (_GET, self._health),
             "/ready": (_GET, self._ready),
-            "/status": (_GET, self._status),
+            "/status": (_GET, operators.status),
             "/metrics": (_GET, operators.metrics),
             "/requests": (_GET, operators.requests),
             "/explain": (_POST, operators.explain),
@@ -109,6 +109,3 @@ class HttpFront:
         if not self._router.is_ready:
             raise UnavailableError(self._router.model.fleet.describe_lack_of_workers())
         await exchange.respond(to_json({"status": "ready"}))
-
-    async def _status(self, exchange: Exchange) -> None:
-        await exchange.respond(to_json(self._router.status(exchange.tenant)))

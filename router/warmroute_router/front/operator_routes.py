@@ -5,13 +5,13 @@ from functools import partial
 from importlib.resources import files
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.bodies import PROMPT_OR_CHAT_FIELDS, prompt_or_chat
 from warmroute_router.apis.fields import read_fields, typed_fields
-from warmroute_router.front.collector import StateCollector
 from warmroute_router.front.exchange import Exchange
+from warmroute_router.front.overview import Overview
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 
@@ -40,21 +40,20 @@ class _ExplainBody(msgspec.Struct):
 class OperatorRoutes:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._state = StateCollector(router)
+        self._overview = Overview(router)
         self.pages: dict[str, Callable[[Exchange], Awaitable[None]]] = {
             path: partial(_send_file, (files(__package__) / "page" / name).read_bytes(), kind)
             for path, (name, kind) in PAGE_FILES.items()
         }
 
     async def metrics(self, exchange: Exchange) -> None:
-        text = generate_latest(self._state) + generate_latest(self._router.observer.metrics)
-        await exchange.respond(text, content_type=CONTENT_TYPE_PLAIN_0_0_4)
+        await exchange.respond(await self._overview.metrics(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(self, exchange: Exchange) -> None:
+        await exchange.respond(to_json(await self._overview.status(exchange.tenant)))
 
     async def requests(self, exchange: Exchange) -> None:
-        activity = self._router.observer.activity[exchange.tenant.name]
-        records = [trace.to_record() for trace in activity.traces]
-        reply = {"saved_prefill_seconds": activity.saved_prefill_seconds, "requests": records}
-        await exchange.respond(to_json(reply))
+        await exchange.respond(to_json(await self._overview.requests(exchange.tenant)))
 
     async def explain(self, exchange: Exchange) -> None:
         exchange.field_names = PROMPT_OR_CHAT_FIELDS

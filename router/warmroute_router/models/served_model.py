@@ -50,7 +50,7 @@ class ServedModel:
         self._placer = Placer(POLICIES[config.policy])
         self._dispatcher = Dispatcher(self._placer)
         self.fleet = Fleet(config, store, self._placer, self.tokenizer.digest, self._dispatcher.assign_soon)
-        self._totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
+        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
         self._forwarded_requests = itertools.count()
 
     @property
@@ -82,7 +82,7 @@ class ServedModel:
         prompts, chains = await self._prepare(request)
         matches, _ = await self._look_up(prompts, chains)
         permit.hold(sum([len(prompt.token_ids) for prompt in prompts]))
-        accounts = Accounts(permit, trace, self._totals[request.tenant.name])
+        accounts = Accounts(permit, trace, self.totals[request.tenant.name])
         reply = Reply(
             prompts, self.tokenizer, accounts, is_streamed=request.is_streamed, may_be_refused=self.has_outside_servers
         )
@@ -101,7 +101,7 @@ class ServedModel:
 
         forwarded, chains = await spare_the_loop(compute, is_small=request.is_small)
         matches, _ = await self._look_up([forwarded.prompt], chains)
-        accounts = Accounts(permit, trace, self._totals[request.tenant.name])
+        accounts = Accounts(permit, trace, self.totals[request.tenant.name])
         return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, accounts), accounts)
 
     async def explain(self, request: Request) -> Explanation:
@@ -125,7 +125,7 @@ class ServedModel:
         return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=is_short)
 
     def status(self, tenant: Tenant | None) -> Status:
-        totals = self._totals[tenant.name] if tenant else sum(self._totals.values(), Counter[str]())
+        totals = self.totals[tenant.name] if tenant else sum(self.totals.values(), Counter[str]())
         return Status(
             cluster=self._config.cluster,
             models=self._intake.model_names(self.fleet.members),

@@ -17,7 +17,7 @@ from warmroute_router.observing.usage_log import UsageLog
 
 logger = logging.getLogger(__name__)
 
-_RECENT_REQUESTS = 50
+RECENT_REQUESTS = 50
 _RECENT_PROMPTS = 16
 _CLOSE_SECONDS = 2.0
 _LOGGED_FIELDS = ("route", "key_name", "outcome", "seconds", "failovers")
@@ -28,7 +28,7 @@ class Activity:
     """One tenant's. It is for the status page, so a long list of prompts is cut short."""
 
     saved_prefill_seconds: float = 0.0
-    traces: deque[Trace] = field(default_factory=lambda: deque(maxlen=_RECENT_REQUESTS))
+    traces: deque[Trace] = field(default_factory=lambda: deque(maxlen=RECENT_REQUESTS))
     """The newest first."""
 
 

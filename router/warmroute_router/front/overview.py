@@ -1,0 +1,114 @@
+"""What operators are told: the status, the metrics and the recent requests.
+
+Each is read off this process. Where others share its ports, what they count apart is replaced by the figures of all.
+What it knows of the workers stands, since that already includes every router's load.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric, Sample
+
+from warmroute_proto.replies import Status, Totals
+from warmroute_router.front.collector import StateCollector
+from warmroute_router.observing.figures import Figures, Key
+from warmroute_router.observing.records import UsageRecord
+from warmroute_router.router import Router
+from warmroute_router.tenants import Tenant
+
+_WAITING_PROMPTS = "warmroute_waiting_prompts"
+_LEVELS = (_WAITING_PROMPTS, "warmroute_waiting_requests", "warmroute_worker_waiting_prompts")
+"""The gauges that tell of one process alone."""
+_SAVED_SECONDS = "saved_prefill_seconds"
+
+
+@dataclass(frozen=True)
+class RecentRequests:
+    saved_prefill_seconds: float
+    requests: list[UsageRecord]
+
+
+class Overview:
+    """Every method that waits may raise UnavailableError."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def status(self, tenant: Tenant) -> Status:
+        if not self._router.ask_all:
+            return self._router.status(tenant)
+        figures = await self._router.ask_all(None)
+        totals = Totals(**{total.name: figures.counts[total.name, tenant.name] for total in fields(Totals)})
+        return replace(self._router.status(tenant), totals=totals, waiting_prompts=figures.levels[(_WAITING_PROMPTS,)])
+
+    async def requests(self, tenant: Tenant) -> RecentRequests:
+        if not self._router.ask_all:
+            activity = self._router.observer.activity[tenant.name]
+            return RecentRequests(activity.saved_prefill_seconds, [trace.to_record() for trace in activity.traces])
+        figures = await self._router.ask_all(tenant.name)
+        return RecentRequests(float(figures.counts[_SAVED_SECONDS, tenant.name]), figures.requests)
+
+    async def metrics(self) -> bytes:
+        figures = await self._router.ask_all(None) if self._router.ask_all else None
+        return generate_latest(_Collector(self._router, figures))
+
+
+class FigureTeller:
+    """Tells this process's part of the figures."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._told = Counter[Key]()
+
+    def tell(self, tenant_name: str | None) -> Figures:
+        figures = self._read_numbers()
+        new_counts = figures.counts - self._told
+        self._told = figures.counts
+        return replace(figures, counts=new_counts, requests=self._hand_over_requests(tenant_name))
+
+    def _read_numbers(self) -> Figures:
+        figures = Figures()
+        for family in _Collector(self._router).collect():
+            part = _part_for(family, figures)
+            if part is not None:
+                part.update({_key_of(sample): sample.value for sample in family.samples})
+        for name, totals in self._router.model.totals.items():
+            figures.counts.update({(total, name): count for total, count in totals.items()})
+        for name, activity in self._router.observer.activity.items():
+            figures.counts.update({(_SAVED_SECONDS, name): activity.saved_prefill_seconds})
+        return figures
+
+    def _hand_over_requests(self, tenant_name: str | None) -> list[UsageRecord]:
+        if tenant_name is None:
+            return []
+        traces = self._router.observer.activity[tenant_name].traces
+        records = [trace.to_record() for trace in traces]
+        traces.clear()
+        return records
+
+
+@dataclass(frozen=True)
+class _Collector:
+    router: Router
+    figures: Figures | None = None
+    """Of all processes, to stand in for this one's."""
+
+    def collect(self) -> Iterator[Metric]:
+        for family in (*StateCollector(self.router).collect(), *self.router.observer.metrics.collect()):
+            part = _part_for(family, self.figures) if self.figures else None
+            if part is not None:
+                family.samples = [sample._replace(value=part[_key_of(sample)]) for sample in family.samples]
+            yield family
+
+
+def _part_for(family: Metric, figures: Figures) -> Counter[Key] | None:
+    """Where a metric is pooled. None for a gauge on which all processes agree."""
+    if family.type == "gauge":
+        return figures.levels if family.name in _LEVELS else None
+    return figures.worker_counts if family.name.startswith("warmroute_worker_") else figures.counts
+
+
+def _key_of(sample: Sample) -> Key:
+    return (sample.name, *sample.labels.values())
