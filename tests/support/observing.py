@@ -20,7 +20,11 @@ class Samples(dict):
 
 async def scrape(router):
     async with aiohttp.request("GET", f"{router.running.http_url}/metrics") as response:
-        families = text_string_to_metric_families(await response.text())
+        return parse_samples(await response.text())
+
+
+def parse_samples(text):
+    families = text_string_to_metric_families(text)
     samples = Samples()
     for sample in (sample for family in families for sample in family.samples):
         name = sample.name.removeprefix("warmroute_")

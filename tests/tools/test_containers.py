@@ -13,6 +13,7 @@ from tests.support.deploy_files import compose_services, pod_of, render_chart
 from tests.support.models import write_checkpoint
 from tests.support.ports import free_port
 from tests.support.vllm import StandIn
+from tests.support.router_processes import router_processes
 from tests.support.waiting import block_until
 from warmroute import Client
 from warmroute.lab.stand_in.server import StandInConfig
@@ -46,7 +47,7 @@ def test_the_cpu_compose_file_gets_a_hit(program, tmp_path):
 
 def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
     values = {"model": toy_model, "workers": {"device": "cpu", "extraArgs": ["--simulated"]}}
-    values |= {"router": {"usageLog": True}, "secrets": {"apiKeys": ["a=1", "b=2"]}}
+    values |= {"router": {"usageLog": True, "processes": 2}, "secrets": {"apiKeys": ["a=1", "b=2"]}}
     objects = render_chart(program("helm"), values)
     with Network(["warmroute-redis"], {8000: free_port()}) as network:
         start(network, objects, "redis").pass_probes()
@@ -57,6 +58,7 @@ def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
         worker = start(network, objects, "worker")
         worker.pass_probes()
         router.pass_probes()
+        assert len(router_processes(router.command.process.pid)) == 2
         expect_a_hit(network, ["pod"], api_key="2")
 
         for container in (worker, router):

@@ -29,6 +29,8 @@ secrets:
 
 router:
   replicas: 2
+  # Processes in each router, each of which can use a core. Raise the resources below to match.
+  processes: 1
   # How many routers a node drain may take at once.
   maxUnavailable: 1
   serviceType: ClusterIP

@@ -34,6 +34,9 @@ spec:
             - --host=0.0.0.0
             - --http-port=8000
             - --grpc-port=50051
+            {{- if gt (int .Values.router.processes) 1 }}
+            - --processes={{ .Values.router.processes }}
+            {{- end }}
             {{- if .Values.router.tlsSecret }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
