@@ -12,13 +12,15 @@ import pytest
 
 from tests.support.cluster import collect, prompt
 from tests.support.observing import read_records, scrape
-from tests.support.router_processes import caller_of, router_processes
+from tests.support.router_processes import Caller, caller_of, router_processes
 from tests.support.waiting import until
 from warmroute import AsyncClient, Client
 from warmroute.local import router_processes as parent
 from warmroute.local.routers import run_routers
+from warmroute.local.tally import Tally
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
+from warmroute_router.front.overview import FigureTeller
 from warmroute_router.tenants import ApiKey
 
 KEYS = (ApiKey.parse("alice=a"), ApiKey.parse("bob=b"))
@@ -156,6 +158,22 @@ async def test_one_client_takes_turns_over_the_processes(start, capfd, monkeypat
                     await call()
                 log = capfd.readouterr().err
                 assert [log.count(f'"process": "{number}"') for number in (0, 1)] == [10, 10]
+
+
+async def test_a_worker_counts_only_once_every_process_can_use_it(cluster, monkeypatch):
+    async def ask_all(_):
+        return figures
+
+    first, second = await cluster.add_router(), await cluster.add_router()
+    tellers = [FigureTeller(router.running.router) for router in (first, second)]
+    monkeypatch.setattr(first.running.router, "ask_all", ask_all)
+    caller, tally = Caller(first.running.http_url), Tally()
+    tally.add(1, None, tellers[1].tell(None))
+    await cluster.add_worker("w")
+    for number, expected in enumerate([(503, 0), (200, 1)]):
+        tally.add(number, None, tellers[number].tell(None))
+        figures = tally.total(None, answering=(0, 1))
+        assert ((await caller.send("/ready"))[0], len((await first.client.status()).workers)) == expected
 
 
 async def test_no_other_router_can_take_the_ports_even_while_no_process_listens(config, monkeypatch):

@@ -11,7 +11,7 @@ from asyncio.subprocess import Process
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from warmroute.local.child import run_child_on_socket
 from warmroute.local.line import Line
@@ -31,8 +31,6 @@ _PATIENCE_POLLS = 30
 """A process that hangs is still dealt connections, while health checks pass on the others."""
 _RESTART_SECONDS = 1.0
 _MAX_RESTART_SECONDS = 30.0
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -136,11 +134,11 @@ class RouterProcesses:
         return bool(figures)
 
 
-async def _in_time(poll: Awaitable[_Result]) -> _Result | None:
+async def _in_time(poll: Awaitable[bool]) -> bool:
     """A late poll is left to finish, since a process tells its counts only once."""
     with suppress(TimeoutError):
         return await asyncio.wait_for(asyncio.shield(poll), _ANSWER_SECONDS)
-    return None
+    return False
 
 
 async def _ask(line: Line, question: Start | AwaitLinks) -> Any:

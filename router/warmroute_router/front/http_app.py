@@ -20,6 +20,7 @@ from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
 from warmroute_router.front.forwarded_routes import forward
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
+from warmroute_router.front.overview import Overview
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -106,6 +107,6 @@ class HttpFront:
         await exchange.respond(to_json({"status": "alive"}))
 
     async def _ready(self, exchange: Exchange) -> None:
-        if not self._router.is_ready:
+        if not await Overview(self._router).is_ready():
             raise UnavailableError(self._router.model.fleet.describe_lack_of_workers())
         await exchange.respond(to_json({"status": "ready"}))

@@ -6,11 +6,13 @@ What it knows of the workers stands, since that already includes every router's 
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric, Sample
 
+from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Status, Totals
 from warmroute_router.front.collector import StateCollector
 from warmroute_router.observing.figures import Figures, Key
@@ -22,6 +24,8 @@ _WAITING_PROMPTS = "warmroute_waiting_prompts"
 _LEVELS = (_WAITING_PROMPTS, "warmroute_waiting_requests", "warmroute_worker_waiting_prompts")
 """The gauges that tell of one process alone."""
 _SAVED_SECONDS = "saved_prefill_seconds"
+_PROCESSES = "processes"
+_LINKS = "links"
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class RecentRequests:
 
 
 class Overview:
-    """Every method that waits may raise UnavailableError."""
+    """All but `is_ready` may raise UnavailableError."""
 
     def __init__(self, router: Router) -> None:
         self._router = router
@@ -41,7 +45,17 @@ class Overview:
             return self._router.status(tenant)
         figures = await self._router.ask_all(None)
         totals = Totals(**{total.name: figures.counts[total.name, tenant.name] for total in fields(Totals)})
-        return replace(self._router.status(tenant), totals=totals, waiting_prompts=figures.levels[(_WAITING_PROMPTS,)])
+        status = self._router.status(tenant)
+        workers = [worker for worker in status.workers if _all_use(worker.address, figures)]
+        return replace(status, workers=workers, totals=totals, waiting_prompts=figures.levels[(_WAITING_PROMPTS,)])
+
+    async def is_ready(self) -> bool:
+        """A caller's next connection may reach any process, and each finds a new worker in its own time."""
+        if self._router.ask_all and self._router.is_ready:
+            with suppress(UnavailableError):  # Requests do not need the parent.
+                figures = await self._router.ask_all(None)
+                return any(_all_use(worker.member.address, figures) for worker in self._router.model.workers)
+        return self._router.is_ready
 
     async def requests(self, tenant: Tenant) -> RecentRequests:
         if not self._router.ask_all:
@@ -74,6 +88,8 @@ class FigureTeller:
             part = _part_for(family, figures)
             if part is not None:
                 part.update({_key_of(sample): sample.value for sample in family.samples})
+        figures.levels[(_PROCESSES,)] = 1
+        figures.levels.update({(_LINKS, worker.member.address) for worker in self._router.model.workers})
         for name, totals in self._router.model.totals.items():
             figures.counts.update({(total, name): count for total, count in totals.items()})
         for name, activity in self._router.observer.activity.items():
@@ -108,6 +124,10 @@ def _part_for(family: Metric, figures: Figures) -> Counter[Key] | None:
     if family.type == "gauge":
         return figures.levels if family.name in _LEVELS else None
     return figures.worker_counts if family.name.startswith("warmroute_worker_") else figures.counts
+
+
+def _all_use(worker_address: str, figures: Figures) -> bool:
+    return figures.levels[_LINKS, worker_address] == figures.levels[(_PROCESSES,)]
 
 
 def _key_of(sample: Sample) -> Key:

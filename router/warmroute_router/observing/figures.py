@@ -20,7 +20,7 @@ class Figures:
     counts: Counter[Key] = field(default_factory=Counter)
     """Of what has happened. These outlast the process that counted them."""
     levels: Counter[Key] = field(default_factory=Counter)
-    """Of what waits in a process now."""
+    """Of what a process has now, such as waiting requests."""
     worker_counts: Counter[Key] = field(default_factory=Counter)
     """Of what has happened on a worker. Every process hears of the same, so the highest stands."""
     requests: list[UsageRecord] = field(default_factory=list)
