@@ -21,6 +21,7 @@ from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
 from warmroute_router.front.forwarded_routes import forward
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
+from warmroute_router.front.overview import Overview
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class HttpFront:
             "/detokenize": (_POST, openai.detokenize),
             "/health": (_GET, self._health),
             "/ready": (_GET, self._ready),
-            "/status": (_GET, self._status),
+            "/status": (_GET, operators.status),
             "/metrics": (_GET, operators.metrics),
             "/requests": (_GET, operators.requests),
             "/explain": (_POST, operators.explain),
@@ -107,9 +108,6 @@ class HttpFront:
         await exchange.respond(to_json({"status": "alive"}))
 
     async def _ready(self, exchange: Exchange) -> None:
-        if not self._router.is_ready:
+        if not await Overview(self._router).is_ready():
             raise UnavailableError(self._router.model.fleet.describe_lack_of_workers())
         await exchange.respond(to_json({"status": "ready"}))
-
-    async def _status(self, exchange: Exchange) -> None:
-        await exchange.respond(to_json(self._router.status(exchange.tenant)))

@@ -87,8 +87,11 @@ async def test_killing_the_mirrors_under_load_fails_no_request(cluster, start_se
             server.gate.open()
         await running
     store = cluster.routers[0].running.router.model.fleet._store
-    while (await store.roster()).members:  # Until the lease is over.
-        await asyncio.sleep(0.2)
+
+    async def leases_are_over():
+        return not (await store.roster()).members
+
+    await until(leases_are_over)
     await take_turns(2)
 
     with Command(*command):
