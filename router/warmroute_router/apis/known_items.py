@@ -34,23 +34,21 @@ _UNREAD = _Readings({}, 0)
 class _Item:
     """One request's hold on an item."""
 
-    __slots__ = ("_decoded", "_key", "_memo", "_readings")
+    __slots__ = ("_decoded", "_key", "_memo", "_size_bytes", "results")
 
     def __init__(self, memo: Memo[_Key, _Readings], key: _Key) -> None:
         self._memo = memo
         self._key = key
-        self._readings = memo.get(key) or _UNREAD
+        self.results, self._size_bytes = memo.get(key) or _UNREAD
         self._decoded: object = None
 
-    def read(self, read: Callable[[Any], Any]) -> Any:
-        results = self._readings.results
-        if read in results:
-            return results[read]
+    def read_anew(self, read: Callable[[Any], _Result]) -> _Result:
         if self._decoded is None:
             self._decoded = decode_item(self._key[1])
         result = read(self._decoded)
-        self._readings = _Readings({**results, read: result}, self._readings.size_bytes + _weigh(result))
-        self._memo.keep({self._key: self._readings})
+        self.results = {**self.results, read: result}
+        self._size_bytes += _weigh(result)
+        self._memo.keep({self._key: _Readings(self.results, self._size_bytes)})
         return result
 
 
@@ -75,7 +73,12 @@ def read_each(read: Callable[[Any], _Result], items: Iterable[Any]) -> Iterator[
     `read` must depend on the item alone and leave it as it is. Its results are shared between requests.
     """
     for item in items:
-        yield item.read(read) if type(item) is _Item else read(item)
+        if type(item) is not _Item:
+            yield read(item)
+        elif read in item.results:
+            yield item.results[read]
+        else:
+            yield item.read_anew(read)
 
 
 def _measure(key: _Key, readings: _Readings) -> int:

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from warmroute_router.chat.compiler import compile_template
+from warmroute_router.chat.listings import new_listing_memo
 from warmroute_router.chat.printing import JsonPrinter
 from warmroute_router.chat.sandbox import add_short_cuts
 
@@ -24,6 +26,7 @@ class Renderer:
         self._compile: Callable[[str], Any] | None = getattr(chat_template_utils, "_compile_jinja_template", None)
         self._alias: Callable[[Any], Any] | None = getattr(chat_template_utils, "_alias_reasoning_fields", None)
         self._printer = printer
+        self._listings = new_listing_memo()
         self._templates: dict[str, Any] = {}
 
     def render(
@@ -36,10 +39,13 @@ class Renderer:
             )
             return str(rendered[0][0])
         if (template := self._templates.get(source)) is None:
-            template = inspect.unwrap(self._compile)(source)  # Past transformers' cache, since we change it.
-            add_short_cuts(template.environment)
-            template.environment.filters["tojson"] = self._printer.to_json
-            self._templates[source] = template
+            template = self._templates[source] = self._compile_with_short_cuts(self._compile, source)
         if any("reasoning_content" in entry for entry in entries):
             entries = self._alias(entries)
         return str(template.render({"messages": entries, "tools": tools, "documents": None, **names}))
+
+    def _compile_with_short_cuts(self, compile_plainly: Callable[[str], Any], source: str) -> Any:
+        sandbox = inspect.unwrap(compile_plainly)("").environment  # Past transformers' cache, since we change it.
+        add_short_cuts(sandbox)
+        sandbox.filters["tojson"] = self._printer.to_json
+        return compile_template(source, sandbox, self._listings)

@@ -3,6 +3,9 @@
 import json
 import sys
 from collections.abc import Hashable
+from contextlib import suppress
+
+import msgspec
 
 from warmroute_index.memo import Memo
 from warmroute_router.repeats import mark_of
@@ -25,6 +28,9 @@ class JsonPrinter:
         sort_keys: bool = False,
     ) -> str:
         """With the parameters of transformers' `tojson` filter."""
+        if type(x) is str and not ensure_ascii:  # Some templates quote every tool's result.
+            with suppress(UnicodeEncodeError):
+                return msgspec.json.encode(x).decode()
         mark = mark_of(x)
         key = mark and (mark, repr((ensure_ascii, indent, separators, sort_keys)))
         if key and (text := self.texts.get(key)):

@@ -8,15 +8,14 @@ from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any
 
-from jinja2.runtime import Context, LoopContext, Undefined
+from jinja2.runtime import Context, Undefined
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
 from warmroute_router.repeats import Repeated
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
+DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
-    LoopContext: frozenset({"first", "index", "index0", "last", "length", "nextitem", "previtem"}),
     str: frozenset({"endswith", "lstrip", "replace", "rstrip", "split", "startswith", "strip"}),
     dict: frozenset({"get", "items", "keys", "values"}),
     Repeated: frozenset({"get", "items", "keys", "values"}),
@@ -31,7 +30,7 @@ def add_short_cuts(sandbox: SandboxedEnvironment) -> None:
 def _short_getattr(checked: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
     def attribute_of(owner: Any, name: str) -> Any:
         kind = type(owner)
-        if (kind is dict or kind is Repeated) and name not in _DICT_ATTRIBUTES:
+        if (kind is dict or kind is Repeated) and name not in DICT_ATTRIBUTES:
             return owner[name] if name in owner else Undefined(None, owner, name)
         if name in _SAFE_ATTRIBUTES.get(kind, ()):
             return getattr(owner, name)

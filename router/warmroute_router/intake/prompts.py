@@ -115,7 +115,8 @@ class Intake:
         field = _field_of(number, content)
         if isinstance(content, Chat):
             with _within(field):
-                tool_rules(content)
+                if fits:
+                    tool_rules(content)
                 text = self._template.render(content, fits=fits)
             return self._token_ids(field, text, key)
         return self._token_ids(field, content or (), key, add_special_tokens)
