@@ -6,12 +6,14 @@ it. So the released tokens are a clean place to resume, and a new stream needs n
 
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
+_KNOWN_TOKENS = 2**15
 
 
 class Detokenizer:
@@ -23,6 +25,7 @@ class Detokenizer:
         # Some decoders strip the space in front of a first token. Behind another token it stays.
         self._lead_ids = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_characters = len(tokenizer.decode(self._lead_ids, self._skips_special_tokens))
+        self.decode_one = lru_cache(_KNOWN_TOKENS)(lambda token_id: self([token_id]))
 
     def keeping_special_tokens(self) -> "Detokenizer":
         return Detokenizer(self._tokenizer, keep_special_tokens=True)
@@ -47,6 +50,10 @@ class TextStream:
 
     def push(self, token_id: int) -> Piece:
         """Add a token, and return what has become final. Afterwards `stopped` tells whether to go on."""
+        if not self._stop and not self._unfinished and not self._held:
+            text = self._decode.decode_one(token_id)
+            if not text.endswith(_REPLACEMENT):
+                return Piece((token_id,), text)
         self._unfinished.append(token_id)
         fresh = self._decode(self._unfinished)
         if self._find_stop(self._held_text() + fresh.rstrip(_REPLACEMENT)) is not None:

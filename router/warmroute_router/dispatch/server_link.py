@@ -137,6 +137,8 @@ class _Job:
             self._listener.on_worker_lost()
 
     def on_stage(self, stage: Stage) -> None:
+        if stage is Stage.ACCEPTED and self._link.member.follows_events and not self._submit.forward:
+            return  # The mirror would claim nothing for it.
         self._stages.append(stage)
         if mirror := self._link.mirror:
             mirror.note(Note(self._submit.job_id, stage))

@@ -15,6 +15,7 @@ from warmroute_index.members import ModelMarks
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Forward, Gauges, Submit
 from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, ServerFacts
+from warmroute_servers.id_lists import IdLists
 from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
@@ -56,6 +57,7 @@ class VllmBackend:
 
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
+        self._id_lists = IdLists()
 
     async def discover(self, usual_context_tokens: int) -> ServerFacts:
         cards = msgspec.json.decode(await self._upstream.ask("/v1/models"), type=_Models).data
@@ -142,7 +144,7 @@ class VllmBackend:
     def completion(
         self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer
     ) -> VllmCompletion:
-        return VllmCompletion(submit, model, _rank_headers(rank), context_tokens, detokenizer)
+        return VllmCompletion(submit, model, _rank_headers(rank), context_tokens, detokenizer, self._id_lists)
 
     def forward(self, forward: Forward, model: str, rank: int | None) -> HttpCall:
         body = forward.body

@@ -12,8 +12,9 @@ from warmroute_host.sample_output import SampleOutput
 from warmroute_host.text_stream import Detokenizer, TextStream
 from warmroute_proto.errors import EngineError, UpstreamError
 from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Submit, Update
-from warmroute_proto.token_ids import count_ids, unpack_ids
+from warmroute_proto.token_ids import count_ids
 from warmroute_servers.backend import HttpCall
+from warmroute_servers.id_lists import IdLists
 from warmroute_servers.usage import ServerUsage
 
 
@@ -42,8 +43,15 @@ class VllmCompletion:
     """A `Completion`. Call 0 speaks for the prompt: for its count, and for its scores."""
 
     def __init__(
-        self, submit: Submit, model: str, headers: dict[str, str], context_tokens: int, detokenizer: Detokenizer
+        self,
+        submit: Submit,
+        model: str,
+        headers: dict[str, str],
+        context_tokens: int,
+        detokenizer: Detokenizer,
+        id_lists: IdLists,
     ) -> None:
+        self._id_lists = id_lists
         self._submit = submit
         self._prompt_tokens = count_ids(submit.prompt)
         self._room_tokens = context_tokens - self._prompt_tokens
@@ -124,7 +132,7 @@ class VllmCompletion:
         first = samples[0]
         fields = {
             "model": model,
-            "prompt": unpack_ids(submit.prompt + first.delivered),
+            "prompt": self._id_lists.write(submit.prompt + first.delivered, submit.cache_key),
             "n": len(samples),
             "max_tokens": max(1, min(sampling.max_tokens, self._room_tokens) - count_ids(first.delivered)),
             "temperature": sampling.temperature,

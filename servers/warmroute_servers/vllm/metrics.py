@@ -4,8 +4,10 @@ import math
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from warmroute_proto.link.jobs import Gauges
 
@@ -60,10 +62,17 @@ def parse_metrics(text: str) -> dict[int, RankMetrics]:
     for line in text.splitlines():
         if line.startswith((_SETTINGS, _USAGE, _PREEMPTIONS, _PREFILL_TOKENS, _PREFILL_SECONDS)):
             with suppress(ValueError):
-                (sample,) = next(iter(text_string_to_metric_families(line))).samples
+                sample = _read_sample(line)
                 rank = ranks[int(sample.labels.get("engine") or 0)]
                 if sample.name == _SETTINGS:
                     rank.settings.update(sample.labels)
                 elif 0 <= sample.value < math.inf:
                     rank.values[sample.name] = sample.value
     return dict(ranks)
+
+
+@lru_cache(maxsize=1024)
+def _read_sample(line: str) -> Sample:
+    """The line of settings is long, and the same at every poll."""
+    (sample,) = next(iter(text_string_to_metric_families(line))).samples
+    return sample

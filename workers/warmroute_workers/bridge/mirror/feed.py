@@ -17,11 +17,23 @@ _IDLE_SECONDS = 1.0
 _REPLY_SECONDS = 2.0
 _BUSY_SECONDS = 0.005
 """How long a backlog may keep the event loop from its other work."""
+_PAUSE_SECONDS = 0.2
+"""While no prompt's blocks are awaited, events gather for this long, and then share a call to Redis."""
 _END_OF_REPLAY = b"\xff" * 8
 
 
 class EventFeed:
-    def __init__(self, source: EventSource, backend: Backend, on_news: Callable[[list[Event] | Break], None]) -> None:
+    def __init__(
+        self,
+        source: EventSource,
+        backend: Backend,
+        on_news: Callable[[list[Event] | Break], None],
+        is_awaited: Callable[[], bool],
+    ) -> None:
+        """Call `hurry` when `is_awaited` turns true."""
+        self._is_awaited = is_awaited
+        self._pause: asyncio.Future[None] | None = None
+        self._backlog: zmq.Socket[bytes] | None = None
         self.replay_fails = False
         self.caught_up = asyncio.Event()
         """Set once the first replay has ended, one way or the other."""
@@ -55,6 +67,13 @@ class EventFeed:
                 task.cancel()
             context.destroy()
 
+    def hurry(self) -> None:
+        """If events are being left to gather, take them in now."""
+        if self._pause and not self._pause.done():
+            self._pause.set_result(None)
+            while frames := self._next_in_backlog():
+                self._take_live(frames)
+
     async def _attach(self, live: zmq.asyncio.Socket) -> None:
         endpoint = self._source.events
         if self._source.may_listen and not await _is_listening(endpoint):
@@ -64,22 +83,48 @@ class EventFeed:
         live.connect(endpoint)
 
     async def _read_forever(self, live: zmq.asyncio.Socket) -> NoReturn:
-        backlog: zmq.Socket[bytes] = zmq.Socket.shadow(live.underlying)  # The same socket, far cheaper to read.
+        self._backlog = zmq.Socket.shadow(live.underlying)  # The same socket, far cheaper to read.
         while True:
-            try:
-                frames = backlog.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
-                frames = await live.recv_multipart()
-            self._heard_at = time.monotonic()
-            if batch := _numbered_batch(frames):
-                self._pass_on(self._sequencer.on_live(*batch))
-            else:  # If this was a batch, a replay will bring it.
-                self._on_news([Malformed("a message has no sequence number", may_remove=not self._source.replay)])
+            self._take_live(await live.recv_multipart())
+            await self._read_backlog()
+            while not self._is_awaited():
+                await self._let_gather()
+                if not await self._read_backlog():
+                    break
+
+    async def _read_backlog(self) -> bool:
+        """Returns whether there was any."""
+        has_read = False
+        while frames := self._next_in_backlog():
+            has_read = True
+            self._take_live(frames)
             await self._rest()
+        return has_read
+
+    def _next_in_backlog(self) -> list[bytes] | None:
+        assert self._backlog is not None
+        try:
+            return self._backlog.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            return None
+
+    def _take_live(self, frames: list[bytes]) -> None:
+        self._heard_at = time.monotonic()
+        if batch := _numbered_batch(frames):
+            self._pass_on(self._sequencer.on_live(*batch))
+        else:  # If this was a batch, a replay will bring it.
+            self._on_news([Malformed("a message has no sequence number", may_remove=not self._source.replay)])
+
+    async def _let_gather(self) -> None:
+        self._pause = asyncio.get_running_loop().create_future()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PAUSE_SECONDS):
+                await self._pause
 
     async def _watch_forever(self, monitor: zmq.asyncio.Socket) -> NoReturn:
         while True:
             await monitor.recv_multipart()
+            self.hurry()
             self._pass_on(self._sequencer.on_disconnect())
 
     async def _replay_forever(self, context: zmq.asyncio.Context, endpoint: str) -> NoReturn:

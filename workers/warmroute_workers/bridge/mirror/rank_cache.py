@@ -81,7 +81,7 @@ class RankCache:
         self._translator = Translator(facts.settings, self._recent, self._counts)
         self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
         self._known = KnownChains(min(facts.cache_tokens * _KNOWN_BYTES_PER_TOKEN, _MAX_KNOWN_BYTES))
-        self._feed = facts.source and EventFeed(facts.source, self._backend, self._on_news)
+        self._feed = facts.source and EventFeed(facts.source, self._backend, self._on_news, self._awaits_blocks)
         self._following = asyncio.create_task(self._run_feed())
 
     @property
@@ -141,6 +141,8 @@ class RankCache:
         self._check_awaited(prompt)
         try:
             with self._recent.running(prompt):
+                if self._feed and prompt in self._awaited:
+                    self._feed.hurry()
                 yield stored
         finally:
             self._awaited.pop(prompt, None)
@@ -153,6 +155,8 @@ class RankCache:
 
     async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, shape: str) -> None:
         """Wait a moment for a prompt's blocks, since the caller's next turn may come at once. Call it in `running`."""
+        if self._feed:
+            self._feed.hurry()
         awaited = self._awaited.get(prompt)
         if self._feed and self.facts.prefix_caching and self._last_block(prompt):
             is_due = self._events in (_Events.EXPECTED, _Events.ON_TIME)
@@ -221,6 +225,9 @@ class RankCache:
             awaited.stored.set()
             if awaited.outline:  # Now it shares a call to Redis with the prompt's own blocks.
                 self._claim(awaited.outline)
+
+    def _awaits_blocks(self) -> bool:
+        return any(map(self._last_block, self._awaited))
 
     def _last_block(self, prompt: SentPrompt) -> bytes | None:
         """The hash of the deepest whole block that running the prompt is sure to store."""
