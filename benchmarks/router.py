@@ -7,6 +7,7 @@ Name rows to run only those. The start of a name, such as `chunks`, stands for a
 """
 
 import gc
+import os
 import shlex
 import shutil
 import sys
@@ -70,7 +71,7 @@ async def run_row(name: str, row: Row, stage: Stage) -> bool:
     except click.ClickException as error:
         print(f"{name} FAILED: {error.message.strip()}")
         is_met = False
-    print(f"  (took {time.monotonic() - started:.0f} s)", flush=True)
+    print(f"  (took {time.monotonic() - started:.0f} s, at a load average of {os.getloadavg()[0]:.1f})", flush=True)
     return is_met
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 CONTEXT_TOKENS = 140_000
 _SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"

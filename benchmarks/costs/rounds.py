@@ -48,29 +48,30 @@ class Meter:
     @asynccontextmanager
     async def whole_work(self) -> AsyncIterator[None]:
         """Counts the block and what trails it, such as taking in KV events, but nothing that others have caused."""
-        await self._settle()
+        await self.settle()
         self.start()
         yield
-        await self._settle()
+        await self.settle()
         self.stop()
 
     def cost_of_each(self, count: int) -> Cost:
         check(self._find_processes() == self._pids, f"a process of {self._contender.name} began or ended in a round")
         return Cost({name: (self._stopped[name] - self._started[name]) / count for name in self._pids})
 
-    def _find_processes(self) -> dict[str, int]:
-        return {f"{process.name()} {process.pid}": process.pid for process in process_tree(self._contender.pid)}
-
-    def _read(self) -> dict[str, float]:
-        return {name: cpu_seconds(pid) for name, pid in self._pids.items()}
-
-    async def _settle(self) -> None:
+    async def settle(self) -> None:
+        """Waits until the contender is idle."""
         for _ in range(_SETTLING_TRIES):
             before = cpu_seconds(*self._pids.values())
             await asyncio.sleep(_QUIET_SECONDS)
             if cpu_seconds(*self._pids.values()) - before < _QUIET_SHARE * _QUIET_SECONDS:
                 return
         raise CheckError(f"{self._contender.name} stays busy without requests")
+
+    def _find_processes(self) -> dict[str, int]:
+        return {f"{process.name()} {process.pid}": process.pid for process in process_tree(self._contender.pid)}
+
+    def _read(self) -> dict[str, float]:
+        return {name: cpu_seconds(pid) for name, pid in self._pids.items()}
 
 
 async def take_turns(count: int, rounds: Mapping[str, Round], unit: str) -> list[list[Cost]]:

@@ -27,6 +27,10 @@ class Contender:
     """Its CPU time is that of this process and all below it. For `warmroute serve`, that includes Redis."""
     grpc_address: str = ""
 
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.grpc_address)
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -22,7 +22,7 @@ from costs.apis import Api
 from costs.conversations import RUN_TURNS, write_agent
 from costs.replies import Stream, check
 from costs.rounds import p99
-from costs.rows.turns import STEP_SECONDS, Talk, check_tokenizing, check_warm_turns
+from costs.rows.turns import STEP_SECONDS, Talk, TokenizingCheck, check_warm_turns
 from costs.stage import Stage
 
 _TARGET = 1.5
@@ -40,13 +40,15 @@ async def measure_first_token(api: Api, stage: Stage) -> list[bool]:
     await stage.twin.start_servers(STEP_SECONDS)
     peer = await stage.twin.start_peer("cache_aware")
     urls = {ours.name: ours.url, peer.name: peer.url, _DIRECT: stage.twin.servers[0].url}
+    tokenizing = TokenizingCheck(stage, ours)
+    await tokenizing.start()
     streams = await _alternate(stage, api, urls)
     server_seconds = await _server_seconds(stage) | await _server_seconds(stage.twin)
     transits = {}
     for name, each in streams.items():
         check_warm_turns(name, [stream.counts for stream in each])
         transits[name] = _transit_seconds(each, server_seconds)
-    await check_tokenizing(stage, ours)
+    await tokenizing.finish(len(streams[ours.name]))
 
     met = []
     for label, percentile in _PERCENTILES.items():

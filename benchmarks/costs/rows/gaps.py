@@ -19,6 +19,7 @@ _HUGE_TOKENS = 131_072
 _STREAM_TOKENS = 160
 _OPENING_SECONDS = 0.5
 _CALM_SECONDS = 1.0
+_MOST_USUAL_STEPS = 3
 
 
 async def measure_gaps(stage: Stage) -> list[bool]:
@@ -28,6 +29,7 @@ async def measure_gaps(stage: Stage) -> list[bool]:
     rounds = [await _disturb(stage, intruder, callers) for _ in range(stage.settings.rounds)]
     usual, disturbed = map(statistics.median, zip(*rounds, strict=True))
     print(f"  p99 gap: {disturbed * 1e3:.1f} ms, and usually {usual * 1e3:.1f} ms")
+    check(usual < _MOST_USUAL_STEPS * STEP_SECONDS, "the streams stutter even without the huge text")
     ratios = [disturbed / usual for usual, disturbed in rounds]
     return [verdict("p99 gap while a huge text arrives, against the usual", ratios, _TARGET)]
 

@@ -24,6 +24,7 @@ _COLD_TARGET = 1.0
 _WARM_REPEATS = 15
 _COLD_REPEATS = 5
 _EVENT_SECONDS = 0.3
+_GENERATE = "/warmroute.v1.Router/Generate"
 
 Send = Callable[[bytes], Awaitable[Counts]]
 
@@ -69,8 +70,8 @@ async def _compare(stage: Stage, prompts: Prompts, http_target: float, grpc_targ
     ours = await stage.start_ours()
     peer = await stage.start_peer("kv_aware")
     async with grpc.aio.insecure_channel(ours.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
-        generate = channel.unary_unary("/warmroute.v1.Router/Generate", response_deserializer=_grpc_counts)
-        rounds = {
+        generate: Send = channel.unary_unary(_GENERATE, response_deserializer=_grpc_counts)
+        rounds: dict[str, Round] = {
             f"{ours.name} over HTTP": over_http(stage, ours, prompts),
             peer.name: over_http(stage, peer, prompts),
             f"{ours.name} over gRPC": partial(_send_round, ours, [generate] * IN_FLIGHT, prompts, _grpc_message),

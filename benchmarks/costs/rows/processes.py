@@ -8,7 +8,7 @@ from costs.apis import CHAT
 from costs.replies import check
 from costs.rounds import Cost, median_by_process, ratios, take_turns
 from costs.rows.ids import Prompts, over_http
-from costs.rows.turns import STEP_SECONDS, check_tokenizing, compare_turns
+from costs.rows.turns import STEP_SECONDS, compare_turns
 from costs.stage import Stage
 
 _TARGET = 1.15
@@ -19,8 +19,6 @@ async def measure_processes(stage: Stage) -> list[bool]:
     await stage.start_servers(STEP_SECONDS)
     contenders = [await stage.start_ours("--processes", count) for count in ("2", "1")]
     turns = await compare_turns(stage, CHAT, contenders)
-    for contender in contenders:
-        await check_tokenizing(stage, contender)
     prompts = Prompts(stage, are_warm=True)
     rounds = {contender.name: over_http(stage, contender, prompts) for contender in contenders}
     ids = await take_turns(stage.settings.rounds, rounds, "prompt")

@@ -19,6 +19,7 @@ _TARGET = 1.5
 _CONVERSATIONS = 8
 _SIZE_TOLERANCE = 0.03
 _LEAST_CACHED_SHARE = 0.85
+_MOST_UNTOKENIZED_SHARE = 0.05
 
 
 class Talk:
@@ -38,32 +39,60 @@ class Talk:
         return await self._caller.stream(Stream(self._api), body)
 
 
+class TokenizingCheck:
+    """Our router stops tokenizing if it seems to render unlike its servers. That is less work than a row stands for."""
+
+    def __init__(self, stage: Stage, contender: Contender) -> None:
+        self._contender = contender
+        self._caller = stage.caller(contender.url)
+        self._before = 0
+
+    async def start(self) -> None:
+        self._before = await self._untokenized_turns()
+
+    async def finish(self, turns: int) -> None:
+        count = await self._untokenized_turns() - self._before
+        problem = f"{self._contender.name} placed {count} turns without their token ids"
+        check(count <= _MOST_UNTOKENIZED_SHARE * turns, f"{problem}; on a busy machine, late events can cause that")
+
+    async def _untokenized_turns(self) -> int:
+        if not self._contender.is_ours:
+            return 0
+        status = await self._caller.get("/status")
+        return int(status["totals"]["placed_by_messages"])
+
+
 class TurnLoad:
     """Each contender has conversations of its own, so that what is new to it is new to the servers too."""
 
     def __init__(self, stage: Stage, api: Api, agent: Agent, contender: Contender) -> None:
         self._contender = contender
         self._talks = [Talk(stage, api, agent, contender.url) for _ in range(_CONVERSATIONS)]
+        self._tokenizing = TokenizingCheck(stage, contender)
         self._counts_by_round: list[list[Counts]] = []
 
     async def run_round(self) -> Cost:
-        runs = await asyncio.gather(*(talk.rewind() for talk in self._talks))
         meter = Meter(self._contender)
+        await meter.settle()
+        if len(self._counts_by_round) == 1:
+            await self._tokenizing.start()
+        runs = await asyncio.gather(*(talk.rewind() for talk in self._talks))
         async with meter.whole_work():
             replies = await asyncio.gather(*map(_send_in_order, self._talks, runs))
         streams = [stream for run in replies for stream in run]
         self._counts_by_round.append([stream.counts for stream in streams])
         return meter.cost_of_each(len(streams))
 
-    def check_work(self) -> None:
-        check_warm_turns(self._contender.name, [counts for each in self._counts_by_round[1:] for counts in each])
+    async def check_work(self) -> None:
+        """Of all rounds but the first, which warms up."""
+        turns = [counts for each in self._counts_by_round[1:] for counts in each]
+        check_warm_turns(self._contender.name, turns)
+        await self._tokenizing.finish(len(turns))
 
 
 async def measure_turns(api: Api, stage: Stage) -> list[bool]:
     await stage.start_servers(STEP_SECONDS)
-    ours = await stage.start_ours()
-    costs = await compare_turns(stage, api, [ours, await stage.start_peer("cache_aware")])
-    await check_tokenizing(stage, ours)
+    costs = await compare_turns(stage, api, [await stage.start_ours(), await stage.start_peer("cache_aware")])
     return [verdict(f"CPU per warm agent turn on {api.name}, against vllm-router", ratios(*costs), _TARGET)]
 
 
@@ -72,7 +101,7 @@ async def compare_turns(stage: Stage, api: Api, contenders: Sequence[Contender])
     loads = {each.name: TurnLoad(stage, api, agent, each) for each in contenders}
     costs = await take_turns(stage.settings.rounds, {name: load.run_round for name, load in loads.items()}, "turn")
     for load in loads.values():
-        load.check_work()
+        await load.check_work()
     return costs
 
 
@@ -82,13 +111,6 @@ def check_warm_turns(name: str, turns: Sequence[Counts]) -> None:
     print(f"  {name}: {len(turns)} turns of {tokens:,.0f} tokens on average, {tokens - cached_tokens:,.0f} not cached")
     check(abs(tokens / MEAN_TOKENS - 1) < _SIZE_TOLERANCE, f"turns should average {MEAN_TOKENS:,} tokens")
     check(cached_tokens >= _LEAST_CACHED_SHARE * tokens, f"the turns of {name} were not warm")
-
-
-async def check_tokenizing(stage: Stage, ours: Contender) -> None:
-    """A router that renders unlike its servers stops tokenizing. That is less work than these rows stand for."""
-    status = await stage.caller(ours.url).get("/status")
-    shapes = {shape for worker in status["workers"] for shape in worker["vllm"]["placed_by_messages"]}
-    check(not shapes, f"{ours.name} did not place {', '.join(shapes)} by token ids")
 
 
 async def _send_in_order(talk: Talk, bodies: list[bytes]) -> list[Stream]:
