@@ -24,12 +24,14 @@ async def measure_processes(stage: Stage) -> list[bool]:
     ids = await take_turns(stage.settings.rounds, rounds, "prompt")
     met = []
     for kind, (two, one) in {"warm agent turn": turns, "warm id prompt": ids}.items():
-        check(_busy_processes(two) > _busy_processes(one), f"one of the two processes took every {kind}")
+        check(_busy_children(two) >= 2, f"one of the two processes took every {kind}")
         met.append(verdict(f"CPU per {kind} with two processes, against one", ratios(two, one), _TARGET))
     return met
 
 
-def _busy_processes(costs: Sequence[Cost]) -> int:
+def _busy_children(costs: Sequence[Cost]) -> int:
+    """Apart from Redis. The first process is `serve` itself."""
     seconds = median_by_process(costs)
     least_seconds = _BUSY_SHARE * sum(seconds.values())
-    return sum(part > least_seconds for name, part in seconds.items() if not name.startswith(("redis", "valkey")))
+    _, *children = seconds
+    return sum(seconds[name] > least_seconds for name in children if not name.startswith(("redis", "valkey")))
