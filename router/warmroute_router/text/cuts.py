@@ -6,7 +6,6 @@ before it, and no start, to which a tokenizer might add a space. A kind is used 
 show that nothing can reach across it, and a trial text confirms that.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -28,9 +27,8 @@ _SPACES_ONLY = re.compile(r" (\+|\{\d,\})?")
 _TRIAL = "It's a cat I'd like,  to see\n\n in 12345 ways é e\u0301 x\t y 🙂 so CamelCase or A B c's d \n"
 
 
-def find_cut_pattern(tokenizer: Tokenizer) -> re.Pattern[str] | None:
-    """Its matches start at the cuts. None if no cut is safe."""
-    settings = json.loads(tokenizer.to_str())
+def find_cut_pattern(tokenizer: Tokenizer, settings: dict[str, Any]) -> re.Pattern[str] | None:
+    """Its matches start at the cuts. None if no cut is safe. `settings` are the tokenizer's, as JSON."""
     if settings["model"].get("dropout"):
         return None
     specials = _separable_specials(settings["added_tokens"])
@@ -63,7 +61,7 @@ def _separates_words(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
     if any(_LETTER_THEN_SPACE.search(token["content"] + " ") for token in settings["added_tokens"]):
         return False
     splits = bool(tokenizer.pre_tokenizer) and len(tokenizer.pre_tokenizer.pre_tokenize_str("ab cd")) == 2
-    for step in (*_steps(settings["normalizer"]), *_steps(settings["pre_tokenizer"])):
+    for step in (*steps_of(settings["normalizer"]), *steps_of(settings["pre_tokenizer"])):
         if step["type"] == "Replace":
             is_local = all(map(_SPACES_ONLY.fullmatch, step["pattern"].values()))
         elif step["type"] == "Split":
@@ -91,7 +89,8 @@ def _separable_specials(added_tokens: list[dict[str, Any]]) -> list[str]:
     ][:_MAX_SPECIAL_TOKENS]
 
 
-def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+def steps_of(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Those of a normalizer or a pre-tokenizer, in order."""
     if part is None or part["type"] != "Sequence":
         return [part] if part else []
-    return [step for inner in part.get("normalizers") or part.get("pretokenizers") or () for step in _steps(inner)]
+    return [step for inner in part.get("normalizers") or part.get("pretokenizers") or () for step in steps_of(inner)]

@@ -4,13 +4,15 @@ A text is looked up in long *stretches*, so that a known one takes few steps. On
 short *pieces*, so that little is tokenized again.
 """
 
+import json
 import sys
 
 from tokenizers import Tokenizer
 
 from warmroute_index.memo import Memo
-from warmroute_proto.token_ids import pack_ids
+from warmroute_proto.token_ids import ID_BYTES, pack_ids
 from warmroute_router.text.cuts import LEAD, cut, find_cut_pattern
+from warmroute_router.text.words import find_word_encoder
 
 STRETCH_CHARACTERS, PIECE_CHARACTERS = 4096, 256
 MAX_BYTES = 2**27
@@ -18,6 +20,8 @@ MAX_BYTES = 2**27
 
 _BRIEF_CHARACTERS = 2048
 """Only the batch call lets other threads run. But it wakes a pool of its own, which costs more than so little text."""
+_WORDWISE_CHARACTERS = 16_384
+"""Going word by word costs least, but holds up other threads too."""
 
 _Key = tuple[str, bool, str]
 """Whose piece it is, whether it comes behind another, and its text."""
@@ -29,8 +33,10 @@ class PieceCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.ids: Memo[_Key, bytes] = Memo(MAX_BYTES, lambda key, ids: sys.getsizeof(key[2]) + len(ids))
         self._tokenizer = tokenizer
-        self._pattern = find_cut_pattern(tokenizer)
-        self._lead_tokens = len(tokenizer.encode(LEAD, add_special_tokens=False).ids)
+        settings = json.loads(tokenizer.to_str())
+        self._pattern = find_cut_pattern(tokenizer, settings)
+        self._words = find_word_encoder(tokenizer, settings)
+        self._lead_bytes = ID_BYTES * len(tokenizer.encode(LEAD, add_special_tokens=False).ids)
 
     def encode(self, text: str, owner: str) -> bytes:
         """Packed ids, without added special tokens. Owners share nothing, so timing tells none of another's text."""
@@ -56,10 +62,15 @@ class PieceCache:
 
     def _tokenize(self, keys: list[_Key]) -> dict[_Key, bytes]:
         texts = [LEAD * is_later + piece for _, is_later, piece in keys]
+        known: dict[str, bytes] = {}
+        if self._words and sum(map(len, texts)) <= _WORDWISE_CHARACTERS:
+            known = {text: ids for text in texts if (ids := self._words.encode(text))}
+        known |= self._ask_library([text for text in texts if text not in known])
+        return {key: known[text][self._lead_bytes * key[1] :] for key, text in zip(keys, texts, strict=True)}
+
+    def _ask_library(self, texts: list[str]) -> dict[str, bytes]:
         if sum(map(len, texts)) <= _BRIEF_CHARACTERS:
             results = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         else:
             results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return {
-            key: pack_ids(result.ids[self._lead_tokens * key[1] :]) for key, result in zip(keys, results, strict=True)
-        }
+        return {text: pack_ids(result.ids) for text, result in zip(texts, results, strict=True)}

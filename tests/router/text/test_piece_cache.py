@@ -1,5 +1,6 @@
 """Tokenizing in cached pieces must equal tokenizing whole."""
 
+import json
 import random
 
 import pytest
@@ -78,7 +79,8 @@ NOT_CUT_BETWEEN_WORDS = {
 @pytest.mark.parametrize("name", [*CUT_BETWEEN_WORDS, *NOT_CUT_BETWEEN_WORDS])
 def test_cached_ids_equal_a_full_tokenization(name, monkeypatch):
     tokenizer = (CUT_BETWEEN_WORDS | NOT_CUT_BETWEEN_WORDS)[name]()
-    pieces = list(cut("one two", pattern, 1)) if (pattern := find_cut_pattern(tokenizer)) else []
+    pattern = find_cut_pattern(tokenizer, json.loads(tokenizer.to_str()))
+    pieces = list(cut("one two", pattern, 1)) if pattern else []
     assert (pieces == ["one", " two"]) == (name in CUT_BETWEEN_WORDS)
 
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
@@ -87,6 +89,7 @@ def test_cached_ids_equal_a_full_tokenization(name, monkeypatch):
         monkeypatch.setattr(piece_cache, "PIECE_CHARACTERS", rng.choice([1, 1, 7]))
         monkeypatch.setattr(piece_cache, "STRETCH_CHARACTERS", rng.choice([1, 12, 30]))
         monkeypatch.setattr(piece_cache, "_BRIEF_CHARACTERS", rng.choice([0, 2048]))
+        monkeypatch.setattr(piece_cache, "_WORDWISE_CHARACTERS", rng.choice([0, 2048]))
         text = text[: rng.randint(0, len(text))] + random_text(rng, [*FRAGMENTS, *added[:3], *added[-1:]], 40)
         assert list(unpack_ids(cache.encode(text, ""))) == tokenizer.encode(text, add_special_tokens=False).ids, text
 
@@ -110,6 +113,7 @@ class Counting:
 
 def test_only_what_is_new_to_an_owner_is_tokenized_and_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(piece_cache, "MAX_BYTES", 200_000)
+    monkeypatch.setattr(piece_cache, "_WORDWISE_CHARACTERS", 0)
     tokenizer, rng = Counting(byte_tokenizer()), random.Random(0)
     cache = PieceCache(tokenizer)
 
