@@ -14,7 +14,8 @@ from tokenizers import Tokenizer
 
 LEAD = "a"
 
-_BETWEEN_WORDS = r"(?<=[A-Za-z]) [A-Za-z]"
+_BETWEEN_WORDS = r" (?<=[A-Za-z] )[A-Za-z]"
+"""With the space first, a search skips to spaces quickly."""
 _LETTER_THEN_SPACE = re.compile(r"[A-Za-z][ Ġ▁]")
 _MAX_SPECIAL_TOKENS = 512
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from warmroute_index.events import BlockStored
+from warmroute_index.events import BlockRemoved, BlockStored
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.bridge.mirror.digests import Digests
@@ -32,6 +32,14 @@ def test_it_holds_and_evicts_as_a_plain_lru_cache_that_drops_tails_first(unit_to
         del oldest_first[:-capacity]
     assert [event.digest for event in sent.clear()] == oldest_first
     assert sent.used_tokens == 0
+
+
+def test_groups_with_blocks_of_different_sizes_come_and_go_together():
+    groups = CacheGroup(GroupKind.FULL, 2), CacheGroup(GroupKind.RECURRENT, 4)
+    sent = SentBlocks(Layout(groups, 2), 8)
+    stores = sent.add(SentPrompt(pack_ids(range(11))).digests(sent.layout))
+    assert [(store.group, store.end_tokens) for store in stores] == [(0, 2), (0, 4), (1, 4), (0, 6), (0, 8), (1, 8)]
+    assert sent.clear() == [BlockRemoved(store.digests[-1], store.group) for store in stores[3:] + stores[:3]]
 
 
 def test_a_later_turn_reads_few_of_the_digests_before_it(monkeypatch):

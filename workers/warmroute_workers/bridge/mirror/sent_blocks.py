@@ -20,8 +20,7 @@ from warmroute_index.layout import Layout
 class _Stretch(msgspec.Struct, gc=False):
     """Tokens that all groups end a block with. It is known by its last hash."""
 
-    parent: bytes | None
-    removals: list[BlockRemoved]
+    blocks: list[BlockStored]
     children: int = 0
 
 
@@ -46,27 +45,26 @@ class SentBlocks:
         if not ends:
             return []
         first_new = bisect_left(ends, True, key=lambda end: digests[end - 1] not in self._held)
-        events: list[CacheEvent] = []
-        for end in ends[first_new:]:
-            events += self._hold(digests, end - stride, end)
+        stores = self._hold(digests, first_new * stride, ends[-1])
         tip = digests[ends[-1] - 1]
         self._tips[tip] = None
         self._tips.move_to_end(tip)
-        return events + self._evict(self._capacity)
+        return [*stores, *self._evict(self._capacity)]
 
     def clear(self) -> list[CacheEvent]:
         return self._evict(0)
 
     def _hold(self, digests: Sequence[bytes], start: int, end: int) -> list[BlockStored]:
-        stores = []
-        for number in range(len(self.layout.groups)):
-            stores += whole_blocks(self.layout, number, digests, start, end)
-        parent = stores[0].parent
-        if parent is not None:
-            self._held[parent].children += 1
-        removals = [BlockRemoved(store.digests[-1], store.group) for store in stores]
-        self._held[stores[-1].digests[-1]] = _Stretch(parent, removals)
-        return stores
+        stretches: list[list[BlockStored]] = [[] for _ in range(start, end, self._stride_units)]
+        for number, group in enumerate(self.layout.groups):
+            blocks_each = self.layout.scheduler_block_tokens // group.block_tokens
+            for at, block in enumerate(whole_blocks(self.layout, number, digests, start, end)):
+                stretches[at // blocks_each].append(block)
+        for blocks in stretches:
+            if parent := blocks[0].parent:
+                self._held[parent].children += 1
+            self._held[blocks[-1].digests[-1]] = _Stretch(blocks)
+        return [block for blocks in stretches for block in blocks]
 
     def _evict(self, keep: int) -> list[CacheEvent]:
         removals: list[CacheEvent] = []
@@ -74,11 +72,11 @@ class SentBlocks:
             tip, _ = self._tips.popitem(last=False)
             if self._held[tip].children:  # A later prompt has gone on from here.
                 continue
-            leaf = self._held.pop(tip)
-            removals += leaf.removals
-            if leaf.parent is not None:
-                self._held[leaf.parent].children -= 1
-                self._mark_oldest(leaf.parent)
+            blocks = self._held.pop(tip).blocks
+            removals += [BlockRemoved(block.digests[-1], block.group) for block in blocks]
+            if parent := blocks[0].parent:
+                self._held[parent].children -= 1
+                self._mark_oldest(parent)
         return removals
 
     def _mark_oldest(self, digest: bytes) -> None:
@@ -91,7 +89,9 @@ def whole_blocks(layout: Layout, number: int, digests: Sequence[bytes], start: i
     """The blocks of one group that lie between two places in a prompt's hashes."""
     unit = layout.hash_unit_tokens
     units = layout.groups[number].block_tokens // unit
+    own = digests[start:end]
+    parents = [digests[start - 1] if start else None, *own]
     return [
-        BlockStored(tuple(digests[at : at + units]), digests[at - 1] if at else None, number, (at + units) * unit)
-        for at in range(start, end, units)
+        BlockStored(tuple(own[at : at + units]), parents[at], number, (start + at + units) * unit)
+        for at in range(0, len(own), units)
     ]
