@@ -28,15 +28,15 @@ class Conversation:
 
     def take_turn(self):
         rng = self._rng
-        match rng.choice(["cut", "edit", "tools", "settings", *["none"] * 6]):
+        match rng.choice(["cut", "edit", "tool", "tool", "no tools", "settings", *["none"] * 6]):
             case "cut":
                 del self.steps[rng.randint(1, len(self.steps)) :]
             case "edit":
                 self.steps[0] = {"user": self._text()}
-            case "tools":
-                self.tools = rng.sample(
-                    [*self.tools, self._tool(rng.randrange(9))], rng.randint(0, len(self.tools) + 1)
-                )
+            case "tool":
+                self.tools = [*self.tools[1:], self._tool(rng.randrange(9))]
+            case "no tools":
+                self.tools = []
             case "settings":
                 self.settings = {"chat_template_kwargs": {"enable_thinking": rng.random() < 0.5}}
         self.add_step()
@@ -49,6 +49,7 @@ class Conversation:
             return
         arguments = {"port": self._text(), "days": rng.choice([1, 1e16, None, [1, {"z": "é", "a": True}]])}
         calls = [(f"call{rng.randrange(10**5):05}", arguments, self._text()) for _ in range(rng.choice([1, 1, 1, 2]))]
+        step[rng.choice(["text", "thought"])] = ""  # gpt-oss refuses both beside a call.
         self.steps.append({**step, "calls": calls})
 
     def body(self, api):

@@ -11,7 +11,7 @@ from warmroute_index.memo import Memo
 from warmroute_router.apis.skimming import decode_item, skimmed_items
 
 MAX_BYTES = 2**27
-"""About 9 million tokens."""
+"""About 8 million tokens."""
 
 _OBJECT_BYTES = 400
 """What an item's own objects take."""
