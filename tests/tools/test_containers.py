@@ -12,8 +12,8 @@ from tests.support.containers import HOST, Network
 from tests.support.deploy_files import compose_services, pod_of, render_chart
 from tests.support.models import write_checkpoint
 from tests.support.ports import free_port
-from tests.support.vllm import StandIn
 from tests.support.router_processes import router_processes
+from tests.support.vllm import StandIn
 from tests.support.waiting import block_until
 from warmroute import Client
 from warmroute.lab.stand_in.server import StandInConfig
