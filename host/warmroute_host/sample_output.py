@@ -36,6 +36,16 @@ class SampleOutput:
             self.finish_reason = finish_reason
         return self._delta(pieces)
 
+    def extend_plainly(self, token: int) -> Delta | None:
+        """The short way for the usual token, which ends nothing and leaves at once. For any other, returns None."""
+        if self._left_tokens < 2 or self.scores or self.finish_reason or token in self._stop_token_ids:
+            return None
+        text = self._text.push_plainly(token)
+        if text is None:
+            return None
+        self._left_tokens -= 1
+        return Delta(self._sample, (token,), text)
+
     def _append(self, token: int) -> None:
         self._left_tokens -= 1
 

@@ -50,10 +50,8 @@ class TextStream:
 
     def push(self, token_id: int) -> Piece:
         """Add a token, and return what has become final. Afterwards `stopped` tells whether to go on."""
-        if not self._stop and not self._unfinished and not self._held:
-            text = self._decode.decode_one(token_id)
-            if not text.endswith(_REPLACEMENT):
-                return Piece((token_id,), text)
+        if (text := self.push_plainly(token_id)) is not None:
+            return Piece((token_id,), text)
         self._unfinished.append(token_id)
         fresh = self._decode(self._unfinished)
         if self._find_stop(self._held_text() + fresh.rstrip(_REPLACEMENT)) is not None:
@@ -64,6 +62,13 @@ class TextStream:
             self._held.append(Piece(tuple(self._unfinished), fresh))
             self._unfinished = []
         return self._release()
+
+    def push_plainly(self, token_id: int) -> str | None:
+        """The token's text, if that is final by itself. Otherwise None, and the token has not been added."""
+        if self._stop or self._unfinished or self._held:
+            return None
+        text = self._decode.decode_one(token_id)
+        return None if text.endswith(_REPLACEMENT) else text
 
     def close(self) -> Piece:
         """Return all that is left, cut before the first stop string."""

@@ -39,6 +39,10 @@ class CallListener(Protocol):
 
     def on_output(self, update: Update) -> None: ...
 
+    @property
+    def pass_on(self) -> Callable[[bytes], bool]:
+        """May take a piece of a forwarded reply as it is. If it returns False, the piece goes to `on_output`."""
+
     def on_end(self, update: Update, *, is_answered: bool) -> None:
         """`is_answered` if the server has run the prompt to its end."""
 
@@ -135,6 +139,7 @@ class _ForwardReader:
     def __init__(self, job: CalledJob) -> None:
         self._job = job
         self._job_id = job.submit.job_id
+        self._pass_on = job.listener.pass_on
         self._kept: list[bytes] | None = None
         self.on_lost = job.lose
 
@@ -148,10 +153,10 @@ class _ForwardReader:
             self._job.listener.on_output(Update(self._job_id, relayed=Relayed(b"", head.status, head.content_type)))
 
     def on_body(self, piece: bytes) -> None:
-        if self._kept is None:
-            self._job.listener.on_output(Update(self._job_id, relayed=Relayed(piece)))
-        else:
+        if self._kept is not None:
             self._kept.append(piece)
+        elif not self._pass_on(piece):
+            self._job.listener.on_output(Update(self._job_id, relayed=Relayed(piece)))
 
     def on_end(self) -> None:
         status, content_type, _ = self._head
@@ -184,11 +189,19 @@ class _CompletionReader:
         if self._status != 200:
             self._refusal += piece
             return
+        job = self._job
         try:
             for event in self._splitter.push(piece):
-                self._read(split_event(event)[1])
+                data = split_event(event)[1]
+                if job.is_over or not data or data == b"[DONE]":
+                    continue
+                if not self._has_output:
+                    self._has_output = True
+                    job.listener.on_stage(Stage.PREFILLED)
+                if update := self._completion.read(self._number, data):
+                    job.listener.on_output(update)
         except Exception as error:
-            self._job.fail(error)
+            job.fail(error)
 
     def on_end(self) -> None:
         job = self._job
@@ -204,16 +217,6 @@ class _CompletionReader:
                 job.fail(error)
             else:
                 job.end(last, is_answered=True)
-
-    def _read(self, data: bytes) -> None:
-        job = self._job
-        if job.is_over or data in (b"", b"[DONE]"):
-            return
-        if not self._has_output:
-            self._has_output = True
-            job.listener.on_stage(Stage.PREFILLED)
-        if update := self._completion.read(self._number, data):
-            job.listener.on_output(update)
 
 
 def _model_for(submit: Submit, member: Member, wanted: str = "") -> str:

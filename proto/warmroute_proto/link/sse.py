@@ -5,12 +5,13 @@ from collections.abc import Iterable
 
 class EventSplitter:
     def __init__(self) -> None:
-        self._rest = b""
+        self.rest = b""
+        """The start of an event that is not whole yet."""
 
     def push(self, chunk: bytes) -> list[bytes]:
         """The events that `chunk` completes, each without its blank line."""
-        text = self._rest + chunk
-        *events, self._rest = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n\n")
+        text = self.rest + chunk
+        *events, self.rest = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n\n")
         return events
 
 

@@ -37,10 +37,16 @@ class JobListener(Protocol):
         """Move the job to another worker, if it can go on there exactly. This is asked again each second."""
 
 
+class OutputListener(JobListener, Protocol):
+    @property
+    def pass_on(self) -> Callable[[bytes], bool]:
+        """See `Output.pass_on`."""
+
+
 class JobTaker(Protocol):
     """A worker's link, or the router's own calls to a server."""
 
-    def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: JobListener) -> int: ...
+    def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: OutputListener) -> int: ...
 
     def forget(self, job_id: int, *, cancel: bool) -> None: ...
 

@@ -96,6 +96,7 @@ class _PromptRun:
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._output = output
+        self.pass_on = output.pass_on
         self._index = index
         self._trace = trace
         self._on_end = on_end

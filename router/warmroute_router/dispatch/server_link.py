@@ -18,7 +18,7 @@ from warmroute_index.members import Member
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Delta, Note, Sample, Stage, Submit, Update
 from warmroute_proto.link.wire import ServerAddress
-from warmroute_router.dispatch.link import JobListener, WorkerLink, job_of
+from warmroute_router.dispatch.link import OutputListener, WorkerLink, job_of
 from warmroute_router.request import Prompt
 from warmroute_servers.backend import Server
 from warmroute_servers.caller import Caller
@@ -43,7 +43,7 @@ class ServerLink:
         self._jobs: dict[int, _Job] = {}
         self._check: asyncio.Task[None] | None = None
 
-    def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: JobListener) -> int:
+    def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: OutputListener) -> int:
         job_id = next(self._job_ids)
         job = self._jobs[job_id] = _Job(self, job_of(job_id, prompt, samples), listener)
         job.tell_mirror()
@@ -103,16 +103,17 @@ class ServerLink:
 class _Job:
     """It listens to its call as a `CallListener`, and to the mirror as a `JobListener`."""
 
-    def __init__(self, link: ServerLink, submit: Submit, listener: JobListener) -> None:
+    def __init__(self, link: ServerLink, submit: Submit, listener: OutputListener) -> None:
         self._link = link
         self._submit = submit
         self._listener = listener
         self._stages: list[Stage] = []
         self._held: tuple[Update, asyncio.TimerHandle] | None = None
         self._is_released = False
-        self._call = link.caller.start(submit, link.member, self)
         self.on_output = listener.on_update
+        self.pass_on = listener.pass_on
         self.on_worker_draining = listener.on_worker_draining
+        self._call = link.caller.start(submit, link.member, self)
 
     def tell_mirror(self) -> None:
         if mirror := self._link.mirror:

@@ -7,6 +7,8 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
 from warmroute_router.apis.fields import HttpError, check_body
@@ -39,9 +41,7 @@ class Exchange:
         self._admission = admission
         self._receive = receive
         self._send = send
-        self._loop = asyncio.get_running_loop()
-        self._unsent = b""
-        self._is_behind = False
+        self._cycle: RequestResponseCycle = send.__self__  # type: ignore[attr-defined]
 
     @property
     def query(self) -> str:
@@ -123,35 +123,18 @@ class Exchange:
             comments.cancel()
 
     def send_soon(self, body: bytes) -> bool:
-        """Like `send_bytes`, from outside the request's task. If the caller is behind, this returns False, and the
-        bytes wait for the next `send_bytes`.
-        """
-        if not self._unsent:
-            # A write may wake another process. All writes of a step together cost far less than each on its own.
-            self._loop.call_soon(self._send_unsent)
-        self._unsent += body
-        return not self._is_behind
+        """Like `send_bytes`, from outside the request's task. Returns False if the caller has fallen behind.
 
-    def _send_unsent(self) -> None:
-        """Steps the server's `send` by hand, since a task for each token would cost more than the token's framing.
-
-        This counts on uvicorn waiting, if at all, before it writes. pyproject.toml bounds its version for that reason,
-        and a test with a stalled reader would show a lost or repeated byte.
+        It writes to uvicorn's connection itself, since the way through ASGI would cost more than all else that a token
+        needs. pyproject.toml bounds uvicorn's version for that reason.
         """
-        if self._unsent:
-            sending = self._send({"type": "http.response.body", "body": self._unsent, "more_body": True})
-            try:
-                sending.send(None)
-            except StopIteration:
-                self._unsent = b""
-            else:
-                sending.close()
-                self._is_behind = True
+        cycle = self._cycle
+        if body and not cycle.disconnected:
+            cycle.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return not cycle.flow.write_paused
 
     async def send_bytes(self, body: bytes, *, is_last: bool = False) -> None:
-        body = self._unsent + body
-        self._unsent = b""
-        self._is_behind = False
+        """First waits for a caller that has fallen behind."""
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
         if is_last:
             self.trace.end(Outcome.OK)

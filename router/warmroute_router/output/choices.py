@@ -65,6 +65,12 @@ class ChoiceBuilder:
         echoed = self._prompt.tokens if self._echo is not None and self._prompt.score_from is not None else 0
         return (echoed + len(deltas)) * (1 + (self._prompt.sampling.logprobs or 0))
 
+    def build_one(self, delta: Delta) -> Choice:
+        """Like `build`. This runs for every token, so plain text takes a short way."""
+        if self._parser or self._echo is not None or self.has_logprobs:
+            return self.build([delta])
+        return Choice(self._index, self._prompt_index, delta.text, [*delta.token_ids], delta.finish_reason, [], "", [])
+
     def build(self, deltas: Sequence[Delta]) -> Choice:
         """The piece for the sample's next deltas, which may be all of them."""
         text, finish_reason = "".join([delta.text for delta in deltas]), deltas[-1].finish_reason

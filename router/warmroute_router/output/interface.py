@@ -32,6 +32,9 @@ class Output(Protocol):
     def take(self, prompt_index: int, update: Update) -> bool:
         """Returns whether the prompt has finished. Raises ServingError."""
 
+    def pass_on(self, piece: bytes) -> bool:
+        """Take a piece of a forwarded reply the short way. If this returns False, it must come as an update."""
+
     def remainder(self, prompt_index: int) -> Remainder | CannotResume:
         """What a worker would have to run, if the prompt were sent now. This changes nothing."""
 

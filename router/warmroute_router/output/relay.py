@@ -10,7 +10,7 @@ from warmroute_proto.link.jobs import Relayed, Sample, Update
 from warmroute_proto.link.sse import EventSplitter, split_event
 from warmroute_proto.replies import PromptUsage, Usage
 from warmroute_proto.token_ids import count_ids
-from warmroute_router.apis.forwarded import find_usage, is_failure, with_usage_field
+from warmroute_router.apis.forwarded import find_usage, is_failure, may_end_stream, with_usage_field
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts
 from warmroute_router.output.usage import add_to_totals, sum_usage
@@ -77,6 +77,19 @@ class Relay:
         self._output_events = self._output_events or 0
         self._accounts.permit.leave()
         return update.deltas[-1].finish_reason is not None
+
+    def pass_on(self, piece: bytes) -> bool:
+        shortcut = self._shortcut
+        if shortcut is None or self._state is not _State.PASSING or self._splitter.rest or self.server_error:
+            return False
+        if not piece.endswith(b"\n\n") or may_end_stream(piece):
+            return False
+        self._accounts.trace.note_output()
+        self._output_events = (self._output_events or 0) + piece.startswith(b"data:") + piece.count(b"\ndata:")
+        if not shortcut(piece):
+            self._shortcut = None
+            self._news.set()
+        return True
 
     def remainder(self, prompt_index: int) -> Remainder | CannotResume:
         if self._state in (_State.PASSING, _State.HOLDING):

@@ -83,12 +83,15 @@ class Reply:
                 self._add(prompt_index, delta)
                 continue
             try:
-                if not self._shortcut(builder.build([delta])):
+                if not self._shortcut(builder.build_one(delta)):
                     self._wake_reader()
             except Exception:  # This runs on the worker's link, which must outlive any one request.
                 logger.exception("a piece of output could not be sent")
                 raise EngineError("the router failed; see its log") from None
         return is_finished
+
+    def pass_on(self, piece: bytes) -> bool:
+        return False
 
     def remainder(self, prompt_index: int) -> Remainder | CannotResume:
         return self._deliveries[prompt_index].remainder()

@@ -23,14 +23,14 @@ class _Logprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float] | None]
 
 
-class _Choice(msgspec.Struct):
+class _Choice(msgspec.Struct, gc=False):
     index: int = 0
     token_ids: list[int] | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] = []
     usage: ServerUsage | None = None
     error: Any = None
@@ -77,17 +77,22 @@ class VllmCompletion:
         if call_number == 0 and chunk.usage and chunk.usage.cached_tokens is not None:
             self._cached_tokens = chunk.usage.cached_tokens
         samples = self._samples_by_call[call_number]
-        prompt_scores = []
+        prompt_scores: tuple[Score, ...] = ()
         for choice in chunk.choices:
             if not 0 <= choice.index < len(samples):
                 raise EngineError(f"vLLM sent choice {choice.index} of {len(samples)}")
-            scores = self._scores(choice.logprobs) if choice.logprobs else []
-            echoed = len(scores) - len(choice.token_ids or ())
-            if echoed > 0 and self._awaits_scores:
-                self._awaits_scores = False
-                prompt_scores = scores[self._submit.score_from : self._prompt_tokens]
-            if delta := self._extend(samples[choice.index].index, choice, scores[max(echoed, 0) :]):
+            sample = samples[choice.index].index
+            if choice.logprobs:
+                prompt_scores += self._take_scores(sample, choice.logprobs, len(choice.token_ids or ()))
+            output = self._outputs.get(sample)
+            if output is None or choice.finish_reason == "abort":
+                continue
+            token_ids = [] if output.finish_reason else choice.token_ids or []
+            delta = output.extend_plainly(token_ids[0]) if len(token_ids) == 1 and not choice.finish_reason else None
+            if delta := delta or output.extend(token_ids, choice.finish_reason):
                 self._held.append(delta)
+                if delta.finish_reason:
+                    del self._outputs[sample]
         deltas: tuple[Delta, ...] = ()
         # A router stops listening at the last finish reason, and the count comes after that.
         if self._outputs and not self._awaits_scores:
@@ -95,7 +100,7 @@ class VllmCompletion:
             self._held.clear()
         if not deltas and not prompt_scores:
             return None
-        return Update(self._submit.job_id, deltas=deltas, prompt_scores=tuple(prompt_scores))
+        return Update(self._submit.job_id, None, deltas, None, prompt_scores)
 
     def is_finished(self, call_number: int) -> bool:
         return not any(sample.index in self._outputs for sample in self._samples_by_call[call_number])
@@ -105,15 +110,16 @@ class VllmCompletion:
             raise EngineError("vLLM sent no logprobs for the prompt")
         return Update(self._submit.job_id, Count(self._cached_tokens), tuple(self._held))
 
-    def _extend(self, sample: int, choice: _Choice, scores: list[Score]) -> Delta | None:
-        if sample not in self._outputs or choice.finish_reason == "abort":
-            return None
-        output = self._outputs[sample]
-        output.scores += scores
-        delta = output.extend([] if output.finish_reason else choice.token_ids or [], choice.finish_reason)
-        if delta and delta.finish_reason:
-            del self._outputs[sample]
-        return delta
+    def _take_scores(self, sample: int, logprobs: _Logprobs, new_tokens: int) -> tuple[Score, ...]:
+        """Give the sample those of its new tokens. Returns the prompt's, the first time that they come in front."""
+        scores = self._scores(logprobs)
+        echoed = max(len(scores) - new_tokens, 0)
+        if sample in self._outputs:
+            self._outputs[sample].scores += scores[echoed:]
+        if not echoed or not self._awaits_scores:
+            return ()
+        self._awaits_scores = False
+        return tuple(scores[self._submit.score_from : self._prompt_tokens])
 
     def _scores(self, logprobs: _Logprobs) -> list[Score]:
         """A score for each token. vLLM lists the drawn token among the likeliest, also where it is not one."""

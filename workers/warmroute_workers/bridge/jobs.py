@@ -118,6 +118,9 @@ class _Job:
         else:
             self.on_end(Update(self._submit.job_id), is_answered=True)
 
+    def pass_on(self, piece: bytes) -> bool:
+        return False
+
     def on_output(self, update: Update) -> None:
         self._rank.report(Outgoing(self.owner, update, ends_job=False))
 
