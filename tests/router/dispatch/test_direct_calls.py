@@ -228,3 +228,46 @@ async def test_a_caller_who_reads_nothing_holds_up_no_other_and_is_cut_off(clust
     numbers = [int(event.split()[1]) for event in events if b"error" not in event]
     assert numbers == list(range(len(numbers)))
     assert b"left unread" in events[-1] + ending
+
+
+async def test_events_gather_only_while_no_prompt_needs_them(cluster, monkeypatch):
+    monkeypatch.setattr("warmroute_workers.bridge.mirror.feed._PAUSE_SECONDS", 600)
+    monkeypatch.setattr("warmroute_workers.bridge.mirror.feed._IDLE_SECONDS", 600)
+    worker = await add_vllm(cluster, "w")
+    router = await cluster.add_router()
+    (rank,) = worker.bridge.workers.values()
+    token_ids = prompt(0, 40)
+    for _ in range(3):
+        writes = rank.service.publisher._sequence
+        generation = await router.client.generate([token_ids], max_tokens=320, **GREEDY)
+        assert generation.usage.cached_tokens == generation.usage.prompts[0].predicted_cached_tokens
+        assert rank.service.publisher._sequence - writes < 10  # The output fills 20 blocks.
+        token_ids += [*generation.choices[0].token_ids, *range(300, 340)]
+    assert generation.usage.cached_tokens > 700
+
+
+@pytest.mark.parametrize("piece_bytes", [7, 1000])
+async def test_a_stream_passes_unchanged_and_is_counted_however_it_is_cut(cluster, tmp_path, piece_bytes):
+    cluster.model, _ = write_chat_model(tmp_path)
+    server, has_read = await ScriptedServer().start(), asyncio.Queue()
+    events = [*(b'data: {"n": %d}\n\n' % number for number in range(5)), b": ping\n\n", b"event: e\ndata: {}\n\n" * 2]
+
+    async def answer(request, _):
+        stream = await open_event_stream(request, {})
+        for event in (*events, b"data: [DONE]\n\n"):
+            await has_read.get()
+            for at in range(0, len(event), piece_bytes):
+                await stream.write(event[at : at + piece_bytes])
+                await asyncio.sleep(0.001)
+        return stream
+
+    server.on_request = answer
+    await add_bridge(cluster, "w", server)
+    router = await cluster.add_router()
+    fields = {"messages": [{"role": "user", "content": "hello"}], "stream": True}
+    async with aiohttp.request("POST", f"{router.running.http_url}/v1/chat/completions", json=fields) as response:
+        for event in (b"data: {}\n\n", *events):
+            assert await response.content.readexactly(len(event)) == event
+            has_read.put_nowait(None)
+        assert await response.content.read() == b"data: [DONE]\n\n"
+    await until(lambda: router.running.router.observer.metrics.completion_tokens == 8)
