@@ -135,6 +135,7 @@ class Fleet:
         if link.server and link.member.engine in BACKENDS:
             await self._servers.use(link, link.server)
             return
+        self._servers.give_way_to(link.member)
         worker = self.enlist(link, link.member, link.first_report)
         try:
             await link.pump(lambda report: self.update(worker, link.member, report), lambda: self.withdraw(worker))

@@ -68,7 +68,7 @@ class DirectServers:
 
     async def use(self, mirror: WorkerLink, address: ServerAddress) -> None:
         """Call the server that a mirror offers. Returns when the mirror's link ends. Raises LinkError."""
-        self._drop_unlisted(address)
+        self._drop_unlisted(address, mirror.member.address)
         key = address.url, address.rank
         server = await self._take(key, mirror, address)
         link, worker = server.link, server.worker
@@ -89,6 +89,12 @@ class DirectServers:
             link.detach()
             if self._servers.get(key) is server:
                 self._keep_unwatched(key, server)
+
+    def give_way_to(self, member: Member) -> None:
+        """Drop an unwatched server whose place this relayed worker takes."""
+        for key, server in list(self._servers.items()):
+            if not server.link.mirror and server.link.address.url == member.device:
+                self._drop(key, server)
 
     def close(self) -> None:
         for key, server in list(self._servers.items()):
@@ -141,11 +147,12 @@ class DirectServers:
         await asyncio.sleep(_GUESSING_SECONDS)
         server.worker.history.is_needed = False
 
-    def _drop_unlisted(self, offered: ServerAddress) -> None:
-        """A server that was watched beside this one, and no longer is, has been taken off the list."""
+    def _drop_unlisted(self, offered: ServerAddress, mirror_address: str) -> None:
+        """Drop what a returning process has taken off its list. It is known by one of its servers, or by its port."""
         for key, server in list(self._servers.items()):
             own = server.link.address
-            if not server.link.mirror and offered.url in own.listed_urls and own.url not in offered.listed_urls:
+            has_returned = offered.url in own.listed_urls or mirror_address == server.link.member.address
+            if not server.link.mirror and has_returned and own.url not in offered.listed_urls:
                 self._drop(key, server)
 
     def _drop_as_down(self, key: _Key, server: _Server, fault: str) -> None:

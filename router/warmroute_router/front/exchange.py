@@ -129,7 +129,7 @@ class Exchange:
         needs. pyproject.toml bounds uvicorn's version for that reason.
         """
         cycle = self._cycle
-        if body and not cycle.disconnected:
+        if body and not cycle.transport.is_closing():  # Behind a pipelined request, `disconnected` is never set.
             cycle.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
         return not cycle.flow.write_paused
 

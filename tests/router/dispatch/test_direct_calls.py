@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -9,7 +10,8 @@ import pytest
 
 from tests.support.chat import write_chat_model
 from tests.support.cluster import GREEDY, QUICK, prompt
-from tests.support.commands import Command
+from tests.support.commands import FREE_PORTS, Command
+from tests.support.ports import free_port
 from tests.support.vllm import ScriptedServer, StandIn, add_bridge, add_vllm, completion_stream, open_event_stream
 from tests.support.waiting import until
 from warmroute.lab.stand_in.server import StandInConfig
@@ -34,8 +36,8 @@ async def start_servers(cluster):
         yield start
 
 
-def mirrors_of(cluster, *servers):
-    config = BridgeConfig(cluster.model, cluster.redis.url, "test", relays=False)
+def mirrors_of(cluster, *servers, relays=False, port=0):
+    config = BridgeConfig(cluster.model, cluster.redis.url, "test", port=port, relays=relays)
     return run_bridges(config, FixedServers(tuple(Server(server.url) for server in servers)))
 
 
@@ -92,7 +94,7 @@ async def test_killing_the_mirrors_under_load_fails_no_request(cluster, start_se
         return not (await store.roster()).members
 
     await until(leases_are_over)
-    await take_turns(2)
+    assert {turn.predicted_cached_tokens for turns in await take_turns(2) for turn in turns} == {0}
 
     with Command(*command):
         await until_known_from(cluster, *["events"] * 3)
@@ -152,6 +154,17 @@ async def test_a_server_that_a_returning_mirror_leaves_out_is_dropped_but_anothe
     async with mirrors_of(cluster, kept):
         await until(lambda: "events" in known_from(router))
         assert {worker.device for worker in router.workers.values()} == {kept.url, apart.url}
+
+
+async def test_a_mirror_at_the_same_port_or_a_bridge_replaces_an_unwatched_server(cluster, start_servers):
+    first, second = await start_servers(2)
+    router, port = await cluster.add_router(), free_port()
+    for server, settings in ((first, {"port": port}), (second, {"port": port}), (second, {"relays": True})):
+        async with mirrors_of(cluster, server, **settings):
+            await until_known_from(cluster, "events")
+            assert [worker.device for worker in router.running.router.status().workers] == [server.url]
+        await until(lambda: "events" not in known_from(router))
+    assert not router.workers
 
 
 async def test_a_second_mirror_of_a_server_takes_over_when_the_first_stops(cluster, start_servers, caplog):
@@ -271,3 +284,22 @@ async def test_a_stream_passes_unchanged_and_is_counted_however_it_is_cut(cluste
             has_read.put_nowait(None)
         assert await response.content.read() == b"data: [DONE]\n\n"
     await until(lambda: router.running.router.observer.metrics.completion_tokens == 8)
+
+
+async def test_a_caller_who_pipelines_a_request_and_leaves_cuts_no_other_stream(cluster, tmp_path):
+    cluster.model, _ = write_chat_model(tmp_path)
+    await add_vllm(cluster, "w", bridge={"relays": True})
+    flags = ("--redis", cluster.redis.url, "--cluster", "test", *FREE_PORTS)
+    fields = {"messages": [{"role": "user", "content": "hi"}], "stream": True, "max_tokens": 1500, "ignore_eos": True}
+    body = json.dumps(fields).encode()
+    with Command("router", cluster.model, *flags) as router:  # Only uvloop refuses a write to a closed connection.
+        url, port = (await asyncio.to_thread(router.wait_for, r"OpenAI (\S+:(\d+)/v1)")).groups()
+        async with aiohttp.request("POST", f"{url}/chat/completions", json=fields) as other:
+            reader, writer = await asyncio.open_connection("127.0.0.1", int(port))
+            writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+            await reader.readuntil(b"data:")
+            writer.write(b"GET /health HTTP/1.1\r\n\r\n")
+            writer.close()
+            text = await other.text()
+    assert text.endswith("data: [DONE]\n\n")
+    assert '"error"' not in text
