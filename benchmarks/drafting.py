@@ -23,7 +23,8 @@ import transformers
 
 from scripts.train_draft_head import train_head
 from tests.support.engines import Driver
-from tests.support.models import HYBRIDS, SMOL, TOY_VOCAB_SIZE, write_checkpoint, write_hybrid
+from tests.support.models import HYBRIDS, TOY_VOCAB_SIZE, write_checkpoint, write_hybrid
+from tests.support.smol import SMOL
 from warmroute.cli.display import format_table
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_workers.config import NGRAM, EngineConfig

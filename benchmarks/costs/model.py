@@ -11,8 +11,9 @@ import click
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from warmroute.cli.demo import MODEL, REVISION
+
 CONTEXT_TOKENS = 140_000
-_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEMPLATES = Path(__file__).parents[2] / ".tools" / "trl" / "trl" / "chat_templates"
 
 
@@ -23,7 +24,7 @@ def model_folder(template: str) -> Iterator[str]:
     if not template_path.exists():
         raise click.ClickException(f"{template_path} is missing; `make .tools/trl/.installed` fetches the templates")
     disable_progress_bars()
-    source = Path(snapshot_download(_SOURCE, allow_patterns=["*.json"], ignore_patterns=["*/*"]))
+    source = Path(snapshot_download(MODEL, revision=REVISION, allow_patterns=["*.json"], ignore_patterns=["*/*"]))
     with tempfile.TemporaryDirectory() as folder:
         for path in source.glob("*.json"):
             shutil.copyfile(path, Path(folder, path.name))

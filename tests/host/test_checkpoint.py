@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import SMOL, toy_tokenizer, write_description
+from tests.support.models import toy_tokenizer, write_description
+from tests.support.smol import SMOL
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import StartError
 

@@ -7,7 +7,7 @@ the token that marks a result, and tips the choice after the thought.
 import json
 from typing import NamedTuple
 
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 
 ANSWER = "The tide is high."
 _CONSTANT, _IS_RESULT, _SAW_RESULT, _OTHER, _FIRST_PHRASE = range(5)

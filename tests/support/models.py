@@ -5,7 +5,6 @@ import warnings
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOY_VOCAB_SIZE, TOY_CONTEXT_TOKENS = 2000, 32768
 TOY_EOS = 1
 HYBRID_WINDOW_TOKENS = 12

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.commands import FREE_PORTS, Command
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 
 QUESTIONS = [
     ("The capital of France is", ["Paris", "a banana", "Rome"], 0),

@@ -19,8 +19,9 @@ import torch
 from tests.support.chat import CLOCK, WEATHER
 from tests.support.cluster import GREEDY, prompt
 from tests.support.commands import FREE_PORTS, Command
-from tests.support.models import SMOL, write_adapter
+from tests.support.models import write_adapter
 from tests.support.openai_calls import cached, chat, complete
+from tests.support.smol import SMOL
 from tests.workers.engine.reference import Reference
 from warmroute import Client
 

@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.cluster import GREEDY, prompt
 from tests.support.commands import FREE_PORTS, Command
-from tests.support.models import SMOL, write_description
+from tests.support.models import write_description
+from tests.support.smol import SMOL
 from tests.support.waiting import block_until
 from warmroute import Client
 

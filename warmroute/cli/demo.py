@@ -16,6 +16,7 @@ from warmroute_router.config import RouterConfig
 from warmroute_workers.config import EngineConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 _CACHE_TOKENS = 4096
 _ANSWER_TOKENS = 24
@@ -48,11 +49,14 @@ def demo(device: str, as_json: bool) -> None:
     Starts a local cluster on free ports, asks it a few questions and stops it.
     """
     from warmroute.local.cluster import run_local_cluster
+    from warmroute_host.background import in_background
+    from warmroute_host.checkpoint import Checkpoint
 
     async def run() -> None:
-        router = RouterConfig(MODEL, (MODEL,), redis_url="", cluster="demo", grpc_port=0, http_port=0)
-        engine = EngineConfig(MODEL, device=device, cache_tokens=_CACHE_TOKENS)
         progress(f"Starting a router and two workers for {MODEL}. The first run downloads 270 MB.")
+        folder = str((await in_background(lambda: Checkpoint.open(MODEL, weights=True, revision=REVISION))).folder)
+        router = RouterConfig(folder, (MODEL,), redis_url="", cluster="demo", grpc_port=0, http_port=0)
+        engine = EngineConfig(folder, device=device, cache_tokens=_CACHE_TOKENS)
         async with run_local_cluster(router, engine, 2, progress) as cluster:
             progress(f"The router listens at {cluster.router.grpc_address}")
             async with AsyncClient(cluster.router.grpc_address) as client:

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.chat import CLOCK, WEATHER, write_chat_model
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.bodies import chat_of

@@ -7,7 +7,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from tests.support.models import SMOL, byte_tokenizer
+from tests.support.models import byte_tokenizer
+from tests.support.smol import SMOL_NAME
 from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.text import piece_cache
 from warmroute_router.text.cuts import cut, find_cut_pattern
@@ -43,7 +44,7 @@ def published(name):
 
 
 def with_word_pattern():
-    tokenizer = published(SMOL)
+    tokenizer = published(SMOL_NAME)
     tokenizer.normalizer = normalizers.NFC()
     steps = [pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
@@ -58,7 +59,7 @@ def with_added(token):
 
 SPACE_MARKS = normalizers.Replace(" ", "▁")
 CUT_BETWEEN_WORDS = {
-    "SmolLM2": lambda: published(SMOL),
+    "SmolLM2": lambda: published(SMOL_NAME),
     "GPT-2": lambda: published("openai-community/gpt2"),
     "T5": lambda: published("google-t5/t5-small"),
     "like Llama 3 and Qwen": with_word_pattern,

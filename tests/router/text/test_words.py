@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
-from tests.support.models import SMOL
+from tests.support.smol import SMOL_NAME
 from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.text import words
 from warmroute_router.text.ascii_patterns import ascii_pattern
@@ -49,7 +49,7 @@ FRAGMENTS = [
 ]
 
 
-def published(name=SMOL):
+def published(name=SMOL_NAME):
     return Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
 
 
@@ -71,7 +71,7 @@ def no_trial(monkeypatch):
     monkeypatch.setattr(words, "_TRIAL_TEXTS", 0)
 
 
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", *PATTERNS])
+@pytest.mark.parametrize("name", [SMOL_NAME, "openai-community/gpt2", *PATTERNS])
 def test_the_ids_equal_the_library_s(name):
     splits = [pre_tokenizers.Split(Regex(source), "isolated") for source in PATTERNS.get(name, ())]
     tokenizer = with_steps(*splits) if splits else published(name)

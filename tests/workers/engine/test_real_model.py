@@ -7,7 +7,7 @@ import transformers
 from llguidance import LLMatcher
 
 from tests.support.engines import Driver, make_core
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 from tests.workers.engine.reference import Reference, load_runner
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.text_stream import Detokenizer
