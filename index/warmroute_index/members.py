@@ -104,6 +104,8 @@ class Member:
     """The shapes of forwarded request that its server renders unlike a router."""
     notes: tuple[str, ...] = ()
     """What its server lacks, and the cure."""
+    version: tuple[int, ...] = ()
+    """Its server's major and minor version. Empty if that is unknown."""
 
     @cached_property
     def max_sequence_tokens(self) -> int:

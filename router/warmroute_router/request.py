@@ -168,11 +168,18 @@ class Prompt(Struct, frozen=True):
         return fit_of(self.tokens, max_tokens, member.context_tokens, member.cache_tokens, delivered_tokens)
 
 
-class ForwardedPrompt(Struct, frozen=True):
-    """The prompt of a request that goes whole to a server, with what is needed to relay the reply."""
+class Relaying(Struct, frozen=True):
+    """What must be known of a forwarded request to relay its reply."""
 
-    prompt: Prompt
     is_streamed: bool
-    is_placed_by_messages: bool
     hides_usage: bool
     """Whether the stream has a chunk of usage only because we asked for one."""
+
+
+class ForwardedPrompt(Struct, frozen=True):
+    """The prompt of a request that goes whole to a server."""
+
+    prompt: Prompt
+    is_placed_by_messages: bool
+    """If not, the prompt's ids are the very ones that the server will run."""
+    relaying: Relaying

@@ -73,6 +73,7 @@ class ServerFacts(NamedTuple):
     context_tokens: int
     ranks: dict[int, RankFacts]
     notes: list[str]
+    version: tuple[int, ...] = ()
 
 
 BlockName = int | bytes

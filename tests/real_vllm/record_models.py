@@ -10,10 +10,8 @@ import tempfile
 from contextlib import chdir, closing
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from tests.real_vllm.servers import KEY, Server, run_servers
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 from warmroute_servers import backend
 from warmroute_servers.upstream import Upstream
 from warmroute_servers.vllm.backend import VllmBackend
@@ -30,7 +28,7 @@ def variant(dtype, *, name=None, model=""):
 
 
 def copy_model(folder):
-    return str(shutil.copytree(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]), folder))
+    return str(shutil.copytree(SMOL, folder))
 
 
 async def record(url):

@@ -41,7 +41,7 @@ def run_servers(model, servers):
         for server in servers:
             port, replay = free_port(), f"tcp://127.0.0.1:{free_port()}"
             events = json.dumps({"enable_kv_cache_events": True, "endpoint": server.events, "replay_endpoint": replay})
-            env = {**_QUIET, **_SHARING_A_CPU, **server.env, "VLLM_API_KEY": KEY, "PYTHONPATH": ""}
+            env = {**_QUIET, **_SHARING_A_CPU, "PYTHONPATH": "", **server.env, "VLLM_API_KEY": KEY}
             arguments = ("serve", server.model or model, "--port", port, "--kv-events-config", events, *_FLAGS)
             command = Command(*arguments, *server.flags, program=(program,), env=env)
             running[f"http://127.0.0.1:{port}"] = stack.enter_context(command)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.real_vllm.record_models import BASE, copy_model, variant
 from tests.real_vllm.servers import run_servers, serve_command
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 
 pytestmark = pytest.mark.timeout(1500)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.real_vllm.servers import BYTE_HASHES, Server, serve_in_front
 from tests.support.commands import run
-from tests.support.models import SMOL
+from tests.support.smol import SMOL
 
 pytestmark = pytest.mark.timeout(1500)
 

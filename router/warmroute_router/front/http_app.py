@@ -22,6 +22,7 @@ from warmroute_router.front.forwarded_routes import forward
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
 from warmroute_router.front.overview import Overview
+from warmroute_router.front.prompt_routes import PromptRoutes
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class HttpFront:
         operators = OperatorRoutes(router)
         openai = OpenAiRoutes(router)
         agents = AgentRoutes(router)
+        prompts = PromptRoutes(router)
         own_handlers = {
             CHAT: openai.chat_completions,
             RESPONSES: agents.responses,
@@ -53,14 +55,14 @@ class HttpFront:
             "/v1/completions": (_POST, openai.completions),
             **{api.path: (_POST, partial(self._run_or_forward, api, own)) for api, own in own_handlers.items()},
             MODELS_PATH: (_GET, openai.models),
-            "/tokenize": (_POST, openai.tokenize),
-            "/detokenize": (_POST, openai.detokenize),
+            "/tokenize": (_POST, prompts.tokenize),
+            "/detokenize": (_POST, prompts.detokenize),
             "/health": (_GET, self._health),
             "/ready": (_GET, self._ready),
             "/status": (_GET, operators.status),
             "/metrics": (_GET, operators.metrics),
             "/requests": (_GET, operators.requests),
-            "/explain": (_POST, operators.explain),
+            "/explain": (_POST, prompts.explain),
             **{path: (_GET, page) for path, page in operators.pages.items()},
         }
 

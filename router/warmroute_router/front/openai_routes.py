@@ -10,7 +10,7 @@ from warmroute_proto.errors import UnknownModelError, quote
 from warmroute_proto.replies import to_json
 from warmroute_router.apis import bodies
 from warmroute_router.apis.chats import Fields
-from warmroute_router.apis.fields import decode_object, read_fields, supported_fields, typed_fields
+from warmroute_router.apis.fields import decode_object, supported_fields, typed_fields
 from warmroute_router.apis.shapes import ChatShape, ChoicesShape, CompletionShape, Shape
 from warmroute_router.front.exchange import KEEP_ALIVE_SECONDS, Exchange
 from warmroute_router.front.id_prompts import JsonLifter
@@ -48,24 +48,6 @@ class OpenAiRoutes:
         if body.top_logprobs:
             exchange.field_names = {**exchange.field_names, "logprobs": "top_logprobs"}
         await exchange.until_disconnect(self._generate(exchange, body.to_request(chat), body, ChatShape))
-
-    async def tokenize(self, exchange: Exchange) -> None:
-        exchange.field_names = bodies.PROMPT_OR_CHAT_FIELDS
-        fields = read_fields(await exchange.read_body())
-        with typed_fields():
-            body = msgspec.convert(fields, bodies.TokenizeBody)
-            content = bodies.prompt_or_chat(body.prompt, fields)
-        request = Request([content], model=body.model, add_special_tokens=body.add_special_tokens)
-        context_tokens = self._router.pick(body.model).context_tokens
-        (tokens,) = await self._router.tokenize(request)
-        await exchange.respond(to_json({"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens}))
-
-    async def detokenize(self, exchange: Exchange) -> None:
-        exchange.field_names = {"token_ids": "tokens"}
-        fields = read_fields(await exchange.read_body())
-        with typed_fields():
-            body = msgspec.convert(fields, bodies.DetokenizeBody)
-        await exchange.respond(to_json({"prompt": await self._router.pick(body.model).detokenize(body.tokens)}))
 
     async def models(self, exchange: Exchange) -> None:
         status = self._router.status()

@@ -4,15 +4,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
 
-import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from warmroute_proto.replies import to_json
-from warmroute_router.apis.bodies import PROMPT_OR_CHAT_FIELDS, prompt_or_chat
-from warmroute_router.apis.fields import read_fields, typed_fields
 from warmroute_router.front.exchange import Exchange
 from warmroute_router.front.overview import Overview
-from warmroute_router.request import Request
 from warmroute_router.router import Router
 
 PAGE_FILES = {
@@ -29,12 +25,6 @@ _PAGE_HEADERS = (
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-cache"),
 )
-
-
-class _ExplainBody(msgspec.Struct):
-    prompt: str | list[int] | None = None
-    model: str = ""
-    cache_salt: str = ""
 
 
 class OperatorRoutes:
@@ -54,15 +44,6 @@ class OperatorRoutes:
 
     async def requests(self, exchange: Exchange) -> None:
         await exchange.respond(to_json(await self._overview.requests(exchange.tenant)))
-
-    async def explain(self, exchange: Exchange) -> None:
-        exchange.field_names = PROMPT_OR_CHAT_FIELDS
-        fields = read_fields(await exchange.read_body())
-        with typed_fields():
-            body = msgspec.convert(fields, _ExplainBody)
-            content = prompt_or_chat(body.prompt, fields)
-        request = Request([content], model=body.model, cache_salt=body.cache_salt, tenant=exchange.tenant)
-        await exchange.respond(to_json(await self._router.explain(request)))
 
 
 async def _send_file(content: bytes, kind: str, exchange: Exchange) -> None:

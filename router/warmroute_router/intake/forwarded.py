@@ -13,39 +13,19 @@ from warmroute_proto.link.jobs import Forward, Sampling
 from warmroute_proto.link.outline import outline_of
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_proto.token_ids import ID_BYTES
-from warmroute_router.apis.bodies import StreamOptions
 from warmroute_router.apis.chats import Fields
-from warmroute_router.apis.fields import HttpError, typed_fields
-from warmroute_router.apis.forwarded import CHAT, RESPONSES, Api
+from warmroute_router.apis.fields import HttpError
+from warmroute_router.apis.forwarded import Api
 from warmroute_router.apis.known_items import read_each
+from warmroute_router.intake.outgoing import read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
-from warmroute_router.intake.sampling import MAX_SAMPLES
+from warmroute_router.intake.refusals import refuse_what_is_unsafe
 from warmroute_router.loop_budget import SMALL_CHARACTERS
 from warmroute_router.request import ForwardedPrompt, Prompt
 from warmroute_router.tenants import Tenant
 
 _MAX_JOB_BYTES = MAX_MESSAGE_BYTES - 2 * 2**20
 """A job shares its message to the worker with others."""
-
-_REFUSED = {
-    "previous_response_id": "a stored response is on one server only; send the whole input",
-    "kv_cache_report_mode": "it makes vLLM announce cached blocks again",
-    "kv_transfer_params": "it can set the billed cached_tokens, replace the prompt, or name a host to dial",
-    "ec_transfer_params": "it can name a host for the server to dial",
-}
-"""Fields that a server would act on, and why no caller may send them. vLLM also reads some inside `vllm_xargs`."""
-_REFUSED_IN_RESPONSES = {**_REFUSED, "background": "the reply would be stored on one server only, with unknown usage"}
-
-
-class _Known(msgspec.Struct):
-    cache_salt: str | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    n: int | None = None
-    priority: int | None = None
-    max_completion_tokens: int | None = None
-    max_output_tokens: int | None = None
-    max_tokens: int | None = None
 
 
 class ForwardedRequest(Struct, frozen=True):
@@ -75,10 +55,9 @@ def prepare_forwarded(
     A shape of request that a server renders in its own way is not rendered here, unless `rechecks_ids`.
     """
     api = request.api
-    with typed_fields():
-        known = msgspec.convert(request.fields, _Known)
-    _refuse_what_breaks_routing(api, request.fields, known)
+    known = read_settings(request.fields)
     key = cache_key(request.tenant, known.cache_salt or "")
+    refuse_what_is_unsafe(api, request.fields, key, members)
     recalled = intake.items.recall(request.fields, key)
 
     shape = api.name + (" with tools" if request.fields.get("tools") else "")
@@ -92,9 +71,7 @@ def prepare_forwarded(
     outline = outline_of(recalled, outline_tokens, read_each)
     placed_by = token_ids if is_placed_by_ids else outline or bytes(ID_BYTES)
 
-    is_streamed = bool(known.stream)
-    hides_usage = api is CHAT and is_streamed and not (known.stream_options or StreamOptions()).include_usage
-    body = _body_to_send(request.body, request.fields, key, asks_usage=hides_usage)
+    body, relaying = write_body(api, request.body, request.fields, known, key, members)
     other_ids = None if is_placed_by_ids else token_ids
     other_outline = outline if is_placed_by_ids else None
     if len(body) + len(token_ids) + len(outline) > _MAX_JOB_BYTES:
@@ -102,7 +79,7 @@ def prepare_forwarded(
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
 
     target = f"{api.path}?{request.query}" if request.query else api.path
-    wanted_tokens = known.max_completion_tokens or known.max_output_tokens or known.max_tokens or room_tokens
+    wanted_tokens = known.output_limit or room_tokens
     prompt = Prompt(
         placed_by,
         Sampling(max_tokens=max(1, min(wanted_tokens, room_tokens)) if api.to_chat else 0),
@@ -112,28 +89,7 @@ def prepare_forwarded(
         priority=known.priority or 0,
         forward=Forward(target, body, request.headers, request.model, shape, other_ids, outline_tokens, other_outline),
     )
-    return ForwardedPrompt(prompt, is_streamed, bool(outline_tokens) and not is_placed_by_ids, hides_usage)
-
-
-def _body_to_send(given: bytes, fields: Fields, key: str, *, asks_usage: bool) -> bytes:
-    """The caller's salt stays here, and the cache key goes in its place. Skimmed items are only copied."""
-    if not (key or asks_usage or "cache_salt" in fields) and given.startswith(b"{"):
-        return given
-    fields.pop("cache_salt", None)
-    if key:
-        fields["cache_salt"] = key
-    if asks_usage:
-        fields["stream_options"] = {"include_usage": True}
-    return msgspec.json.encode(fields)
-
-
-def _refuse_what_breaks_routing(api: Api, fields: Fields, known: _Known) -> None:
-    extras = fields.get("vllm_xargs")
-    for name, reason in (_REFUSED_IN_RESPONSES if api is RESPONSES else _REFUSED).items():
-        if fields.get(name) or (isinstance(extras, dict) and extras.get(name)):
-            raise InvalidRequestError(f"not supported, as {reason}", field=name)
-    if (known.n or 1) > MAX_SAMPLES:
-        raise InvalidRequestError(f"must be from 1 to {MAX_SAMPLES}, not {known.n}", field="n")
+    return ForwardedPrompt(prompt, bool(outline_tokens) and not is_placed_by_ids, relaying)
 
 
 def _render(api: Api, fields: Fields, key: str, intake: Intake) -> bytes:

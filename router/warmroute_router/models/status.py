@@ -39,7 +39,7 @@ def _describe_server(worker: WorkerState) -> VllmStatus:
         placed_by_messages=list(member.placed_by_messages),
         malformed_events=gauges.malformed_events,
         ignored_events=gauges.ignored_events,
-        notes=list(member.notes),
+        notes=[*member.notes, *sorted(worker.notes)],
     )
 
 

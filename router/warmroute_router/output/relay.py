@@ -45,7 +45,7 @@ class Relay:
     """Read it once: by `events` and then `last_events`, or by `whole`. Both ways raise the request's ServingError."""
 
     def __init__(self, forwarded: ForwardedPrompt, accounts: Accounts) -> None:
-        self.is_streamed = forwarded.is_streamed
+        self.is_streamed = forwarded.relaying.is_streamed
         """Whether the caller asked for a stream."""
         self.server_error: UpstreamError | None = None
         """One inside the stream. The caller gets it as the server sent it."""
@@ -171,7 +171,7 @@ class Relay:
             usage = find_usage(data, is_event=True)
             if usage is None:
                 events.append(event)
-            elif not self._forwarded.hides_usage:
+            elif not self._forwarded.relaying.hides_usage:
                 events.append(b"%bdata: %b" % (head, with_usage_field(data, "prompts", [self._as_served(usage)])))
         return b"".join([event + b"\n\n" for event in events])
 

@@ -65,6 +65,8 @@ class WorkerState:
     last_cold_at: float = -math.inf
     turnover: float = 1.0
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
+    notes: set[str] = field(default_factory=set)
+    """What this router has found its server to lack, and the cure."""
 
     @property
     def load(self) -> Load:

@@ -68,7 +68,8 @@ class VllmBackend:
         metrics = await self._read_metrics()
         version = str((await self._ask_optional("/version", dict[str, Any]) or {}).get("version", ""))
         publishers = await self._ask_optional("/kv_event_sources", dict[int, _Publisher])
-        is_too_old = (0, 0) < tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_VERSION
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        is_too_old = (0, 0) < release < _OLDEST_VERSION
 
         ranks = {}
         numbers = sorted(publishers or metrics or [0])
@@ -106,7 +107,7 @@ class VllmBackend:
         adapters = tuple(card.id for card in cards if card.parent)
         names = tuple(card.id for card in bases)
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
-        return ServerFacts(names, label, adapters, context_tokens, ranks, notes)
+        return ServerFacts(names, label, adapters, context_tokens, ranks, notes, release)
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         model = facts.names[0]

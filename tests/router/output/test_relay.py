@@ -18,7 +18,7 @@ from warmroute_router.output.delivery import CannotResume
 from warmroute_router.output.interface import Accounts
 from warmroute_router.output.relay import Relay
 from warmroute_router.placement.offers import Offer
-from warmroute_router.request import ForwardedPrompt, Prompt
+from warmroute_router.request import ForwardedPrompt, Prompt, Relaying
 
 FIRST, SECOND = (Offer(worker, 32, 32, None) for worker in placement_of("ab").workers)
 CHUNKS = frame_events([b'{"choices": [%d]}' % number for number in range(3)])
@@ -30,7 +30,7 @@ ENDING = frame_events([json.dumps({"choices": [], "usage": USAGE}).encode(), b"[
 async def relay():
     prompt = Prompt(pack_ids(range(41)), Sampling(16), forward=Forward("/v1/chat/completions", b"{}"))
     accounts = Accounts(Admission(1).admit(), Trace(Metrics(), "", []), Counter())
-    relay = Relay(ForwardedPrompt(prompt, is_streamed=True, is_placed_by_messages=False, hides_usage=True), accounts)
+    relay = Relay(ForwardedPrompt(prompt, False, Relaying(is_streamed=True, hides_usage=True)), accounts)
     relay.begin(0, FIRST)
     return relay
 
@@ -42,7 +42,7 @@ def open_stream(relay, body):
 async def finish(relay):
     assert relay.take(0, Update(0, deltas=(Delta(0, (), "", "stop"),)))
     relay.end(None)
-    return b"".join([events async for events in relay.events()]) + relay.last_events()
+    return b"".join([events async for events in relay.events(lambda _: False)]) + relay.last_events()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -115,7 +115,13 @@ class RankCache:
             self._service.publisher.start_over()
         self._server_notes = notes
         adapters = tuple(Adapter(name, name) for name in server.adapters)
-        self._describe(context_tokens=server.context_tokens, served_names=server.names, marks=marks, adapters=adapters)
+        self._describe(
+            context_tokens=server.context_tokens,
+            served_names=server.names,
+            marks=marks,
+            adapters=adapters,
+            version=server.version,
+        )
 
     def forget_sent(self) -> None:
         self._service.publisher.record(self._sent.clear())
