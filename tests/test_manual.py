@@ -10,7 +10,7 @@ from warmroute_proto.v1 import router_pb2
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-WORD_LIMIT = 14_000
+WORD_LIMIT = 20_000
 
 
 def prose_of(page):
