@@ -26,7 +26,10 @@ class AgentRoutes:
         request = body.to_request()
         token_bytes = self._router.pick(request.model).tokenizer.token_bytes
         shape = ResponseShape(self._router.name_of(request.model), token_bytes, fields, body.name_tools())
-        await exchange.until_disconnect(answer(self._router, exchange, request, shape, is_streamed=body.stream))
+        try:
+            await exchange.until_disconnect(answer(self._router, exchange, request, shape, is_streamed=body.stream))
+        finally:
+            exchange.next_sequence_number = shape.next_sequence_number
 
     async def messages(self, exchange: Exchange, given: Fields) -> None:
         body = _read_messages(given)

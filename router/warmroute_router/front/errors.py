@@ -75,8 +75,9 @@ def _body_of(error: ServingError, exchange: Exchange, api: Api | None) -> dict[s
     if api in (MESSAGES, COUNT_TOKENS):
         return {"type": "error", "error": {"type": meaning_of(error).anthropic_type, "message": message}}
     details = {"message": message, "param": param, "code": error.openai_code}
+    kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+    wrapped: dict[str, object] = {"error": {**details, "type": kind}}
     if api is RESPONSES and exchange.is_streaming:
         # The API has the message at the top, and its clients raise on an `error` object.
-        return {"type": "error", **details, "error": {"message": message}}
-    kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
-    return {"error": {**details, "type": kind}}
+        return {"type": "error", **details, "sequence_number": exchange.next_sequence_number, **wrapped}
+    return wrapped

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
 from warmroute_router.apis.fields import HttpError, check_body
+from warmroute_router.apis.forwarded import MESSAGES
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
 from warmroute_router.tenants import Tenant
@@ -37,6 +38,8 @@ class Exchange:
         self.field_names: Mapping[str, str] = {}
         """What this route's errors call the fields of the request path. See `name_field`."""
         self.is_streaming = False
+        self.next_sequence_number = 0
+        """What an error event would carry, if it ended a Responses stream now. Set it before raising."""
         self._query_string: bytes = scope["query_string"]
         self._admission = admission
         self._receive = receive
@@ -146,4 +149,6 @@ class Exchange:
 
     async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [(b"content-type", content_type.encode()), (ID_HEADER.encode(), self.trace.id.encode()), *headers]
+        if self.path.startswith(MESSAGES.path):  # Anthropic's clients look for the id under this name.
+            headers.append((b"request-id", self.trace.id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -175,3 +175,28 @@ async def test_a_fault_in_a_stream_reaches_the_client_as_an_error(kind, error, s
     with pytest.raises(error, match="no room for this step"):
         await kind(served[0][kind], [], streamed=True).ask("Hi")
     await until(lambda: cluster.routers[0].is_idle)
+
+
+async def test_an_error_event_is_numbered_like_the_events_before_it(served, cluster):
+    for worker in cluster.workers.values():
+        fail_next_step(worker.core)
+    url = cluster.routers[0].running.http_url + "/v1/responses"
+    async with aiohttp.request("POST", url, json={"input": "Hi", "stream": True}) as response:
+        events = [json.loads(line[6:]) async for line in response.content if line.startswith(b"data: ")]
+    assert [(event["type"], event["sequence_number"]) for event in events] == [
+        ("response.created", 0),
+        ("response.in_progress", 1),
+        ("error", 2),
+    ]
+
+
+async def test_every_reply_of_the_messages_api_has_a_request_id(served):
+    messages = served[0][Messages].messages
+    options = {"model": "toy", "messages": HELLO, "extra_headers": {"x-request-id": "mine"}}
+    assert (await messages.create(**options, max_tokens=2))._request_id == "mine"
+    assert (await messages.count_tokens(**options))._request_id == "mine"
+    async with messages.stream(**options, max_tokens=2) as stream:
+        assert stream.request_id == "mine"
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        await messages.create(**options, max_tokens=-1)
+    assert refusal.value.request_id == "mine"

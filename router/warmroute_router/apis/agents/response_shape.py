@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any
 
 from warmroute_proto.replies import ToolCall, Usage
@@ -34,11 +34,12 @@ class ResponseShape(BlockShape):
             **{name: fields.get(name, default) for name, default in _ECHOED.items()},
         }
         self._tool_names = tool_names
-        self._numbers = count()
+        self.next_sequence_number = 0
         self._item_id = ""
 
     def _emit(self, name: str, /, **fields: Any) -> None:
-        super()._emit(f"response.{name}", sequence_number=next(self._numbers), **fields)
+        super()._emit(f"response.{name}", sequence_number=self.next_sequence_number, **fields)
+        self.next_sequence_number += 1
 
     def _begin(self) -> None:
         for name in ("created", "in_progress"):
