@@ -82,6 +82,16 @@ def test_a_chat_opens_with_its_role_and_gives_token_ids_only_if_asked(url):
     assert {chunk["choices"][0]["token_ids"] for chunk in plain_chunks} == {None}
 
 
+def test_given_ids_run_in_place_of_the_rendered_prompt(url):
+    def run(**fields):
+        opening, *chunks = stream(f"{url}/v1/chat/completions", messages=HELLO, return_token_ids=True, **fields)
+        return opening["prompt_token_ids"], [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+    rendered, output = run()
+    resumed = rendered + output[:1]
+    assert run(kv_transfer_params={"prompt_token_ids": resumed}, max_tokens=2) == (resumed, output[1:])
+
+
 def test_remembered_text_gives_the_same_ids_as_tokenizing_anew(url):
     def post(path, **fields):
         with urllib.request.urlopen(url + path, json.dumps(fields).encode()) as reply:

@@ -40,6 +40,10 @@ class _Options(msgspec.Struct):
     structured_outputs: dict[str, str] = {}
 
 
+class _Transfer(msgspec.Struct):
+    prompt_token_ids: list[int] = []
+
+
 class PromptReader:
     """Every method may raise InvalidRequestError or msgspec.ValidationError."""
 
@@ -56,6 +60,8 @@ class PromptReader:
 
     def chat(self, fields: Fields, convert: Callable[[Fields], Chat]) -> Sequence[int]:
         """vLLM takes more than our templates do, so images, roles and efforts are first made harmless."""
+        if given_ids := msgspec.convert(fields.get("kv_transfer_params", {}), _Transfer).prompt_token_ids:
+            return given_ids
         chat = convert(_with_images_as_text(fields))
         messages = [message if message.role in _ROLES else replace(message, role="user") for message in chat.messages]
         chat = replace(chat, messages=messages, reasoning_effort="")
