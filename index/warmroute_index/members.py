@@ -106,6 +106,8 @@ class Member:
     """What its server lacks, and the cure."""
     version: tuple[int, ...] = ()
     """Its server's major and minor version. Empty if that is unknown."""
+    resumes_replies: bool = False
+    """Whether its server runs a chat from given token ids, and so can carry on another server's reply."""
 
     @cached_property
     def max_sequence_tokens(self) -> int:

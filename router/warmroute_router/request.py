@@ -140,6 +140,8 @@ class Prompt(Struct, frozen=True):
     """If given, this is what runs, and `token_ids` only place it."""
     is_seeded: bool = False
     """Whether the caller chose the seed, and so counts on the very tokens that it gives."""
+    is_resumed: bool = False
+    """Whether `forward` carries on a reply that another server began."""
 
     @property
     def tokens(self) -> int:
@@ -156,6 +158,8 @@ class Prompt(Struct, frozen=True):
             return "adapter"
         if self.forward and not member.forwards:
             return Capability.FORWARD
+        if self.is_resumed and not member.resumes_replies:
+            return "way to carry on a reply"
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
             return Capability.LOGPROBS
         return Capability.GRAMMAR if self.sampling.grammar and Capability.GRAMMAR not in member.capabilities else None
@@ -171,9 +175,13 @@ class Prompt(Struct, frozen=True):
 class Relaying(Struct, frozen=True):
     """What must be known of a forwarded request to relay its reply."""
 
+    api: str
     is_streamed: bool
-    hides_usage: bool
-    """Whether the stream has a chunk of usage only because we asked for one."""
+    choices: int = 1
+    hides_usage: bool = False
+    """Whether the stream has a chunk of usage only because we asked for one. So too for the next two."""
+    hides_running_usage: bool = False
+    hides_ids: bool = False
 
 
 class ForwardedPrompt(Struct, frozen=True):

@@ -68,11 +68,6 @@ def is_failure(data: bytes) -> bool:
     return bool(verdict.error) or verdict.type in ("error", "response.failed")
 
 
-def may_end_stream(events: bytes) -> bool:
-    """False only if none of these events has usage, is a failure, or is the last."""
-    return b'"usage"' in events or b'"error"' in events or b'"response.failed"' in events or b"[DONE]" in events
-
-
 def with_usage_field(data: bytes, name: str, value: object) -> bytes:
     """Add to the usage that `find_usage` found, and leave all else as it is."""
     fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])

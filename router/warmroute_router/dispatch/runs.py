@@ -93,6 +93,7 @@ class _PromptRun:
         self._state = _State.WAITING
         self._job: tuple[JobTaker, int] | None = None
         self._attempts = 0
+        self._last_fault = ""
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._output = output
@@ -127,7 +128,7 @@ class _PromptRun:
 
     def on_update(self, update: Update) -> None:
         if update.error:
-            self._on_end(self._as_callers_error(update.error, update.error_field))
+            self._on_error(self._as_callers_error(update.error, update.error_field))
             return
         if update.deltas and self._state is _State.PREFILLING:
             self._state = _State.DECODING
@@ -135,7 +136,7 @@ class _PromptRun:
         try:
             is_finished = self._output.take(self._index, update)
         except ServingError as error:
-            self._on_end(error)
+            self._on_error(error)
             return
         if is_finished:
             self.stop(cancel=False)
@@ -152,6 +153,18 @@ class _PromptRun:
 
     def on_worker_lost(self) -> None:
         self.stop(cancel=False)
+        self._rescue()
+
+    def _on_error(self, error: ServingError) -> None:
+        """A reply may break off while its server still seems well, as when that is about to die."""
+        if isinstance(error, UnavailableError):
+            self._last_fault = error.problem
+            self.stop(cancel=True)
+            self._rescue()
+        else:
+            self._on_end(error)
+
+    def _rescue(self) -> None:
         rest = self._output.remainder(self._index)
         if isinstance(rest, CannotResume):
             self._give_up(rest.reason)
@@ -169,6 +182,8 @@ class _PromptRun:
         self._dispatcher.enqueue({self.ticket: self.begin})
 
     def _give_up(self, problem: str) -> None:
+        if self._last_fault:
+            problem = f"{problem} ({self._last_fault})"
         self._on_end(UnavailableError(problem, field=f"prompts[{self._index}]"))
 
     def _as_callers_error(self, error: ServingError, job_field: str) -> ServingError:

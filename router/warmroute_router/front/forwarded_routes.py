@@ -31,6 +31,8 @@ async def _answer(router: Router, request: ForwardedRequest, exchange: Exchange)
         if is_stream:
             await _pass_events(relay, exchange)
             ending = relay.last_events()
+            if relay.stream.failure:
+                exchange.trace.end(meaning_of(relay.stream.failure).outcome)
         else:
             whole = relay.whole()
     if is_stream:
@@ -47,5 +49,4 @@ async def _pass_events(relay: Relay, exchange: Exchange) -> None:
             async for events in relay.events(exchange.send_soon):
                 await exchange.send_bytes(events)
     finally:
-        if relay.server_error:
-            exchange.trace.end(meaning_of(relay.server_error).outcome)
+        exchange.next_sequence_number = relay.stream.next_sequence_number

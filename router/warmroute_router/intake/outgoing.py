@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from warmroute_index.members import Member
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_router.apis.bodies import StreamOptions
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import typed_fields
 from warmroute_router.apis.forwarded import CHAT, Api
@@ -14,10 +14,20 @@ from warmroute_router.intake.sampling import MAX_SAMPLES
 from warmroute_router.request import Relaying
 
 
+_RUNNING_CACHED_VERSION = (0, 35)
+"""From this vLLM on, a stream's running usage has the cached count."""
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
 class Settings(msgspec.Struct):
     cache_salt: str | None = None
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
+    stream_options: _StreamOptions | None = None
+    return_token_ids: bool | None = None
     n: int | None = None
     priority: int | None = None
     max_completion_tokens: int | None = None
@@ -42,14 +52,28 @@ def write_body(
     api: Api, given: bytes, fields: Fields, settings: Settings, key: str, members: Sequence[Member]
 ) -> tuple[bytes, Relaying]:
     """The caller's salt stays here, and the cache key goes in its place. Skimmed items are only copied."""
-    is_streamed = bool(settings.stream)
-    hides_usage = api is CHAT and is_streamed and not (settings.stream_options or StreamOptions()).include_usage
-    relaying = Relaying(is_streamed, hides_usage)
-    if not (key or hides_usage or "cache_salt" in fields) and given.startswith(b"{"):
+    relaying = Relaying(api.name, bool(settings.stream), max(settings.n or 1, 1))
+    added: dict[str, object] = {"cache_salt": key} if key else {}
+    if api is CHAT and settings.stream:
+        relaying, added = _ask_for_counts(relaying, added, settings, members)
+    if not (added or "cache_salt" in fields) and given.startswith(b"{"):
         return given, relaying
     sent = {name: value for name, value in fields.items() if name != "cache_salt"}
-    if key:
-        sent["cache_salt"] = key
-    if hides_usage:
-        sent["stream_options"] = {"include_usage": True}
-    return msgspec.json.encode(sent), relaying
+    return msgspec.json.encode(sent | added), relaying
+
+
+def _ask_for_counts(
+    relaying: Relaying, added: dict[str, object], settings: Settings, members: Sequence[Member]
+) -> tuple[Relaying, dict[str, object]]:
+    """A streamed chat must bring its ids and its usage, so that it can be moved and billed wherever it is cut."""
+    asked = settings.stream_options or _StreamOptions()
+    wants_running = bool(asked.include_usage and asked.continuous_usage_stats)
+    gains_by_running = any(member.version >= _RUNNING_CACHED_VERSION for member in members)
+    options = {"include_usage": True, "continuous_usage_stats": wants_running or gains_by_running}
+    relaying = replace(
+        relaying,
+        hides_usage=not asked.include_usage,
+        hides_running_usage=gains_by_running and not wants_running,
+        hides_ids=not settings.return_token_ids,
+    )
+    return relaying, added | {"stream_options": options, "return_token_ids": True}

@@ -102,7 +102,7 @@ class ServedModel:
         forwarded, chains = await spare_the_loop(compute, is_small=request.is_small)
         matches, _ = await self._look_up([forwarded.prompt], chains)
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
-        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, accounts), accounts)
+        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, self.tokenizer, accounts), accounts)
 
     async def explain(self, request: Request) -> Explanation:
         prompts, chains = await self._prepare(request)

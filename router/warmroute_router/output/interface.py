@@ -30,7 +30,7 @@ class Output(Protocol):
         """The prompt's remainder is being sent to a worker."""
 
     def take(self, prompt_index: int, update: Update) -> bool:
-        """Returns whether the prompt has finished. Raises ServingError."""
+        """Returns whether the prompt has finished. Raises ServingError; after an UnavailableError it may be moved."""
 
     def pass_on(self, piece: bytes) -> bool:
         """Take a piece of a forwarded reply the short way. If this returns False, it must come as an update."""

@@ -1,0 +1,198 @@
+"""The stream of /v1/chat/completions. The server was asked for its token ids, which most callers do not want to see."""
+
+import re
+from array import array
+from typing import Annotated
+
+import msgspec
+from msgspec import Raw, Struct
+
+from warmroute_proto.errors import UnavailableError, UpstreamError
+from warmroute_router.output.streams.stream import DONE, UNREADABLE, Json, Resumption, Splice, Stream
+from warmroute_router.output.streams.transcript import Kind
+from warmroute_router.request import Relaying
+from warmroute_servers.usage import ServerUsage
+
+_IDS_KEY = b'"token_ids":['
+_USAGE_KEY = b',"usage":{'
+_USAGE_FIELD = re.compile(rb',"usage":\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
+
+
+class _Delta(Struct, gc=False):
+    role: str | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Raw] | None = None
+
+
+class _Choice(Struct, gc=False):
+    delta: _Delta
+    index: int = 0
+    finish_reason: str | None = None
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None = None
+    logprobs: dict[str, Raw] | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: tuple[_Choice]
+
+
+class _Opening(Struct):
+    id: str | None = None
+    created: int | None = None
+    prompt_token_ids: Raw = Raw(b"null")
+    usage: ServerUsage | None = None
+
+
+_read_chunk = msgspec.json.Decoder(_Chunk).decode
+_SILENCE = _Delta()
+
+
+class ChatStream(Stream):
+    def __init__(self, relaying: Relaying) -> None:
+        super().__init__(relaying)
+        self._opening = _Opening()
+        self._opened_choices: set[int] = set()
+
+    def _forget_attempt(self) -> None:
+        super()._forget_attempt()
+        self._unsent_ids: list[int] = []
+        self._finished_choices: set[int] = set()
+        self._calls: dict[int, list[bytes]] = {}  # By the choice, where there are several.
+
+    def _new_splice(self, resumption: Resumption | None) -> Splice:
+        if resumption:
+            self.said.token_ids = array("I", resumption.output.ids)
+            self.said.reasoning_tokens = resumption.output.reasoning_tokens
+        return _ChatSplice(resumption, self.said.kind, self._opening)
+
+    def _take(self, event: bytes, data: bytes) -> bytes:
+        try:
+            (choice,) = _read_chunk(data).choices
+        except UNREADABLE:
+            return self._take_end(event, data)
+        delta = choice.delta
+        reasoning = delta.reasoning or delta.reasoning_content
+        if delta.role and not (delta.content or reasoning or delta.tool_calls or choice.finish_reason):
+            return self._take_opening(event, data, choice.index)
+        relaying = self._relaying
+        if relaying.hides_ids and (at := event.rfind(_IDS_KEY)) > 0:
+            event = b'%b"token_ids":null%b' % (event[:at], event[event.find(b"]", at) + 1 :])
+        if relaying.hides_running_usage and (found := _USAGE_FIELD.match(event, event.rfind(_USAGE_KEY))):
+            event = event[: found.start()] + event[found.end() :]
+        if choice.finish_reason:
+            return self._take_finish(event, choice)
+        if relaying.hides_ids and not (delta.content or reasoning or choice.logprobs) and delta == _SILENCE:
+            self._unsent_ids += choice.token_ids or ()  # The chunk is there only because we asked for these.
+            return b""
+        if relaying.choices > 1:
+            return self._take_one_of_many(event, choice)
+        if delta.tool_calls or self._held:
+            return self._hold(event)
+        self._unsent_ids += choice.token_ids or ()
+        if not (delta.content or reasoning):
+            return self._defer(event)
+        said = self.said
+        if reasoning:
+            said.add(Kind.REASONING, reasoning)
+            said.reasoning_tokens += len(choice.token_ids or ())
+        if delta.content:
+            said.add(Kind.TEXT, delta.content)
+        said.token_ids.extend(self._unsent_ids)
+        self._unsent_ids.clear()
+        return self._send(event)
+
+    def _take_opening(self, event: bytes, data: bytes, index: int) -> bytes:
+        try:
+            opening = msgspec.json.decode(data, type=_Opening)
+            fields = msgspec.json.decode(data, type=dict[str, Raw])
+        except UNREADABLE:
+            return self._take_other(event, data)
+        self._opening = _Opening(opening.id, opening.created)
+        ids = bytes(opening.prompt_token_ids)
+        if ids.startswith(b"["):
+            self.prompt_ids = Raw(ids)
+            self.prompt_usage = ServerUsage(prompt_tokens=ids.count(b",") + 1)
+        self.prompt_usage = opening.usage or self.prompt_usage
+        if index in self._opened_choices:
+            return b""
+        self._opened_choices.add(index)
+        if self._relaying.hides_ids and self.prompt_ids:
+            fields["prompt_token_ids"] = Raw(b"null")
+        if self._relaying.hides_running_usage:
+            fields.pop("usage", None)
+        return self._open(b"data: " + msgspec.json.encode(fields))
+
+    def _take_finish(self, event: bytes, choice: _Choice) -> bytes:
+        if choice.finish_reason in ("abort", "error"):
+            return self._fail(event, UpstreamError("the reply was aborted", 503))
+        self._finished_choices.add(choice.index)
+        return self._take_one_of_many(event, choice) if self._relaying.choices > 1 else self._hold(event)
+
+    def _take_one_of_many(self, event: bytes, choice: _Choice) -> bytes:
+        """No choice waits for another's tool call."""
+        if choice.delta.tool_calls or choice.index in self._calls:
+            self._calls.setdefault(choice.index, []).append(event)
+            if not choice.finish_reason:
+                return b""
+            event = b"\n\n".join(self._calls.pop(choice.index))
+        self.bar = "several choices"
+        self.said.token_ids.extend([*self._unsent_ids, *(choice.token_ids or ())])
+        self._unsent_ids.clear()
+        return self._send(event)
+
+    def _take_end(self, event: bytes, data: bytes) -> bytes:
+        events = self._take_other(event, data)
+        if data == DONE:
+            self.is_whole = len(self._finished_choices) >= self._relaying.choices
+        return events
+
+
+class _ChatSplice(Splice):
+    def __init__(self, resumption: Resumption | None, last_kind: Kind | None, opening: _Opening) -> None:
+        super().__init__(resumption, last_kind)
+        self._names = {"id": opening.id, "created": opening.created}
+        self._is_checked = False
+        self._repeat = resumption.output.unmatched_text if resumption else ""
+
+    def translate(self, fields: Json) -> list[Json]:
+        if "choices" not in fields:
+            return [fields]
+        fields |= self._names
+        if self.resumption is None:
+            return [fields]
+        if not self._is_checked:
+            self.resumption.check_prompt(len(fields.get("prompt_token_ids") or ()))
+            self._is_checked = True
+            return []
+        for choice in fields["choices"]:
+            for name in (*_REASONING_FIELDS, "content"):
+                self._carry_on(choice["delta"], name)
+        if usage := fields.get("usage"):
+            _restate(usage, self.resumption)
+        return [fields]
+
+    def _carry_on(self, delta: Json, name: str) -> None:
+        if text := delta.get(name):
+            self.check_first_kind(Kind.TEXT if name == "content" else Kind.REASONING)
+            repeated = self._repeat[: len(text)]
+            if not text.startswith(repeated):
+                raise UnavailableError("the next server went on with another word")
+            delta[name] = text.removeprefix(repeated)
+            self._repeat = self._repeat.removeprefix(repeated)
+
+
+def _restate(usage: Json, resumption: Resumption) -> None:
+    usage["prompt_tokens"] = resumption.prompt_tokens
+    usage["completion_tokens"] += len(resumption.output.ids)
+    usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+    if details := usage.get("completion_tokens_details"):
+        details["reasoning_tokens"] = (details.get("reasoning_tokens") or 0) + resumption.output.reasoning_tokens
+    if resumption.cached_tokens is None:
+        usage.pop("prompt_tokens_details", None)
+    elif details := usage.get("prompt_tokens_details"):
+        details["cached_tokens"] = resumption.cached_tokens
+        if "created_cache_tokens" in details:
+            details["created_cache_tokens"] = resumption.created_tokens

@@ -1,0 +1,131 @@
+"""What a caller has been sent of a reply, and the tokens that stand for it."""
+
+from array import array
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cache, partial
+from typing import NamedTuple
+
+from warmroute_router.text.tokenizer import TextTokenizer
+
+_THOUGHT_MARKERS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<mm:think>", "</mm:think>"),
+    ("<|channel>", "<channel|>"),
+)
+_OPENING_TOKENS = 8
+"""A template that opens the thought does so this near the prompt's end."""
+
+
+class Kind(Enum):
+    REASONING = auto()
+    TEXT = auto()
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    reasoning_tokens: int
+    unmatched_text: str = ""
+    """The end of what was sent, where that is only the start of a token."""
+
+
+class Transcript:
+    """It is false while no text has been sent."""
+
+    def __init__(self) -> None:
+        self.kind: Kind | None = None
+        """Of the last text."""
+        self.token_ids = array("I")
+        """Only chats carry them. The last few may have text that the server has not let out yet."""
+        self.reasoning_tokens = 0
+        """Among `token_ids`."""
+        self._parts: list[tuple[Kind, list[str]]] = []
+        self._pieces: list[str] = []
+
+    def __bool__(self) -> bool:
+        return self.kind is not None
+
+    @property
+    def last_part(self) -> str:
+        return "".join(self._pieces)
+
+    def add(self, kind: Kind, text: str) -> None:
+        if kind is not self.kind:
+            self.kind = kind
+            self._pieces = []
+            self._parts.append((kind, self._pieces))
+        self._pieces.append(text)
+
+    def count_tokens(self, tokenizer: TextTokenizer) -> int:
+        return len(self.token_ids) or len(tokenizer.encode(self._text(), add_special_tokens=False))
+
+    def match_ids(self, tokenizer: TextTokenizer) -> Tokens | None:
+        """The server's ids, as far as their text was sent. None if they spell another text.
+
+        ids    <think> Hm . </think> \\n\\n It is <tool_call>      A parser leaves out markers and some blanks,
+        sent           Hm .               It i                   and keeps back what may begin a stop string.
+               '--------- returned ----------'
+        """
+        text = self._text().encode()
+        markers = set(tokenizer.added_tokens.values())
+        at = 0
+        kept = 0
+        whole = (0, 0)  # The two counts, at the last token that ended a character.
+        for token_id in self.token_ids:
+            if at == len(text):
+                break
+            piece = tokenizer.token_bytes(token_id)
+            shown = next((form for form in (piece, piece.lstrip()) if form and text.startswith(form, at)), None)
+            if shown is None and len(text) - at < len(piece) and text[at:] in piece:
+                break
+            if shown is None and token_id not in markers and piece.strip():
+                return None
+            at += len(shown or b"")
+            kept += 1
+            if at == len(text) or text[at] & 0xC0 != 0x80:
+                whole = (at, kept)
+        at, kept = whole
+        reasoning_tokens = self.reasoning_tokens
+        if self.kind is Kind.REASONING:
+            reasoning_tokens = max(0, reasoning_tokens - (len(self.token_ids) - kept))
+        return Tokens(self.token_ids[:kept].tolist(), reasoning_tokens, text[at:].decode())
+
+    def tokenize(self, tokenizer: TextTokenizer, prompt: Sequence[int], *, by_event: bool) -> Tokens | None:
+        """For a stream without ids. None if it has reasoning, and the model's markers for that are not known.
+
+        Most events hold one token, so `by_event` finds the model's own tokens even where they are unusual.
+        """
+        added = tokenizer.added_tokens
+        markers = next(([added[each] for each in pair] for pair in _THOUGHT_MARKERS if set(pair) <= added.keys()), None)
+        encode = cache(partial(tokenize_continuation, tokenizer))
+        ids: list[int] = []
+        reasoning_tokens = 0
+        for number, (kind, pieces) in enumerate(self._parts):
+            own = [token for piece in (pieces if by_event else ["".join(pieces)]) for token in encode(piece)]
+            if kind is Kind.TEXT:
+                ids += own
+                continue
+            if markers is None:
+                return None
+            opener, closer = markers
+            last_markers = [token for token in prompt[-_OPENING_TOKENS:] if token in markers][-1:]
+            is_opened = not number and last_markers == [opener]
+            is_closed = number + 1 < len(self._parts)
+            ids += [opener] * (not is_opened) + own + [closer] * is_closed
+            reasoning_tokens += len(own)
+        return Tokens(ids, reasoning_tokens)
+
+    def _text(self) -> str:
+        return "".join([piece for _, pieces in self._parts for piece in pieces])
+
+
+def tokenize_continuation(tokenizer: TextTokenizer, text: str) -> list[int]:
+    """SentencePiece puts a space before a text's first word. Behind a line break it does not."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    if b"".join(map(tokenizer.token_bytes, ids)) == text.encode():
+        return ids
+    lead = tokenizer.encode("\n", add_special_tokens=False)
+    led = tokenizer.encode("\n" + text, add_special_tokens=False)
+    return led[len(lead) :] if led[: len(lead)] == lead else ids
