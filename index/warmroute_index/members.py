@@ -100,8 +100,8 @@ class Member:
     marks: ModelMarks = ModelMarks()
     follows_events: bool = True
     """False if what it holds is only guessed from what was sent to it."""
-    placed_by_messages: tuple[str, ...] = ()
-    """The shapes of forwarded request that its server renders unlike a router."""
+    rendering_mark: str = ""
+    """A digest of how its server renders some chats."""
     notes: tuple[str, ...] = ()
     """What its server lacks, and the cure."""
     version: tuple[int, ...] = ()
@@ -116,6 +116,11 @@ class Member:
     def kind(self) -> Self:
         """This record, less all that only tells one worker from another."""
         return replace(self, name="", address="", device="", notes=(), marks=ModelMarks())
+
+    @cached_property
+    def way_of_rendering(self) -> tuple[tuple[int, ...], str]:
+        """Servers for which this is equal are taken to give any request the same token ids."""
+        return self.version, self.rendering_mark
 
     @cached_property
     def forwards(self) -> bool:

@@ -1,6 +1,6 @@
 """What the rest of warmroute knows of an outside server, whatever its kind: its facts, its events, and `Backend`."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Protocol
 
@@ -135,6 +135,24 @@ class HttpCall(NamedTuple):
     headers: Mapping[str, str]
 
 
+class IdQuestion(NamedTuple):
+    body: bytes
+    is_sure: bool
+    """Whether the answer will be what the request runs. If not, it is likely to be."""
+
+
+class IdRoute(NamedTuple):
+    """One that gives a request's token ids without running it. Its functions raise ValueError."""
+
+    target: str
+    write: Callable[[bytes, tuple[int, ...], str], IdQuestion]
+    """Takes the request's body, the server's version, and the `model_type` of the model's config."""
+    read: Callable[[bytes], bytes]
+    """Gives a reply's ids, packed."""
+    cure: str
+    """For a server on which the route is closed."""
+
+
 class Completion(Protocol):
     """A job as streamed calls to a server, which run at the same time. Its methods raise ServingError."""
 
@@ -162,6 +180,9 @@ class Backend(Protocol):
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         """What only requests show: notes, and marks that score `ids`. It stores no block, and does not raise."""
+
+    async def mark_rendering(self, model: str) -> str:
+        """A digest of how it renders some chats, which tells servers with other templates apart."""
 
     async def check_health(self) -> None: ...
 

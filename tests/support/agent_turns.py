@@ -8,12 +8,12 @@ from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarde
 from warmroute_router.tenants import Tenant
 
 WORDS = ["the", "tide", "Brést", "it's", "12", "\n", "\t", '"', "\\", "[{", "🙂", "</think>", "<tool_response>", "</s>"]
-MEMBER = SimpleNamespace(placed_by_messages=(), max_sequence_tokens=2**20, served_names=())
+MEMBER = SimpleNamespace(way_of_rendering=(), max_sequence_tokens=2**20, served_names=())
 
 
 def forwarded(intake, api, body, tenant=""):
     request = ForwardedRequest(api, "", (), body, skim_object(body), "", Tenant(tenant, tenant))
-    return prepare_forwarded(request, intake, [MEMBER], rechecks_ids=True).prompt
+    return prepare_forwarded(request, intake, [MEMBER]).settle().prompt
 
 
 class Conversation:

@@ -123,6 +123,9 @@ class ScriptedServer:
         self.requests = []
         self.on_request = None
         """Takes a request and its fields, and returns the response. The default is one token and no hit."""
+        self.questions = []
+        self.on_question = None
+        """The same for the `/render` routes, which it lacks by default."""
         self._context = zmq.asyncio.Context()
         self._context.linger = 0
         self.endpoint, self.replay_endpoint = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
@@ -188,8 +191,11 @@ class ScriptedServer:
         if fields.get("echo") and "stream" not in fields:
             self.scoring_requests.append(fields)
             return web.json_response(self.scored, status=200 if self.scored else 400)
-        if request.path == "/tokenize" and self.tokens:
+        if request.path == "/tokenize" and self.tokens and "prompt" in fields:
             return web.json_response({"tokens": self.tokens})
+        if request.path.endswith("/render"):
+            self.questions.append(fields)
+            return await self.on_question(request, fields) if self.on_question else web.Response(status=404)
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
         self.requests.append((request, fields))

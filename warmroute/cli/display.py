@@ -104,9 +104,6 @@ def _remarks(server: VllmStatus | None) -> Iterator[str]:
     if server is None:
         return
     yield from server.notes
-    if server.placed_by_messages:
-        shapes = ", ".join(server.placed_by_messages)
-        yield f"its token ids differ from the router's, so these are placed by their messages: {shapes}"
     if server.malformed_events or server.ignored_events:
         yield f"skipped {server.malformed_events:,} malformed events, and {server.ignored_events:,} of other tiers"
 

@@ -54,10 +54,10 @@ class Forward(Value, frozen=True):
     headers: tuple[tuple[str, str], ...] = ()
     model: str = ""
     """As the caller named it."""
-    shape: str = ""
-    """Requests of one shape are taken to be all rendered as the server does, or all in another way."""
+    unused: str = ""
+    """Keeps the later fields in their places."""
     token_ids: bytes | None = None
-    """Packed, as the router renders the request, or empty if it did not. None if the job's prompt is just that."""
+    """The router's guess at the ids, packed, or empty if it has none. None if the job's prompt is the very ids."""
     outline_tokens: int = 0
     """The most that the request's outline may have. 0 if the route runs no prompt."""
     outline: bytes | None = None
@@ -161,6 +161,8 @@ class Update(Value, frozen=True, tag=True):
     """A forwarded job's deltas are empty, and only mark the end of its prefill and its own end."""
     error_field: str = ""
     """The error's `field`. The error itself crosses the wire in a fixed form, which has no room for it."""
+    were_ids_stored: bool | None = None
+    """At a forwarded job's end, whether the server's events showed the blocks of its ids. None if they cannot tell."""
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:

@@ -1,4 +1,4 @@
-"""The chat that vLLM is likely to make of a request. It serves placement only, so a wrong guess costs time at most.
+"""The chat that vLLM is likely to make of a request. It is a guess, which counts only once a server has borne it out.
 
 Each function raises InvalidRequestError or msgspec.ValidationError for what it cannot render, such as an image.
 A request's messages and tools are each read by themselves, so that a later turn need not read them again.
@@ -123,7 +123,7 @@ def chat_of_message(fields: Fields) -> Chat:
 
 
 def _chat(messages: list[Message], functions: list[Any], effort: _Effort, template_kwargs: Fields) -> Chat:
-    tools = list(read_each(_read_function, functions))
+    tools = [tool for tool in read_each(_read_function, functions) if tool]
     return Chat(messages, tools, template_kwargs=template_kwargs, reasoning_effort=effort.effort or "")
 
 
@@ -131,7 +131,10 @@ def _read_chat_tool(item: object) -> Fields:
     return msgspec.convert(item, _Tool).function.to_tool()
 
 
-def _read_function(item: object) -> Fields:
+def _read_function(item: object) -> Fields | None:
+    """None for a tool without a name, such as a web search, which is the server's own affair."""
+    if isinstance(item, dict) and "name" not in item:
+        return None
     return msgspec.convert(item, _Function).to_tool()
 
 

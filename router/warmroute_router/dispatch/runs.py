@@ -138,6 +138,7 @@ class _PromptRun:
             self._on_end(error)
             return
         if is_finished:
+            self._trace.were_ids_stored = update.were_ids_stored
             self.stop(cancel=False)
             self._on_end(None)
 

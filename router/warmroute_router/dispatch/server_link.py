@@ -158,7 +158,7 @@ class _Job:
         if update.deltas:
             self._listener.on_update(update)
         else:
-            self._release()
+            self._release(update.were_ids_stored)
 
     def on_worker_lost(self) -> None:
         """It is the mirror that was lost."""
@@ -172,7 +172,7 @@ class _Job:
         if self._submit.forward:
             self._listener.on_update(Update(self._submit.job_id, deltas=(Delta(0, (), ""),)))
 
-    def _release(self) -> None:
+    def _release(self, were_ids_stored: bool | None = None) -> None:
         if self._held:
             self._is_released = True
-            self._listener.on_update(self._held[0])
+            self._listener.on_update(replace(self._held[0], were_ids_stored=were_ids_stored))

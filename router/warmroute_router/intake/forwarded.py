@@ -1,14 +1,13 @@
 """Checks a request that is to be forwarded, as far as routing and limits need, and makes the prompt that places it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from http import HTTPStatus
+from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from warmroute_index.members import Member
-from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.link.jobs import Forward, Sampling
 from warmroute_proto.link.outline import outline_of
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
@@ -20,6 +19,7 @@ from warmroute_router.apis.known_items import read_each
 from warmroute_router.intake.outgoing import read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
 from warmroute_router.intake.refusals import refuse_what_is_unsafe
+from warmroute_router.intake.rendering import Rendering, Scope
 from warmroute_router.loop_budget import SMALL_CHARACTERS
 from warmroute_router.request import ForwardedPrompt, Prompt
 from warmroute_router.tenants import Tenant
@@ -47,55 +47,60 @@ class ForwardedRequest(Struct, frozen=True):
         return len(self.body) <= SMALL_CHARACTERS and not has_settings
 
 
-def prepare_forwarded(
-    request: ForwardedRequest, intake: Intake, members: Sequence[Member], *, rechecks_ids: bool
-) -> ForwardedPrompt:
-    """Raises ServingError.
+class Draft(NamedTuple):
+    """A request that is ready to go, and what is known of its token ids so far."""
 
-    A shape of request that a server renders in its own way is not rendered here, unless `rechecks_ids`.
-    """
+    by_outline: ForwardedPrompt
+    rendering: Rendering
+    room_tokens: int
+
+    def settle(self) -> ForwardedPrompt:
+        """Placed by its ids if those are exact by now. Raises HttpError."""
+        prompt = self.by_outline.prompt
+        assert prompt.forward is not None
+        token_ids = self.rendering.token_ids
+        if len(token_ids) > self.room_tokens * ID_BYTES:  # The server has the last word on what is too long.
+            token_ids = b""
+        _check_size(prompt.forward.body, token_ids, prompt.token_ids)
+        if not (token_ids and self.rendering.is_exact):
+            forward = replace(prompt.forward, token_ids=token_ids)
+            return replace(self.by_outline, prompt=replace(prompt, forward=forward))
+        forward = replace(prompt.forward, token_ids=None, outline=prompt.token_ids)
+        by_ids = replace(prompt, token_ids=token_ids, forward=forward)
+        return replace(self.by_outline, prompt=by_ids, is_placed_by_messages=False)
+
+
+def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequence[Member]) -> Draft:
+    """Raises ServingError."""
     api = request.api
     known = read_settings(request.fields)
     key = cache_key(request.tenant, known.cache_salt or "")
     refuse_what_is_unsafe(api, request.fields, key, members)
     recalled = intake.items.recall(request.fields, key)
 
-    shape = api.name + (" with tools" if request.fields.get("tools") else "")
-    is_rendered_otherwise = any(shape in member.placed_by_messages for member in members)
+    scope = Scope(request.tenant.name, key, frozenset([member.way_of_rendering for member in members]))
+    rendering = Rendering(api, recalled, intake, scope)
     room_tokens = max(member.max_sequence_tokens for member in members) - 1
-    token_ids = _render(api, recalled, key, intake) if rechecks_ids or not is_rendered_otherwise else b""
-    if len(token_ids) > room_tokens * ID_BYTES:  # The server has the last word on what is too long.
-        token_ids = b""
     outline_tokens = room_tokens if api.to_chat else 0
-    is_placed_by_ids = bool(token_ids) and not is_rendered_otherwise
     outline = outline_of(recalled, outline_tokens, read_each)
-    placed_by = token_ids if is_placed_by_ids else outline or bytes(ID_BYTES)
 
     body, relaying = write_body(api, request.body, request.fields, known, key, members)
-    other_ids = None if is_placed_by_ids else token_ids
-    other_outline = outline if is_placed_by_ids else None
-    if len(body) + len(token_ids) + len(outline) > _MAX_JOB_BYTES:
-        problem = f"with its prompt, the body exceeds {_MAX_JOB_BYTES} bytes"
-        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
-
+    _check_size(body, outline)
     target = f"{api.path}?{request.query}" if request.query else api.path
     wanted_tokens = known.output_limit or room_tokens
     prompt = Prompt(
-        placed_by,
+        outline or bytes(ID_BYTES),
         Sampling(max_tokens=max(1, min(wanted_tokens, room_tokens)) if api.to_chat else 0),
         samples=max(known.n or 1, 1),
         cache_key=key,
         adapter=intake.adapter_of(request.model, members),
         priority=known.priority or 0,
-        forward=Forward(target, body, request.headers, request.model, shape, other_ids, outline_tokens, other_outline),
+        forward=Forward(target, body, request.headers, request.model, token_ids=b"", outline_tokens=outline_tokens),
     )
-    return ForwardedPrompt(prompt, bool(outline_tokens) and not is_placed_by_ids, relaying)
+    return Draft(ForwardedPrompt(prompt, bool(outline_tokens), relaying), rendering, room_tokens)
 
 
-def _render(api: Api, fields: Fields, key: str, intake: Intake) -> bytes:
-    """Empty if we cannot. That is no fault of the request, which the server may well take."""
-    if api.to_chat:
-        with suppress(InvalidRequestError, msgspec.ValidationError):
-            chat = api.to_chat({name: value for name, value in fields.items() if value is not None})
-            return intake.pack(0, chat, key, add_special_tokens=False, fits=False)
-    return b""
+def _check_size(*parts: bytes) -> None:
+    if sum(map(len, parts)) > _MAX_JOB_BYTES:
+        problem = f"with its prompt, the body exceeds {_MAX_JOB_BYTES} bytes"
+        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)

@@ -20,6 +20,7 @@ from warmroute_router.chat.schemas import json_rule
 from warmroute_router.chat.template import ChatTemplate
 from warmroute_router.chat.tools import ToolRules, tool_rules
 from warmroute_router.dialects import CallFormat, Dialect
+from warmroute_router.intake.findings import Findings
 from warmroute_router.intake.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.request import Chat, Content, OutputFormat, PackedIds, Plain, Prompt, Request, Thinking
 from warmroute_router.tenants import Tenant
@@ -41,6 +42,7 @@ class Intake:
     def __init__(self, checkpoint: Checkpoint, served_names: tuple[str, ...]) -> None:
         self.tokenizer = TextTokenizer(checkpoint)
         self.items = KnownItems()
+        self.findings = Findings()
         self.context_tokens = checkpoint.context_tokens
         self._rules = SamplingRules(checkpoint)
         self._template = ChatTemplate(checkpoint, self.tokenizer.added_tokens)

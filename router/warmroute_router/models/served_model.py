@@ -1,9 +1,9 @@
 """One model, with all that is its own: intake, index, placer, fleet and dispatcher. A request's stages meet here."""
 
-import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
@@ -12,13 +12,15 @@ from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status, Totals
 from warmroute_router.admission import Permit
 from warmroute_router.config import RouterConfig
+from warmroute_router.dispatch.asking import Asker
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.lookup import look_up
 from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
 from warmroute_router.dispatch.runs import RequestRun
-from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_forwarded
 from warmroute_router.intake.prompts import Intake, adapter_names
+from warmroute_router.intake.rendering import ServerIds
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.status import describe_worker
@@ -34,8 +36,10 @@ from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import ForwardedPrompt, Prompt, Request
 from warmroute_router.tenants import Tenant
 
-_RECHECK_REQUESTS = 7
-"""One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""
+
+class _Placeable(NamedTuple):
+    forwarded: ForwardedPrompt
+    chains: list[Chains]
 
 
 class ServedModel:
@@ -51,7 +55,7 @@ class ServedModel:
         self._dispatcher = Dispatcher(self._placer)
         self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
-        self._forwarded_requests = itertools.count()
+        self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))
 
     @property
     def names(self) -> list[str]:
@@ -89,18 +93,11 @@ class ServedModel:
         return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
-        members = [member for member in self.fleet.members if member.forwards]
-        if not members:
-            raise UnavailableError(self.fleet.describe_lack_of_workers())
         permit.hold(len(request.body))
-        rechecks_ids = not next(self._forwarded_requests) % _RECHECK_REQUESTS
-
-        def compute() -> tuple[ForwardedPrompt, list[Chains]]:
-            forwarded = prepare_forwarded(request, self._intake, members, rechecks_ids=rechecks_ids)
-            return forwarded, self._hash_for(members, [forwarded.prompt])
-
-        forwarded, chains = await spare_the_loop(compute, is_small=request.is_small)
+        draft, (forwarded, chains) = await self._prepare_forwarded(request)
         matches, _ = await self._look_up([forwarded.prompt], chains)
+        trace.is_placed_by_messages = forwarded.is_placed_by_messages
+        trace.judge_ids = draft.rendering.judge
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
         return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, accounts), accounts)
 
@@ -146,6 +143,28 @@ class ServedModel:
             return prompts, self._hash_for(members, prompts)
 
         return await spare_the_loop(compute, is_small=is_small(request))
+
+    async def _prepare_forwarded(self, request: ForwardedRequest) -> tuple[Draft, _Placeable]:
+        """Check, find the token ids, and hash. A request whose ids are known here takes one turn on a thread."""
+        members = [member for member in self.fleet.members if member.forwards]
+        if not members:
+            raise UnavailableError(self.fleet.describe_lack_of_workers())
+
+        def begin() -> tuple[Draft, _Placeable | None]:
+            draft = prepare_forwarded(request, self._intake, members)
+            return draft, None if draft.rendering.needs_asking else settle(draft)
+
+        def settle(draft: Draft, answer: object = None) -> _Placeable:
+            if isinstance(answer, ServerIds):
+                draft.rendering.take(answer)
+            forwarded = draft.settle()
+            return _Placeable(forwarded, self._hash_for(members, [forwarded.prompt]))
+
+        draft, placeable = await spare_the_loop(begin, is_small=request.is_small)
+        if placeable is None:
+            answer = await self._asker.ask(request.api.path, draft.by_outline.prompt)
+            placeable = await spare_the_loop(lambda: settle(draft, answer), is_small=request.is_small)
+        return draft, placeable
 
     def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
         kinds = {kind for member in members if (kind := member.chain_kinds.get(prompts[0].adapter))}

@@ -36,7 +36,7 @@ def _describe_server(worker: WorkerState) -> VllmStatus:
     member, gauges = worker.member, worker.report.gauges
     return VllmStatus(
         cache_known_from="events" if member.follows_events else "requests",
-        placed_by_messages=list(member.placed_by_messages),
+        placed_by_messages=sorted(worker.estimated_paths),
         malformed_events=gauges.malformed_events,
         ignored_events=gauges.ignored_events,
         notes=[*member.notes, *sorted(worker.notes)],

@@ -37,3 +37,4 @@ class UsageRecord:
     first_token_seconds: float | None
     failovers: int
     prompts: list[PromptUsage]
+    placed_by_messages: bool = False

@@ -3,7 +3,7 @@
 import random
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from warmroute_host.logs import timestamp
 from warmroute_proto.errors import InvalidRequestError
@@ -44,6 +44,11 @@ class Trace:
         self.usage = _NO_USAGE
         """Of the prompts that a worker had started on."""
         self.is_estimate = False
+        self.is_placed_by_messages = False
+        self.were_ids_stored: bool | None = None
+        """See `Update.were_ids_stored`."""
+        self.judge_ids: Callable[[int, bool | None], None] | None = None
+        """Gets the server's count of a forwarded prompt, and `were_ids_stored`, if one server ran it to its end."""
         self.saved_seconds = 0.0
         self._metrics, self._route = metrics, route
         self._started_at = time.monotonic()
@@ -85,6 +90,9 @@ class Trace:
             metrics.refusals[outcome] += 1
         metrics.completion_tokens += self.usage.completion_tokens
         metrics.saved_seconds += self.saved_seconds
+        judge_ids, self.judge_ids = self.judge_ids, None  # A trace may be kept for long, and its request must not be.
+        if judge_ids and self.usage.prompts and not self.is_estimate and not self.failovers:
+            judge_ids(self.usage.prompt_tokens, self.were_ids_stored)
 
     def to_record(self) -> UsageRecord:
         return UsageRecord(
@@ -102,4 +110,5 @@ class Trace:
             first_token_seconds=self._first_token_seconds,
             failovers=self.failovers,
             prompts=self.usage.prompts,
+            placed_by_messages=self.is_placed_by_messages,
         )

@@ -67,6 +67,14 @@ class WorkerState:
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
     notes: set[str] = field(default_factory=set)
     """What this router has found its server to lack, and the cure."""
+    estimated_paths: set[str] = field(default_factory=set)
+    """The routes for which its server has left this router without a request's token ids."""
+    open_questions: int = 0
+    """How many requests its server is being asked the token ids of."""
+    closed_until: dict[str, float] = field(default_factory=dict)
+    """By a route that gives token ids, when to see again whether its server has it."""
+    silent_until: float = -math.inf
+    """When to ask its server for token ids again, after it gave no answer."""
 
     @property
     def load(self) -> Load:

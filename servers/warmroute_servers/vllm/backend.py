@@ -1,5 +1,6 @@
 """vLLM as a `Backend`: what a server says about itself, what it lacks, and how it is called."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
+from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
 _OLDEST_VERSION = (0, 24)
@@ -130,6 +132,13 @@ class VllmBackend:
             choice = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))["choices"][0]
             logprobs = tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
         return notes, ModelMarks(facts.model_label, logprobs, their_ids)
+
+    async def mark_rendering(self, model: str) -> str:
+        digest = hashlib.sha256()
+        for chat in SAMPLE_CHATS:
+            with suppress(UpstreamError, ValueError):  # A template may refuse one.
+                digest.update(read_ids(await self._upstream.ask("/tokenize", {"model": model, **chat})))
+        return digest.hexdigest()[:16]
 
     async def check_health(self) -> None:
         try:

@@ -133,14 +133,13 @@ async def test_follow_up_turns_return_to_their_server_through_either_router(clus
             assert len({turns[0]["worker"] for turns in conversations}) > 1
             assert len(returned) == len(follow_ups), take_turn.__name__
             assert all(turn["cached_tokens"] > 8400 and turn["predicted_cached_tokens"] > 2100 for turn in returned)
-            if case == "same rendering":
+            if case != "image":
                 assert all(turn["predicted_cached_tokens"] == turn["cached_tokens"] for turn in returned)
 
     statuses = [await router.client.status() for router in routers]
-    shapes = {shape for worker in statuses[0].workers for shape in worker.vllm.placed_by_messages}
-    assert shapes == {f"{api} with tools" for api in ("chat", "responses", "messages") if case == "other rendering"}
+    assert not any(worker.vllm.placed_by_messages for worker in statuses[0].workers)
     assert sum(status.totals.prompts for status in statuses) == 84
-    assert (sum(status.totals.placed_by_messages for status in statuses) > 0) == (case != "same rendering")
+    assert (sum(status.totals.placed_by_messages for status in statuses) > 0) == (case == "image")
     await cluster.until_idle()
 
 

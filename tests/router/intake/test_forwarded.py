@@ -32,7 +32,7 @@ def test_only_the_items_that_are_new_to_a_tenant_and_salt_are_decoded(intake, ap
 
     def count_decoded(tenant):
         decoded.clear()
-        assert forwarded(intake, api, conversation.body(api), tenant).forward.token_ids is None
+        assert forwarded(intake, api, conversation.body(api), tenant).forward.token_ids
         return len(decoded)
 
     for _ in range(20):

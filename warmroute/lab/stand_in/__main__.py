@@ -32,6 +32,7 @@ _time_flags = flags.together(
 @click.option("--kv-cache-tokens", type=click.IntRange(min=1))
 @click.option("--preamble", default="", help="Text to put in front of every chat.")
 @click.option("--remember-text", is_flag=True, help="Tokenize only what is new in a chat, to save CPU time.")
+@click.option("--no-scale-out", is_flag=True, help="Close the /render routes, as vLLM does without a flag.")
 @_time_flags
 def main(**given: Any) -> None:
     """Serve vLLM's HTTP routes and KV events from the simulated engine. Its output means nothing."""
@@ -52,6 +53,7 @@ def main(**given: Any) -> None:
         replay_port=given["replay_port"],
         preamble=given["preamble"],
         remembers_text=given["remember_text"],
+        scale_out=not given["no_scale_out"],
     )
 
     async def run() -> None:

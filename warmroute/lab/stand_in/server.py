@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import web
 
 from warmroute.lab.stand_in import shapes
+from warmroute.lab.stand_in.conversations import Json, read_chat, read_message, read_response
 from warmroute.lab.stand_in.events import EventSockets
 from warmroute.lab.stand_in.prompts import PromptReader
 from warmroute.lab.stand_in.rank import Rank
@@ -22,16 +23,15 @@ from warmroute_host.sockets import join_address, listen
 from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError
 from warmroute_proto.link.jobs import Update
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
-from warmroute_router.apis.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.loading import LoadedEngine, load_engine
 
 _VERSION = "0.32.0+warmroute.stand.in"
 _TIMED_STREAMS = 10_000
 _CHAT_ROUTES = {
-    "/v1/chat/completions": (chat_of_completion, shapes.ChatShape),
-    "/v1/responses": (chat_of_response, shapes.ResponseShape),
-    "/v1/messages": (chat_of_message, shapes.MessageShape),
+    "/v1/chat/completions": (read_chat, shapes.ChatShape),
+    "/v1/responses": (read_response, shapes.ResponseShape),
+    "/v1/messages": (read_message, shapes.MessageShape),
 }
 
 
@@ -50,7 +50,9 @@ class StandInConfig:
     preamble: str = ""
     """Text in front of every chat, which makes the stand-in render unlike the model's template."""
     remembers_text: bool = False
-    """Whether chats are tokenized through the router's cache. That is quicker, but no longer a check on that cache."""
+    """Whether a chat's text between two added tokens is tokenized only once."""
+    scale_out: bool = True
+    """Whether the `/render` routes are open, as with vLLM's `--enable-scale-out`."""
     api_key: str = field(default="", repr=False)
     idle_seconds: float = 5.0
     """After which an unused connection is closed, as vLLM does."""
@@ -120,7 +122,8 @@ class _Routes:
         application.router.add_get("/stand_in/first_token_seconds", self._first_tokens)
         for path in ("/v1/completions", *_CHAT_ROUTES):
             application.router.add_post(path, self._generate)
-        for path in ("/tokenize", "/v1/completions/render", "/v1/messages/count_tokens"):
+            application.router.add_post(f"{path}/render", self._render)
+        for path in ("/tokenize", "/v1/messages/count_tokens"):
             application.router.add_post(path, self._tokenize)
         return application
 
@@ -190,11 +193,19 @@ class _Routes:
     async def _tokenize(self, request: web.Request) -> web.Response:
         fields = await _read_fields(request)
         if request.path.endswith("/count_tokens"):
-            return _json({"input_tokens": len(self._reader.chat(fields, chat_of_message))})
-        tokens = self._reader.chat(fields, chat_of_completion) if "messages" in fields else self._reader.plain(fields)
-        if request.path.endswith("/render"):
-            return _json([{"token_ids": tokens}])
+            return _json({"input_tokens": len(self._reader.chat(fields, read_message))})
+        fields.pop("reasoning_effort", None)  # Which vLLM 0.32 does not read here.
+        tokens = self._reader.chat(fields, read_chat) if "messages" in fields else self._reader.plain(fields)
         return _json({"count": len(tokens), "max_model_len": self._context_tokens, "tokens": tokens})
+
+    async def _render(self, request: web.Request) -> web.Response:
+        if not self._config.scale_out:
+            message = "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out to enable them."
+            return _json({"error": {"message": message, "code": HTTPStatus.FORBIDDEN}}, HTTPStatus.FORBIDDEN)
+        fields = await _read_fields(request)
+        if route := _CHAT_ROUTES.get(request.path.removesuffix("/render")):
+            return _json({"token_ids": self._reader.chat(fields, route[0])})
+        return _json([{"token_ids": self._reader.plain(fields)}])
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         await request.read()
@@ -245,8 +256,8 @@ def _encode(shape: shapes.Shape, events: list[shapes.Json]) -> bytes:
     )
 
 
-async def _read_fields(request: web.Request) -> Fields:
-    fields = msgspec.json.decode(await request.read(), type=Fields)
+async def _read_fields(request: web.Request) -> Json:
+    fields = msgspec.json.decode(await request.read(), type=Json)
     return {name: value for name, value in fields.items() if value is not None}
 
 

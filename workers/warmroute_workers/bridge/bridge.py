@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from enum import Enum
 from functools import partial
 from http import HTTPStatus
@@ -86,6 +86,7 @@ class Bridge:
         self._label = f"{backend.name} at {self._url}"
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
+        self._rendering_mark = ""
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
@@ -141,7 +142,7 @@ class Bridge:
         if not config.relays:
             service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
-        await cache.adopt(facts, own, self._marks, facts.notes + self._notes)
+        await cache.adopt(facts, own, self._marks, self._rendering_mark, facts.notes + self._notes)
         await cache.caught_up()
         await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
@@ -156,6 +157,9 @@ class Bridge:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
             self._pool_as(marks if marks.logprobs or is_renamed else self._marks)
+        if probing or is_renamed:
+            with suppress(ServerLostError):
+                self._rendering_mark = await self._backend.mark_rendering(facts.names[0])
         return facts
 
     def _pool_as(self, marks: ModelMarks) -> None:
@@ -204,7 +208,7 @@ class Bridge:
             self._state = _ServerState.UP
         for rank, worker in self.workers.items():
             if rank in facts.ranks:
-                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, notes)
+                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, self._rendering_mark, notes)
                 worker.service.resume()
             else:
                 worker.service.suspend(f"{self._label} has no rank {rank} any more")

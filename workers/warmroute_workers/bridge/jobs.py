@@ -90,7 +90,7 @@ class _Job:
         forward = submit.forward
         token_ids = forward.rendered_ids(submit.prompt) if forward else submit.prompt
         self._prompt = SentPrompt(token_ids, submit.adapter, submit.cache_key)
-        """Empty for a forwarded request that the router has not rendered."""
+        """Empty for a forwarded request whose ids the router has not even guessed."""
         self._outline = SentPrompt(_outline(submit, forward), submit.adapter, submit.cache_key) if forward else None
         self._ending: asyncio.Future[tuple[Update, bool]] = asyncio.get_running_loop().create_future()
         self._call: CalledJob | None = None
@@ -143,7 +143,10 @@ class _Job:
             if is_answered:
                 if self.load.prefill_tokens:  # The wait for its events must not make an idle server look busy.
                     self._tell_prefilled()
-                await cache.note_answered(self._prompt, self._outline, forward.shape if forward else "")
+                is_guess = forward is not None and forward.token_ids is not None
+                were_stored = await cache.note_answered(self._prompt, self._outline, is_guess=is_guess)
+                if forward:
+                    last = replace(last, were_ids_stored=were_stored)
         return last
 
     async def _await_prefill(self, stored: asyncio.Event) -> None:

@@ -6,7 +6,7 @@ Rules:
   they cannot be located.
 - The outline of a forwarded request is claimed always: a later turn may have to be placed by it.
 - Events carry the server's own token ids. So a prompt's blocks show up in them exactly if its ids are the server's.
-  If those of a forwarded request do not, routers are told to place that shape of request by its outline.
+  The router of a forwarded request is told whether they did.
 """
 
 import asyncio
@@ -38,7 +38,6 @@ logger = logging.getLogger(__name__)
 
 _EVENT_SECONDS = 0.25
 """vLLM sends a step's events before its output, so they rarely come after a reply."""
-_AGREEMENTS_TO_TRUST = 8
 _KNOWN_BYTES_PER_TOKEN = 16
 """Of the server's cache. That is enough for the ids and hashes of all that it holds, as prompts and as outlines."""
 _MAX_KNOWN_BYTES = 2**26
@@ -70,7 +69,6 @@ class RankCache:
         self._recent = RecentPrompts()
         self._counts = EventCounts()
         self._awaited: dict[SentPrompt, _Awaited] = {}
-        self._misrendered: dict[str, int] = {}  # By shape of request, how many more must agree with the server's ids.
         self._server_notes: list[str] = []
         self._follow(rank)
 
@@ -107,7 +105,9 @@ class RankCache:
         self._following.cancel()
         await asyncio.wait([self._following])
 
-    async def adopt(self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, notes: list[str]) -> None:
+    async def adopt(
+        self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, rendering_mark: str, notes: list[str]
+    ) -> None:
         """Take in what the server says of itself now."""
         if facts != self.facts or marks.differs_from(self._service.member.marks):
             await self.stop()
@@ -121,6 +121,7 @@ class RankCache:
             marks=marks,
             adapters=adapters,
             version=server.version,
+            rendering_mark=rendering_mark,
         )
 
     def forget_sent(self) -> None:
@@ -159,27 +160,31 @@ class RankCache:
         if not self._is_exact:
             self._claim(prompt)
 
-    async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, shape: str) -> None:
-        """Wait a moment for a prompt's blocks, since the caller's next turn may come at once. Call it in `running`."""
+    async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, *, is_guess: bool) -> bool | None:
+        """Wait a moment for a prompt's blocks, since the caller's next turn may come at once. Call it in `running`.
+
+        Returns whether they came, if that says anything about the prompt's ids. Those of a guess may never come.
+        """
         if self._feed:
             self._feed.hurry()
         awaited = self._awaited.get(prompt)
+        were_stored = None
         if self._feed and self.facts.prefix_caching and self._last_block(prompt):
-            is_due = self._events in (_Events.EXPECTED, _Events.ON_TIME)
-            if shape and self._events in _HEARD:
-                is_due = shape not in self._misrendered
+            is_due = self._events is _Events.EXPECTED or (self._events is _Events.ON_TIME and not is_guess)
             if awaited and is_due and not self._translator.is_blind:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_EVENT_SECONDS):
                         await awaited.stored.wait()
+            have_come = prompt not in self._awaited
             if self._events in _HEARD:
-                self._events = _Events.LATE if prompt in self._awaited else _Events.ON_TIME
-                if shape and self._is_exact:
-                    self._compare(shape, agrees=self._events is _Events.ON_TIME)
+                were_stored = have_come if self._is_exact else None
+                if have_come or not is_guess:
+                    self._events = _Events.ON_TIME if have_come else _Events.LATE
             elif self._events is not _Events.NONE:
-                self._events = _Events.MISSING if prompt in self._awaited else _Events.EXPECTED
+                self._events = _Events.EXPECTED if have_come else _Events.MISSING
             self._describe()
         self.note_accepted(prompt, outline)
+        return were_stored
 
     async def _run_feed(self) -> None:
         try:
@@ -243,12 +248,6 @@ class RankCache:
         units = (bound - bound % group.block_tokens) // layout.hash_unit_tokens
         return prompt.digests(layout, self._known)[units - 1] if units else None
 
-    def _compare(self, shape: str, *, agrees: bool) -> None:
-        if not agrees:
-            self._misrendered[shape] = _AGREEMENTS_TO_TRUST
-        elif (left := self._misrendered.pop(shape, 0) - 1) > 0:
-            self._misrendered[shape] = left
-
     def _describe(self, **changes: Any) -> None:
         member = replace(
             self._service.member,
@@ -256,7 +255,6 @@ class RankCache:
             cache_tokens=self.facts.cache_tokens,
             prefix_caching=self.facts.prefix_caching,
             follows_events=self._is_exact,
-            placed_by_messages=tuple(sorted(self._misrendered)),
             notes=(*self._server_notes, *self._own_notes()),
             **changes,
         )

@@ -1,0 +1,176 @@
+"""Asks outside servers for the token ids of a request, before it is placed.
+
+A question goes as a job that runs no prompt, so it reaches a server behind a bridge too. Servers that may render in
+different ways are all asked, one of each way, since the request may go to any. No failure here fails a request.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import partial
+from http import HTTPStatus
+from typing import NamedTuple
+
+from warmroute_proto.errors import ServingError, UnavailableError, UpstreamError
+from warmroute_proto.link.jobs import Forward, Sample, Sampling, Update
+from warmroute_proto.token_ids import ID_BYTES
+from warmroute_router.dispatch.fleet import Fleet
+from warmroute_router.dispatch.link import JobTaker
+from warmroute_router.intake.rendering import ServerIds
+from warmroute_router.loop_budget import SMALL_CHARACTERS, spare_the_loop
+from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.request import Prompt
+from warmroute_servers.backend import IdRoute
+from warmroute_servers.kinds import ID_ROUTES
+
+PATIENCE_SECONDS = 5.0
+"""For one server. It takes under a second to render the longest prompts."""
+
+_TRIED_SERVERS = 2
+_PAUSE_SECONDS = 60.0
+"""How long a server that gave no answer is asked last, and a route that was closed is left alone."""
+_CLOSED = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
+_QUICKLY_READ_BYTES = 16 * SMALL_CHARACTERS
+_LATE = "no server gave the token ids in time"
+_UNLIKE = "the servers render this request in different ways"
+_UNLIKE_NOTE = (
+    "it renders some requests unlike another server, so their predictions are estimates; "
+    "give all servers one version and one chat template"
+)
+
+
+class NoIds(NamedTuple):
+    """Why servers did not say a request's ids."""
+
+    error: ServingError
+
+
+class Asker:
+    def __init__(self, fleet: Fleet, model_type: str) -> None:
+        self._fleet = fleet
+        self._model_type = model_type
+
+    async def ask(self, path: str, prompt: Prompt) -> ServerIds | NoIds:
+        """`prompt` is that of a request which is forwarded to `path`."""
+        by_way: defaultdict[Hashable, list[WorkerState]] = defaultdict(list)
+        for worker in self._fleet.links:
+            if not prompt.missing_on(worker.member):
+                by_way[worker.member.way_of_rendering].append(worker)
+        answers = await asyncio.gather(*(self._ask_one_of(alike, path, prompt) for alike in by_way.values()))
+        if failure := next((answer for answer in answers if isinstance(answer, NoIds)), None):
+            return failure
+        found = [answer for answer in answers if isinstance(answer, ServerIds)]
+        if not found:
+            return NoIds(UnavailableError(self._fleet.describe_lack_of_workers()))
+        if any(answer.token_ids != found[0].token_ids for answer in found):
+            for alike in by_way.values():
+                _note_estimates(alike, path, _UNLIKE_NOTE)
+            return NoIds(UpstreamError(_UNLIKE, HTTPStatus.CONFLICT))
+        return ServerIds(found[0].token_ids, all(answer.is_sure for answer in found))
+
+    async def _ask_one_of(self, alike: list[WorkerState], path: str, prompt: Prompt) -> ServerIds | NoIds:
+        best, *others = ID_ROUTES[alike[0].member.engine][path]
+        if answer := await self._ask_route(alike, best, prompt):
+            return answer
+        for route in others:
+            answer = answer or await self._ask_route(alike, route, prompt)
+        if answer is None or (isinstance(answer, ServerIds) and not answer.is_sure):
+            _note_estimates(alike, path, f"it has no {best.target}, so some predictions are estimates; {best.cure}")
+        closed = UpstreamError(f"the servers have no {best.target}; {best.cure}", HTTPStatus.NOT_IMPLEMENTED)
+        return answer or NoIds(closed)
+
+    async def _ask_route(self, alike: list[WorkerState], route: IdRoute, prompt: Prompt) -> ServerIds | NoIds | None:
+        """None if the route is closed on all of them."""
+        now = time.monotonic()
+        failures: list[NoIds] = []
+        for worker in sorted(alike, key=lambda w: (w.silent_until > now, w.open_questions, w.load.sequences)):
+            if worker.closed_until.get(route.target, 0.0) > now:
+                continue
+            try:
+                return await self._ask_worker(worker, route, prompt)
+            except ServingError as error:
+                if error.status in _CLOSED:
+                    worker.closed_until[route.target] = now + _PAUSE_SECONDS
+                    continue
+                failures.append(NoIds(error))
+                if error.status == HTTPStatus.BAD_REQUEST or len(failures) == _TRIED_SERVERS:
+                    break
+        return failures[-1] if failures else None
+
+    async def _ask_worker(self, worker: WorkerState, route: IdRoute, prompt: Prompt) -> ServerIds:
+        """Raises ServingError."""
+        assert prompt.forward is not None
+        body = prompt.forward.body
+        write = partial(route.write, body, worker.member.version, self._model_type)
+        worker.open_questions += 1
+        try:
+            question = await spare_the_loop(write, is_small=len(body) <= _QUICKLY_READ_BYTES)
+            forward = Forward(route.target, question.body, model=prompt.forward.model, token_ids=b"")
+            job = Prompt(bytes(ID_BYTES), Sampling(max_tokens=0), forward=forward)  # An adapter changes no token.
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                reply = await _run(self._fleet.links.get(worker), job)
+            token_ids = await spare_the_loop(partial(route.read, reply), is_small=len(reply) <= _QUICKLY_READ_BYTES)
+        except TimeoutError:
+            worker.silent_until = time.monotonic() + _PAUSE_SECONDS
+            raise UnavailableError(_LATE) from None
+        except ValueError as error:
+            raise UpstreamError(f"cannot read the answer to {route.target}: {error}", HTTPStatus.BAD_GATEWAY) from None
+        finally:
+            worker.open_questions -= 1
+        return ServerIds(token_ids, question.is_sure)
+
+
+def _note_estimates(workers: list[WorkerState], path: str, note: str) -> None:
+    for worker in workers:
+        worker.notes.add(note)
+        worker.estimated_paths.add(path)
+
+
+async def _run(link: JobTaker | None, job: Prompt) -> bytes:
+    """The body of a good reply. Raises ServingError."""
+    if link is None:
+        raise UnavailableError("the server was lost")
+    reply = _WholeReply()
+    job_id = link.submit(job, (Sample(0),), reply)
+    try:
+        await reply.ended.wait()
+    finally:
+        link.forget(job_id, cancel=not reply.ended.is_set())
+    return reply.body()
+
+
+class _WholeReply:
+    """An `OutputListener`."""
+
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self._status = 0
+        self._pieces: list[bytes] = []
+        self._error: ServingError | None = None
+
+    def body(self) -> bytes:
+        if self._error:
+            raise self._error
+        body = b"".join(self._pieces)
+        if self._status != HTTPStatus.OK:
+            raise UpstreamError.from_body(body, self._status)
+        return body
+
+    def pass_on(self, piece: bytes) -> bool:
+        return False
+
+    def on_update(self, update: Update) -> None:
+        if update.relayed:
+            self._status = self._status or update.relayed.status
+            self._pieces.append(update.relayed.body)
+        self._error = update.error
+        if update.error or any(delta.finish_reason for delta in update.deltas):
+            self.ended.set()
+
+    def on_worker_lost(self) -> None:
+        self._error = UnavailableError("the server was lost")
+        self.ended.set()
+
+    def on_worker_draining(self) -> None:
+        """A question is soon over."""
