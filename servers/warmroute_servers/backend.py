@@ -74,6 +74,8 @@ class ServerFacts(NamedTuple):
     ranks: dict[int, RankFacts]
     notes: list[str]
     version: tuple[int, ...] = ()
+    resumes_replies: bool = False
+    """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
 
 
 BlockName = int | bytes
@@ -183,6 +185,9 @@ class Backend(Protocol):
 
     async def mark_rendering(self, model: str) -> str:
         """A digest of how it renders some chats, which tells servers with other templates apart."""
+
+    async def find_bar_to_resuming(self, facts: ServerFacts) -> str | None:
+        """A note on why it cannot carry on a chat that another server began, if that is so."""
 
     async def check_health(self) -> None: ...
 

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from tokenizers import AddedToken
+
 from tests.real_vllm.servers import Server
 from tests.support.smol import SMOL
 from warmroute_host.checkpoint import Checkpoint
@@ -12,14 +14,18 @@ MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response
 CONTEXT_TOKENS = 65_536
 
 
+def marked_tokenizer():
+    tokenizer = Checkpoint.open(SMOL).load_tokenizer()
+    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
+    return tokenizer
+
+
 def write_tiny_model(folder, template, answers=None):
     """One layer of random weights, and SmolLM2's tokenizer with Qwen's markers."""
     import torch
     import transformers
-    from tokenizers import AddedToken
 
-    tokenizer = Checkpoint.open(SMOL).load_tokenizer()
-    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
+    tokenizer = marked_tokenizer()
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.LlamaConfig(
         vocab_size=tokenizer.get_vocab_size(),

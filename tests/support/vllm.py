@@ -118,6 +118,8 @@ class ScriptedServer:
         self.scoring_requests = []
         self.tokens = None
         """Its answer to /tokenize, if it has that route."""
+        self.resumes = True
+        """What it shows a bridge's probe of whether it runs given prompt ids."""
         self.buffer = []
         self.next_number = 0
         self.requests = []
@@ -191,6 +193,8 @@ class ScriptedServer:
         if fields.get("echo") and "stream" not in fields:
             self.scoring_requests.append(fields)
             return web.json_response(self.scored, status=200 if self.scored else 400)
+        if "kv_transfer_params" in fields and "stream" not in fields:
+            return web.json_response({"usage": {"prompt_tokens": 2 if self.resumes else 4}})
         if request.path == "/tokenize" and self.tokens and "prompt" in fields:
             return web.json_response({"tokens": self.tokens})
         if request.path.endswith("/render"):

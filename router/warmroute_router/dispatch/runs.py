@@ -169,8 +169,10 @@ class _PromptRun:
         rest = self._output.remainder(self._index)
         if isinstance(rest, CannotResume):
             self._give_up(rest.reason)
-        else:
+        elif rest.samples:
             self._move(rest)
+        else:
+            self._on_end(None)
 
     def _move(self, rest: Remainder) -> None:
         self._trace.note_failover()

@@ -109,6 +109,8 @@ class Relay:
     def remainder(self, prompt_index: int) -> Remainder | CannotResume:
         prompt = self._forwarded.prompt
         stream = self.stream
+        if stream.is_whole and not stream.failure:
+            return Remainder(prompt, (), starts_over=True)
         if not stream.said and not stream.bar:
             return Remainder(prompt, tuple(map(Sample, range(prompt.samples))), starts_over=True)
         sequel = write_sequel(self._forwarded, stream, self._tokenizer, self._offer.worker.member.context_tokens)
@@ -130,7 +132,8 @@ class Relay:
         has_ended = self._ending.done() and not self._ending.result()
         if has_ended and (usage := self._whole_usage or stream.usage):
             return self._bill.settle(usage, self._accounts)
-        return self._bill.estimate(stream.prompt_usage, stream.said.count_tokens(self._tokenizer), self._accounts)
+        output_tokens = stream.said.count_tokens(self._tokenizer) + stream.unknown_events
+        return self._bill.estimate(stream.prompt_usage, output_tokens, self._accounts)
 
     async def turns_out_a_stream(self, patience_seconds: float | None) -> bool:
         """Wait until that is clear, or take it for one when patience runs out."""

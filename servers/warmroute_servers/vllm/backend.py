@@ -25,6 +25,7 @@ from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
 _OLDEST_VERSION = (0, 24)
+_RESUMING_VERSION = (0, 32)
 _USUAL_BLOCK_TOKENS = 16
 _ASSUMED_CACHE_CONTEXTS = 8
 _EVENTS_FLAG = (
@@ -139,6 +140,18 @@ class VllmBackend:
             with suppress(UpstreamError, ValueError):  # A template may refuse one.
                 digest.update(read_ids(await self._upstream.ask("/tokenize", {"model": model, **chat})))
         return digest.hexdigest()[:16]
+
+    async def find_bar_to_resuming(self, facts: ServerFacts) -> str | None:
+        """A server that ignores the given ids runs the message. That is cut so short that no block is stored."""
+        fields = {"model": facts.names[0], "messages": [{"role": "user", "content": _TOKENIZED_TEXT}], "max_tokens": 1}
+        fields |= {"truncate_prompt_tokens": 4, "kv_transfer_params": {"prompt_token_ids": [0, 0]}}
+        with suppress(UpstreamError, ValueError, LookupError, TypeError):
+            reply = msgspec.json.decode(await self._upstream.ask("/v1/chat/completions", fields))
+            if reply["usage"]["prompt_tokens"] == 2:
+                return None
+        is_old = (0, 0) < facts.version < _RESUMING_VERSION
+        cure = "upgrade to vLLM 0.32 or later" if is_old else "start vLLM with --enable-prompt-token-ids"
+        return f"it cannot carry on a chat whose server is lost in mid-stream; {cure}"
 
     async def check_health(self) -> None:
         try:

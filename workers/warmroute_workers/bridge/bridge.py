@@ -87,6 +87,7 @@ class Bridge:
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
         self._rendering_mark = ""
+        self._bar_to_resuming: str | None = None
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
@@ -160,7 +161,10 @@ class Bridge:
         if probing or is_renamed:
             with suppress(ServerLostError):
                 self._rendering_mark = await self._backend.mark_rendering(facts.names[0])
-        return facts
+                self._bar_to_resuming = await self._backend.find_bar_to_resuming(facts)
+        if self._bar_to_resuming:
+            return facts._replace(notes=[*facts.notes, self._bar_to_resuming])
+        return facts._replace(resumes_replies=True)
 
     def _pool_as(self, marks: ModelMarks) -> None:
         """Take what the server runs now. Raises StartError if the other servers run another model."""

@@ -16,7 +16,7 @@ from warmroute_servers.usage import ServerUsage
 _IDS_KEY = b'"token_ids":['
 _USAGE_KEY = b',"usage":{'
 _USAGE_FIELD = re.compile(rb',"usage":\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
-_REASONING_FIELDS = ("reasoning", "reasoning_content")
+_TEXT_FIELDS = {"reasoning": Kind.REASONING, "reasoning_content": Kind.REASONING, "content": Kind.TEXT}
 
 
 class _Delta(Struct, gc=False):
@@ -64,7 +64,7 @@ class ChatStream(Stream):
 
     def _new_splice(self, resumption: Resumption | None) -> Splice:
         if resumption:
-            self.said.token_ids = array("I", resumption.output.ids)
+            self.said.token_ids = array("I", [*resumption.output.ids, *resumption.output.unmatched_ids])
             self.said.reasoning_tokens = resumption.output.reasoning_tokens
         return _ChatSplice(resumption, self.said.kind, self._opening)
 
@@ -146,7 +146,8 @@ class ChatStream(Stream):
     def _take_end(self, event: bytes, data: bytes) -> bytes:
         events = self._take_other(event, data)
         if data == DONE:
-            self.is_whole = len(self._finished_choices) >= self._relaying.choices
+            has_finished = len(self._finished_choices) >= self._relaying.choices
+            self.is_whole = has_finished or bool(self.usage or self.unknown_events)
         return events
 
 
@@ -155,7 +156,7 @@ class _ChatSplice(Splice):
         super().__init__(resumption, last_kind)
         self._names = {"id": opening.id, "created": opening.created}
         self._is_checked = False
-        self._repeat = resumption.output.unmatched_text if resumption else ""
+        self._repeated_ids = list(resumption.output.unmatched_ids) if resumption else []
 
     def translate(self, fields: Json) -> list[Json]:
         if "choices" not in fields:
@@ -168,31 +169,34 @@ class _ChatSplice(Splice):
             self._is_checked = True
             return []
         for choice in fields["choices"]:
-            for name in (*_REASONING_FIELDS, "content"):
-                self._carry_on(choice["delta"], name)
+            self._drop_repeated_text(choice["delta"])
+            self._drop_repeated_ids(choice)
         if usage := fields.get("usage"):
-            _restate(usage, self.resumption)
+            self._restate(usage, self.resumption)
         return [fields]
 
-    def _carry_on(self, delta: Json, name: str) -> None:
-        if text := delta.get(name):
-            self.check_first_kind(Kind.TEXT if name == "content" else Kind.REASONING)
-            repeated = self._repeat[: len(text)]
-            if not text.startswith(repeated):
-                raise UnavailableError("the next server went on with another word")
-            delta[name] = text.removeprefix(repeated)
-            self._repeat = self._repeat.removeprefix(repeated)
+    def _drop_repeated_text(self, delta: Json) -> None:
+        for name, kind in _TEXT_FIELDS.items():
+            if text := delta.get(name):
+                self._check_first_kind(kind)
+                delta[name] = self._without_repeat(text)
 
+    def _drop_repeated_ids(self, choice: Json) -> None:
+        while self._repeated_ids and choice["token_ids"]:
+            if choice["token_ids"].pop(0) != self._repeated_ids.pop(0):
+                raise UnavailableError("the next server went on with another token")
+            if choice.get("logprobs"):
+                del choice["logprobs"]["content"][0]
 
-def _restate(usage: Json, resumption: Resumption) -> None:
-    usage["prompt_tokens"] = resumption.prompt_tokens
-    usage["completion_tokens"] += len(resumption.output.ids)
-    usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
-    if details := usage.get("completion_tokens_details"):
-        details["reasoning_tokens"] = (details.get("reasoning_tokens") or 0) + resumption.output.reasoning_tokens
-    if resumption.cached_tokens is None:
-        usage.pop("prompt_tokens_details", None)
-    elif details := usage.get("prompt_tokens_details"):
-        details["cached_tokens"] = resumption.cached_tokens
-        if "created_cache_tokens" in details:
-            details["created_cache_tokens"] = resumption.created_tokens
+    def _restate(self, usage: Json, resumption: Resumption) -> None:
+        usage["prompt_tokens"] = resumption.prompt_tokens
+        usage["completion_tokens"] += len(resumption.output.ids)
+        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+        if details := usage.get("completion_tokens_details"):
+            details["reasoning_tokens"] = self._all_reasoning_tokens(details.get("reasoning_tokens") or 0)
+        if resumption.cached_tokens is None:
+            usage.pop("prompt_tokens_details", None)
+        elif details := usage.get("prompt_tokens_details"):
+            details["cached_tokens"] = resumption.cached_tokens
+            if "created_cache_tokens" in details:
+                details["created_cache_tokens"] = resumption.created_tokens

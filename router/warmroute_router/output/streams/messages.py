@@ -100,12 +100,14 @@ class _MessagesSplice(Splice):
         closing = []
         if self._open_kind:
             kind = _KINDS.get(fields["content_block"]["type"])
-            self.check_first_kind(kind or Kind.TEXT)
+            self._check_first_kind(kind or Kind.TEXT)
             if kind is self._open_kind:
                 self._open_kind = None
                 return []
             closing = self._close_block()
         fields["index"] += self._first_index
+        for name in fields.get("delta", {}).keys() & _KINDS.keys():
+            fields["delta"][name] = self._without_repeat(fields["delta"][name])
         return [*closing, fields]
 
     def _close_block(self) -> list[Json]:

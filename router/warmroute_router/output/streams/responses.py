@@ -163,7 +163,7 @@ class _ResponsesSplice(Splice):
         if resumption is None or fields["type"] not in _ENDS:
             return [fields]
         resumption.check_prompt(response["usage"]["input_tokens"])
-        _restate(response["usage"], resumption)
+        self._restate(response["usage"], resumption)
         if resumption.is_spent:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         closing = self._close_item("completed")
@@ -178,7 +178,7 @@ class _ResponsesSplice(Splice):
         closing = []
         if self._open_item and not self._is_carried_on:
             kind = _ITEM_KINDS.get(fields["item"]["type"])
-            self.check_first_kind(kind or Kind.TEXT)
+            self._check_first_kind(kind or Kind.TEXT)
             self._is_carried_on = kind is self._open_item.kind
             if not self._is_carried_on:
                 closing = self._close_item("completed")
@@ -192,6 +192,7 @@ class _ResponsesSplice(Splice):
 
     def _carry_on(self, item: _OpenItem, fields: Json) -> list[Json]:
         if fields["type"] in _DELTA_KINDS:
+            fields["delta"] = self._without_repeat(fields["delta"])
             item.pieces.append(fields["delta"])
             return [fields | item.place]
         return self._close_item(fields["item"]["status"]) if fields["type"] == _ITEM_DONE else []
@@ -204,14 +205,14 @@ class _ResponsesSplice(Splice):
         self._items.append(events[-1]["item"])
         return events
 
-
-def _restate(usage: Json, resumption: Resumption) -> None:
-    """This API has no way to say that the cached count is unknown."""
-    usage["input_tokens"] = resumption.prompt_tokens
-    usage["output_tokens"] += len(resumption.output.ids)
-    usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
-    usage["output_tokens_details"]["reasoning_tokens"] += resumption.output.reasoning_tokens
-    details = usage["input_tokens_details"]
-    details["cached_tokens"] = resumption.cached_tokens or 0
-    if "cache_write_tokens" in details:
-        details["cache_write_tokens"] = resumption.created_tokens
+    def _restate(self, usage: Json, resumption: Resumption) -> None:
+        """This API has no way to say that the cached count is unknown."""
+        usage["input_tokens"] = resumption.prompt_tokens
+        usage["output_tokens"] += len(resumption.output.ids)
+        usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
+        output = usage["output_tokens_details"]
+        output["reasoning_tokens"] = self._all_reasoning_tokens(output["reasoning_tokens"])
+        details = usage["input_tokens_details"]
+        details["cached_tokens"] = resumption.cached_tokens or 0
+        if "cache_write_tokens" in details:
+            details["cache_write_tokens"] = resumption.created_tokens

@@ -14,7 +14,7 @@ from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.apis.forwarded import CHAT
 from warmroute_router.output.delivery import CannotResume
 from warmroute_router.output.streams.stream import Stream
-from warmroute_router.output.streams.transcript import Tokens, tokenize_continuation
+from warmroute_router.output.streams.transcript import Kind, Tokens, tokenize_continuation
 from warmroute_router.request import ForwardedPrompt
 from warmroute_router.text.tokenizer import TextTokenizer
 
@@ -107,20 +107,24 @@ def write_sequel(
         output = stream.said.tokenize(tokenizer, prompt, by_event=not (asked.stop or asked.stop_sequences))
     if output is None:
         return _barred_by("output whose tokens are not known")
-    shows_tokens = has_ids and (asked.logprobs or not forwarded.relaying.hides_ids)
-    if shows_tokens and len(output.ids) < len(stream.said.token_ids):
-        return _barred_by("tokens that were shown ahead of their text")
+    if asked.temperature == 0 and "tools" in fields and stream.said.kind is Kind.TEXT:
+        output = stream.said.back_to_a_word(output, tokenizer)
+    if not has_ids or (forwarded.relaying.hides_ids and not asked.logprobs):
+        output = output._replace(unmatched_ids=())  # The caller has not seen them.
     is_tokenized_again = not has_ids
-    if output.unmatched_text and asked.temperature != 0:  # Only a greedy server is sure to say that text again.
+    if asked.temperature != 0:  # Only a greedy server is sure to say again what is unmatched.
+        if output.unmatched_ids:
+            return _barred_by("sampled tokens that were shown ahead of their text")
+        is_tokenized_again |= bool(output.unmatched_text)
         output = Tokens(output.ids + tokenize_continuation(tokenizer, output.unmatched_text), output.reasoning_tokens)
-        is_tokenized_again = True
 
     limits = {name: limit for name in _LIMITS if (limit := getattr(asked, name))}
     allowed_tokens = min(next(iter(limits.values()), context_tokens), context_tokens - len(prompt))
-    is_spent = len(output.ids) >= allowed_tokens and not has_ids
-    if len(output.ids) >= allowed_tokens:  # A server must be asked for one token at least.
-        dropped_tokens = len(output.ids) - allowed_tokens + 1
-        output = output._replace(ids=output.ids[:-dropped_tokens])
+    is_spent = len(output.ids) >= allowed_tokens
+    if is_spent and has_ids:  # A chat's last token comes with its finish, so only a miscount leads here.
+        return _barred_by("no tokens left")
+    if is_spent:  # A server must be asked for one token at least.
+        output = output._replace(ids=output.ids[: max(0, allowed_tokens - 1)])
     _shorten(fields, asked, limits, len(output.ids))
     fields["kv_transfer_params"] = {"prompt_token_ids": prompt + output.ids}
     return Sequel(msgspec.json.encode(fields), len(prompt), output, is_spent, is_tokenized_again)

@@ -37,7 +37,7 @@ class Resumption(Struct, frozen=True):
     created_tokens: int
     """Those that it added to its cache."""
     output: Tokens
-    """What the new server gets as the end of its prompt. It will say the `unmatched_text` again."""
+    """What the new server gets as the end of its prompt. It will say what is unmatched again."""
     is_spent: bool = False
     """Whether the caller has had all the tokens that it allowed. The new server then only ends the reply."""
 
@@ -53,15 +53,30 @@ class Splice(ABC):
         """Without a resumption the attempt starts over, as the caller has had no more than the opening."""
         self.resumption = resumption
         self._last_kind = last_kind
+        self._kind_to_check = last_kind
+        self._repeat = resumption.output.unmatched_text if resumption else ""
 
     @abstractmethod
     def translate(self, fields: Json) -> list[Json]:
         """Raises UnavailableError if the attempt does not carry the reply on."""
 
-    def check_first_kind(self, kind: Kind) -> None:
-        last_kind, self._last_kind = self._last_kind, None
+    def _check_first_kind(self, kind: Kind) -> None:
+        last_kind, self._kind_to_check = self._kind_to_check, None
         if last_kind is Kind.TEXT and kind is Kind.REASONING:
             raise UnavailableError("the next server took the answer for reasoning")
+
+    def _without_repeat(self, text: str) -> str:
+        repeated = self._repeat[: len(text)]
+        if not text.startswith(repeated):
+            raise UnavailableError("the next server went on with another word")
+        self._repeat = self._repeat.removeprefix(repeated)
+        return text.removeprefix(repeated)
+
+    def _all_reasoning_tokens(self, reported_tokens: int) -> int:
+        """vLLM counts a whole output as reasoning if the thought had ended in the prompt."""
+        assert self.resumption is not None
+        has_reasoned = self._last_kind is Kind.REASONING and not self.resumption.is_spent
+        return self.resumption.output.reasoning_tokens + reported_tokens * has_reasoned
 
 
 class Stream(ABC):
@@ -74,6 +89,7 @@ class Stream(ABC):
         self.said = Transcript()
         self.bar: str | None = None
         """What the caller has been sent that no server can carry on from."""
+        self.unknown_events = 0
         self.prompt_ids: msgspec.Raw | None = None
         self.prompt_usage: ServerUsage | None = None
         """The most that is known of the prompt from the server that began the reply."""
@@ -176,4 +192,5 @@ class Stream(ABC):
         if usage or data == DONE or self._held:
             return self._hold(event)
         self.bar = "events of an unknown kind"
+        self.unknown_events += 1
         return self._send(event)

@@ -29,6 +29,8 @@ class Tokens(NamedTuple):
     reasoning_tokens: int
     unmatched_text: str = ""
     """The end of what was sent, where that is only the start of a token."""
+    unmatched_ids: Sequence[int] = ()
+    """Those that were sent ahead of their text."""
 
 
 class Transcript:
@@ -71,9 +73,8 @@ class Transcript:
         text = self._text().encode()
         markers = set(tokenizer.added_tokens.values())
         at = 0
-        kept = 0
         whole = (0, 0)  # The two counts, at the last token that ended a character.
-        for token_id in self.token_ids:
+        for kept, token_id in enumerate(self.token_ids, 1):
             if at == len(text):
                 break
             piece = tokenizer.token_bytes(token_id)
@@ -83,14 +84,14 @@ class Transcript:
             if shown is None and token_id not in markers and piece.strip():
                 return None
             at += len(shown or b"")
-            kept += 1
-            if at == len(text) or text[at] & 0xC0 != 0x80:
+            if at == len(text) or not _is_inside_character(text[at]):
                 whole = (at, kept)
         at, kept = whole
         reasoning_tokens = self.reasoning_tokens
         if self.kind is Kind.REASONING:
             reasoning_tokens = max(0, reasoning_tokens - (len(self.token_ids) - kept))
-        return Tokens(self.token_ids[:kept].tolist(), reasoning_tokens, text[at:].decode())
+        token_ids = self.token_ids.tolist()
+        return Tokens(token_ids[:kept], reasoning_tokens, text[at:].decode(), token_ids[kept:])
 
     def tokenize(self, tokenizer: TextTokenizer, prompt: Sequence[int], *, by_event: bool) -> Tokens | None:
         """For a stream without ids. None if it has reasoning, and the model's markers for that are not known.
@@ -103,7 +104,7 @@ class Transcript:
         ids: list[int] = []
         reasoning_tokens = 0
         for number, (kind, pieces) in enumerate(self._parts):
-            own = [token for piece in (pieces if by_event else ["".join(pieces)]) for token in encode(piece)]
+            own = [token for piece in (_rejoin(pieces) if by_event else ["".join(pieces)]) for token in encode(piece)]
             if kind is Kind.TEXT:
                 ids += own
                 continue
@@ -115,10 +116,41 @@ class Transcript:
             is_closed = number + 1 < len(self._parts)
             ids += [opener] * (not is_opened) + own + [closer] * is_closed
             reasoning_tokens += len(own)
+        last = tokenizer.token_bytes(ids[-1]) if ids else b""
+        if last == b" " or (not by_event and last.isascii()):  # It may be only the start of the model's token.
+            return Tokens(ids[:-1], reasoning_tokens - (self.kind is Kind.REASONING), last.decode())
         return Tokens(ids, reasoning_tokens)
+
+    def back_to_a_word(self, tokens: Tokens, tokenizer: TextTokenizer) -> Tokens:
+        """Leave the last word unmatched. A tool parser that has seen no word yet drops the blanks around a call."""
+        text = self.last_part.encode()
+        tail = tokens.unmatched_text.encode()
+        kept = len(tokens.ids)
+        while not tail.strip() or _is_inside_character(tail[0]):
+            kept -= 1
+            if kept < 0 or not text.endswith(tokenizer.token_bytes(tokens.ids[kept]) + tail):
+                return tokens
+            tail = tokenizer.token_bytes(tokens.ids[kept]) + tail
+        unmatched_ids = [*tokens.ids[kept:], *tokens.unmatched_ids]
+        return Tokens(tokens.ids[:kept], tokens.reasoning_tokens, tail.decode(), unmatched_ids)
 
     def _text(self) -> str:
         return "".join([piece for _, pieces in self._parts for piece in pieces])
+
+
+def _is_inside_character(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
+def _rejoin(pieces: list[str]) -> list[str]:
+    """A parser cuts a token such as " <" in two, while it waits to see whether a marker follows."""
+    joined: list[str] = []
+    for piece in pieces:
+        if joined and piece.startswith(("<", "[")):
+            joined[-1] += piece
+        else:
+            joined.append(piece)
+    return joined
 
 
 def tokenize_continuation(tokenizer: TextTokenizer, text: str) -> list[int]:

@@ -121,6 +121,7 @@ class RankCache:
             marks=marks,
             adapters=adapters,
             version=server.version,
+            resumes_replies=server.resumes_replies,
             rendering_mark=rendering_mark,
         )
 
