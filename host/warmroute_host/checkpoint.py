@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 from tokenizers import Tokenizer
 
 from warmroute_host.hub import find_folder, read_json
@@ -36,6 +37,17 @@ _TEXT_DEFAULTS = {
         "sliding_window_pattern": 6,
     },
 }
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    """Read so, a large file takes milliseconds."""
+
+    added_tokens: list[_AddedToken] = []
 
 
 @dataclass(frozen=True)
@@ -88,11 +100,12 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
+        """Those of the configs, and the tokenizer's `eos_token`. Qwen3.5 ends its turns with one that only that names."""
         eos = (self.text_config | self.config | self.generation_config).get("eos_token_id")
         token_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
         if not all(type(token) is int and token >= 0 for token in token_ids):
             raise StartError(f"eos_token_id in {self.folder} must be a token id or a list of them, not {eos!r}")
-        return tuple(token_ids)
+        return tuple(dict.fromkeys([*token_ids, *self._tokenizer_eos_ids()]))
 
     @property
     def weight_files(self) -> list[Path]:
@@ -144,6 +157,17 @@ class Checkpoint:
     def config_digest(self) -> str:
         settings = {key: value for key, value in self.config.items() if key != "transformers_version"}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+    def _tokenizer_eos_ids(self) -> list[int]:
+        eos = self.special_tokens().get("eos_token")
+        path = self.folder / "tokenizer.json"
+        if eos is None or not path.exists():
+            return []
+        try:
+            added = msgspec.json.decode(path.read_bytes(), type=_TokenizerFile).added_tokens
+        except (OSError, ValueError) as error:
+            raise StartError(f"cannot read {path}: {one_line(error)}") from None
+        return [token.id for token in added if token.content == eos and token.id < self.vocab_size]
 
     def _size(self, *names: str) -> int:
         for name in names:

@@ -14,6 +14,7 @@ class SampleOutput:
         self.finish_reason = None if left_tokens > 0 else "length"
         self._sample = sample
         self._stop_token_ids = sampling.stop_token_ids
+        self._keeps_stop_text = sampling.keeps_stop_text
         self._text = text
         self._left_tokens = left_tokens
 
@@ -23,7 +24,10 @@ class SampleOutput:
         for token in tokens:
             self._append(token)
             if self._is_ended_by(token):
-                pieces += (self._text.close(), Piece((token,), ""))
+                if self._keeps_stop_text:
+                    pieces += (self._text.push(token), self._text.close())
+                else:
+                    pieces += (self._text.close(), Piece((token,), ""))
                 self.finish_reason = "stop"
                 break
             pieces.append(self._text.push(token))

@@ -7,9 +7,11 @@ it. So the released tokens are a clean place to resume, and a new stream needs n
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tokenizers import Tokenizer
+
+from warmroute_proto.link.jobs import Sampling
 
 _REPLACEMENT = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
@@ -41,12 +43,23 @@ class Piece(NamedTuple):
 
 
 class TextStream:
-    def __init__(self, decode: Detokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, decode: Detokenizer, stop: Sequence[str] = (), *, keeps_stop: bool = False, min_tokens: int = 0
+    ) -> None:
+        """A stop string that ends within the first `min_tokens` tokens does not count."""
         self.stopped = False
+        self._keeps_stop = keeps_stop
+        self._exempt_tokens = min_tokens  # How many of them are still to come.
+        self._exempt_characters = 0  # How much of the unreleased text they have given.
         self._decode = decode
         self._stop = stop
         self._unfinished: list[int] = []  # The tokens of a character that is still incomplete.
         self._held: deque[Piece] = deque()  # Complete text in which a stop string may begin.
+
+    @classmethod
+    def of_sample(cls, decode: Detokenizer, sampling: Sampling, delivered_tokens: int) -> Self:
+        min_tokens = sampling.min_tokens - delivered_tokens
+        return cls(decode, sampling.stop, keeps_stop=sampling.keeps_stop_text, min_tokens=min_tokens)
 
     def push(self, token_id: int) -> Piece:
         """Add a token, and return what has become final. Afterwards `stopped` tells whether to go on."""
@@ -54,7 +67,11 @@ class TextStream:
             return Piece((token_id,), text)
         self._unfinished.append(token_id)
         fresh = self._decode(self._unfinished)
-        if self._find_stop(self._held_text() + fresh.rstrip(_REPLACEMENT)) is not None:
+        text = self._held_text() + fresh.rstrip(_REPLACEMENT)
+        if self._exempt_tokens > 0:
+            self._exempt_tokens -= 1
+            self._exempt_characters = len(text)
+        if self._find_stop(text) is not None:
             return self.close()
         if fresh.endswith(_REPLACEMENT):
             self._split_off_invalid_bytes(fresh)
@@ -71,7 +88,7 @@ class TextStream:
         return None if text.endswith(_REPLACEMENT) else text
 
     def close(self) -> Piece:
-        """Return all that is left, cut before the first stop string."""
+        """Return all that is left, cut at the first stop string."""
         token_ids = (*(token for piece in self._held for token in piece.token_ids), *self._unfinished)
         text = self._held_text() + self._decode(self._unfinished)
         self._held.clear()
@@ -84,7 +101,13 @@ class TextStream:
         return "".join(piece.text for piece in self._held)
 
     def _find_stop(self, text: str) -> int | None:
-        return min((at for stop in self._stop if (at := text.find(stop)) >= 0), default=None)
+        """Where to cut the text, if it has a stop string."""
+        cuts = []
+        for stop in self._stop:
+            at = text.find(stop, max(0, self._exempt_characters - len(stop) + 1))
+            if at >= 0:
+                cuts.append(at + len(stop) if self._keeps_stop else at)
+        return min(cuts, default=None)
 
     def _stop_prefix_start(self, text: str) -> int:
         """The first place from which `text` could still grow into a stop string."""
@@ -114,4 +137,5 @@ class TextStream:
             piece = self._held.popleft()
             token_ids += piece.token_ids
             text += piece.text
+        self._exempt_characters -= len(text)
         return Piece(tuple(token_ids), text)

@@ -32,6 +32,7 @@ class Capability(StrEnum):
     LOGPROBS = "logprobs"
     GRAMMAR = "grammar"
     FORWARD = "forward"
+    SERVER_FIELDS = "server_fields"
 
 
 @dataclass(frozen=True)

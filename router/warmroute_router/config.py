@@ -35,6 +35,8 @@ class RouterConfig:
     """How many share the ports."""
     drain_seconds: float = 120
     """For one of several processes, after its SIGTERM."""
+    allowed_origins: tuple[str, ...] = ()
+    """Of the web pages that may call from a browser, as browsers write them. "*" stands for all."""
 
     @property
     def grpc_address(self) -> str:

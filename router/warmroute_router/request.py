@@ -16,10 +16,11 @@ from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.dialects import Dialect
 from warmroute_router.tenants import Tenant
+from warmroute_servers.vllm.versions import is_older
 
 
 class SamplingOptions(Struct, frozen=True):
-    """Unchecked. None asks for the default. router.proto documents the fields."""
+    """Unchecked. None asks for the default. router.proto documents the fields, and `Sampling` the last three."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -39,6 +40,15 @@ class SamplingOptions(Struct, frozen=True):
     score_from: int | None = None
     json_schema: Mapping[str, Any] | None = None
     keep_special_tokens: bool = False
+    keeps_stop_text: bool = False
+    min_tokens: int = 0
+    server_fields: Mapping[str, Any] = {}
+
+
+class Truncation(Struct, frozen=True):
+    tokens: int
+    """How many to keep. -1 keeps as many as leave room for one of output."""
+    keeps_end: bool = True
 
 
 class Message(Struct, frozen=True):
@@ -98,6 +108,10 @@ class Request(Struct, frozen=True):
     tenant: Tenant = Tenant()
     priority: int = 0
     is_streamed: bool = False
+    truncation: Truncation | None = None
+    """For text and token ids."""
+    echoes_text: bool = True
+    """If not, `echo` only scores the prompt."""
 
 
 class Thinking(Enum):
@@ -140,6 +154,10 @@ class Prompt(Struct, frozen=True):
     """If given, this is what runs, and `token_ids` only place it."""
     is_seeded: bool = False
     """Whether the caller chose the seed, and so counts on the very tokens that it gives."""
+    skips_cache: bool = False
+    """Whether all of it must run, as on vLLM once any of it is scored."""
+    least_version: tuple[int, ...] = ()
+    """Of an outside server that may run it."""
 
     @property
     def tokens(self) -> int:
@@ -148,6 +166,8 @@ class Prompt(Struct, frozen=True):
     @property
     def reusable_tokens(self) -> int:
         """The length to give the hit rule. A scored token needs the one before it to run, like a new token."""
+        if self.skips_cache:
+            return 1
         return self.tokens if self.score_from is None else self.score_from
 
     def missing_on(self, member: Member) -> str | None:
@@ -156,6 +176,10 @@ class Prompt(Struct, frozen=True):
             return "adapter"
         if self.forward and not member.forwards:
             return Capability.FORWARD
+        if self.least_version and is_older(member.version, self.least_version):
+            return "version"
+        if self.sampling.server_fields and Capability.SERVER_FIELDS not in member.capabilities:
+            return Capability.SERVER_FIELDS
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
             return Capability.LOGPROBS
         return Capability.GRAMMAR if self.sampling.grammar and Capability.GRAMMAR not in member.capabilities else None

@@ -25,6 +25,8 @@ from warmroute_router.config import RouterConfig
 from warmroute_router.front.access import Access
 from warmroute_router.front.grpc_service import KeyCheck, add_grpc_front, grpc_server
 from warmroute_router.front.http_app import HttpFront
+from warmroute_router.front.http_protocol import HttpProtocol
+from warmroute_router.front.origins import Origins
 from warmroute_router.models.served_model import ServedModel
 from warmroute_router.observing.figures import AskAll
 from warmroute_router.observing.metrics import Metrics
@@ -96,7 +98,7 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
         stack.push_async_callback(observer.close)
         stack.push_async_callback(server.stop, None)  # Callers must go before the links that serve them.
         config = replace(config, http_port=http_socket.getsockname()[1], grpc_port=grpc_port)
-        http = _HttpServer(HttpFront(router, access), http_socket, config)
+        http = _HttpServer(HttpFront(router, access, Origins(config.allowed_origins)), http_socket, config)
         stack.push_async_callback(http.stop, 0)
         if not is_shared:
             warn_if_open(config)
@@ -149,6 +151,7 @@ class _HttpServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 front,
+                http=HttpProtocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -136,14 +136,24 @@ class HttpCall(NamedTuple):
 
 
 class Completion(Protocol):
-    """A job as streamed calls to a server, which run at the same time. Its methods raise ServingError."""
+    """A job as numbered calls to a server. Its methods raise ServingError."""
 
-    calls: list[HttpCall]
+    is_streamed: bool
+
+    def first_calls(self) -> dict[int, HttpCall]:
+        """They run at the same time."""
+
+    def calls_after(self, call_number: int) -> dict[int, HttpCall]:
+        """Those that start once this one has finished."""
 
     def read(self, call_number: int, data: bytes) -> Update | None:
-        """Take the data of one event of a call's stream."""
+        """Take the data of one event of a call's stream, or else its whole reply."""
 
     def is_finished(self, call_number: int) -> bool: ...
+
+    @property
+    def needs_no_more(self) -> bool:
+        """Whether the job is whole, though its calls may still run."""
 
     def last_update(self) -> Update: ...
 

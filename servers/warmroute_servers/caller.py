@@ -76,8 +76,7 @@ class Caller:
         completion = self.backend.completion(
             submit, _model_for(submit, member), self.rank, member.context_tokens, detokenizer
         )
-        for number, call in enumerate(completion.calls):
-            job.call(call, _CompletionReader(job, completion, number))
+        _start_calls(job, completion, completion.first_calls())
 
 
 class CalledJob:
@@ -176,7 +175,8 @@ class _CompletionReader:
         self._number = call_number
         self._splitter = EventSplitter()
         self._status = 0
-        self._refusal = b""
+        self._whole = bytearray()
+        """A refusal, or a reply that is no stream."""
         self._has_output = False
         self.on_lost = job.lose
 
@@ -186,8 +186,8 @@ class _CompletionReader:
             self._job.listener.on_stage(Stage.ACCEPTED)
 
     def on_body(self, piece: bytes) -> None:
-        if self._status != 200:
-            self._refusal += piece
+        if self._status != 200 or not self._completion.is_streamed:
+            self._whole += piece
             return
         job = self._job
         try:
@@ -200,23 +200,38 @@ class _CompletionReader:
                     job.listener.on_stage(Stage.PREFILLED)
                 if update := self._completion.read(self._number, data):
                     job.listener.on_output(update)
+                elif self._completion.needs_no_more:
+                    job.end(self._completion.last_update(), is_answered=True)
         except Exception as error:
             job.fail(error)
 
     def on_end(self) -> None:
+        self._job.open_calls -= 1
+        try:
+            self._finish_call()
+        except Exception as error:
+            self._job.fail(error)
+
+    def _finish_call(self) -> None:
         job = self._job
-        job.open_calls -= 1
+        completion = self._completion
         if self._status != 200:
-            job.fail(UpstreamError.from_body(self._refusal, self._status))
-        elif not self._completion.is_finished(self._number):
+            raise UpstreamError.from_body(bytes(self._whole), self._status)
+        if not completion.is_streamed and (update := completion.read(self._number, bytes(self._whole))):
+            job.listener.on_output(update)
+        if job.is_over:
+            return
+        if not completion.is_finished(self._number):
             job.lose("its stream ended early")
-        elif not job.open_calls:
-            try:
-                last = self._completion.last_update()
-            except ServingError as error:
-                job.fail(error)
-            else:
-                job.end(last, is_answered=True)
+            return
+        _start_calls(job, completion, completion.calls_after(self._number))
+        if not job.open_calls:
+            job.end(completion.last_update(), is_answered=True)
+
+
+def _start_calls(job: CalledJob, completion: Completion, calls: dict[int, HttpCall]) -> None:
+    for number, call in calls.items():
+        job.call(call, _CompletionReader(job, completion, number))
 
 
 def _model_for(submit: Submit, member: Member, wanted: str = "") -> str:

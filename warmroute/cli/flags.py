@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from warmroute.cli.origins import read_origins
 from warmroute_host.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
 from warmroute_router.placement.policies import POLICIES
@@ -143,6 +144,14 @@ router_flags = together(
         metavar="[NAME=]KEY|@FILE",
         help="Admit only callers with one of these keys. Each NAME has its own cache; write GROUP/NAME to share one. "
         "May be repeated. A FILE has one key on each line. There and in the variable, # begins a comment.",
+    ),
+    flag(
+        "--allowed-origin",
+        "allowed_origins",
+        metavar="URL",
+        multiple=True,
+        callback=read_origins,
+        help="Let web pages from this origin call from a browser (CORS). * allows all. May be repeated.",
     ),
     flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
     flag(

@@ -214,6 +214,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         grpc_port=given["grpc_port"],
         http_port=given["http_port"],
         api_keys=given["api_keys"],
+        allowed_origins=given["allowed_origins"],
         cluster_secret=given["cluster_secret"],
         tls_cert=given["tls_cert"],
         tls_key=given["tls_key"],

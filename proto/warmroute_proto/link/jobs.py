@@ -37,6 +37,12 @@ class Sampling(Value, frozen=True):
     """An llguidance grammar for the output. Once it allows nothing more, the sample ends with "stop"."""
     keep_special_tokens: bool = False
     """Whether special tokens show in the text."""
+    keeps_stop_text: bool = False
+    """Whether the stop string or token that ends a sample shows in its text."""
+    min_tokens: int = 0
+    """Nothing ends a sample before it has this many. Like the next, it needs `Capability.SERVER_FIELDS`."""
+    server_fields: tuple[tuple[str, bytes], ...] = ()
+    """Names and JSON values that an outside server gets as they are."""
 
 
 class Sample(Value, frozen=True):
@@ -87,6 +93,10 @@ class Submit(Value, frozen=True, tag=True):
     """If given, this is what runs. The rest only describes its load."""
     is_called: bool = False
     """Whether the router calls the server itself. A mirror then only follows the job, by its notes."""
+    is_seeded: bool = True
+    """Whether the caller chose the seed. If not, an outside server draws its own."""
+    priority: int = 0
+    """For an outside server's own queue."""
 
 
 class Cancel(Value, frozen=True, tag=True):
@@ -161,6 +171,8 @@ class Update(Value, frozen=True, tag=True):
     """A forwarded job's deltas are empty, and only mark the end of its prefill and its own end."""
     error_field: str = ""
     """The error's `field`. The error itself crosses the wire in a fixed form, which has no room for it."""
+    prompt_logprobs: bytes = b""
+    """An outside server's JSON for the server field of that name. It comes with the last deltas."""
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:

@@ -7,7 +7,7 @@ import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_proto.replies import ToolCall
-from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions
+from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions, Truncation
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for completions."""
@@ -21,6 +21,7 @@ FormatType = Literal["text", "json_object", "json_schema"]
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _NamedSchema(msgspec.Struct):
@@ -145,6 +146,10 @@ class GenerationBody(msgspec.Struct, kw_only=True):
     def streams_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
+    @property
+    def streams_running_usage(self) -> bool:
+        return self.streams_usage and bool(self.stream_options and self.stream_options.continuous_usage_stats)
+
     def _options(self, **own: Any) -> SamplingOptions:
         given = dict(zip(_OPTIONS, _get_options(self), strict=True))
         given["stop"] = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop or ()
@@ -160,12 +165,19 @@ class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[Any]
     logprobs: int | bool | None = None
     add_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def to_request(self, token_ids: PackedIds | None = None) -> Request:
         """`token_ids` stand in for the prompt."""
         options = self._options(
-            logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+            logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs),
+            keeps_stop_text=self.include_stop_str_in_output,
         )
+        kept_tokens = self.truncate_prompt_tokens
         prompts = _split_prompts(self.prompt) if token_ids is None else [token_ids]
         return Request(
             prompts,
@@ -175,6 +187,8 @@ class CompletionBody(GenerationBody, kw_only=True):
             self.add_special_tokens,
             _COMPLETION_TOKENS,
             priority=self.priority,
+            truncation=None if kept_tokens is None else Truncation(kept_tokens, self.truncation_side == "left"),
+            echoes_text=not self.return_token_ids,  # As on vLLM, the ids then stand for the prompt's text.
         )
 
 
@@ -251,7 +265,7 @@ def _split_prompts(prompt: str | list[Any]) -> list[Content]:
     prompts: list[Content] = []
     for number, item in enumerate(items):
         try:
-            prompts.append(item if isinstance(item, str) else msgspec.convert(item, list[int]))
+            prompts.append(item if isinstance(item, str) else msgspec.convert(item, list[int], strict=False))
         except msgspec.ValidationError:
             field = f"prompt[{number}]" if items is prompt else "prompt"
             raise InvalidRequestError("a prompt is a string or a list of token ids", field=field) from None

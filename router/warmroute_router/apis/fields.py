@@ -1,17 +1,17 @@
 """Reads a JSON body, refuses what we cannot honour, and gives fields their OpenAI names in errors."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, ServingError
 from warmroute_router.limits import check_json_limits
 
-# Fields of OpenAI, vLLM and SGLang that would change the output, with the values at which they do not.
+# Fields of OpenAI, vLLM and SGLang that would change our own engine's output, with the values at which they do not.
 # Any other unknown field, such as `user`, `metadata` or `prompt_cache_key`, is harmless.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("audio", "prompt_logprobs", "reasoning", "truncate_prompt_tokens", "web_search_options"), ()),
@@ -31,6 +31,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
+_Body = TypeVar("_Body")
 
 
 class HttpError(ServingError):
@@ -63,13 +64,19 @@ def read_fields(body: bytes) -> dict[str, Any]:
     return supported_fields(decode_object(body))
 
 
-def supported_fields(given: dict[str, Any], but: str = "") -> dict[str, Any]:
-    """`but` names a field that this route honours, though others cannot."""
+def supported_fields(given: dict[str, Any], but: Collection[str] = ()) -> dict[str, Any]:
+    """`but` names fields that this route honours, though others cannot."""
     fields = {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
-        if name in _UNSUPPORTED and name != but and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
+        if name in _UNSUPPORTED and name not in but and value not in _UNSUPPORTED[name] and not _is_moot(name, fields):
             raise InvalidRequestError("not supported; leave it out", field=name)
     return fields
+
+
+def read_as(kind: type[_Body], fields: Mapping[str, Any]) -> _Body:
+    """Like vLLM, this takes 3.0 and "3" for 3. Raises InvalidRequestError."""
+    with typed_fields():
+        return msgspec.convert(fields, kind, strict=False, str_keys=True)
 
 
 @contextmanager

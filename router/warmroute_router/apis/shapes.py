@@ -4,15 +4,27 @@ import codecs
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+import msgspec
+
 from warmroute_proto.link.sse import frame_events
 from warmroute_proto.replies import Choice, Generation, TokenLogprob, Usage, to_json
+from warmroute_proto.token_ids import unpack_ids
+from warmroute_router.apis.bodies import CompletionBody, GenerationBody
 from warmroute_router.observing.trace import new_id
+from warmroute_router.request import Prompt
 
 Json = dict[str, Any]
 DONE = b"[DONE]"
+
+
+class RunningPrompt(Protocol):
+    prompt: Prompt
+    server_logprobs: bytes
+    """The JSON of `prompt_logprobs`, once an outside server has given it."""
 
 
 class Shape(Protocol):
@@ -38,9 +50,14 @@ class ChoicesShape(ABC):
     _CHUNK_OBJECT: str
     _TEXT_FRAME: bytes
 
-    def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
-        self._has_logprobs = has_logprobs
+    def __init__(self, model: str, body: GenerationBody, prompts: Sequence[RunningPrompt]) -> None:
+        streams_usage = body.streams_usage
+        self._prompts = prompts
+        self._has_logprobs = prompts[0].prompt.sampling.logprobs is not None
         self._streams_usage = streams_usage
+        self._streams_running_usage = body.streams_running_usage
+        self._shows_every_token = self._has_logprobs or self._streams_running_usage
+        self._sent_tokens: dict[int, int] = {}  # By choice. Counted only for running usage.
         self._head = {"id": f"{self._ID_PREFIX}-{new_id()}", "created": int(time.time()), "model": model}
         self._chunk_head = {**self._head, "object": self._CHUNK_OBJECT, **({"usage": None} if streams_usage else {})}
         self._event_start = to_json({**self._chunk_head, "choices": []}).removesuffix(b"]}")
@@ -60,16 +77,34 @@ class ChoicesShape(ABC):
 
     def events(self, pieces: list[Choice], usage: Usage | None) -> list[bytes]:
         """One event for each piece, since many clients read only `choices[0]`."""
-        events = [self._event(self._choice(piece, is_piece=True)) for piece in pieces if _has_news(piece)]
+        events = [self._piece_event(piece) for piece in pieces if self._has_news(piece)]
         if usage and self._streams_usage:
             events.append(to_json({**self._chunk_head, "choices": [], "usage": _usage(usage)}))
         return events
 
     def frame(self, piece: Choice) -> bytes:
         """The events of one piece, ready to send. This runs for every token, so plain text takes a short way."""
-        if piece.text and not (piece.finish_reason or piece.reasoning or piece.tool_calls or self._has_logprobs):
+        if piece.text and not (piece.finish_reason or piece.reasoning or piece.tool_calls or self._shows_every_token):
             return self._TEXT_FRAME % (self._event_start, piece.index, to_json(piece.text))
         return self.frames([piece], None)
+
+    def _has_news(self, piece: Choice) -> bool:
+        if piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.finish_reason:
+            return True
+        return self._shows_every_token and bool(piece.token_ids)
+
+    def _piece_event(self, piece: Choice) -> bytes:
+        choice = self._choice(piece, is_piece=True)
+        if not self._streams_running_usage:
+            return self._event(choice)
+        return to_json({**self._chunk_head, "choices": [choice], "usage": self._running_usage(piece)})
+
+    def _running_usage(self, piece: Choice) -> Json:
+        """As from vLLM, it is that of the piece's own choice."""
+        prompt_tokens = self._prompts[piece.prompt_index].prompt.tokens
+        tokens = self._sent_tokens.get(piece.index, 0) + len(piece.token_ids)
+        self._sent_tokens[piece.index] = tokens
+        return {"prompt_tokens": prompt_tokens, "completion_tokens": tokens, "total_tokens": prompt_tokens + tokens}
 
     def _event(self, choice: Json) -> bytes:
         return b"%b%b]}" % (self._event_start, to_json(choice))
@@ -93,22 +128,44 @@ class CompletionShape(ChoicesShape):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
     _TEXT_FRAME = b'data: %b{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 
-    def __init__(self, model: str, *, has_logprobs: bool, streams_usage: bool) -> None:
-        super().__init__(model, has_logprobs=has_logprobs, streams_usage=streams_usage)
+    def __init__(self, model: str, body: CompletionBody, prompts: Sequence[RunningPrompt]) -> None:
+        super().__init__(model, body, prompts)
+        self._returns_ids = body.return_token_ids
+        self._spells_ids = body.return_tokens_as_token_ids
+        self._shows_every_token |= self._returns_ids
+        self._begun: set[int] = set()  # The choices whose prompt's ids have been sent.
         self._characters: Counter[int] = Counter()  # Sent so far, by choice.
 
     def _output(self, choice: Choice, is_piece: bool) -> Json:
-        return {"text": choice.text}
+        output: Json = {"text": choice.text}
+        running = self._prompts[choice.prompt_index]
+        if running.server_logprobs:
+            output["prompt_logprobs"] = msgspec.Raw(running.server_logprobs)
+        if self._returns_ids:
+            is_first = choice.index not in self._begun
+            self._begun.add(choice.index)
+            output["prompt_token_ids"] = list(unpack_ids(running.prompt.token_ids)) if is_first else None
+            output["token_ids"] = choice.token_ids
+        return output
+
+    def _spell(self, entry: TokenLogprob) -> str:
+        return f"token_id:{entry.token_id}" if self._spells_ids else entry.token
+
+    def _by_token(self, entries: list[TokenLogprob]) -> Json:
+        logprobs: Json = {}
+        for entry in entries:
+            logprobs.setdefault(self._spell(entry), entry.logprob)
+        return logprobs
 
     def _logprobs(self, choice: Choice) -> Json:
         start = self._characters[choice.index]
         self._characters[choice.index] += len(choice.text)
         return {
-            "tokens": [entry.token for entry in choice.logprobs],
+            "tokens": [self._spell(entry) for entry in choice.logprobs],
             "token_logprobs": [entry.logprob for entry in choice.logprobs],
             # The token that stands there is always listed. Of two with one spelling, the likelier wins.
             "top_logprobs": [
-                None if entry.logprob is None else _by_token([*entry.top, entry]) for entry in choice.logprobs
+                None if entry.logprob is None else self._by_token([*entry.top, entry]) for entry in choice.logprobs
             ],
             "text_offset": [start + offset for offset in _text_offsets(choice)],
         }
@@ -131,7 +188,7 @@ class ChatShape(ChoicesShape):
             if piece.finish_reason is None:
                 split.append(piece)
             else:
-                ending = replace(piece, text="", logprobs=[], reasoning="", tool_calls=[])
+                ending = replace(piece, text="", token_ids=[], logprobs=[], reasoning="", tool_calls=[])
                 split += [replace(piece, finish_reason=None), ending]
         return super().events(split, usage)
 
@@ -160,10 +217,6 @@ class ChatShape(ChoicesShape):
         return {"content": [{**describe(e), "top_logprobs": list(map(describe, e.top))} for e in choice.logprobs]}
 
 
-def _has_news(piece: Choice) -> bool:
-    return bool(piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.finish_reason)
-
-
 def _usage(usage: Usage) -> Json:
     details = {} if usage.cached_tokens is None else {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
     return {
@@ -173,13 +226,6 @@ def _usage(usage: Usage) -> Json:
         **details,
         "prompts": usage.prompts,
     }
-
-
-def _by_token(entries: list[TokenLogprob]) -> Json:
-    logprobs: Json = {}
-    for entry in entries:
-        logprobs.setdefault(entry.token, entry.logprob)
-    return logprobs
 
 
 def _text_offsets(choice: Choice) -> list[int]:

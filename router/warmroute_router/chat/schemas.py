@@ -21,18 +21,26 @@ _LOWEST_NUMBER = -(2**63) + 2**10
 
 def json_rule(schema: Mapping[str, Any], field: str) -> str:
     """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
-    if _depth_bound(schema) > MAX_SCHEMA_DEPTH:
-        raise InvalidRequestError(
-            f"the schema may nest more than {MAX_SCHEMA_DEPTH} levels through its $refs", field=field
-        )
     try:
-        text = json.dumps({**_with_safe_numbers(schema), "x-guidance": _JSON_STYLE})
+        text = json.dumps({**safe_schema(schema, field), "x-guidance": _JSON_STYLE})
         problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
     except (ValueError, RecursionError) as error:
         problem = str(error)
     if problem:
         raise InvalidRequestError(f"cannot enforce this schema: {problem.splitlines()[0][:300]}", field=field)
     return f"%json {text}"
+
+
+def safe_schema(schema: Mapping[str, Any], field: str) -> Mapping[str, Any]:
+    """A schema that cannot end a process in which llguidance reads it. Raises InvalidRequestError."""
+    if _depth_bound(schema) > MAX_SCHEMA_DEPTH:
+        raise InvalidRequestError(
+            f"the schema may nest more than {MAX_SCHEMA_DEPTH} levels through its $refs", field=field
+        )
+    try:
+        return dict(_with_safe_numbers(schema))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"cannot enforce this schema: {error}", field=field) from None
 
 
 def _with_safe_numbers(value: Any, keyword: str = "") -> Any:

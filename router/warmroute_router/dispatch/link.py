@@ -62,6 +62,8 @@ def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
         prompt.score_from,
         prompt.generation_prompt_at,
         prompt.forward,
+        is_seeded=prompt.is_seeded,
+        priority=prompt.priority,
     )
 
 

@@ -13,6 +13,7 @@ from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
 from warmroute_router.apis.fields import HttpError, check_body
 from warmroute_router.apis.forwarded import MESSAGES
+from warmroute_router.front.encodings import decompress, is_compressed
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
 from warmroute_router.tenants import Tenant
@@ -37,6 +38,8 @@ class Exchange:
         """Set by the front end before a route runs."""
         self.field_names: Mapping[str, str] = {}
         """What this route's errors call the fields of the request path. See `name_field`."""
+        self.reply_headers: list[tuple[bytes, bytes]] = []
+        """For any reply, whatever its status."""
         self.is_streaming = False
         self.next_sequence_number = 0
         """What an error event would carry, if it ended a Responses stream now. Set it before raising."""
@@ -50,6 +53,13 @@ class Exchange:
     def query(self) -> str:
         return quote(self._query_string, safe="%&+,/:;=?@")
 
+    def header(self, name: bytes) -> bytes:
+        """Empty if the request lacks it. `name` is in lower case."""
+        for given, value in self.header_pairs:
+            if given == name:
+                return value
+        return b""
+
     async def read_body(self) -> bytes:
         """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
         body = await self.read_bytes()
@@ -58,7 +68,8 @@ class Exchange:
 
     async def read_bytes(self) -> bytes:
         """Like `read_body`, for a route that checks the JSON itself."""
-        declared = next((int(value) for name, value in self.header_pairs if name == b"content-length"), 0)
+        declared = int(self.header(b"content-length") or 0)
+        is_packed = is_compressed(self.header(b"content-encoding"))
         parts = []
         size = 0
         with self._admission.admit() as permit:
@@ -71,7 +82,8 @@ class Exchange:
                     break
             else:
                 raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
-        return b"".join(parts)
+            body = b"".join(parts)
+            return await decompress(body) if is_packed else body
 
     async def _receive_part(self) -> Mapping[str, Any]:
         try:
@@ -149,6 +161,7 @@ class Exchange:
 
     async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [(b"content-type", content_type.encode()), (ID_HEADER.encode(), self.trace.id.encode()), *headers]
+        headers += self.reply_headers
         if self.path.startswith(MESSAGES.path):  # Anthropic's clients look for the id under this name.
             headers.append((b"request-id", self.trace.id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

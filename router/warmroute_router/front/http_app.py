@@ -21,6 +21,7 @@ from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
 from warmroute_router.front.forwarded_routes import forward
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
+from warmroute_router.front.origins import Origins, is_preflight
 from warmroute_router.front.overview import Overview
 from warmroute_router.front.prompt_routes import PromptRoutes
 from warmroute_router.router import Router
@@ -38,9 +39,10 @@ _FieldsHandler = Callable[[Exchange, Fields], Awaitable[None]]
 
 
 class HttpFront:
-    def __init__(self, router: Router, access: Access) -> None:
+    def __init__(self, router: Router, access: Access, origins: Origins) -> None:
         self._router = router
         self._access = access
+        self._origins = origins
         operators = OperatorRoutes(router)
         openai = OpenAiRoutes(router)
         agents = AgentRoutes(router)
@@ -68,11 +70,16 @@ class HttpFront:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        with self._router.observer.trace(path, scope["headers"], is_recorded=path in _RECORDED_PATHS) as trace:
+        is_recorded = path in _RECORDED_PATHS and not is_preflight(scope["method"], scope["headers"])
+        with self._router.observer.trace(path, scope["headers"], is_recorded=is_recorded) as trace:
             await self._handle(Exchange(scope, receive, send, self._router.admission, trace))
 
     async def _handle(self, exchange: Exchange) -> None:
+        self._origins.mark_reply(exchange)
         try:
+            if is_preflight(exchange.method, exchange.header_pairs):
+                await self._origins.answer_preflight(exchange)
+                return
             if exchange.path not in _PUBLIC_PATHS:
                 exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
             exchange.trace.check_id()

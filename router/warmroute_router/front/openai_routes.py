@@ -1,23 +1,27 @@
 """The OpenAI routes that run as prompts, and how any such request is answered."""
 
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from warmroute_proto.errors import UnknownModelError, quote
 from warmroute_proto.replies import to_json
 from warmroute_router.apis import bodies
 from warmroute_router.apis.chats import Fields
-from warmroute_router.apis.fields import decode_object, supported_fields, typed_fields
-from warmroute_router.apis.shapes import ChatShape, ChoicesShape, CompletionShape, Shape
+from warmroute_router.apis.completions import read_completion
+from warmroute_router.apis.fields import decode_object, read_as, supported_fields, typed_fields
+from warmroute_router.apis.shapes import ChatShape, CompletionShape, RunningPrompt, Shape
 from warmroute_router.front.exchange import KEEP_ALIVE_SECONDS, Exchange
 from warmroute_router.front.id_prompts import JsonLifter
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 
 MODELS_PATH = "/v1/models"
+
+ShapeMaker = Callable[[Sequence[RunningPrompt]], Shape]
 
 
 class OpenAiRoutes:
@@ -31,23 +35,26 @@ class OpenAiRoutes:
     async def completions(self, exchange: Exchange) -> None:
         text = await exchange.read_body()
         fields, token_ids = self._id_lifter.lift(text, exchange.tenant) or (decode_object(text), None)
-        with typed_fields():
-            body = msgspec.convert(supported_fields(fields), bodies.CompletionBody, str_keys=True)
-        request = body.to_request(token_ids)
+        name = read_as(bodies.ModelField, fields).model or ""
+        exchange.trace.model = self._router.name_of(name)
+        body, request = read_completion(fields, token_ids, is_for_servers=self._router.pick(name).takes_server_fields)
         if len(request.prompts) == 1:
             exchange.field_names = {"prompt[0]": "prompt"}
-        await exchange.until_disconnect(self._generate(exchange, request, body, CompletionShape))
+        shape_for = partial(CompletionShape, self._router.name_of(name), body)
+        await exchange.until_disconnect(answer(self._router, exchange, request, shape_for, is_streamed=body.stream))
 
     async def chat_completions(self, exchange: Exchange, given: Fields) -> None:
         fields = supported_fields(given)
+        body = read_as(bodies.ChatBody, fields)
         with typed_fields():
-            body = msgspec.convert(fields, bodies.ChatBody, str_keys=True)
             chat = bodies.chat_of(fields)
         if body.max_completion_tokens is not None:
             exchange.field_names = {**exchange.field_names, "max_tokens": "max_completion_tokens"}
         if body.top_logprobs:
             exchange.field_names = {**exchange.field_names, "logprobs": "top_logprobs"}
-        await exchange.until_disconnect(self._generate(exchange, body.to_request(chat), body, ChatShape))
+        request = body.to_request(chat)
+        shape_for = partial(ChatShape, self._router.name_of(body.model), body)
+        await exchange.until_disconnect(answer(self._router, exchange, request, shape_for, is_streamed=body.stream))
 
     async def models(self, exchange: Exchange) -> None:
         status = self._router.status()
@@ -65,18 +72,14 @@ class OpenAiRoutes:
         card = {"id": name, "object": "model", "created": self._started_at, "owned_by": "warmroute"}
         return {**card, "parent": parent, "max_model_len": self._router.pick(name).context_tokens}
 
-    async def _generate(
-        self, exchange: Exchange, request: Request, body: bodies.GenerationBody, kind: type[ChoicesShape]
-    ) -> None:
-        has_logprobs = request.sampling.logprobs is not None
-        shape = kind(self._router.name_of(request.model), has_logprobs=has_logprobs, streams_usage=body.streams_usage)
-        await answer(self._router, exchange, request, shape, is_streamed=body.stream)
 
-
-async def answer(router: Router, exchange: Exchange, request: Request, shape: Shape, *, is_streamed: bool) -> None:
+async def answer(
+    router: Router, exchange: Exchange, request: Request, shape_for: ShapeMaker, *, is_streamed: bool
+) -> None:
     """Run a request, and send its reply in the route's shape. Raises ServingError."""
     request = replace(request, tenant=exchange.tenant, is_streamed=is_streamed)
     with await router.generate(request, exchange.trace) as reply:
+        shape = shape_for(reply.prompts)
         if not is_streamed:
             return await exchange.respond(await reply.render(shape.whole, await reply.whole()))
         await reply.until_accepted(KEEP_ALIVE_SECONDS)  # While a status can still be sent.

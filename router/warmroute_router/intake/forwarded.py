@@ -19,7 +19,7 @@ from warmroute_router.apis.forwarded import Api
 from warmroute_router.apis.known_items import read_each
 from warmroute_router.intake.outgoing import read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
-from warmroute_router.intake.refusals import refuse_what_is_unsafe
+from warmroute_router.intake.refusals import least_version_for, refuse_what_is_unsafe
 from warmroute_router.loop_budget import SMALL_CHARACTERS
 from warmroute_router.request import ForwardedPrompt, Prompt
 from warmroute_router.tenants import Tenant
@@ -85,6 +85,7 @@ def prepare_forwarded(
         Sampling(max_tokens=max(1, min(wanted_tokens, room_tokens)) if api.to_chat else 0),
         samples=max(known.n or 1, 1),
         cache_key=key,
+        least_version=least_version_for(api, key),
         adapter=intake.adapter_of(request.model, members),
         priority=known.priority or 0,
         forward=Forward(target, body, request.headers, request.model, shape, other_ids, outline_tokens, other_outline),

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -21,9 +21,12 @@ from warmroute_router.chat.template import ChatTemplate
 from warmroute_router.chat.tools import ToolRules, tool_rules
 from warmroute_router.dialects import CallFormat, Dialect
 from warmroute_router.intake.sampling import SamplingRules, describe_unknown_token
+from warmroute_router.intake.server_fields import encode_server_fields, take_server_fields
+from warmroute_router.intake.truncation import MAX_UNCUT_TOKENS, truncate
 from warmroute_router.request import Chat, Content, OutputFormat, PackedIds, Plain, Prompt, Request, Thinking
 from warmroute_router.tenants import Tenant
 from warmroute_router.text.tokenizer import TextTokenizer
+from warmroute_servers.vllm.versions import SURVIVES_GRAMMARS, spell
 
 MAX_CHOICES = 16_384
 """Prompts times samples in one request."""
@@ -38,7 +41,11 @@ class Intake:
     Every method may raise ServingError. `members` are the model's workers.
     """
 
-    def __init__(self, checkpoint: Checkpoint, served_names: tuple[str, ...]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, served_names: tuple[str, ...], workers: Callable[[], Sequence[Member]] = tuple
+    ) -> None:
+        """`workers` gives the members, for the methods that are not given them."""
+        self._workers = workers
         self.tokenizer = TextTokenizer(checkpoint)
         self.items = KnownItems()
         self.context_tokens = checkpoint.context_tokens
@@ -52,18 +59,15 @@ class Intake:
         if not request.prompts:
             raise InvalidRequestError("give at least one prompt", field="prompts")
         options = request.sampling
-        sampling, samples = self._rules.resolve(options)
+        context_tokens = self.context_on(members)
+        on_servers = take_server_fields(members)
+        sampling, samples = self._rules.resolve(options, context_tokens, on_servers=on_servers)
         choices = len(request.prompts) * samples
         if choices > MAX_CHOICES:
             raise InvalidRequestError(
                 f"with n={samples} they make {choices} choices; the limit is {MAX_CHOICES}", field="prompts"
             )
-        schema_rule = None
-        plain = sampling
-        if options.json_schema is not None:
-            schema_rule = json_rule(options.json_schema, "sampling.json_schema")
-            grammar = write_grammar(schema_rule, ToolRules(), Thinking.NEVER, Dialect(), {})
-            plain = replace(plain, grammar=grammar)
+        plain, schema_rule = _with_enforcement(sampling, request, on_servers=on_servers)
         if self._rules.leaves_length_open(options):
             plain = replace(plain, max_tokens=request.default_max_tokens)
 
@@ -77,8 +81,12 @@ class Intake:
                     raise InvalidRequestError("a chat cannot be echoed; send its token ids", field="sampling.echo")
                 is_hybrid = not all(member.layout.is_plain for member in members)
                 prompt = self._prepare_chat(field, content, key, sampling, schema_rule, is_hybrid)
+                if on_servers and schema_rule and prompt.sampling.grammar == _grammar_of(schema_rule):
+                    as_schema = replace(prompt.sampling, grammar="", server_fields=plain.server_fields)
+                    prompt = replace(prompt, sampling=as_schema)
             else:
-                prompt = self._prepare_plain(field, content, key, plain, request)
+                prompt = self._prepare_plain(field, content, key, plain, request, context_tokens)
+            is_scored = (prompt.score_from or prompt.tokens) < prompt.tokens
             # Without a seed, equal prompts in one request must not give equal output.
             seeded = replace(prompt.sampling, seed=random.getrandbits(63) if options.seed is None else options.seed)
             prompts.append(
@@ -90,6 +98,8 @@ class Intake:
                     adapter=adapter,
                     priority=request.priority,
                     is_seeded=options.seed is not None,
+                    skips_cache=on_servers and (is_scored or "prompt_logprobs" in options.server_fields),
+                    least_version=SURVIVES_GRAMMARS if seeded.grammar else (),
                 )
             )
             self._check_fit(field, prompts[-1], members)
@@ -138,9 +148,16 @@ class Intake:
         return "" if not name or name in self._served_names or name in self.model_names(members) else name
 
     def _prepare_plain(
-        self, field: str, content: Plain | None, key: str, sampling: Sampling, request: Request
+        self, field: str, content: Plain | None, key: str, sampling: Sampling, request: Request, context_tokens: int
     ) -> Prompt:
-        token_ids = self._token_ids(field, content, key, request.add_special_tokens) if content else b""
+        uncut_tokens = MAX_UNCUT_TOKENS if request.truncation else 0
+        token_ids = self._token_ids(field, content, key, request.add_special_tokens, uncut_tokens) if content else b""
+        text = content if isinstance(content, str) else None
+        if request.truncation:
+            whole_ids = token_ids
+            bare_ids = self._token_ids(field, text, key, False, uncut_tokens) if text else token_ids
+            token_ids = truncate(whole_ids, bare_ids, request.truncation, context_tokens)
+            text = text if token_ids == whole_ids else None
         prompt = Prompt(token_ids, sampling)
         if not request.sampling.echo:
             return prompt
@@ -151,7 +168,7 @@ class Intake:
             )
         return replace(
             prompt,
-            echo=content if isinstance(content, str) else self.tokenizer.decode(unpack_ids(token_ids)),
+            echo=(text or self.tokenizer.decode(unpack_ids(token_ids))) if request.echoes_text else "",
             score_from=None if sampling.logprobs is None else max(score_from, 1),  # Nothing predicts a first token.
         )
 
@@ -192,7 +209,15 @@ class Intake:
         start = max(0, count_ids(token_ids) - count_ids(ending_ids))
         return start if token_ids[start * ID_BYTES :] == ending_ids else max(0, start - 1)
 
-    def _token_ids(self, field: str, content: Plain, key: str | None = None, add_special_tokens: bool = False) -> bytes:
+    def _token_ids(
+        self,
+        field: str,
+        content: Plain,
+        key: str | None = None,
+        add_special_tokens: bool = False,
+        uncut_tokens: int = 0,
+    ) -> bytes:
+        """A text that is plainly longer than both the context and `uncut_tokens` is not tokenized."""
         if isinstance(content, PackedIds):
             _check_request_tokens(count_ids(content.token_ids))
             if content.largest >= self._vocab_size:
@@ -205,10 +230,11 @@ class Intake:
                 if self._are_known(token_ids):
                     return token_ids
             raise self._unknown_id_error(field, content)
-        if self.tokenizer.surely_exceeds(content, self.context_tokens):
-            raise PromptTooLongError(
-                f"{len(content)} characters exceed the model's context of {self.context_tokens} tokens", field=field
-            )
+        if self.tokenizer.surely_exceeds(content, max(self.context_tokens, uncut_tokens)):
+            context_tokens = self.context_on(self._workers())
+            if context_tokens <= self.context_tokens or self.tokenizer.surely_exceeds(content, context_tokens):
+                problem = f"{len(content)} characters exceed the model's context of {context_tokens} tokens"
+                raise PromptTooLongError(problem, field=field)
         try:
             token_ids = self.tokenizer.encode_packed(content, key, add_special_tokens=add_special_tokens)
         except TypeError:
@@ -233,6 +259,9 @@ class Intake:
         able = [member for member in members if prompt.missing_on(member) is None]
         if members and not able:
             workers = f"these {members[0].engine} workers"
+            if any(prompt.missing_on(member) == "version" for member in members):
+                problem = f"this grammar could end a server older than vLLM {spell(prompt.least_version)}; upgrade them"
+                raise InvalidRequestError(problem, field=prompt.grammar_field)
             if any(prompt.missing_on(member) == Capability.LOGPROBS for member in members):
                 raise InvalidRequestError(f"{workers} have none", field="sampling.logprobs")
             raise InvalidRequestError(f"{workers} cannot enforce a grammar", field=prompt.grammar_field)
@@ -245,6 +274,26 @@ class Intake:
             return
         output = " and one of output" if prompt.sampling.max_tokens else ""
         raise PromptTooLongError(f"{prompt.tokens} tokens{output} do not fit {room} tokens", field=field)
+
+
+def _with_enforcement(sampling: Sampling, request: Request, *, on_servers: bool) -> tuple[Sampling, str | None]:
+    """The settings for text and token ids, and the schema's rule where a grammar may need it."""
+    options = request.sampling
+    schema = options.json_schema
+    schema_rule = None
+    if schema is not None and (not on_servers or any(isinstance(content, Chat) for content in request.prompts)):
+        schema_rule = json_rule(schema, "sampling.json_schema")
+    if on_servers and (options.server_fields or schema is not None):
+        sampling = replace(
+            sampling, server_fields=encode_server_fields(options.server_fields, schema, len(request.prompts))
+        )
+    elif schema_rule:
+        sampling = replace(sampling, grammar=_grammar_of(schema_rule))
+    return sampling, schema_rule
+
+
+def _grammar_of(schema_rule: str) -> str:
+    return write_grammar(schema_rule, ToolRules(), Thinking.NEVER, Dialect(), {})
 
 
 def _check_request_tokens(tokens: int) -> None:

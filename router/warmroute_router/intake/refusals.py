@@ -1,11 +1,13 @@
 """The few requests that a server would answer but is not sent, since they are unsafe or need stored state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from warmroute_index.members import Member
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.chats import Fields
-from warmroute_router.apis.forwarded import RESPONSES, Api
+from warmroute_router.apis.forwarded import MESSAGES, RESPONSES, Api
+from warmroute_servers.vllm.versions import SALTS_MESSAGES, is_older, spell
 
 _REFUSED = {
     "previous_response_id": "a stored response is on one server only; send the whole input",
@@ -19,7 +21,24 @@ _REFUSED_IN_RESPONSES = {**_REFUSED, "background": "the reply would be stored on
 
 def refuse_what_is_unsafe(api: Api, fields: Fields, key: str, members: Sequence[Member]) -> None:
     """`key` is the request's cache key. Raises InvalidRequestError."""
+    refuse_unsafe_fields(fields, _REFUSED_IN_RESPONSES if api is RESPONSES else _REFUSED)
+    release = least_version_for(api, key)
+    if release and all(is_older(member.version, release) for member in members):
+        newest = spell(max(member.version for member in members))
+        raise InvalidRequestError(
+            f"vLLM {newest} ignores cache_salt on {api.path}, so tenants would share a cache; "
+            f"upgrade the servers to {spell(release)}, or use another route"
+        )
+
+
+def refuse_unsafe_fields(fields: Mapping[str, Any], refused: Mapping[str, str] = _REFUSED) -> None:
+    """Raises InvalidRequestError. Inside `vllm_xargs`, even an empty value reaches the server's engine."""
     extras = fields.get("vllm_xargs")
-    for name, reason in (_REFUSED_IN_RESPONSES if api is RESPONSES else _REFUSED).items():
-        if fields.get(name) or (isinstance(extras, dict) and extras.get(name)):
+    for name, reason in refused.items():
+        if fields.get(name) or (isinstance(extras, dict) and name in extras):
             raise InvalidRequestError(f"not supported, as {reason}", field=name)
+
+
+def least_version_for(api: Api, key: str) -> tuple[int, ...]:
+    """Of the servers that may be sent such a request."""
+    return SALTS_MESSAGES if key and api is MESSAGES else ()

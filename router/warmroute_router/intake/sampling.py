@@ -18,6 +18,8 @@ MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
 
+_NO_LIMIT = 2**31
+
 _NUMBERS = (
     "max_tokens",
     "temperature",
@@ -32,21 +34,20 @@ _NUMBERS = (
 class SamplingRules:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._vocab_size = checkpoint.vocab_size
-        self._context_tokens = checkpoint.context_tokens
         self._eos_token_ids = checkpoint.eos_token_ids
         config = checkpoint.generation_config
         given = {name: config.get(name) for name in _NUMBERS} | {"max_tokens": config.get("max_new_tokens")}
         if config.get("do_sample") is False:
             given["temperature"] = 0
         self._configures_max_tokens = given["max_tokens"] is not None
-        self._defaults = Sampling(max_tokens=self._context_tokens, temperature=1.0)
+        self._defaults = Sampling(max_tokens=_NO_LIMIT, temperature=1.0)
         try:
-            self._defaults = self._with_numbers(msgspec.convert(given, SamplingOptions))
+            self._defaults = self._with_numbers(msgspec.convert(given, SamplingOptions), _NO_LIMIT)
         except (InvalidRequestError, msgspec.ValidationError) as error:
             raise StartError(f"{checkpoint.folder / 'generation_config.json'} has a bad default: {error}") from None
 
-    def resolve(self, options: SamplingOptions) -> tuple[Sampling, int]:
-        """The settings, with the seed and the grammar still to be set, and the number of samples.
+    def resolve(self, options: SamplingOptions, context_tokens: int, *, on_servers: bool) -> tuple[Sampling, int]:
+        """The settings, with the seed, the grammar and server fields still to be set, and the number of samples.
 
         Raises InvalidRequestError.
         """
@@ -55,19 +56,24 @@ class SamplingRules:
             _refuse("n", f"must be from 1 to {MAX_SAMPLES}, not {samples}")
         if options.seed is not None and not -(2**63) <= options.seed < 2**63:
             _refuse("seed", "must fit a signed 64-bit integer")
-        if options.logprobs is not None and not 0 <= options.logprobs <= MAX_TOP_LOGPROBS:
-            _refuse("logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}, not {options.logprobs}")
+        most_logprobs = self._vocab_size if on_servers else MAX_TOP_LOGPROBS  # A server has a limit of its own.
+        if options.logprobs is not None and not 0 <= options.logprobs <= most_logprobs:
+            _refuse("logprobs", f"must be from 0 to {most_logprobs}, not {options.logprobs}")
+        if not 0 <= options.min_tokens <= (options.max_tokens or _NO_LIMIT):
+            _refuse("min_tokens", f"must be from 0 to max_tokens, not {options.min_tokens}")
         if options.score_from is not None and (not options.echo or options.logprobs is None):
             _refuse("score_from", "needs echo and logprobs")
         if options.stop or options.stop_token_ids or options.logit_bias:
             self._check_lists(options)
         sampling = replace(
-            self._with_numbers(options),
+            self._with_numbers(options, context_tokens),
             stop=tuple(options.stop),
             stop_token_ids=(*options.stop_token_ids, *(() if options.ignore_eos else self._eos_token_ids)),
             logit_bias=tuple(sorted(options.logit_bias.items())),
             logprobs=options.logprobs,
             keep_special_tokens=options.keep_special_tokens,
+            keeps_stop_text=options.keeps_stop_text,
+            min_tokens=options.min_tokens,
         )
         return sampling, samples
 
@@ -75,7 +81,7 @@ class SamplingRules:
         """Whether `resolve` found no `max_tokens` anywhere, and took the context's length."""
         return options.max_tokens is None and not self._configures_max_tokens
 
-    def _with_numbers(self, options: SamplingOptions) -> Sampling:
+    def _with_numbers(self, options: SamplingOptions, context_tokens: int) -> Sampling:
         given = {name: value for name in _NUMBERS if (value := getattr(options, name)) is not None}
         sampling = replace(self._defaults, **given)
         if sampling.max_tokens < (0 if options.echo else 1):
@@ -92,7 +98,7 @@ class SamplingRules:
         if not 0.01 <= sampling.repetition_penalty <= 100:
             _refuse("repetition_penalty", f"must be from 0.01 to 100, not {sampling.repetition_penalty}")
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
-        return replace(sampling, top_k=top_k, max_tokens=min(sampling.max_tokens, self._context_tokens))
+        return replace(sampling, top_k=top_k, max_tokens=min(sampling.max_tokens, context_tokens))
 
     def _check_lists(self, options: SamplingOptions) -> None:
         if len(options.stop) > MAX_STOP_STRINGS:

@@ -19,6 +19,7 @@ from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
 from warmroute_router.dispatch.runs import RequestRun
 from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarded
 from warmroute_router.intake.prompts import Intake, adapter_names
+from warmroute_router.intake.server_fields import take_server_fields
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.status import describe_worker
@@ -44,7 +45,7 @@ class ServedModel:
         self._config = config
         self._store = store
         self._metrics = metrics
-        self._intake = Intake(checkpoint, config.served_names)
+        self._intake = Intake(checkpoint, config.served_names, lambda: self.fleet.known_members)
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy])
@@ -66,6 +67,10 @@ class ServedModel:
     @property
     def has_outside_servers(self) -> bool:
         return any(member.forwards for member in self.fleet.known_members)
+
+    @property
+    def takes_server_fields(self) -> bool:
+        return take_server_fields(self.fleet.known_members)
 
     @property
     def context_tokens(self) -> int:

@@ -25,6 +25,7 @@ class PromptOutput:
         self.prompt = prompt
         self.scores: list[Score] = []
         """Of the prompt's tokens. They have all come before any sample's output does."""
+        self.server_logprobs = b""
         self._tokenizer = tokenizer
 
     @cached_property

@@ -18,6 +18,12 @@ from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.placement.offers import Offer
 from warmroute_router.request import Prompt
 
+_READ_THE_OUTPUT = {
+    **dict.fromkeys(("structured_outputs", "response_format"), "enforced output"),
+    **{name: name for name in ("bad_words", "repetition_detection", "thinking_token_budget", "vllm_xargs")},
+}
+"""Server fields whose effect depends on the output so far, and what errors call them."""
+
 
 class Remainder(Struct, frozen=True):
     prompt: Prompt
@@ -38,8 +44,6 @@ class CannotResume(Struct, frozen=True):
 class Delivery:
     def __init__(self, prompt: Prompt) -> None:
         self.completion_tokens = 0
-        self.is_reported = False
-        """Whether a worker's report has settled the count."""
         self._prompt = prompt
         self._offer: Offer | None = None  # That of the attempt which the count is from.
         self._count: Count | None = None
@@ -66,13 +70,13 @@ class Delivery:
         if self._count is None:
             self._offer = offer
 
-    def report(self, count: Count) -> bool:
-        """Returns whether this report settled the count."""
-        if self._count is not None:
-            return False
-        self._count = count
-        self.is_reported = True
-        return True
+    def report(self, count: Count) -> None:
+        if self._count is None:
+            self._count = count
+
+    def has_started(self, *, is_cut_off: bool) -> bool:
+        """A server says nothing during a prefill, so there a prompt whose caller has left counts once it was sent."""
+        return self._count is not None or self.completion_tokens > 0 or (is_cut_off and self._is_on_server)
 
     def take(self, update: Update) -> bool:
         """Returns whether every sample has finished."""
@@ -104,4 +108,6 @@ def _bar_to_resuming_on_a_server(prompt: Prompt) -> str | None:
         return "a seed"
     if sampling.presence_penalty or sampling.frequency_penalty:
         return "penalties"
-    return "enforced output" if sampling.grammar else None
+    if sampling.grammar:
+        return "enforced output"
+    return next((_READ_THE_OUTPUT[name] for name, _ in sampling.server_fields if name in _READ_THE_OUTPUT), None)

@@ -50,10 +50,10 @@ class Reply:
         self._may_be_refused = may_be_refused
         self._deliveries = [Delivery(prompt) for prompt in prompts]
         self._silent_prompts = set(range(len(prompts)))
-        self._prompts = [PromptOutput(prompt, tokenizer) for prompt in prompts]
+        self.prompts = [PromptOutput(prompt, tokenizer) for prompt in prompts]
         self._builders = {
             (number, sample): ChoiceBuilder(output, number, sample)
-            for number, output in enumerate(self._prompts)
+            for number, output in enumerate(self.prompts)
             for sample in range(output.prompt.samples)
         }
         self._is_large = False
@@ -68,11 +68,13 @@ class Reply:
 
     def take(self, prompt_index: int, update: Update) -> bool:
         delivery = self._deliveries[prompt_index]
-        if update.count and delivery.report(update.count):
-            add_to_totals(self._accounts.totals, delivery.usage)
+        if update.count:
+            delivery.report(update.count)
         is_finished = delivery.take(update)
         if update.prompt_scores:
-            self._prompts[prompt_index].scores += update.prompt_scores
+            self.prompts[prompt_index].scores += update.prompt_scores
+        if update.prompt_logprobs:
+            self.prompts[prompt_index].server_logprobs = update.prompt_logprobs
         if update.deltas:
             self._accounts.trace.note_output(prompt_index)
             if self._silent_prompts:
@@ -101,15 +103,17 @@ class Reply:
         self._wake_reader()
 
     def close(self) -> Usage:
-        """The usage is that of the prompts that a worker had started on."""
-        started = [delivery for delivery in self._deliveries if delivery.is_reported or delivery.completion_tokens]
-        for delivery in started:
-            self._accounts.trace.saved_seconds += delivery.saved_seconds
-            if not delivery.is_reported:
-                add_to_totals(self._accounts.totals, delivery.usage)
-        if isinstance(self._outcome, Usage) and len(started) == len(self._deliveries):
-            return self._outcome
-        return _usage_of(started)
+        """The usage is that of the prompts that a worker had started on. The totals get just what the record does."""
+        is_cut_off = self._outcome is None
+        started = [delivery for delivery in self._deliveries if delivery.has_started(is_cut_off=is_cut_off)]
+        is_whole = len(started) == len(self._deliveries)
+        usage = self._outcome if isinstance(self._outcome, Usage) and is_whole else _usage_of(started)
+        for prompt in usage.prompts:
+            add_to_totals(self._accounts.totals, prompt)
+        if usage.cached_tokens is None:  # One unknown count makes the request's unknown.
+            self._accounts.totals["cached_tokens"] -= sum(prompt.cached_tokens or 0 for prompt in usage.prompts)
+        self._accounts.trace.saved_seconds += sum([delivery.saved_seconds for delivery in started])
+        return usage
 
     def _note_started(self, prompt_index: int) -> None:
         self._silent_prompts.discard(prompt_index)

@@ -20,6 +20,7 @@ from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
+from warmroute_servers.vllm.versions import version_notes
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
 _OLDEST_VERSION = (0, 24)
@@ -83,7 +84,7 @@ class VllmBackend:
             ranks[rank] = RankFacts(settings, max(cache_tokens, context_tokens), shown.prefix_caching, source)
 
         first = ranks[numbers[0]]
-        notes = []
+        notes = version_notes(release)
         if not first.prefix_caching:
             notes.append("prefix caching is off; start vLLM with --enable-prefix-caching")
         elif is_too_old:

@@ -1,7 +1,10 @@
-"""A job as requests to vLLM's /v1/completions, and their streams as the job's updates. This does no I/O.
+"""A job as requests to vLLM's /v1/completions, and their replies as the job's updates. This does no I/O.
 
 vLLM gives token ids, and our own code makes the text of them. So a token leaves only once its text is final, as
 from any worker, and any cut can be resumed.
+
+vLLM tells the cached count only at a reply's end. A job with stops that vLLM does not know must hang up before that, so
+it first makes a *counting call* for one token, which it throws away.
 """
 
 from typing import Any
@@ -16,11 +19,17 @@ from warmroute_proto.token_ids import count_ids
 from warmroute_servers.backend import HttpCall
 from warmroute_servers.id_lists import IdLists
 from warmroute_servers.usage import ServerUsage
+from warmroute_servers.vllm.completion_bodies import CompletionBodies, has_unsent_stops
+
+_PATH = "/v1/completions"
+_COUNTING_CALL = -1
+_NEVER_STREAMED = frozenset(("prompt_logprobs", "use_beam_search"))
 
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
+    tokens: list[str] = []
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -28,6 +37,7 @@ class _Choice(msgspec.Struct, gc=False):
     token_ids: list[int] | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
+    prompt_logprobs: msgspec.Raw = msgspec.Raw()
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -40,7 +50,7 @@ _CHUNKS = msgspec.json.Decoder(_Chunk)
 
 
 class VllmCompletion:
-    """A `Completion`. Call 0 speaks for the prompt: for its count, and for its scores."""
+    """A `Completion`. Call 0 speaks for the prompt: for its scores, and for its count unless a counting call has."""
 
     def __init__(
         self,
@@ -51,40 +61,60 @@ class VllmCompletion:
         detokenizer: Detokenizer,
         id_lists: IdLists,
     ) -> None:
-        self._id_lists = id_lists
+        sampling = submit.sampling
         self._submit = submit
+        self._headers = headers
         self._prompt_tokens = count_ids(submit.prompt)
-        self._room_tokens = context_tokens - self._prompt_tokens
+        room_tokens = context_tokens - self._prompt_tokens
+        self._bodies = CompletionBodies(submit, model, room_tokens, id_lists)
+        self._server_fields = dict(sampling.server_fields)
+        self.is_streamed = _NEVER_STREAMED.isdisjoint(self._server_fields)
         self._awaits_scores = submit.score_from is not None and submit.score_from < self._prompt_tokens
         self._cached_tokens: int | None = None
+        self._prompt_logprobs = b""
         self._held: list[Delta] = []
         self._outputs: dict[int, SampleOutput] = {}
         for sample in submit.samples:
-            left_tokens = min(submit.sampling.max_tokens, self._room_tokens) - count_ids(sample.delivered)
-            text = TextStream(detokenizer, submit.sampling.stop)
-            self._outputs[sample.index] = SampleOutput(sample.index, submit.sampling, text, left_tokens)
+            delivered_tokens = count_ids(sample.delivered)
+            left_tokens = min(sampling.max_tokens, room_tokens) - delivered_tokens
+            text = TextStream.of_sample(detokenizer, sampling, delivered_tokens)
+            self._outputs[sample.index] = SampleOutput(sample.index, sampling, text, left_tokens)
         if submit.samples == tuple(map(Sample, range(len(submit.samples)))):
             self._samples_by_call = [submit.samples]
         else:  # Each carries on from tokens of its own.
             self._samples_by_call = [(sample,) for sample in submit.samples]
-        bodies = (self._body(model, number) for number in range(len(self._samples_by_call)))
-        self.calls = [HttpCall("/v1/completions", body, headers) for body in bodies]
+        self._unechoed = {sample.index for sample in self._samples_by_call[0]} if self._awaits_scores else set()
+        # A scored prompt never comes from the cache, so a counting call would double its prefill.
+        self._may_hang_up = has_unsent_stops(sampling) and self.is_streamed and not self._awaits_scores
+
+    def first_calls(self) -> dict[int, HttpCall]:
+        is_resumed = any(sample.delivered for sample in self._submit.samples)  # Its count would not be used.
+        if self._may_hang_up and not is_resumed:
+            return {_COUNTING_CALL: HttpCall(_PATH, self._bodies.for_count(), self._headers)}
+        return self._sample_calls()
+
+    def calls_after(self, call_number: int) -> dict[int, HttpCall]:
+        return self._sample_calls() if call_number == _COUNTING_CALL else {}
 
     def read(self, call_number: int, data: bytes) -> Update | None:
         chunk = _CHUNKS.decode(data)
         if chunk.error:
             raise UpstreamError.from_body(data)
-        if call_number == 0 and chunk.usage and chunk.usage.cached_tokens is not None:
+        if chunk.usage and call_number == (_COUNTING_CALL if self._may_hang_up else 0):
             self._cached_tokens = chunk.usage.cached_tokens
+        if call_number == _COUNTING_CALL:
+            return None
         samples = self._samples_by_call[call_number]
         prompt_scores: tuple[Score, ...] = ()
         for choice in chunk.choices:
             if not 0 <= choice.index < len(samples):
                 raise EngineError(f"vLLM sent choice {choice.index} of {len(samples)}")
-            sample = samples[choice.index].index
+            sample = samples[choice.index]
             if choice.logprobs:
-                prompt_scores += self._take_scores(sample, choice.logprobs, len(choice.token_ids or ()))
-            output = self._outputs.get(sample)
+                prompt_scores += self._take_scores(sample, choice, choice.logprobs)
+            if choice.prompt_logprobs and "prompt_logprobs" in self._server_fields:
+                self._prompt_logprobs = bytes(choice.prompt_logprobs)
+            output = self._outputs.get(sample.index)
             if output is None or choice.finish_reason == "abort":
                 continue
             token_ids = [] if output.finish_reason else choice.token_ids or []
@@ -92,7 +122,7 @@ class VllmCompletion:
             if delta := delta or output.extend(token_ids, choice.finish_reason):
                 self._held.append(delta)
                 if delta.finish_reason:
-                    del self._outputs[sample]
+                    del self._outputs[sample.index]
         deltas: tuple[Delta, ...] = ()
         # A router stops listening at the last finish reason, and the count comes after that.
         if self._outputs and not self._awaits_scores:
@@ -103,19 +133,40 @@ class VllmCompletion:
         return Update(self._submit.job_id, None, deltas, None, prompt_scores)
 
     def is_finished(self, call_number: int) -> bool:
-        return not any(sample.index in self._outputs for sample in self._samples_by_call[call_number])
+        samples = () if call_number == _COUNTING_CALL else self._samples_by_call[call_number]
+        return not any(sample.index in self._outputs for sample in samples)
+
+    @property
+    def needs_no_more(self) -> bool:
+        return self._may_hang_up and not self._outputs
 
     def last_update(self) -> Update:
         if self._awaits_scores:
             raise EngineError("vLLM sent no logprobs for the prompt")
-        return Update(self._submit.job_id, Count(self._cached_tokens), tuple(self._held))
+        count = Count(self._cached_tokens)
+        return Update(self._submit.job_id, count, tuple(self._held), prompt_logprobs=self._prompt_logprobs)
 
-    def _take_scores(self, sample: int, logprobs: _Logprobs, new_tokens: int) -> tuple[Score, ...]:
+    def _sample_calls(self) -> dict[int, HttpCall]:
+        calls = {}
+        for number, samples in enumerate(self._samples_by_call):
+            echoes = number == 0 and self._awaits_scores
+            body = self._bodies.for_samples(samples, is_streamed=self.is_streamed, echoes=echoes)
+            calls[number] = HttpCall(_PATH, body, self._headers)
+        return calls
+
+    def _take_scores(self, sample: Sample, choice: _Choice, logprobs: _Logprobs) -> tuple[Score, ...]:
         """Give the sample those of its new tokens. Returns the prompt's, the first time that they come in front."""
         scores = self._scores(logprobs)
-        echoed = max(len(scores) - new_tokens, 0)
-        if sample in self._outputs:
-            self._outputs[sample].scores += scores[echoed:]
+        echoed = 0
+        if sample.index in self._unechoed:
+            self._unechoed.remove(sample.index)
+            echoed = self._prompt_tokens + count_ids(sample.delivered)
+            if len(scores) < echoed:
+                raise EngineError("vLLM sent no logprobs for the prompt")
+        if choice.token_ids is None:
+            choice.token_ids = list(map(_id_of, logprobs.tokens[echoed:]))
+        if sample.index in self._outputs:
+            self._outputs[sample.index].scores += scores[echoed:]
         if not echoed or not self._awaits_scores:
             return ()
         self._awaits_scores = False
@@ -123,48 +174,14 @@ class VllmCompletion:
 
     def _scores(self, logprobs: _Logprobs) -> list[Score]:
         """A score for each token. vLLM lists the drawn token among the likeliest, also where it is not one."""
-        listed = self._submit.sampling.logprobs or 0
+        listed = None if "logprob_token_ids" in self._server_fields else self._submit.sampling.logprobs or 0
         scores = []
         for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
             best = sorted((top or {}).items(), key=lambda item: -item[1])[:listed]
-            scores.append(Score(logprob or 0.0, tuple((int(name.rpartition(":")[2]), value) for name, value in best)))
+            scores.append(Score(logprob or 0.0, tuple((_id_of(name), value) for name, value in best)))
         return scores
 
-    def _body(self, model: str, call_number: int) -> bytes:
-        """A call's JSON. It has every sampling field, since vLLM takes unset ones from the generation config."""
-        submit = self._submit
-        sampling = submit.sampling
-        samples = self._samples_by_call[call_number]
-        first = samples[0]
-        fields = {
-            "model": model,
-            "prompt": self._id_lists.write(submit.prompt + first.delivered, submit.cache_key),
-            "n": len(samples),
-            "max_tokens": max(1, min(sampling.max_tokens, self._room_tokens) - count_ids(first.delivered)),
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
-            "min_p": 0,
-            # vLLM gives sample i of a request the seed plus i.
-            "seed": (sampling.seed + first.index) % 2**62,
-            "stop": sampling.stop,
-            "stop_token_ids": sampling.stop_token_ids,
-            "ignore_eos": True,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "repetition_penalty": sampling.repetition_penalty,
-            "skip_special_tokens": not sampling.keep_special_tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "return_token_ids": True,
-        }
-        optional = {
-            "cache_salt": submit.cache_key,
-            "logit_bias": dict(sampling.logit_bias),
-            "structured_outputs": sampling.grammar and {"grammar": sampling.grammar},
-            "echo": call_number == 0 and self._awaits_scores,
-        }
-        fields |= {name: value for name, value in optional.items() if value}
-        if sampling.logprobs is not None:
-            fields |= {"logprobs": sampling.logprobs, "return_tokens_as_token_ids": True}
-        return msgspec.json.encode(fields)
+
+def _id_of(token: str) -> int:
+    """Under `return_tokens_as_token_ids`, a token is spelt "token_id:17"."""
+    return int(token.rpartition(":")[2])

@@ -107,7 +107,7 @@ async def test_every_grpc_call_but_health_needs_a_key(guarded, metadata):
 
 async def test_every_http_route_but_probes_metrics_and_the_page_needs_a_key(guarded):
     async with aiohttp.ClientSession(guarded.http_url) as http:
-        for path, (methods, _) in HttpFront(guarded.router, None)._routes.items():
+        for path, (methods, _) in HttpFront(guarded.router, None, None)._routes.items():
             async with http.request(methods[0], path, headers={"x-api-key": "key-x"}) as reply:
                 if path in ("/", "/health", "/ready", "/metrics") or path.startswith("/page/"):
                     assert reply.status == 200

@@ -183,10 +183,11 @@ class EngineCore:
         outputs = {}
         for sample in submit.samples:
             token_ids = [*prompt, *unpack_ids(sample.delivered)]
+            delivered_tokens = len(token_ids) - len(prompt)
             sequence = Sequence(token_ids, len(prompt), encoding, sampling, sample.index, adapter=adapter)
             sequence.longest_tokens = min(self._max_sequence_tokens, len(prompt) + sampling.max_tokens)
             sequence.generation_prompt_at = min(submit.generation_prompt_at, len(prompt))
-            text = TextStream(self._detokenizers[sampling.keep_special_tokens], sampling.stop)
+            text = TextStream.of_sample(self._detokenizers[sampling.keep_special_tokens], sampling, delivered_tokens)
             grammar = (
                 self._grammars.start(sampling.grammar, sampling.stop_token_ids, submit.cache_key)
                 if sampling.grammar

@@ -1,0 +1,37 @@
+"""uvicorn's HTTP/1.1, mended so that a request which offers an upgrade keeps its body.
+
+`curl --http2` and Java's client offer HTTP/2 with each plain request. A server may pass over the offer, but uvicorn's
+parser takes all that follows the head for the new protocol. So such a head is parsed again, without the offer.
+"""
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """It uses private parts of uvicorn, whose version pyproject.toml bounds."""
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+            except httptools.HttpParserUpgrade as offer:
+                if not self._should_upgrade():
+                    return
+                data = self._head_without_offer() + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own has.
+
+    def _should_upgrade(self) -> bool:
+        """uvicorn starts no request for a head of which this is true. CONNECT is an upgrade with any headers."""
+        return self.parser.get_method() != b"CONNECT"
+
+    def _head_without_offer(self) -> bytes:
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
+        return b"\r\n".join([start, *headers, b"", b""])
