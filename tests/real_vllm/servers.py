@@ -34,8 +34,7 @@ class Server:
 @contextmanager
 def run_servers(model, servers):
     """Yields their URLs, once all answer."""
-    program = shutil.which(os.environ.get("VLLM") or "vllm")
-    assert program, "name vLLM's program: make test-vllm VLLM=/path/to/bin/vllm"
+    program = _find_program()
     with ExitStack() as stack:
         running = {}
         for server in servers:
@@ -49,6 +48,17 @@ def run_servers(model, servers):
         yield list(running)
 
 
+@contextmanager
+def run_renderer(model, flags):
+    """vLLM's front end alone, which needs no weights. Yields its URL."""
+    port = free_port()
+    arguments = ("launch", "render", model, "--host", "127.0.0.1", "--port", port, *flags)
+    with Command(*arguments, program=(_find_program(),), env={**_QUIET, "PYTHONPATH": ""}) as command:
+        url = f"http://127.0.0.1:{port}"
+        block_until(lambda: _is_up(command, url), seconds=600)
+        yield url
+
+
 def serve_command(model, urls):
     flags = [part for url in urls for part in ("--vllm", url)]
     return Command("serve", model, *flags, *FREE_PORTS, env={"WARMROUTE_VLLM_API_KEY": KEY})
@@ -60,6 +70,12 @@ def serve_in_front(model, servers):
     with run_servers(model, servers) as urls, serve_command(model, urls) as serve:
         serve.url = serve.wait_for(r"OpenAI +(\S+)/v1\n")[1]
         yield serve
+
+
+def _find_program():
+    program = shutil.which(os.environ.get("VLLM") or "vllm")
+    assert program, "name vLLM's program: make test-vllm VLLM=/path/to/bin/vllm"
+    return program
 
 
 def _is_up(command, url):
