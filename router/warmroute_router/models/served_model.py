@@ -99,7 +99,7 @@ class ServedModel:
         trace.is_placed_by_messages = forwarded.is_placed_by_messages
         trace.judge_ids = draft.rendering.judge
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
-        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, accounts), accounts)
+        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, self.tokenizer, accounts), accounts)
 
     async def explain(self, request: Request) -> Explanation:
         prompts, chains = await self._prepare(request)
