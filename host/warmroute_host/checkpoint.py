@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from warmroute_host.hub import find_folder, read_json
 from warmroute_proto.errors import StartError, one_line
@@ -118,6 +118,15 @@ class Checkpoint:
         )
         tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
         return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Some models, such as Kimi's and Mistral's, come with one that only their own code can read."""
+        return (self.folder / "tokenizer.json").exists()
+
+    def load_tokenizer_or_blank(self) -> Tokenizer:
+        """The blank one finds no token in any text, and no text in any token. Outside servers then have to."""
+        return self.load_tokenizer() if self.has_tokenizer else Tokenizer(models.BPE())
 
     def load_tokenizer(self) -> Tokenizer:
         path = self.folder / "tokenizer.json"

@@ -5,6 +5,7 @@ from warmroute_proto.replies import Explanation, Status
 from warmroute_router.admission import Admission
 from warmroute_router.dispatch.runs import RequestRun
 from warmroute_router.intake.forwarded import ForwardedRequest
+from warmroute_router.models.forwarding import FoundIds
 from warmroute_router.models.served_model import ServedModel
 from warmroute_router.observing.figures import AskAll
 from warmroute_router.observing.observer import Observer
@@ -64,13 +65,17 @@ class Router:
             permit.leave()
             raise
 
-    async def explain(self, request: Request) -> Explanation:
+    async def explain(self, request: Request | ForwardedRequest) -> Explanation:
         with self.admission.admit():
             return await self.pick(request.model).explain(request)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
         with self.admission.admit():
             return await self.pick(request.model).tokenize(request)
+
+    async def find_ids(self, request: ForwardedRequest) -> FoundIds:
+        with self.admission.admit():
+            return await self.pick(request.model).forwarding.find_ids(request)
 
     def status(self, tenant: Tenant | None = None) -> Status:
         """Of this process. The totals are a tenant's own, or else everyone's."""

@@ -74,6 +74,8 @@ class ServerFacts(NamedTuple):
     ranks: dict[int, RankFacts]
     notes: list[str]
     version: tuple[int, ...] = ()
+    unranked_paths: tuple[str, ...] = ()
+    """The routes on which it chooses a rank itself, whichever it is asked for."""
 
 
 BlockName = int | bytes

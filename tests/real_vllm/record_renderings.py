@@ -37,7 +37,8 @@ def ask(url, fields):
         with urllib.request.urlopen(request) as reply:
             answer = json.load(reply)
     except urllib.error.HTTPError as error:
-        assert error.code == 400, error.read()
+        if error.code != 400:
+            raise
         return None
     return answer.get("token_ids") or answer["tokens"]
 

@@ -8,7 +8,7 @@ from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarde
 from warmroute_router.tenants import Tenant
 
 WORDS = ["the", "tide", "Brést", "it's", "12", "\n", "\t", '"', "\\", "[{", "🙂", "</think>", "<tool_response>", "</s>"]
-MEMBER = SimpleNamespace(way_of_rendering=(), max_sequence_tokens=2**20, served_names=())
+MEMBER = SimpleNamespace(version=(), way_of_rendering=(), max_sequence_tokens=2**20, served_names=())
 
 
 def forwarded(intake, api, body, tenant=""):

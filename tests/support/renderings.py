@@ -96,7 +96,9 @@ class _Session:
         self._rng, self._is_agent = rng, is_agent
         self._system = "You are a careful assistant. Answer in few words, and use a tool when you need one."
         schema = {"type": "object", "properties": {"port": {"type": "string", "description": "It's a náme"}}}
-        self._tools = [{"name": name, "description": f"Gives the {name}.", "parameters": schema} for name in ("tide", "wind")]
+        self._tools = [
+            {"name": name, "description": f"Gives the {name}.", "parameters": schema} for name in ("tide", "wind")
+        ]
         self._steps = [_Step(question=(self._text(), self._text()) if is_agent else (self._text(),))]
 
     def add_step(self):
@@ -139,7 +141,9 @@ class _Session:
                 items.append({"type": "reasoning", "id": "rs", "summary": [], "content": content})
             if step.text:
                 content = [{"type": "output_text", "text": step.text, "annotations": []}]
-                items.append({"type": "message", "id": "m", "status": "completed", "role": "assistant", "content": content})
+                items.append(
+                    {"type": "message", "id": "m", "status": "completed", "role": "assistant", "content": content}
+                )
             for key, given, _ in step.calls:
                 items.append({"type": "function_call", "call_id": key, "name": "tide", "arguments": json.dumps(given)})
             items += [{"type": "function_call_output", "call_id": key, "output": text} for key, _, text in step.calls]
@@ -163,7 +167,9 @@ class _Session:
             turns += [{"role": "system", "content": step.reminder}] if step.reminder else []
             results = [{"type": "tool_result", "tool_use_id": key, "content": text} for key, _, text in step.calls]
             turns.append({"role": "user", "content": results or [{"type": "text", "text": t} for t in step.question]})
-        tide, wind = ({"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in self._tools)
+        tide, wind = (
+            {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in self._tools
+        )
         if not self._is_agent:
             return {"system": self._system, "messages": turns, "tools": [tide, wind]}
         turns[-1]["content"][-1] |= _MARK

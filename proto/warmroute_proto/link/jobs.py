@@ -163,6 +163,8 @@ class Update(Value, frozen=True, tag=True):
     """The error's `field`. The error itself crosses the wire in a fixed form, which has no room for it."""
     were_ids_stored: bool | None = None
     """At a forwarded job's end, whether the server's events showed the blocks of its ids. None if they cannot tell."""
+    ran_at: str = ""
+    """The address of another rank of the server, which turns out to run the job. That worker now reports its load."""
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:

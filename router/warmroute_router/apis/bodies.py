@@ -12,9 +12,6 @@ from warmroute_router.request import Chat, Content, Message, PackedIds, Request,
 _COMPLETION_TOKENS = 16
 """OpenAI's default for completions."""
 
-PROMPT_OR_CHAT_FIELDS = {"prompt[0].chat": "messages", "prompt[0]": "prompt"}
-"""What errors call the two, on the routes that take either."""
-
 Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 FormatType = Literal["text", "json_object", "json_schema"]
 
@@ -197,12 +194,6 @@ class ModelField(msgspec.Struct):
     model: str | None = None
 
 
-class TokenizeBody(msgspec.Struct):
-    model: str = ""
-    prompt: str | None = None
-    add_special_tokens: bool = True
-
-
 class DetokenizeBody(msgspec.Struct):
     tokens: list[int]
     model: str = ""
@@ -224,13 +215,6 @@ def chat_of(fields: dict[str, Any]) -> Chat:
 def message_of(fields: object) -> Message:
     """One message of a chat. Its errors name it as the first."""
     return msgspec.convert(fields, _Message).to_message(0)
-
-
-def prompt_or_chat(prompt: str | list[int] | None, fields: dict[str, Any]) -> Content:
-    """For the routes that take either."""
-    if (prompt is None) == ("messages" not in fields):
-        raise InvalidRequestError("give either a prompt or messages", field="prompt")
-    return chat_of(fields) if prompt is None else prompt
 
 
 def _join_parts(field: str, parts: list[_Part]) -> str:

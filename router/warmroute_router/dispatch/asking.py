@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import partial
 from http import HTTPStatus
-from typing import NamedTuple
 
 from warmroute_proto.errors import ServingError, UnavailableError, UpstreamError
 from warmroute_proto.link.jobs import Forward, Sample, Sampling, Update
@@ -40,50 +39,52 @@ _UNLIKE_NOTE = (
 )
 
 
-class NoIds(NamedTuple):
-    """Why servers did not say a request's ids."""
-
-    error: ServingError
-
-
 class Asker:
     def __init__(self, fleet: Fleet, model_type: str) -> None:
         self._fleet = fleet
         self._model_type = model_type
 
-    async def ask(self, path: str, prompt: Prompt) -> ServerIds | NoIds:
-        """`prompt` is that of a request which is forwarded to `path`."""
+    async def ask(self, path: str, prompt: Prompt, *, takes_refusal: bool = True) -> ServerIds | ServingError:
+        """The ids, or why there are none. `prompt` is that of a request which is forwarded to `path`.
+
+        Without `takes_refusal`, a request that the server would not run is put to its other routes too.
+        """
         by_way: defaultdict[Hashable, list[WorkerState]] = defaultdict(list)
         for worker in self._fleet.links:
             if not prompt.missing_on(worker.member):
                 by_way[worker.member.way_of_rendering].append(worker)
-        answers = await asyncio.gather(*(self._ask_one_of(alike, path, prompt) for alike in by_way.values()))
-        if failure := next((answer for answer in answers if isinstance(answer, NoIds)), None):
+        questions = [self._ask_one_of(alike, path, prompt, takes_refusal) for alike in by_way.values()]
+        answers = await asyncio.gather(*questions)
+        if failure := next((answer for answer in answers if isinstance(answer, ServingError)), None):
             return failure
         found = [answer for answer in answers if isinstance(answer, ServerIds)]
         if not found:
-            return NoIds(UnavailableError(self._fleet.describe_lack_of_workers()))
+            return UnavailableError(self._fleet.describe_lack_of_workers())
         if any(answer.token_ids != found[0].token_ids for answer in found):
             for alike in by_way.values():
                 _note_estimates(alike, path, _UNLIKE_NOTE)
-            return NoIds(UpstreamError(_UNLIKE, HTTPStatus.CONFLICT))
+            return UpstreamError(_UNLIKE, HTTPStatus.CONFLICT)
         return ServerIds(found[0].token_ids, all(answer.is_sure for answer in found))
 
-    async def _ask_one_of(self, alike: list[WorkerState], path: str, prompt: Prompt) -> ServerIds | NoIds:
+    async def _ask_one_of(
+        self, alike: list[WorkerState], path: str, prompt: Prompt, takes_refusal: bool
+    ) -> ServerIds | ServingError:
         best, *others = ID_ROUTES[alike[0].member.engine][path]
-        if answer := await self._ask_route(alike, best, prompt):
-            return answer
+        answer = await self._ask_route(alike, best, prompt)
+        is_closed = answer is None
         for route in others:
-            answer = answer or await self._ask_route(alike, route, prompt)
-        if answer is None or (isinstance(answer, ServerIds) and not answer.is_sure):
+            if answer is None or (isinstance(answer, ServingError) and not takes_refusal):
+                answer = await self._ask_route(alike, route, prompt) or answer
+        if answer is None or (is_closed and isinstance(answer, ServerIds) and not answer.is_sure):
             _note_estimates(alike, path, f"it has no {best.target}, so some predictions are estimates; {best.cure}")
-        closed = UpstreamError(f"the servers have no {best.target}; {best.cure}", HTTPStatus.NOT_IMPLEMENTED)
-        return answer or NoIds(closed)
+        return answer or UpstreamError(f"the servers have no {best.target}; {best.cure}", HTTPStatus.NOT_IMPLEMENTED)
 
-    async def _ask_route(self, alike: list[WorkerState], route: IdRoute, prompt: Prompt) -> ServerIds | NoIds | None:
+    async def _ask_route(
+        self, alike: list[WorkerState], route: IdRoute, prompt: Prompt
+    ) -> ServerIds | ServingError | None:
         """None if the route is closed on all of them."""
         now = time.monotonic()
-        failures: list[NoIds] = []
+        failures: list[ServingError] = []
         for worker in sorted(alike, key=lambda w: (w.silent_until > now, w.open_questions, w.load.sequences)):
             if worker.closed_until.get(route.target, 0.0) > now:
                 continue
@@ -93,7 +94,7 @@ class Asker:
                 if error.status in _CLOSED:
                     worker.closed_until[route.target] = now + _PAUSE_SECONDS
                     continue
-                failures.append(NoIds(error))
+                failures.append(error)
                 if error.status == HTTPStatus.BAD_REQUEST or len(failures) == _TRIED_SERVERS:
                     break
         return failures[-1] if failures else None

@@ -29,6 +29,12 @@ class Dispatcher:
         self._placer.prefilled(ticket, time.monotonic())
         self.assign_soon()
 
+    def hand_over(self, ticket: Ticket, address: str) -> Offer | None:
+        """A prompt runs on another worker than it was sent to, which reports its load. Returns that worker's offer."""
+        self.withdraw(ticket)
+        offers, _ = self._placer.preview([ticket], time.monotonic())[ticket]
+        return next((offer for offer in offers if offer.worker.member.address == address), None)
+
     def withdraw(self, ticket: Ticket) -> None:
         self._waiting.pop(ticket, None)
         self._placer.release(ticket, time.monotonic())

@@ -133,6 +133,8 @@ class _PromptRun:
         if update.deltas and self._state is _State.PREFILLING:
             self._state = _State.DECODING
             self._dispatcher.note_first_token(self.ticket)
+        if update.ran_at and (offer := self._dispatcher.hand_over(self.ticket, update.ran_at)):
+            self._output.correct_offer(offer)
         try:
             is_finished = self._output.take(self._index, update)
         except ServingError as error:

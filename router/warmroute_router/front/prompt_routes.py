@@ -1,19 +1,20 @@
-"""The HTTP routes that look at a prompt without running it."""
+"""The HTTP routes that look at a prompt without running it. They read a body as the route that runs it would."""
 
 import msgspec
+from msgspec.structs import replace
 
 from warmroute_proto.replies import to_json
+from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.apis import bodies
-from warmroute_router.apis.fields import read_fields, typed_fields
+from warmroute_router.apis.agents.bodies import MessagesBody, ResponsesBody
+from warmroute_router.apis.chats import Fields
+from warmroute_router.apis.fields import decode_object, read_fields, supported_fields, typed_fields
+from warmroute_router.apis.forwarded import CHAT, MESSAGES, RESPONSES, Api
+from warmroute_router.apis.telling import api_of
 from warmroute_router.front.exchange import Exchange
+from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.request import Request
 from warmroute_router.router import Router
-
-
-class _ExplainBody(msgspec.Struct):
-    prompt: str | list[int] | None = None
-    model: str = ""
-    cache_salt: str = ""
 
 
 class PromptRoutes:
@@ -23,15 +24,20 @@ class PromptRoutes:
         self._router = router
 
     async def tokenize(self, exchange: Exchange) -> None:
-        exchange.field_names = bodies.PROMPT_OR_CHAT_FIELDS
-        fields = read_fields(await exchange.read_body())
-        with typed_fields():
-            body = msgspec.convert(fields, bodies.TokenizeBody)
-            content = bodies.prompt_or_chat(body.prompt, fields)
-        request = Request([content], model=body.model, add_special_tokens=body.add_special_tokens)
-        context_tokens = self._router.pick(body.model).context_tokens
-        (tokens,) = await self._router.tokenize(request)
-        await exchange.respond(to_json({"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens}))
+        request = await self._read(exchange)
+        answer: Fields = {}
+        if isinstance(request, ForwardedRequest):
+            found = await self._router.find_ids(request)
+            prompts = [list(unpack_ids(found.token_ids))]
+            answer = {} if found.is_exact else {"is_estimate": True}
+        else:
+            prompts = await self._router.tokenize(request)
+        answer |= {
+            "count": sum(map(len, prompts)),
+            "max_model_len": self._router.pick(request.model).context_tokens,
+            "tokens": prompts[0] if len(prompts) == 1 else prompts,
+        }
+        await exchange.respond(to_json(answer))
 
     async def detokenize(self, exchange: Exchange) -> None:
         exchange.field_names = {"token_ids": "tokens"}
@@ -41,10 +47,34 @@ class PromptRoutes:
         await exchange.respond(to_json({"prompt": await self._router.pick(body.model).detokenize(body.tokens)}))
 
     async def explain(self, exchange: Exchange) -> None:
-        exchange.field_names = bodies.PROMPT_OR_CHAT_FIELDS
-        fields = read_fields(await exchange.read_body())
+        await exchange.respond(to_json(await self._router.explain(await self._read(exchange))))
+
+    async def _read(self, exchange: Exchange) -> Request | ForwardedRequest:
+        body = await exchange.read_body()
+        fields = decode_object(body)
+        is_from_anthropic_client = any(name == b"anthropic-version" for name, _ in exchange.header_pairs)
+        api = api_of(fields, is_from_anthropic_client=is_from_anthropic_client)
         with typed_fields():
-            body = msgspec.convert(fields, _ExplainBody)
-            content = bodies.prompt_or_chat(body.prompt, fields)
-        request = Request([content], model=body.model, cache_salt=body.cache_salt, tenant=exchange.tenant)
-        await exchange.respond(to_json(await self._router.explain(request)))
+            name = msgspec.convert(fields, bodies.ModelField).model or ""
+        exchange.field_names = api.field_names if api else {"prompt[0]": "prompt"}
+        if api is None or not self._router.pick(name).has_outside_servers:
+            request = _as_own_request(api, fields)
+            if len(request.prompts) > 1:
+                exchange.field_names = {}
+            return replace(request, tenant=exchange.tenant)
+        if api is MESSAGES and fields.get("max_tokens") is None:  # A body for count_tokens has none.
+            fields["max_tokens"] = 1
+            body = msgspec.json.encode(fields)
+        return ForwardedRequest(api, "", (), body, fields, name, exchange.tenant)
+
+
+def _as_own_request(api: Api | None, given: Fields) -> Request:
+    fields = supported_fields(given, but="reasoning" if api is RESPONSES else "")
+    with typed_fields():
+        if api is CHAT:
+            return msgspec.convert(fields, bodies.ChatBody, str_keys=True).to_request(bodies.chat_of(fields))
+        if api is RESPONSES:
+            return msgspec.convert(fields, ResponsesBody, str_keys=True).to_request()
+        if api is MESSAGES:
+            return msgspec.convert(fields, MessagesBody, str_keys=True).to_request()
+        return msgspec.convert(fields, bodies.CompletionBody, str_keys=True).to_request()

@@ -13,7 +13,6 @@ from warmroute_router.apis.forwarded import CHAT, Api
 from warmroute_router.intake.sampling import MAX_SAMPLES
 from warmroute_router.request import Relaying
 
-
 _RUNNING_CACHED_VERSION = (0, 35)
 """From this vLLM on, a stream's running usage has the cached count."""
 

@@ -13,8 +13,15 @@ _KEPT = {GroupKind.SLIDING_WINDOW: "sliding window", GroupKind.RECURRENT: "recur
 
 
 def explain_prompt(
-    prompt: Prompt, offers: list[Offer], chosen: Offer, tokenizer: TextTokenizer, *, index_answered: bool
+    prompt: Prompt,
+    offers: list[Offer],
+    chosen: Offer,
+    tokenizer: TextTokenizer,
+    index_answered: bool,
+    why_estimated: str | None,
 ) -> PromptExplanation:
+    """`why_estimated` is given for a request that is placed by its outline."""
+    estimate = why_estimated and f"an estimate from the request's messages, at four bytes a token: {why_estimated}"
     workers = [
         WorkerMatch(
             worker=offer.worker.member.name,
@@ -22,6 +29,7 @@ def explain_prompt(
             predicted_cached_tokens=offer.known_tokens,
             price=offer.price,
             reason=_obstacle(prompt, offer, index_answered)
+            or estimate
             or _end_of_match(prompt, offer, offers, tokenizer) + _shortfall(prompt, offer),
         )
         for offer in offers
@@ -57,7 +65,8 @@ def _end_of_match(prompt: Prompt, offer: Offer, offers: list[Offer], tokenizer: 
     if start + unit > prompt.tokens:
         return f"holds every whole block; the last {prompt.tokens - start} of the prompt's tokens do not fill one"
     text = tokenizer.decode(unpack_ids(prompt.token_ids)[start : start + unit])
-    block = f"lacks tokens {start} to {start + unit - 1} ({text[:_QUOTED_CHARACTERS]!r})"
+    quoted = "" if tokenizer.is_missing else f" ({text[:_QUOTED_CHARACTERS]!r})"
+    block = f"lacks tokens {start} to {start + unit - 1}{quoted}"
     best = max(offers, key=lambda other: other.matched_tokens)
     if best.matched_tokens > start:
         return f"{block}, which {best.worker.member.name} holds"

@@ -3,7 +3,6 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
@@ -12,17 +11,16 @@ from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status, Totals
 from warmroute_router.admission import Permit
 from warmroute_router.config import RouterConfig
-from warmroute_router.dispatch.asking import Asker
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.lookup import look_up
 from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
 from warmroute_router.dispatch.runs import RequestRun
-from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
-from warmroute_router.intake.rendering import ServerIds
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
 from warmroute_router.models.explain import explain_prompt
+from warmroute_router.models.forwarding import Forwarding
 from warmroute_router.models.status import describe_worker
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.trace import Trace
@@ -33,13 +31,8 @@ from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.placement.worker_state import WorkerState
-from warmroute_router.request import ForwardedPrompt, Prompt, Request
+from warmroute_router.request import Prompt, Request
 from warmroute_router.tenants import Tenant
-
-
-class _Placeable(NamedTuple):
-    forwarded: ForwardedPrompt
-    chains: list[Chains]
 
 
 class ServedModel:
@@ -55,7 +48,7 @@ class ServedModel:
         self._dispatcher = Dispatcher(self._placer)
         self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
-        self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))
+        self.forwarding = Forwarding(self._intake, self.fleet, str(checkpoint.config.get("model_type")), self._hash_for)
 
     @property
     def names(self) -> list[str]:
@@ -94,15 +87,23 @@ class ServedModel:
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
         permit.hold(len(request.body))
-        draft, (forwarded, chains) = await self._prepare_forwarded(request)
+        forwarded, chains, rendering, _ = await self.forwarding.prepare(request)
         matches, _ = await self._look_up([forwarded.prompt], chains)
         trace.is_placed_by_messages = forwarded.is_placed_by_messages
-        trace.judge_ids = draft.rendering.judge
+        trace.judge_ids = rendering.judge
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
         return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, self.tokenizer, accounts), accounts)
 
-    async def explain(self, request: Request) -> Explanation:
-        prompts, chains = await self._prepare(request)
+    async def explain(self, request: Request | ForwardedRequest) -> Explanation:
+        estimate = None
+        if isinstance(request, ForwardedRequest):
+            prepared = await self.forwarding.prepare(request)
+            prepared.raise_if_refused()
+            prompts, chains = [prepared.forwarded.prompt], prepared.chains
+            if prepared.forwarded.is_placed_by_messages:
+                estimate = str(prepared.failure or "its token ids are not known")
+        else:
+            prompts, chains = await self._prepare(request)
         matches, answered = await self._look_up(prompts, chains)
         tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
         previews = self._placer.preview(tickets, time.monotonic())
@@ -111,7 +112,7 @@ class ServedModel:
             offers, chosen = previews[ticket]
             if chosen is None:
                 raise UnavailableError(self.fleet.describe_lack_of_workers())
-            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, index_answered=answered))
+            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
@@ -143,28 +144,6 @@ class ServedModel:
             return prompts, self._hash_for(members, prompts)
 
         return await spare_the_loop(compute, is_small=is_small(request))
-
-    async def _prepare_forwarded(self, request: ForwardedRequest) -> tuple[Draft, _Placeable]:
-        """Check, find the token ids, and hash. A request whose ids are known here takes one turn on a thread."""
-        members = [member for member in self.fleet.members if member.forwards]
-        if not members:
-            raise UnavailableError(self.fleet.describe_lack_of_workers())
-
-        def begin() -> tuple[Draft, _Placeable | None]:
-            draft = prepare_forwarded(request, self._intake, members)
-            return draft, None if draft.rendering.needs_asking else settle(draft)
-
-        def settle(draft: Draft, answer: object = None) -> _Placeable:
-            if isinstance(answer, ServerIds):
-                draft.rendering.take(answer)
-            forwarded = draft.settle()
-            return _Placeable(forwarded, self._hash_for(members, [forwarded.prompt]))
-
-        draft, placeable = await spare_the_loop(begin, is_small=request.is_small)
-        if placeable is None:
-            answer = await self._asker.ask(request.api.path, draft.by_outline.prompt)
-            placeable = await spare_the_loop(lambda: settle(draft, answer), is_small=request.is_small)
-        return draft, placeable
 
     def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
         kinds = {kind for member in members if (kind := member.chain_kinds.get(prompts[0].adapter))}

@@ -29,6 +29,9 @@ class Output(Protocol):
     def begin(self, prompt_index: int, offer: Offer) -> None:
         """The prompt's remainder is being sent to a worker."""
 
+    def correct_offer(self, offer: Offer) -> None:
+        """A forwarded request turns out to run on another rank than it was sent to."""
+
     def take(self, prompt_index: int, update: Update) -> bool:
         """Returns whether the prompt has finished. Raises ServingError; after an UnavailableError it may be moved."""
 

@@ -82,6 +82,9 @@ class Relay:
         sequel, self._sequel = self._sequel, None
         self.stream.restart(sequel and self._bill.carry_over(sequel, self.stream.prompt_usage))
 
+    def correct_offer(self, offer: Offer) -> None:
+        self._offer = offer
+
     def take(self, prompt_index: int, update: Update) -> bool:
         if update.relayed:
             self._take_piece(update.relayed)

@@ -66,6 +66,9 @@ class Reply:
     def begin(self, prompt_index: int, offer: Offer) -> None:
         self._deliveries[prompt_index].begin(offer)
 
+    def correct_offer(self, offer: Offer) -> None:
+        raise AssertionError("a prompt that is not forwarded runs where it was sent")
+
     def take(self, prompt_index: int, update: Update) -> bool:
         delivery = self._deliveries[prompt_index]
         if update.count and delivery.report(update.count):

@@ -24,16 +24,17 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
 
 class TextTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = checkpoint.load_tokenizer()
+        self._tokenizer = checkpoint.load_tokenizer_or_blank()
+        self.is_missing = not checkpoint.has_tokenizer
         self.digest = tokenizer_digest(self._tokenizer)
         self.detokenizer = Detokenizer(self._tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_tokens: frozenset[str] = frozenset(token.content for token in added.values() if token.special)
         vocabulary = self._tokenizer.get_vocab()
-        self.id_count = 1 + max([*vocabulary.values(), *self._tokenizer.encode("a").ids])
+        self.id_count = 1 + max([*vocabulary.values(), *self._tokenizer.encode("a").ids], default=0)
         """It may be more than the model has."""
-        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary))
+        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary), default=1)
         self._lead_ids = self.encode("a", add_special_tokens=False)
         self._token_bytes: dict[int, bytes] = {}
         self._pieces = PieceCache(self._tokenizer)

@@ -25,6 +25,8 @@ from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
 _OLDEST_VERSION = (0, 24)
+_LAST_UNRANKED_VERSION = (0, 32)
+"""Up to this one, /v1/responses passes over the header that names a rank."""
 _USUAL_BLOCK_TOKENS = 16
 _ASSUMED_CACHE_CONTEXTS = 8
 _EVENTS_FLAG = (
@@ -106,10 +108,16 @@ class VllmBackend:
             notes.append(
                 "/metrics does not give the cache's size, so it is guessed; start vLLM without --disable-log-stats"
             )
+        unranked_paths = ("/v1/responses",) if len(ranks) > 1 and (0, 0) < release <= _LAST_UNRANKED_VERSION else ()
+        if unranked_paths:
+            notes.append(
+                "it chooses the rank for /v1/responses itself, so those requests lose their affinity; "
+                "upgrade vLLM, or start each rank as a server of its own"
+            )
         adapters = tuple(card.id for card in cards if card.parent)
         names = tuple(card.id for card in bases)
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
-        return ServerFacts(names, label, adapters, context_tokens, ranks, notes, release)
+        return ServerFacts(names, label, adapters, context_tokens, ranks, notes, release, unranked_paths)
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         model = facts.names[0]

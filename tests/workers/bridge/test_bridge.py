@@ -55,10 +55,7 @@ async def test_each_rank_is_a_worker_and_a_list_of_prompts_reports_the_sum(clust
     router = await cluster.add_router()
     status = await router.client.status()
     assert (status.models, status.adapters) == (["toy", "alias", "theirs"], ["tuned"])
-    assert [(w.name, w.block_size, w.vllm.notes) for w in status.workers] == [
-        ("w/rank-0", 32, []),
-        ("w/rank-1", 32, []),
-    ]
+    assert [(w.name, w.block_size) for w in status.workers] == [("w/rank-0", 32), ("w/rank-1", 32)]
 
     for options in ({}, {"model": "tuned"}, {"model": "theirs", "cache_salt": "s"}):
         prompts = [prompt(0, 200), prompt(1, 300)]

@@ -229,7 +229,8 @@ class _Routes:
         return _json(shape.whole())
 
     def _choose_rank(self, request: web.Request) -> Rank:
-        if (wanted := request.headers.get("X-data-parallel-rank")) is None:
+        wanted = request.headers.get("X-data-parallel-rank")
+        if wanted is None or request.path == "/v1/responses":  # That route of vLLM 0.32 does not read the header.
             return min(self._ranks, key=lambda rank: len(rank.jobs))
         if not wanted.isdecimal() or int(wanted) >= len(self._ranks):
             raise InvalidRequestError(f"data_parallel_rank {wanted} is out of range")

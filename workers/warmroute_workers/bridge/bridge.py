@@ -52,7 +52,7 @@ class SharedModel:
 
     def __init__(self, config: BridgeConfig) -> None:
         self.checkpoint = Checkpoint.describe(config.model, config.tokenizer, config.revision)
-        self.tokenizer = self.checkpoint.load_tokenizer()
+        self.tokenizer = self.checkpoint.load_tokenizer_or_blank()
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
         self.detokenizer = Detokenizer(self.tokenizer)
         self.listed_urls: tuple[str, ...] = ()
@@ -99,6 +99,7 @@ class Bridge:
             raise (ServerDownError if is_down else StartError)(self._describe_fault(error)) from None
         for rank in facts.ranks:
             self.workers[rank] = await self._start_rank(stack, facts, rank)
+        self._acquaint_ranks(facts)
         await self._poll()
         self._polling: asyncio.Task[None] = asyncio.create_task(self._poll_forever())
         stack.callback(self._polling.cancel)
@@ -146,6 +147,11 @@ class Bridge:
         await cache.caught_up()
         await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
+
+    def _acquaint_ranks(self, facts: ServerFacts) -> None:
+        ranks = [worker.jobs for worker in self.workers.values()]
+        for rank in ranks:
+            rank.ranks_by_path = dict.fromkeys(facts.unranked_paths, ranks)
 
     def _offer(self, rank: int | None) -> ServerAddress:
         return ServerAddress(self._url, self._upstream.server.api_key, rank, self._model.listed_urls)
@@ -206,6 +212,7 @@ class Bridge:
         if self._state in (_ServerState.DOWN, _ServerState.OTHER_MODEL):
             logger.warning("%s answers again", self._label)
             self._state = _ServerState.UP
+        self._acquaint_ranks(facts)
         for rank, worker in self.workers.items():
             if rank in facts.ranks:
                 await worker.cache.adopt(facts, facts.ranks[rank], self._marks, self._rendering_mark, notes)

@@ -1,10 +1,12 @@
 """Follows the jobs on one rank of an outside server: counts their load, and tells the mirror of their prompts.
 
 A router that calls the server itself says in notes how far each job has got. For any other router the job is relayed.
+
+On some routes a server chooses the rank itself. The rank that stores the prompt's blocks is then the one that runs it.
 """
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import msgspec
@@ -15,11 +17,14 @@ from warmroute_proto.link.outline import outline_of
 from warmroute_proto.token_ids import count_ids
 from warmroute_servers.caller import CalledJob, Caller
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
+from warmroute_workers.bridge.mirror.rank_search import RankSearch
 from warmroute_workers.bridge.mirror.recent_prompts import SentPrompt
 from warmroute_workers.progress import Outgoing, Progress
 from warmroute_workers.serving.service import WorkerService
 
 _UNTIMED_TOKENS_PER_SECOND = 10_000.0
+_STRAYS = -1
+"""Owns the load of jobs that were sent to another rank. No router counts those as its own."""
 
 
 class RankJobs:
@@ -27,6 +32,8 @@ class RankJobs:
         self.service = service
         self.cache = cache
         self.caller = caller
+        self.ranks_by_path: dict[str, list[RankJobs]] = {}
+        """For the routes on which the server chooses the rank, all that it may choose."""
         self._jobs: dict[tuple[int, int], _Job] = {}
         self._loads: dict[int, Load] = {}
         self._gauges = cache.gauges
@@ -75,7 +82,7 @@ class RankJobs:
     def _forget(self, key: tuple[int, int], task: asyncio.Task[Update]) -> None:
         job = self._jobs.pop(key)
         self._gauges = self.cache.gauges
-        self.add_load(job.owner, Load() - job.load)
+        job.add_load(Load() - job.load)
         if not task.cancelled():
             self.report(Outgoing(job.owner, task.result(), ends_job=True))
 
@@ -98,11 +105,16 @@ class _Job:
         tokens = count_ids(submit.prompt)
         samples = len(submit.samples)
         held_tokens = max(rank.cache.held_tokens(sent) for sent in (self._prompt, self._outline) if sent)
-        self.load = Load(samples, max(tokens - held_tokens, 0), samples * tokens)
-        rank.add_load(owner, self.load)
+        self.load = Load()
+        self._host = rank  # The rank that runs it, as far as is known.
+        self.add_load(Load(samples, max(tokens - held_tokens, 0), samples * tokens))
         self.task = asyncio.create_task(self._follow())
         if not submit.is_called:
             self._call = rank.caller.start(submit, rank.service.member, self)
+
+    def add_load(self, change: Load) -> None:
+        self.load += change
+        self._host.add_load(self.owner if self._host is self._rank else _STRAYS, change)
 
     def cancel(self) -> None:
         self.task.cancel()
@@ -131,23 +143,43 @@ class _Job:
 
     async def _follow(self) -> Update:
         """Returns the job's last update, once the events of its prompt have come."""
-        cache = self._rank.cache
         forward = self._submit.forward
-        with cache.running(self._prompt, self._outline) as stored:
+        ranks = self._rank.ranks_by_path.get(forward.target.partition("?")[0], []) if forward else []
+        others = {rank: rank.cache for rank in ranks if rank is not self._rank}
+        with self._rank.cache.running(self._prompt, self._outline) as stored, ExitStack() as stack:
+            search = None
+            if others:
+                stores = {
+                    rank: stack.enter_context(cache.running(self._prompt, None)) for rank, cache in others.items()
+                }
+                search = RankSearch({self._rank: stored, **stores}, self._move_to)
+                stack.callback(search.cancel)
             prefill = asyncio.create_task(self._await_prefill(stored)) if forward else None
             try:
                 last, is_answered = await self._ending
             finally:
                 if prefill:
                     prefill.cancel()
-            if is_answered:
-                if self.load.prefill_tokens:  # The wait for its events must not make an idle server look busy.
-                    self._tell_prefilled()
-                is_guess = forward is not None and forward.token_ids is not None
-                were_stored = await cache.note_answered(self._prompt, self._outline, is_guess=is_guess)
-                if forward:
-                    last = replace(last, were_ids_stored=were_stored)
-        return last
+            if not is_answered:
+                return last
+            if self.load.prefill_tokens:  # The wait for its events must not make an idle server look busy.
+                self._tell_prefilled()
+            if search and not await search.conclude():
+                return last
+            is_guess = forward is not None and forward.token_ids is not None
+            were_stored = await self._host.cache.note_answered(self._prompt, self._outline, is_guess=is_guess)
+            if self._host is not self._rank:
+                await self._host.service.publisher.settled()
+        return replace(last, were_ids_stored=were_stored) if forward else last
+
+    def _move_to(self, rank: RankJobs) -> None:
+        if rank is not self._rank:
+            self._note_prefilled()
+            load = self.load
+            self.add_load(Load() - load)
+            self._host = rank
+            self.add_load(load)
+            self.on_output(Update(self._submit.job_id, deltas=(Delta(0, (), ""),), ran_at=rank.service.member.address))
 
     async def _await_prefill(self, stored: asyncio.Event) -> None:
         """Tell when a prefill ends: by the events, or else by the server's speed. A whole reply does not show it."""
@@ -164,8 +196,7 @@ class _Job:
 
     def _note_prefilled(self) -> None:
         if tokens := self.load.prefill_tokens:
-            self.load = replace(self.load, prefill_tokens=0)
-            self._rank.add_load(self.owner, Load(prefill_tokens=-tokens))
+            self.add_load(Load(prefill_tokens=-tokens))
 
 
 def _outline(submit: Submit, forward: Forward) -> bytes:
