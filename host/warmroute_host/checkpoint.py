@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from warmroute_host.hub import find_folder, read_json
 from warmroute_proto.errors import StartError, one_line
@@ -100,7 +100,7 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """Those of the configs, and the tokenizer's `eos_token`. Qwen3.5 ends its turns with one that only that names."""
+        """Those of the configs, and the tokenizer's `eos_token`, which in Qwen3.5 is another."""
         eos = (self.text_config | self.config | self.generation_config).get("eos_token_id")
         token_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
         if not all(type(token) is int and token >= 0 for token in token_ids):
@@ -131,6 +131,15 @@ class Checkpoint:
         )
         tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
         return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Some models, such as Kimi's and Mistral's, come with one that only their own code can read."""
+        return (self.folder / "tokenizer.json").exists()
+
+    def load_tokenizer_or_blank(self) -> Tokenizer:
+        """The blank one finds no token in any text, and no text in any token. Outside servers then have to."""
+        return self.load_tokenizer() if self.has_tokenizer else Tokenizer(models.BPE())
 
     def load_tokenizer(self) -> Tokenizer:
         path = self.folder / "tokenizer.json"

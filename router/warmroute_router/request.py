@@ -132,6 +132,10 @@ class OutputFormat:
     dialect: Dialect = Dialect()  # noqa: RUF009 (It is a tuple.)
 
 
+NEWER_SERVER = "new enough server"
+"""What a worker lacks if its server is older than a prompt's `least_version`."""
+
+
 class Prompt(Struct, frozen=True):
     token_ids: bytes
     """Packed. These very ids are hashed and run."""
@@ -158,6 +162,8 @@ class Prompt(Struct, frozen=True):
     """Whether all of it must run, as on vLLM once any of it is scored."""
     least_version: tuple[int, ...] = ()
     """Of an outside server that may run it."""
+    is_resumed: bool = False
+    """Whether `forward` carries on a reply that another server began."""
 
     @property
     def tokens(self) -> int:
@@ -177,9 +183,11 @@ class Prompt(Struct, frozen=True):
         if self.forward and not member.forwards:
             return Capability.FORWARD
         if self.least_version and is_older(member.version, self.least_version):
-            return "version"
+            return NEWER_SERVER
         if self.sampling.server_fields and Capability.SERVER_FIELDS not in member.capabilities:
             return Capability.SERVER_FIELDS
+        if self.is_resumed and not member.resumes_replies:
+            return "way to carry on a reply"
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
             return Capability.LOGPROBS
         return Capability.GRAMMAR if self.sampling.grammar and Capability.GRAMMAR not in member.capabilities else None
@@ -195,9 +203,13 @@ class Prompt(Struct, frozen=True):
 class Relaying(Struct, frozen=True):
     """What must be known of a forwarded request to relay its reply."""
 
+    api: str
     is_streamed: bool
-    hides_usage: bool
-    """Whether the stream has a chunk of usage only because we asked for one."""
+    choices: int = 1
+    hides_usage: bool = False
+    """Whether the stream has a chunk of usage only because we asked for one. So too for the next two."""
+    hides_running_usage: bool = False
+    hides_ids: bool = False
 
 
 class ForwardedPrompt(Struct, frozen=True):

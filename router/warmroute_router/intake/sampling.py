@@ -59,7 +59,7 @@ class SamplingRules:
         most_logprobs = self._vocab_size if on_servers else MAX_TOP_LOGPROBS  # A server has a limit of its own.
         if options.logprobs is not None and not 0 <= options.logprobs <= most_logprobs:
             _refuse("logprobs", f"must be from 0 to {most_logprobs}, not {options.logprobs}")
-        if not 0 <= options.min_tokens <= (options.max_tokens or _NO_LIMIT):
+        if options.min_tokens and not 0 < options.min_tokens <= (options.max_tokens or _NO_LIMIT):
             _refuse("min_tokens", f"must be from 0 to max_tokens, not {options.min_tokens}")
         if options.score_from is not None and (not options.echo or options.logprobs is None):
             _refuse("score_from", "needs echo and logprobs")

@@ -1,6 +1,5 @@
 """One model, with all that is its own: intake, index, placer, fleet and dispatcher. A request's stages meet here."""
 
-import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,11 +16,12 @@ from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.lookup import look_up
 from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
 from warmroute_router.dispatch.runs import RequestRun
-from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
 from warmroute_router.intake.server_fields import take_server_fields
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
 from warmroute_router.models.explain import explain_prompt
+from warmroute_router.models.forwarding import Forwarding
 from warmroute_router.models.status import describe_worker
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.trace import Trace
@@ -32,11 +32,8 @@ from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.placement.worker_state import WorkerState
-from warmroute_router.request import ForwardedPrompt, Prompt, Request
+from warmroute_router.request import Prompt, Request
 from warmroute_router.tenants import Tenant
-
-_RECHECK_REQUESTS = 7
-"""One forwarded request in this many is rendered even if its server's ids have differed, to see if they still do."""
 
 
 class ServedModel:
@@ -52,7 +49,7 @@ class ServedModel:
         self._dispatcher = Dispatcher(self._placer)
         self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
-        self._forwarded_requests = itertools.count()
+        self.forwarding = Forwarding(self._intake, self.fleet, str(checkpoint.config.get("model_type")), self._hash_for)
 
     @property
     def names(self) -> list[str]:
@@ -94,23 +91,24 @@ class ServedModel:
         return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
-        members = [member for member in self.fleet.members if member.forwards]
-        if not members:
-            raise UnavailableError(self.fleet.describe_lack_of_workers())
         permit.hold(len(request.body))
-        rechecks_ids = not next(self._forwarded_requests) % _RECHECK_REQUESTS
-
-        def compute() -> tuple[ForwardedPrompt, list[Chains]]:
-            forwarded = prepare_forwarded(request, self._intake, members, rechecks_ids=rechecks_ids)
-            return forwarded, self._hash_for(members, [forwarded.prompt])
-
-        forwarded, chains = await spare_the_loop(compute, is_small=request.is_small)
+        forwarded, chains, rendering, _ = await self.forwarding.prepare(request)
         matches, _ = await self._look_up([forwarded.prompt], chains)
+        trace.is_placed_by_messages = forwarded.is_placed_by_messages
+        trace.judge_ids = rendering.judge
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
-        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, accounts), accounts)
+        return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, self.tokenizer, accounts), accounts)
 
-    async def explain(self, request: Request) -> Explanation:
-        prompts, chains = await self._prepare(request)
+    async def explain(self, request: Request | ForwardedRequest) -> Explanation:
+        estimate = None
+        if isinstance(request, ForwardedRequest):
+            prepared = await self.forwarding.prepare(request)
+            prepared.raise_if_refused()
+            prompts, chains = [prepared.forwarded.prompt], prepared.chains
+            if prepared.forwarded.is_placed_by_messages:
+                estimate = str(prepared.failure or "its token ids are not known")
+        else:
+            prompts, chains = await self._prepare(request)
         matches, answered = await self._look_up(prompts, chains)
         tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
         previews = self._placer.preview(tickets, time.monotonic())
@@ -119,7 +117,7 @@ class ServedModel:
             offers, chosen = previews[ticket]
             if chosen is None:
                 raise UnavailableError(self.fleet.describe_lack_of_workers())
-            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, index_answered=answered))
+            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:

@@ -44,6 +44,8 @@ class CannotResume(Struct, frozen=True):
 class Delivery:
     def __init__(self, prompt: Prompt) -> None:
         self.completion_tokens = 0
+        self.is_reported = False
+        """Whether a worker's report has settled the count."""
         self._prompt = prompt
         self._offer: Offer | None = None  # That of the attempt which the count is from.
         self._count: Count | None = None
@@ -70,13 +72,17 @@ class Delivery:
         if self._count is None:
             self._offer = offer
 
-    def report(self, count: Count) -> None:
-        if self._count is None:
-            self._count = count
+    def report(self, count: Count) -> bool:
+        """Returns whether this report settled the count."""
+        if self._count is not None:
+            return False
+        self._count = count
+        self.is_reported = True
+        return True
 
     def has_started(self, *, is_cut_off: bool) -> bool:
         """A server says nothing during a prefill, so there a prompt whose caller has left counts once it was sent."""
-        return self._count is not None or self.completion_tokens > 0 or (is_cut_off and self._is_on_server)
+        return self.is_reported or self.completion_tokens > 0 or (is_cut_off and self._is_on_server)
 
     def take(self, update: Update) -> bool:
         """Returns whether every sample has finished."""

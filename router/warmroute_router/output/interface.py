@@ -29,8 +29,11 @@ class Output(Protocol):
     def begin(self, prompt_index: int, offer: Offer) -> None:
         """The prompt's remainder is being sent to a worker."""
 
+    def correct_offer(self, offer: Offer) -> None:
+        """A forwarded request turns out to run on another rank than it was sent to."""
+
     def take(self, prompt_index: int, update: Update) -> bool:
-        """Returns whether the prompt has finished. Raises ServingError."""
+        """Returns whether the prompt has finished. Raises ServingError; after an UnavailableError it may be moved."""
 
     def pass_on(self, piece: bytes) -> bool:
         """Take a piece of a forwarded reply the short way. If this returns False, it must come as an update."""

@@ -66,10 +66,13 @@ class Reply:
     def begin(self, prompt_index: int, offer: Offer) -> None:
         self._deliveries[prompt_index].begin(offer)
 
+    def correct_offer(self, offer: Offer) -> None:
+        raise AssertionError("a prompt that is not forwarded runs where it was sent")
+
     def take(self, prompt_index: int, update: Update) -> bool:
         delivery = self._deliveries[prompt_index]
-        if update.count:
-            delivery.report(update.count)
+        if update.count and delivery.report(update.count):
+            self._add_to_totals(delivery)
         is_finished = delivery.take(update)
         if update.prompt_scores:
             self.prompts[prompt_index].scores += update.prompt_scores
@@ -108,12 +111,17 @@ class Reply:
         started = [delivery for delivery in self._deliveries if delivery.has_started(is_cut_off=is_cut_off)]
         is_whole = len(started) == len(self._deliveries)
         usage = self._outcome if isinstance(self._outcome, Usage) and is_whole else _usage_of(started)
-        for prompt in usage.prompts:
-            add_to_totals(self._accounts.totals, prompt)
-        if usage.cached_tokens is None:  # One unknown count makes the request's unknown.
-            self._accounts.totals["cached_tokens"] -= sum(prompt.cached_tokens or 0 for prompt in usage.prompts)
-        self._accounts.trace.saved_seconds += sum([delivery.saved_seconds for delivery in started])
+        for delivery in started:
+            self._accounts.trace.saved_seconds += delivery.saved_seconds
+            if not delivery.is_reported:
+                self._add_to_totals(delivery)
+        if len(self._deliveries) > 1:
+            self._accounts.totals["cached_tokens"] += usage.cached_tokens or 0
         return usage
+
+    def _add_to_totals(self, delivery: Delivery) -> None:
+        """The cached tokens of several prompts wait for the end, since one unknown count leaves their sum unknown."""
+        add_to_totals(self._accounts.totals, delivery.usage, has_cached=len(self._deliveries) == 1)
 
     def _note_started(self, prompt_index: int) -> None:
         self._silent_prompts.discard(prompt_index)

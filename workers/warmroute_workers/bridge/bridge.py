@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from enum import Enum
 from functools import partial
 from http import HTTPStatus
@@ -52,7 +52,7 @@ class SharedModel:
 
     def __init__(self, config: BridgeConfig) -> None:
         self.checkpoint = Checkpoint.describe(config.model, config.tokenizer, config.revision)
-        self.tokenizer = self.checkpoint.load_tokenizer()
+        self.tokenizer = self.checkpoint.load_tokenizer_or_blank()
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
         self.detokenizer = Detokenizer(self.tokenizer)
         self.listed_urls: tuple[str, ...] = ()
@@ -86,6 +86,7 @@ class Bridge:
         self._label = f"{backend.name} at {self._url}"
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
+        self._rendering_mark = ""
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
@@ -98,6 +99,7 @@ class Bridge:
             raise (ServerDownError if is_down else StartError)(self._describe_fault(error)) from None
         for rank in facts.ranks:
             self.workers[rank] = await self._start_rank(stack, facts, rank)
+        self._acquaint_ranks(facts)
         await self._poll()
         self._polling: asyncio.Task[None] = asyncio.create_task(self._poll_forever())
         stack.callback(self._polling.cancel)
@@ -141,10 +143,15 @@ class Bridge:
         if not config.relays:
             service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
-        await cache.adopt(facts, own, self._marks, facts.notes + self._notes)
+        await cache.adopt(facts, own, self._marks, self._rendering_mark, facts.notes + self._notes)
         await cache.caught_up()
         await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
+
+    def _acquaint_ranks(self, facts: ServerFacts) -> None:
+        ranks = [worker.jobs for worker in self.workers.values()]
+        for rank in ranks:
+            rank.ranks_by_path = dict.fromkeys(facts.unranked_paths, ranks)
 
     def _offer(self, rank: int | None) -> ServerAddress:
         return ServerAddress(self._url, self._upstream.server.api_key, rank, self._model.listed_urls)
@@ -156,6 +163,9 @@ class Bridge:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
             self._pool_as(marks if marks.logprobs or is_renamed else self._marks)
+        if probing or is_renamed:
+            with suppress(ServerLostError):
+                self._rendering_mark = await self._backend.mark_rendering(facts.names[0])
         return facts
 
     def _pool_as(self, marks: ModelMarks) -> None:
@@ -202,9 +212,10 @@ class Bridge:
         if self._state in (_ServerState.DOWN, _ServerState.OTHER_MODEL):
             logger.warning("%s answers again", self._label)
             self._state = _ServerState.UP
+        self._acquaint_ranks(facts)
         for rank, worker in self.workers.items():
             if rank in facts.ranks:
-                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, notes)
+                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, self._rendering_mark, notes)
                 worker.service.resume()
             else:
                 worker.service.suspend(f"{self._label} has no rank {rank} any more")
