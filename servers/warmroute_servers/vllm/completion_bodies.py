@@ -72,9 +72,10 @@ class CompletionBodies:
             "model": self._model,
             "prompt": self._id_lists.write(submit.prompt + delivered, submit.cache_key),
             "max_tokens": max_tokens,
+            "stream": is_streamed,
         }
         if is_streamed:
-            fields |= {"stream": True, "stream_options": {"include_usage": True}}
+            fields["stream_options"] = {"include_usage": True}
         if submit.cache_key:
             fields["cache_salt"] = submit.cache_key
         if submit.priority:

@@ -7,6 +7,7 @@ vLLM tells the cached count only at a reply's end. A job with stops that vLLM do
 it first makes a *counting call* for one token, which it throws away.
 """
 
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -24,6 +25,10 @@ from warmroute_servers.vllm.completion_bodies import CompletionBodies, has_unsen
 _PATH = "/v1/completions"
 _COUNTING_CALL = -1
 _NEVER_STREAMED = frozenset(("prompt_logprobs", "use_beam_search"))
+_GRAMMAR_CURE = (
+    "vLLM may keep to a grammar engine that cannot read ours, "
+    "so start it with --structured-outputs-config.backend guidance"
+)
 
 
 class _Logprobs(msgspec.Struct):
@@ -79,11 +84,10 @@ class VllmCompletion:
             left_tokens = min(sampling.max_tokens, room_tokens) - delivered_tokens
             text = TextStream.of_sample(detokenizer, sampling, delivered_tokens)
             self._outputs[sample.index] = SampleOutput(sample.index, sampling, text, left_tokens)
-        if submit.samples == tuple(map(Sample, range(len(submit.samples)))):
+        if submit.samples == tuple(map(Sample, range(len(submit.samples)))) and not self._awaits_scores:
             self._samples_by_call = [submit.samples]
-        else:  # Each carries on from tokens of its own.
+        else:  # Each carries on from tokens of its own, or one alone echoes: vLLM 0.24 fails to stream two that do.
             self._samples_by_call = [(sample,) for sample in submit.samples]
-        self._unechoed = {sample.index for sample in self._samples_by_call[0]} if self._awaits_scores else set()
         # A scored prompt never comes from the cache, so a counting call would double its prefill.
         self._may_hang_up = has_unsent_stops(sampling) and self.is_streamed and not self._awaits_scores
 
@@ -99,7 +103,7 @@ class VllmCompletion:
     def read(self, call_number: int, data: bytes) -> Update | None:
         chunk = _CHUNKS.decode(data)
         if chunk.error:
-            raise UpstreamError.from_body(data)
+            raise self._error_in(data)
         if chunk.usage and call_number == (_COUNTING_CALL if self._may_hang_up else 0):
             self._cached_tokens = chunk.usage.cached_tokens
         if call_number == _COUNTING_CALL:
@@ -111,7 +115,7 @@ class VllmCompletion:
                 raise EngineError(f"vLLM sent choice {choice.index} of {len(samples)}")
             sample = samples[choice.index]
             if choice.logprobs:
-                prompt_scores += self._take_scores(sample, choice, choice.logprobs)
+                prompt_scores += self._take_scores(call_number, sample, choice, choice.logprobs)
             if choice.prompt_logprobs and "prompt_logprobs" in self._server_fields:
                 self._prompt_logprobs = bytes(choice.prompt_logprobs)
             output = self._outputs.get(sample.index)
@@ -146,6 +150,12 @@ class VllmCompletion:
         count = Count(self._cached_tokens)
         return Update(self._submit.job_id, count, tuple(self._held), prompt_logprobs=self._prompt_logprobs)
 
+    def _error_in(self, data: bytes) -> UpstreamError:
+        error = UpstreamError.from_body(data)
+        if self._submit.sampling.grammar and error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return UpstreamError(f"{error.problem}; {_GRAMMAR_CURE}", error.status)
+        return error
+
     def _sample_calls(self) -> dict[int, HttpCall]:
         calls = {}
         for number, samples in enumerate(self._samples_by_call):
@@ -154,20 +164,17 @@ class VllmCompletion:
             calls[number] = HttpCall(_PATH, body, self._headers)
         return calls
 
-    def _take_scores(self, sample: Sample, choice: _Choice, logprobs: _Logprobs) -> tuple[Score, ...]:
-        """Give the sample those of its new tokens. Returns the prompt's, the first time that they come in front."""
+    def _take_scores(self, call_number: int, sample: Sample, choice: _Choice, logprobs: _Logprobs) -> tuple[Score, ...]:
+        """Give the sample those of its new tokens. Returns the prompt's, which come in front of call 0's first."""
         scores = self._scores(logprobs)
-        echoed = 0
-        if sample.index in self._unechoed:
-            self._unechoed.remove(sample.index)
-            echoed = self._prompt_tokens + count_ids(sample.delivered)
-            if len(scores) < echoed:
-                raise EngineError("vLLM sent no logprobs for the prompt")
+        echoed = self._prompt_tokens + count_ids(sample.delivered) if call_number == 0 and self._awaits_scores else 0
+        if len(scores) < echoed:
+            raise EngineError("vLLM sent no logprobs for the prompt")
         if choice.token_ids is None:
             choice.token_ids = list(map(_id_of, logprobs.tokens[echoed:]))
         if sample.index in self._outputs:
             self._outputs[sample.index].scores += scores[echoed:]
-        if not echoed or not self._awaits_scores:
+        if not echoed:
             return ()
         self._awaits_scores = False
         return tuple(scores[self._submit.score_from : self._prompt_tokens])
