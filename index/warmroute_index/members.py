@@ -66,6 +66,16 @@ class ModelMarks:
         return None
 
 
+@dataclass(frozen=True)
+class RenderingMarks:
+    """What an outside server has shown of how it makes token ids."""
+
+    digest: str = ""
+    """Of those that it gives some fixed chats and a fixed text."""
+    shares_tokenizer: bool = True
+    """False if it cuts that text in another way than the model's tokenizer.json."""
+
+
 class ChainKind(msgspec.Struct, frozen=True, cache_hash=True):
     """All that workers may differ in when they hash one prompt."""
 
@@ -100,8 +110,7 @@ class Member:
     marks: ModelMarks = ModelMarks()
     follows_events: bool = True
     """False if what it holds is only guessed from what was sent to it."""
-    rendering_mark: str = ""
-    """A digest of how its server renders some chats."""
+    rendering: RenderingMarks = RenderingMarks()
     notes: tuple[str, ...] = ()
     """What its server lacks, and the cure."""
     version: tuple[int, ...] = ()
@@ -120,9 +129,9 @@ class Member:
         return replace(self, name="", address="", device="", notes=(), marks=ModelMarks())
 
     @cached_property
-    def way_of_rendering(self) -> tuple[tuple[int, ...], str]:
+    def way_of_rendering(self) -> tuple[tuple[int, ...], RenderingMarks]:
         """Servers for which this is equal are taken to give any request the same token ids."""
-        return self.version, self.rendering_mark
+        return self.version, self.rendering
 
     @cached_property
     def forwards(self) -> bool:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
-from warmroute_index.members import ModelMarks
+from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.link.jobs import Forward, Gauges, Submit, Update
 
 
@@ -183,8 +183,7 @@ class Backend(Protocol):
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         """What only requests show: notes, and marks that score `ids`. It stores no block, and does not raise."""
 
-    async def mark_rendering(self, model: str) -> str:
-        """A digest of how it renders some chats, which tells servers with other templates apart."""
+    async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks: ...
 
     async def check_health(self) -> None: ...
 

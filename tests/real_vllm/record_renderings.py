@@ -14,7 +14,9 @@ from pathlib import Path
 from tests.real_vllm.servers import run_renderer
 from tests.support.chat import published_template
 from tests.support.renderings import CHAT, FAMILIES, PATHS, RECORDING, SESSIONS, key_of, turns_of, write_family
-from warmroute_servers.vllm.rendering import VLLM_ID_ROUTES
+from tests.support.smol import SMOL
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_servers.vllm.rendering import VLLM_ID_ROUTES, sample_text
 
 FLAGS = ("--served-model-name", "m", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
@@ -44,8 +46,9 @@ def ask(url, fields):
 
 
 def record(url, sessions=SESSIONS):
-    """A chat is also put to /tokenize, in the words that a router would use there."""
-    ids = {}
+    """A chat is also put to /tokenize, as a router would put it, and so is the text with which a mirror tests that route."""
+    sample = {"model": "m", "prompt": sample_text(Checkpoint.open(SMOL).load_tokenizer()), "add_special_tokens": False}
+    ids = {f"/tokenize {key_of(sample)}": ask(f"{url}/tokenize", sample)}
     for path in PATHS:
         for fields in (fields for number in range(sessions) for fields in turns_of(path, number)):
             body = {"model": "m", "max_tokens": 1, **fields}

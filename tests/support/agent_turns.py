@@ -3,12 +3,15 @@
 import json
 from types import SimpleNamespace
 
+from warmroute_index.members import RenderingMarks
 from warmroute_router.apis.skimming import skim_object
 from warmroute_router.intake.forwarded import ForwardedRequest, prepare_forwarded
 from warmroute_router.tenants import Tenant
 
 WORDS = ["the", "tide", "Brést", "it's", "12", "\n", "\t", '"', "\\", "[{", "🙂", "</think>", "<tool_response>", "</s>"]
-MEMBER = SimpleNamespace(version=(), way_of_rendering=(), max_sequence_tokens=2**20, served_names=())
+MEMBER = SimpleNamespace(
+    rendering=RenderingMarks(), version=(), way_of_rendering=(), max_sequence_tokens=2**20, served_names=()
+)
 
 
 def forwarded(intake, api, body, tenant=""):

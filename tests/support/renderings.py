@@ -26,6 +26,8 @@ class Family(NamedTuple):
     flags: tuple = ()
     server_template: str = ""
     """For vLLM's `--chat-template`."""
+    tokenizer_class: str = "PreTrainedTokenizerFast"
+    """With SmolLM2's own, vLLM does not cut text quite as tokenizer.json does."""
 
 
 FAMILIES = {
@@ -39,13 +41,13 @@ FAMILIES = {
     "Nemotron 3": Family("nemotron_3_nano"),
     "Olmo 3": Family("olmo3_instruct"),
     "LFM2": Family("lfm2_v2"),
-    "SmolLM2": Family("smollm2"),
+    "SmolLM2": Family("smollm2", tokenizer_class="GPT2Tokenizer"),
     "DeepSeek V3.2, rendered in code": Family("deepseekv3", ("--tokenizer-mode", "deepseek_v32")),
     "Qwen3 with --chat-template": Family("qwen3", server_template="qwen2_5"),
 }
 
 _RENDERED_FIELDS = (
-    *("messages", "input", "instructions", "system", "tools", "tool_choice"),
+    *("messages", "prompt", "input", "instructions", "system", "tools", "tool_choice"),
     *("chat_template_kwargs", "reasoning_effort", "reasoning", "output_config", "thinking"),
 )
 _WORDS = ["the", "ferry", "leaves", "Brést", "it's", "12", "harbour", "tide", '"high"', "at", "noon", "<b>", "서울"]
@@ -56,6 +58,8 @@ def write_family(folder, family):
     """SmolLM2's tokenizer and config, with the family's template."""
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copyfile(Path(SMOL, name), folder / name)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": family.tokenizer_class}))
     (folder / "chat_template.jinja").write_text(published_template(family.template))
     return str(folder)
 

@@ -36,13 +36,14 @@ def placed(monkeypatch):
 def replay(recorded, monkeypatch):
     """Stand-ins then answer from the recording, and render nothing themselves."""
 
-    def look_up(_, fields, read):
-        path = PATH_OF[read] if "max_tokens" in fields else "/tokenize"
+    def look_up(_, fields, read=None):
+        path = PATH_OF[read] if read and "max_tokens" in fields else "/tokenize"
         if token_ids := recorded.get(f"{path} {key_of(fields)}"):
             return token_ids
         raise InvalidRequestError("not in the recording, or refused there")
 
     monkeypatch.setattr(PromptReader, "chat", look_up)
+    monkeypatch.setattr(PromptReader, "plain", look_up)
 
 
 @pytest.mark.parametrize("scale_out", [True, False], ids=["with /render", "with /tokenize only"])
@@ -56,6 +57,8 @@ async def test_every_turn_is_placed_by_vllms_ids_and_predicted_exactly(
     for server in ("a", "b"):
         await add_vllm(cluster, server, server={"scale_out": scale_out})
     router = await cluster.add_router()
+    (member, *_) = router.running.router.model.fleet.members
+    assert member.rendering.shares_tokenizer == (name != "SmolLM2")
     hits = []
     async with aiohttp.ClientSession(router.running.http_url) as session:
         for path in PATHS if scale_out else [CHAT]:

@@ -78,7 +78,8 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
     refuse_what_is_unsafe(api, request.fields, key, members)
     recalled = intake.items.recall(request.fields, key)
 
-    scope = Scope(request.tenant.name, key, frozenset([member.way_of_rendering for member in members]))
+    ways = frozenset([member.way_of_rendering for member in members])
+    scope = Scope(request.tenant.name, key, ways, all(member.rendering.shares_tokenizer for member in members))
     rendering = Rendering(api, recalled, intake, scope)
     room_tokens = max(member.max_sequence_tokens for member in members) - 1
     outline_tokens = room_tokens if api.to_chat else 0

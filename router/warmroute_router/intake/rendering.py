@@ -40,6 +40,8 @@ class Scope(NamedTuple):
     tenant: str
     cache_key: str
     ways_of_rendering: frozenset[Hashable]
+    shares_tokenizer: bool
+    """If the servers do not, any new text may part our ids from theirs."""
 
 
 class Rendering:
@@ -53,12 +55,13 @@ class Rendering:
         self._findings = intake.findings
         self._scope = scope
         self._fingerprint = fingerprint_of(api.path, fields) if api.to_chat else None
-        self._own_ids = b"" if cuts_long_prompts(fields) else self._render(fields)
+        self._own_ids = self._render(fields)
         self._claims: list[Claim] = []  # Those that stand or fall with `token_ids`.
         self.token_ids = self._own_ids
         """Packed. If they are not exact, they are a guess, or empty."""
         self.is_exact = False
-        if self._fingerprint and self._own_ids:
+        self._may_be_own = bool(self._own_ids) and scope.shares_tokenizer and not cuts_long_prompts(fields)
+        if self._fingerprint and self._may_be_own:
             self._recall(self._fingerprint)
 
     @property
@@ -75,7 +78,7 @@ class Rendering:
             self.is_exact = not self._findings.is_refuted(asked)
         else:
             self.is_exact = self._findings.recall(asked) is not None
-        if self.is_exact and self._own_ids:
+        if self.is_exact and self._may_be_own:
             self._learn(self._fingerprint)
 
     def judge(self, counted_tokens: int, were_stored: bool | None) -> None:

@@ -12,16 +12,17 @@ import msgspec
 from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
-from warmroute_index.members import ModelMarks
+from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Forward, Gauges, Submit
+from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, ServerFacts
 from warmroute_servers.id_lists import IdLists
 from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
-from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids
+from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids, sample_text
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
 _OLDEST_VERSION = (0, 24)
@@ -141,12 +142,13 @@ class VllmBackend:
             logprobs = tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
         return notes, ModelMarks(facts.model_label, logprobs, their_ids)
 
-    async def mark_rendering(self, model: str) -> str:
-        digest = hashlib.sha256()
-        for chat in SAMPLE_CHATS:
-            with suppress(UpstreamError, ValueError):  # A template may refuse one.
-                digest.update(read_ids(await self._upstream.ask("/tokenize", {"model": model, **chat})))
-        return digest.hexdigest()[:16]
+    async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks:
+        text = sample_text(tokenizer)
+        text_ids = await self._tokenize({"model": model, "prompt": text, "add_special_tokens": False})
+        chat_ids = [await self._tokenize({"model": model, **chat}) for chat in SAMPLE_CHATS]
+        own_ids = pack_ids(tokenizer.encode(text, add_special_tokens=False).ids)
+        digest = hashlib.sha256(b"".join([text_ids, *chat_ids])).hexdigest()[:16]
+        return RenderingMarks(digest, shares_tokenizer=text_ids in (own_ids, b""))
 
     async def check_health(self) -> None:
         try:
@@ -170,6 +172,13 @@ class VllmBackend:
             fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
             body = msgspec.json.encode({**fields, "model": model})
         return HttpCall(forward.target, body, dict(forward.headers) | _rank_headers(rank))
+
+    async def _tokenize(self, fields: dict[str, Any]) -> bytes:
+        """Empty if it is refused, as a chat may be by its template."""
+        try:
+            return read_ids(await self._upstream.ask("/tokenize", fields))
+        except (UpstreamError, ValueError):
+            return b""
 
     async def _read_metrics(self) -> dict[int, RankMetrics]:
         try:

@@ -4,9 +4,11 @@ A `/render` route takes the request as it is, but newer servers open those only 
 there, takes only chats, and passes over some of their fields.
 """
 
+from itertools import product
 from typing import Any
 
 import msgspec
+from tokenizers import Tokenizer
 
 from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import IdQuestion, IdRoute
@@ -98,3 +100,18 @@ SAMPLE_CHATS: tuple[dict[str, Any], ...] = (
     },
 )
 """For `/tokenize`. Servers with other templates or settings are likely to give other ids for one of them."""
+
+_FRAGMENTS = (
+    *("the", "The", "1", "123456", ".", "_", "/", "'s", "'S", " ", "  ", "\t", "\n", "\n\n", "\r\n"),
+    *("é", "e\u0301", "\ufb01", "서", "字", "🙂"),
+)
+_SAMPLED_ADDED_TOKENS = 2
+
+
+def sample_text(tokenizer: Tokenizer) -> str:
+    """Each sort of text beside each other. vLLM builds some tokenizers by their class, and not as their file says.
+
+    SmolLM2's then differs only in such places as a blank line before a digit.
+    """
+    added = [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
+    return "".join(map("".join, product([*_FRAGMENTS, *added[:_SAMPLED_ADDED_TOKENS]], repeat=2)))

@@ -139,7 +139,9 @@ async def test_a_request_runs_whatever_becomes_of_the_question(cluster, monkeypa
     async def answer_question(*_):
         if fault == "silence":
             await asyncio.Event().wait()
-        text, status = {"nonsense": ("<p>", 200), "no ids": ("{}", 200), "error": ("", 501), "refusal": ("", 400)}[fault]
+        text, status = {"nonsense": ("<p>", 200), "no ids": ("{}", 200), "error": ("", 501), "refusal": ("", 400)}[
+            fault
+        ]
         return web.Response(text=text, status=status)
 
     async def answer(*_):
@@ -180,7 +182,13 @@ async def test_explain_and_tokenize_take_all_four_bodies_and_agree_with_what_run
     assert [len(ids) for ids in (await post(router, "/tokenize", batch))[1]["tokens"]] == [3, 5]
     assert [each["prompt_tokens"] for each in (await post(router, "/explain", batch))[1]["prompts"]] == [3, 5]
     for route in ("/tokenize", "/explain"):
-        for fields in ({}, {"prompt": "a", "input": "a"}, {"messages": 5}, {"input": [5]}, {"messages": [5], "system": 5}):
+        for fields in (
+            {},
+            {"prompt": "a", "input": "a"},
+            {"messages": 5},
+            {"input": [5]},
+            {"messages": [5], "system": 5},
+        ):
             assert (await post(router, route, fields))[0] == 400, fields
 
 

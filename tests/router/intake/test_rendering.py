@@ -8,6 +8,7 @@ import pytest
 from tests.support.agent_turns import MEMBER
 from tests.support.chat import CLOCK, WEATHER, write_chat_model
 from warmroute_host.checkpoint import Checkpoint
+from warmroute_index.members import RenderingMarks
 from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.apis.forwarded import CHAT
 from warmroute_router.apis.skimming import skim_object
@@ -121,7 +122,13 @@ def test_a_shape_that_has_differed_once_is_not_trusted_for_agreeing_later(render
 
 def test_a_request_that_is_cut_to_a_length_is_always_asked_about(render):
     for _ in range(2):
-        assert answer(render(talk(3), truncate_prompt_tokens=2000), lambda own: own or OTHER).is_exact
+        assert answer(render(talk(3), truncate_prompt_tokens=2000)).is_exact
+
+
+def test_servers_that_cut_text_in_their_own_way_are_always_asked(render):
+    unlike = SimpleNamespace(**{**vars(MEMBER), "rendering": RenderingMarks(shares_tokenizer=False)})
+    for _ in range(2):
+        assert answer(render(talk(3), members=(unlike,))).is_exact
 
 
 def test_a_request_with_an_image_is_never_exact(render):

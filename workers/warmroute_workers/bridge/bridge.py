@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
-from warmroute_index.members import Capability, Member, ModelMarks
+from warmroute_index.members import Capability, Member, ModelMarks, RenderingMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
 from warmroute_servers.backend import Backend, ServerFacts
@@ -86,7 +86,7 @@ class Bridge:
         self._label = f"{backend.name} at {self._url}"
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
-        self._rendering_mark = ""
+        self._rendering = RenderingMarks()
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
@@ -143,7 +143,7 @@ class Bridge:
         if not config.relays:
             service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
-        await cache.adopt(facts, own, self._marks, self._rendering_mark, facts.notes + self._notes)
+        await cache.adopt(facts, own, self._marks, self._rendering, facts.notes + self._notes)
         await cache.caught_up()
         await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
@@ -163,9 +163,9 @@ class Bridge:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
             self._pool_as(marks if marks.logprobs or is_renamed else self._marks)
-        if probing or is_renamed:
+        if probing or is_renamed or not self._rendering.digest:
             with suppress(ServerLostError):
-                self._rendering_mark = await self._backend.mark_rendering(facts.names[0])
+                self._rendering = await self._backend.mark_rendering(facts.names[0], self._model.tokenizer)
         return facts
 
     def _pool_as(self, marks: ModelMarks) -> None:
@@ -215,7 +215,7 @@ class Bridge:
         self._acquaint_ranks(facts)
         for rank, worker in self.workers.items():
             if rank in facts.ranks:
-                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, self._rendering_mark, notes)
+                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, self._rendering, notes)
                 worker.service.resume()
             else:
                 worker.service.suspend(f"{self._label} has no rank {rank} any more")

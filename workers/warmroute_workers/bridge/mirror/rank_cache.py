@@ -24,7 +24,7 @@ import zmq
 from warmroute_index.events import CacheEvent
 from warmroute_index.hit_rule import registration_bound
 from warmroute_index.known_chains import KnownChains
-from warmroute_index.members import Adapter, ModelMarks
+from warmroute_index.members import Adapter, ModelMarks, RenderingMarks
 from warmroute_proto.link.jobs import Gauges
 from warmroute_servers.backend import Backend, Event, RankFacts, ServerFacts
 from warmroute_workers.bridge.mirror.feed import EventFeed
@@ -106,7 +106,7 @@ class RankCache:
         await asyncio.wait([self._following])
 
     async def adopt(
-        self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, rendering_mark: str, notes: list[str]
+        self, server: ServerFacts, facts: RankFacts, marks: ModelMarks, rendering: RenderingMarks, notes: list[str]
     ) -> None:
         """Take in what the server says of itself now."""
         if facts != self.facts or marks.differs_from(self._service.member.marks):
@@ -121,7 +121,7 @@ class RankCache:
             marks=marks,
             adapters=adapters,
             version=server.version,
-            rendering_mark=rendering_mark,
+            rendering=rendering,
         )
 
     def forget_sent(self) -> None:
