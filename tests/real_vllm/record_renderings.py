@@ -39,14 +39,14 @@ def ask(url, fields):
         with urllib.request.urlopen(request) as reply:
             answer = json.load(reply)
     except urllib.error.HTTPError as error:
-        if error.code != 400:
+        if error.code not in (400, 500):  # A template may refuse a chat, or trip over it.
             raise
         return None
     return answer.get("token_ids") or answer["tokens"]
 
 
 def record(url, sessions=SESSIONS):
-    """A chat is also put to /tokenize, as a router would put it, and so is the text with which a mirror tests that route."""
+    """/tokenize also gets each chat as a router would put it, and the text with which a mirror tests it."""
     sample = {"model": "m", "prompt": sample_text(Checkpoint.open(SMOL).load_tokenizer()), "add_special_tokens": False}
     ids = {f"/tokenize {key_of(sample)}": ask(f"{url}/tokenize", sample)}
     for path in PATHS:

@@ -8,8 +8,9 @@ from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.apis import bodies
 from warmroute_router.apis.agents.bodies import MessagesBody, ResponsesBody
 from warmroute_router.apis.chats import Fields
-from warmroute_router.apis.fields import decode_object, read_fields, supported_fields, typed_fields
-from warmroute_router.apis.forwarded import CHAT, MESSAGES, RESPONSES, Api
+from warmroute_router.apis.completions import read_completion
+from warmroute_router.apis.fields import decode_object, read_as, read_fields, supported_fields, typed_fields
+from warmroute_router.apis.forwarded import MESSAGES, RESPONSES, Api
 from warmroute_router.apis.telling import api_of
 from warmroute_router.front.exchange import Exchange
 from warmroute_router.intake.forwarded import ForwardedRequest
@@ -54,11 +55,11 @@ class PromptRoutes:
         fields = decode_object(body)
         is_from_anthropic_client = any(name == b"anthropic-version" for name, _ in exchange.header_pairs)
         api = api_of(fields, is_from_anthropic_client=is_from_anthropic_client)
-        with typed_fields():
-            name = msgspec.convert(fields, bodies.ModelField).model or ""
+        name = read_as(bodies.ModelField, fields).model or ""
+        model = self._router.pick(name)
         exchange.field_names = api.field_names if api else {"prompt[0]": "prompt"}
-        if api is None or not self._router.pick(name).has_outside_servers:
-            request = _as_own_request(api, fields)
+        if api is None or not model.has_outside_servers:
+            request = _as_own_request(api, fields, is_for_servers=model.takes_server_fields)
             if len(request.prompts) > 1:
                 exchange.field_names = {}
             return replace(request, tenant=exchange.tenant)
@@ -68,13 +69,13 @@ class PromptRoutes:
         return ForwardedRequest(api, "", (), body, fields, name, exchange.tenant)
 
 
-def _as_own_request(api: Api | None, given: Fields) -> Request:
-    fields = supported_fields(given, but="reasoning" if api is RESPONSES else "")
+def _as_own_request(api: Api | None, given: Fields, *, is_for_servers: bool) -> Request:
+    if api is None:
+        return read_completion(given, None, is_for_servers=is_for_servers)[1]
+    if api is RESPONSES:
+        return read_as(ResponsesBody, supported_fields(given, but=["reasoning"])).to_request()
+    fields = supported_fields(given)
+    if api is MESSAGES:
+        return read_as(MessagesBody, fields).to_request()
     with typed_fields():
-        if api is CHAT:
-            return msgspec.convert(fields, bodies.ChatBody, str_keys=True).to_request(bodies.chat_of(fields))
-        if api is RESPONSES:
-            return msgspec.convert(fields, ResponsesBody, str_keys=True).to_request()
-        if api is MESSAGES:
-            return msgspec.convert(fields, MessagesBody, str_keys=True).to_request()
-        return msgspec.convert(fields, bodies.CompletionBody, str_keys=True).to_request()
+        return read_as(bodies.ChatBody, fields).to_request(bodies.chat_of(fields))
