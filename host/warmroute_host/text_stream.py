@@ -23,6 +23,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, *, keep_special_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
+        self.is_blank = not tokenizer.get_vocab_size(with_added_tokens=False)
         self._skips_special_tokens = not keep_special_tokens
         # Some decoders strip the space in front of a first token. Behind another token it stays.
         self._lead_ids = tokenizer.encode("a", add_special_tokens=False).ids

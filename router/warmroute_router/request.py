@@ -154,6 +154,8 @@ class Prompt(Struct, frozen=True):
     """If given, this is what runs, and `token_ids` only place it."""
     is_seeded: bool = False
     """Whether the caller chose the seed, and so counts on the very tokens that it gives."""
+    has_server_text: bool = False
+    """Whether the server makes the output's text, for want of a tokenizer here."""
     is_resumed: bool = False
     """Whether `forward` carries on a reply that another server began."""
     skips_cache: bool = False

@@ -26,7 +26,7 @@ from warmroute_router.intake.server_fields import encode_server_fields, take_ser
 from warmroute_router.intake.truncation import MAX_UNCUT_TOKENS, truncate
 from warmroute_router.request import Chat, Content, OutputFormat, PackedIds, Plain, Prompt, Request, Thinking
 from warmroute_router.tenants import Tenant
-from warmroute_router.text.tokenizer import TextTokenizer
+from warmroute_router.text.tokenizer import MISSING, TextTokenizer
 from warmroute_servers.vllm.versions import SURVIVES_GRAMMARS, spell
 
 MAX_CHOICES = 16_384
@@ -100,6 +100,7 @@ class Intake:
                     adapter=adapter,
                     priority=request.priority,
                     is_seeded=options.seed is not None,
+                    has_server_text=self.tokenizer.is_missing,
                     skips_cache=on_servers and (is_scored or "prompt_logprobs" in options.server_fields),
                     least_version=SURVIVES_GRAMMARS if seeded.grammar else (),
                 )
@@ -134,6 +135,8 @@ class Intake:
         return self._token_ids(field, content or (), key, add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        if self.tokenizer.is_missing:
+            raise InvalidRequestError(f"{MISSING}; ask one of its servers", field="token_ids")
         self._token_ids("token_ids", token_ids)
         return self.tokenizer.decode(token_ids)
 
@@ -232,6 +235,8 @@ class Intake:
                 if self._are_known(token_ids):
                     return token_ids
             raise self._unknown_id_error(field, content)
+        if self.tokenizer.is_missing:
+            raise InvalidRequestError(f"{MISSING}; send chats over HTTP, where servers render them", field=field)
         if self.tokenizer.surely_exceeds(content, max(self.context_tokens, uncut_tokens)):
             context_tokens = self.context_on(self._workers())
             if context_tokens <= self.context_tokens or self.tokenizer.surely_exceeds(content, context_tokens):

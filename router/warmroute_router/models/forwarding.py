@@ -39,10 +39,10 @@ class FoundIds(NamedTuple):
 class Forwarding:
     """Each method raises ServingError."""
 
-    def __init__(self, intake: Intake, fleet: Fleet, model_type: str, hash_for: Hash) -> None:
+    def __init__(self, intake: Intake, fleet: Fleet, asker: Asker, hash_for: Hash) -> None:
         self._intake = intake
         self._fleet = fleet
-        self._asker = Asker(fleet, model_type)
+        self._asker = asker
         self._hash_for = hash_for
 
     async def prepare(self, request: ForwardedRequest) -> Prepared:

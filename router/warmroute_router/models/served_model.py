@@ -11,6 +11,7 @@ from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status, Totals
 from warmroute_router.admission import Permit
 from warmroute_router.config import RouterConfig
+from warmroute_router.dispatch.asking import Asker
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.lookup import look_up
@@ -20,6 +21,7 @@ from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
 from warmroute_router.intake.server_fields import take_server_fields
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
+from warmroute_router.models.borrowing import with_text_tokenized
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.forwarding import Forwarding
 from warmroute_router.models.status import describe_worker
@@ -49,7 +51,8 @@ class ServedModel:
         self._dispatcher = Dispatcher(self._placer)
         self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
-        self.forwarding = Forwarding(self._intake, self.fleet, str(checkpoint.config.get("model_type")), self._hash_for)
+        self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))
+        self.forwarding = Forwarding(self._intake, self.fleet, self._asker, self._hash_for)
 
     @property
     def names(self) -> list[str]:
@@ -121,6 +124,8 @@ class ServedModel:
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
+        if self.tokenizer.is_missing:
+            request = await with_text_tokenized(request, self._asker)
         return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -142,6 +147,8 @@ class ServedModel:
 
     async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Chains]]:
         """Check, render, tokenize and hash."""
+        if self.tokenizer.is_missing:
+            request = await with_text_tokenized(request, self._asker)
         members = self.fleet.members
 
         def compute() -> tuple[list[Prompt], list[Chains]]:

@@ -108,6 +108,8 @@ def _bar_to_resuming_on_a_server(prompt: Prompt) -> str | None:
         return "a seed"
     if sampling.presence_penalty or sampling.frequency_penalty:
         return "penalties"
+    if prompt.has_server_text and sampling.stop:  # The server keeps text back, and not its tokens.
+        return "stop strings, and no tokenizer.json,"
     if sampling.grammar:
         return "enforced output"
     return next((_READ_THE_OUTPUT[name] for name, _ in sampling.server_fields if name in _READ_THE_OUTPUT), None)

@@ -8,6 +8,8 @@ from warmroute_host.text_stream import Detokenizer
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.text.piece_cache import PieceCache
 
+MISSING = "this model has no tokenizer.json"
+
 _NORMALIZER_SHRINKAGE = 3
 """Unicode normalization joins at most about this many characters into one."""
 

@@ -130,7 +130,13 @@ class VllmBackend:
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": _TOKENIZED_TEXT, "add_special_tokens": False}
             their_ids = tuple(map(int, msgspec.json.decode(await self._upstream.ask("/tokenize", fields))["tokens"]))
-            if their_ids != tuple(probe_ids):
+            if not probe_ids:
+                notes.append(
+                    "the model has no tokenizer.json, so every prompt is first sent to be tokenized, "
+                    "and a chat cannot move in mid-stream; if one exists, give it as --tokenizer"
+                )
+                probe_ids = ids = list(their_ids[: _USUAL_BLOCK_TOKENS - 1])
+            elif their_ids != tuple(probe_ids):
                 notes.append("its tokenizer is not ours, so text completions go wrong; give its own as --tokenizer")
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": probe_ids[:1], "max_tokens": 1}

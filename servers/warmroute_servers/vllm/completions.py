@@ -13,13 +13,14 @@ import msgspec
 
 from warmroute_host.sample_output import SampleOutput
 from warmroute_host.text_stream import Detokenizer, TextStream
-from warmroute_proto.errors import EngineError, UpstreamError
+from warmroute_proto.errors import EngineError, InvalidRequestError, UpstreamError
 from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Submit, Update
 from warmroute_proto.token_ids import count_ids
 from warmroute_servers.backend import HttpCall
 from warmroute_servers.id_lists import IdLists
 from warmroute_servers.usage import ServerUsage
 from warmroute_servers.vllm.completion_bodies import CompletionBodies, has_unsent_stops
+from warmroute_servers.vllm.server_text import ServerTextOutput
 
 _PATH = "/v1/completions"
 _COUNTING_CALL = -1
@@ -34,6 +35,7 @@ class _Logprobs(msgspec.Struct):
 
 class _Choice(msgspec.Struct, gc=False):
     index: int = 0
+    text: str = ""
     token_ids: list[int] | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
@@ -62,6 +64,8 @@ class VllmCompletion:
         id_lists: IdLists,
     ) -> None:
         sampling = submit.sampling
+        if detokenizer.is_blank and has_unsent_stops(sampling):
+            raise InvalidRequestError("vLLM does not take so many, and the model has no tokenizer.json", field="stop")
         self._submit = submit
         self._headers = headers
         self._prompt_tokens = count_ids(submit.prompt)
@@ -73,12 +77,15 @@ class VllmCompletion:
         self._cached_tokens: int | None = None
         self._prompt_logprobs = b""
         self._held: list[Delta] = []
-        self._outputs: dict[int, SampleOutput] = {}
+        self._outputs: dict[int, SampleOutput | ServerTextOutput] = {}
         for sample in submit.samples:
             delivered_tokens = count_ids(sample.delivered)
             left_tokens = min(sampling.max_tokens, room_tokens) - delivered_tokens
-            text = TextStream.of_sample(detokenizer, sampling, delivered_tokens)
-            self._outputs[sample.index] = SampleOutput(sample.index, sampling, text, left_tokens)
+            if detokenizer.is_blank:
+                self._outputs[sample.index] = ServerTextOutput(sample.index, left_tokens)
+            else:
+                text = TextStream.of_sample(detokenizer, sampling, delivered_tokens)
+                self._outputs[sample.index] = SampleOutput(sample.index, sampling, text, left_tokens)
         if submit.samples == tuple(map(Sample, range(len(submit.samples)))):
             self._samples_by_call = [submit.samples]
         else:  # Each carries on from tokens of its own.
@@ -117,9 +124,7 @@ class VllmCompletion:
             output = self._outputs.get(sample.index)
             if output is None or choice.finish_reason == "abort":
                 continue
-            token_ids = [] if output.finish_reason else choice.token_ids or []
-            delta = output.extend_plainly(token_ids[0]) if len(token_ids) == 1 and not choice.finish_reason else None
-            if delta := delta or output.extend(token_ids, choice.finish_reason):
+            if delta := _extend(output, choice):
                 self._held.append(delta)
                 if delta.finish_reason:
                     del self._outputs[sample.index]
@@ -180,6 +185,14 @@ class VllmCompletion:
             best = sorted((top or {}).items(), key=lambda item: -item[1])[:listed]
             scores.append(Score(logprob or 0.0, tuple((_id_of(name), value) for name, value in best)))
         return scores
+
+
+def _extend(output: SampleOutput | ServerTextOutput, choice: _Choice) -> Delta | None:
+    token_ids = [] if output.finish_reason else choice.token_ids or []
+    if isinstance(output, ServerTextOutput):
+        return output.take(token_ids, choice.text, choice.finish_reason)
+    delta = output.extend_plainly(token_ids[0]) if len(token_ids) == 1 and not choice.finish_reason else None
+    return delta or output.extend(token_ids, choice.finish_reason)
 
 
 def _id_of(token: str) -> int:

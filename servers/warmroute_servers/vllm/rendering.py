@@ -80,6 +80,7 @@ VLLM_ID_ROUTES = {
         IdRoute("/v1/chat/completions/render", _as_it_is, read_ids, _CURE),
         IdRoute("/tokenize", _as_tokenized_chat, read_ids, _CURE),
     ),
+    "/v1/completions": (IdRoute("/tokenize", _as_it_is, read_ids, "let that route through to vLLM"),),
     "/v1/responses": (IdRoute("/v1/responses/render", _as_it_is, read_ids, _CURE),),
     "/v1/messages": (IdRoute("/v1/messages/render", _as_message, read_ids, _CURE),),
 }

@@ -2,16 +2,19 @@
 
 import asyncio
 import json
+import shutil
 
 import aiohttp
 import pytest
 from aiohttp import web
 
 from tests.support.chat import write_chat_model
-from tests.support.vllm import ScriptedServer, add_bridge, add_vllm
+from tests.support.cluster import QUICK
+from tests.support.vllm import ScriptedServer, StandIn, add_bridge, add_vllm
 from tests.support.waiting import until
-from warmroute.lab.stand_in.server import _Routes
+from warmroute.lab.stand_in.server import StandInConfig, _Routes
 from warmroute_router.tenants import ApiKey, Tenant
+from warmroute_workers.config import EngineConfig
 
 CHAT, RESPONSES, MESSAGES = PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 SYSTEM = "You are a careful agent. " * 8
@@ -227,4 +230,32 @@ async def test_a_response_is_booked_to_the_rank_that_vllm_chose(cluster, monkeyp
     caller = asyncio.create_task(post(routers[0], RESPONSES, endless))
     await until(lambda: all([each.in_flight for each in router.workers.values()] == [0, 1] for router in routers))
     caller.cancel()
+    await cluster.until_idle()
+
+
+async def test_a_model_without_a_tokenizer_file_starts_and_routes_exactly(cluster, tmp_path_factory):
+    engine = EngineConfig(cluster.model, simulated=True, speeds=QUICK, cache_tokens=65536)
+    bare = tmp_path_factory.mktemp("bare") / "model"
+    cluster.model = str(shutil.copytree(cluster.model, bare, ignore=shutil.ignore_patterns("tokenizer.json")))
+    for name in ("a", "b"):
+        worker = await add_bridge(cluster, name, await StandIn(StandInConfig(engine)).start())
+    router = await cluster.add_router()
+    (note,) = router.workers["a"].vllm.notes
+    assert "no tokenizer.json" in note
+    completion = {"prompt": SYSTEM * 2, "max_tokens": 20, "temperature": 0}
+    for path, fields in {**{path: body_for(path) for path in PATHS}, "/v1/completions": completion}.items():
+        await run(router, path, fields)
+        assert is_exact_hit(await run(router, path, fields)), path
+        assert (await post(router, "/explain", fields))[0] == 200
+
+    async with aiohttp.request("POST", f"{worker.server.url}/v1/completions", json=completion) as response:
+        (expected,) = (await response.json())["choices"]
+    _, reply = await post(router, "/v1/completions", completion | {"prompt": [SYSTEM * 2] * 2})
+    assert [choice["text"] for choice in reply["choices"]] == [expected["text"]] * 2
+    assert (len(expected["text"]) > 20, reply["usage"]["completion_tokens"]) == (True, 40)
+
+    for more in ({"echo": True}, {"logprobs": 1}, {"stop": list("abcde")}):
+        status, reply = await post(router, "/v1/completions", completion | more)
+        assert (status, "no tokenizer.json" in reply["error"]["message"]) == (400, True), more
+    assert "no tokenizer.json" in (await post(router, "/detokenize", {"tokens": [5]}))[1]["error"]["message"]
     await cluster.until_idle()

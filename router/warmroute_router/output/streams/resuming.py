@@ -97,6 +97,8 @@ def write_sequel(
         return _barred_by("images, sound or files")
     if _HARMONY_MARKER in tokenizer.added_tokens:
         return _barred_by("gpt-oss's channels")
+    if tokenizer.is_missing:
+        return _barred_by("a model that has no tokenizer.json")
     if not prompt:
         return _barred_by("a prompt whose tokens are not known")
 

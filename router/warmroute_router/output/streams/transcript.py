@@ -59,6 +59,8 @@ class Transcript:
         self._pieces.append(text)
 
     def count_tokens(self, tokenizer: TextTokenizer) -> int:
+        if tokenizer.is_missing:
+            return len(self.token_ids) or sum(len(pieces) for _, pieces in self._parts)
         return len(self.token_ids) or len(tokenizer.encode(self._text(), add_special_tokens=False))
 
     def match_ids(self, tokenizer: TextTokenizer) -> Tokens | None:
