@@ -12,7 +12,16 @@ from tests.support.smol import SMOL
 
 pytestmark = pytest.mark.timeout(1500)
 
-FLAGS = ("--block-size", 32, "--dtype", "float32", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+FLAGS = (
+    "--block-size",
+    32,
+    "--dtype",
+    "float32",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser",
+    "hermes",
+    "--enable-scale-out",
+)
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +94,8 @@ def test_requests_that_vllm_renders_in_its_own_way_return_too(router, client):
     cold = [ask("messages", client, router, text, tools=True) for text in texts]
     warm = [ask("messages", client, router, f"{text} When?", tools=True) for text in reversed(texts)][::-1]
     assert [prompt["worker"] for prompt in warm] == [prompt["worker"] for prompt in cold]
-    assert all(prompt["cached_tokens"] >= 128 for prompt in warm)
-    assert {shape for w in workers(router) for shape in w["vllm"]["placed_by_messages"]} == {"messages with tools"}
+    assert all(prompt["predicted_cached_tokens"] == prompt["cached_tokens"] >= 128 for prompt in warm)
+    assert not any(worker["vllm"]["placed_by_messages"] for worker in workers(router))
 
 
 @pytest.mark.parametrize("stream", [False, True])
