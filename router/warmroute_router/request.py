@@ -158,12 +158,14 @@ class Prompt(Struct, frozen=True):
     """If given, this is what runs, and `token_ids` only place it."""
     is_seeded: bool = False
     """Whether the caller chose the seed, and so counts on the very tokens that it gives."""
+    has_server_text: bool = False
+    """Whether the server makes the output's text, for want of a tokenizer here."""
+    is_resumed: bool = False
+    """Whether `forward` carries on a reply that another server began."""
     skips_cache: bool = False
     """Whether all of it must run, as on vLLM once any of it is scored."""
     least_version: tuple[int, ...] = ()
     """Of an outside server that may run it."""
-    is_resumed: bool = False
-    """Whether `forward` carries on a reply that another server began."""
 
     @property
     def tokens(self) -> int:
@@ -182,12 +184,12 @@ class Prompt(Struct, frozen=True):
             return "adapter"
         if self.forward and not member.forwards:
             return Capability.FORWARD
+        if self.is_resumed and not member.resumes_replies:
+            return "way to carry on a reply"
         if self.least_version and is_older(member.version, self.least_version):
             return NEWER_SERVER
         if self.sampling.server_fields and Capability.SERVER_FIELDS not in member.capabilities:
             return Capability.SERVER_FIELDS
-        if self.is_resumed and not member.resumes_replies:
-            return "way to carry on a reply"
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:
             return Capability.LOGPROBS
         return Capability.GRAMMAR if self.sampling.grammar and Capability.GRAMMAR not in member.capabilities else None

@@ -171,12 +171,12 @@ class Update(Value, frozen=True, tag=True):
     """A forwarded job's deltas are empty, and only mark the end of its prefill and its own end."""
     error_field: str = ""
     """The error's `field`. The error itself crosses the wire in a fixed form, which has no room for it."""
-    prompt_logprobs: bytes = b""
-    """An outside server's JSON for the server field of that name. It comes with the last deltas."""
     were_ids_stored: bool | None = None
     """At a forwarded job's end, whether the server's events showed the blocks of its ids. None if they cannot tell."""
     ran_at: str = ""
     """The address of another rank of the server, which turns out to run the job. That worker now reports its load."""
+    prompt_logprobs: bytes = b""
+    """An outside server's JSON for the server field of that name. It comes with the last deltas."""
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:
