@@ -9,9 +9,9 @@ WORDS = ["okE", "D!x", "ab", "aab", "ba"]
 BYTES, PIECES = byte_tokenizer(WORDS), piece_tokenizer()
 
 
-def play(tokenizer, token_ids, stop=()):
+def play(tokenizer, token_ids, stop=(), **rules):
     """The pieces that a stream releases, the closing one included."""
-    stream, pieces = TextStream(Detokenizer(tokenizer), stop), []
+    stream, pieces = TextStream(Detokenizer(tokenizer), stop, **rules), []
     for token in token_ids:
         pieces.append(stream.push(token))
         if stream.stopped:
@@ -71,3 +71,15 @@ def test_any_stream_equals_a_one_shot_decode_and_resumes_at_any_cut():
         delivered = pieces[: rng.randrange(used)]
         rest = token_ids[sum(len(piece.token_ids) for piece in delivered) :]
         assert text_of(delivered) + text_of(play(BYTES, rest, stop)) == text_of(pieces)
+
+
+@pytest.mark.parametrize("keeps_stop", [False, True])
+def test_a_stop_string_counts_once_it_ends_behind_the_least_number_of_tokens(keeps_stop):
+    rng = random.Random(0)
+    for _ in range(500):
+        tokens = rng.choices(["a", "b", "ab", "aab", "ba"], k=8)
+        stop, min_tokens = "".join(rng.choices("ab", k=rng.randint(1, 4))), rng.randint(0, 8)
+        text, exempt = "".join(tokens), len("".join(tokens[:min_tokens]))
+        ends = [end for end in range(exempt + 1, len(text) + 1) if text[:end].endswith(stop)]
+        expected = text[: ends[0] - (0 if keeps_stop else len(stop))] if ends else text
+        assert text_of(play(BYTES, ids(*tokens), [stop], keeps_stop=keeps_stop, min_tokens=min_tokens)) == expected

@@ -127,3 +127,11 @@ async def test_no_message_hits_another_tenants(cluster):
             assert (status, reply["error"]["message"][:9]) == (400, f"vLLM 0.{version[1]}")
         else:
             assert (status, reply["usage"]["prompts"][0]["cached_tokens"]) == (200, 0)
+
+
+@pytest.mark.parametrize("fields", [{"prompt_logprobs": 0}, {"echo": True}], ids=str)
+async def test_a_chat_that_scores_its_prompt_is_predicted_to_miss(url, fields):
+    body = {"max_tokens": 1, "messages": [{"role": "user", "content": f"{url} {fields} {PROMPT * 8}"}], **fields}
+    for _ in range(3):
+        (prompt,) = (await post(url, "/v1/chat/completions", **body))[1]["usage"]["prompts"]
+        assert (prompt["predicted_cached_tokens"], prompt["cached_tokens"]) == (0, 0)

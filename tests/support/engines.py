@@ -145,3 +145,16 @@ def fail_next_step(core):
         raise MemoryError("no room for this step")
 
     core.runner.run = fail
+
+
+class LongTokens:
+    """A detokenizer for which each token is this many characters."""
+
+    def __init__(self, characters):
+        self._text = "x" * characters
+
+    def __call__(self, token_ids):
+        return self._text * len(token_ids)
+
+    def decode_one(self, _token_id):
+        return self._text

@@ -113,6 +113,7 @@ class ScriptedServer:
         self.is_healthy = True
         self.models = {"data": [{"id": "m", "max_model_len": 1024}]}
         self.models_status = 200
+        self.version = None
         self.scored = None
         """The answer to a bridge's request for the logprobs of a prompt. None refuses it."""
         self.scoring_requests = []
@@ -196,6 +197,8 @@ class ScriptedServer:
         if request.path.endswith("/render"):
             self.questions.append(fields)
             return await self.on_question(request, fields) if self.on_question else web.Response(status=404)
+        if request.path == "/version" and self.version:
+            return web.json_response({"version": self.version})
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
         self.requests.append((request, fields))

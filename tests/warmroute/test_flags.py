@@ -2,6 +2,7 @@
 
 import re
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -40,3 +41,28 @@ def test_the_help_lists_each_flag_once_under_its_heading():
     assert list(listed) == ["Router", "Workers", "vLLM", "Cluster", "Process"]
     assert {"--tls-cert", "--tls-key", "--max-waiting"} <= set(listed["Router"])
     assert listed["Process"] == ["--log-format", "--drain-seconds", "--help"]
+
+
+def origins_in(variable, monkeypatch):
+    monkeypatch.setenv("WARMROUTE_ALLOWED_ORIGIN", variable)
+    return main.commands["serve"].make_context("", ["model"]).params["allowed_origins"]
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        "https://chat.example.com http://[::1]:3000",
+        "\ufeffHTTPS://Chat.Example.com:443/, http://[::1]:3000/\r\n",
+        '["https://chat.example.com", "http://[::1]:3000"]',
+    ],
+)
+def test_origins_are_read_as_a_browser_would_send_them(variable, monkeypatch):
+    assert origins_in(variable, monkeypatch) == ("https://chat.example.com", "http://[::1]:3000")
+
+
+@pytest.mark.parametrize(
+    "variable", ["localhost:3000", "example.com", "https://*.example.com", "http://a/b", "http://a:x"]
+)
+def test_what_no_browser_would_send_is_no_origin(variable, monkeypatch):
+    with pytest.raises(click.BadParameter, match="write an origin as"):
+        origins_in(variable, monkeypatch)

@@ -14,11 +14,11 @@ from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError
-from warmroute_router.apis.forwarded import Api
+from warmroute_router.apis.forwarded import CHAT, Api
 from warmroute_router.apis.known_items import read_each
 from warmroute_router.intake.outgoing import read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
-from warmroute_router.intake.refusals import least_version_for, refuse_what_is_unsafe
+from warmroute_router.intake.refusals import least_version_for, refuse_named_media, refuse_what_is_unsafe
 from warmroute_router.intake.rendering import Rendering, Scope
 from warmroute_router.loop_budget import SMALL_CHARACTERS
 from warmroute_router.request import ForwardedPrompt, Prompt
@@ -77,6 +77,7 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
     key = cache_key(request.tenant, known.cache_salt or "")
     refuse_what_is_unsafe(api, request.fields, key, members)
     recalled = intake.items.recall(request.fields, key)
+    refuse_named_media(recalled, key)
 
     ways = frozenset([member.way_of_rendering for member in members])
     scope = Scope(request.tenant.name, key, ways, all(member.rendering.shares_tokenizer for member in members))
@@ -94,12 +95,18 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
         Sampling(max_tokens=max(1, min(wanted_tokens, room_tokens)) if api.to_chat else 0),
         samples=max(known.n or 1, 1),
         cache_key=key,
+        skips_cache=api is CHAT and _scores_its_prompt(request.fields),
         least_version=least_version_for(api, key),
         adapter=intake.adapter_of(request.model, members),
         priority=known.priority or 0,
         forward=Forward(target, body, request.headers, request.model, token_ids=b"", outline_tokens=outline_tokens),
     )
     return Draft(ForwardedPrompt(prompt, bool(outline_tokens), relaying), rendering, room_tokens)
+
+
+def _scores_its_prompt(chat: Fields) -> bool:
+    """vLLM takes a chat's `echo` for a wish for the prompt's logprobs."""
+    return chat.get("prompt_logprobs") is not None or chat.get("echo") is True
 
 
 def _check_size(*parts: bytes) -> None:

@@ -34,6 +34,7 @@ from warmroute_router.request import (
     Prompt,
     Request,
     Thinking,
+    Truncation,
 )
 from warmroute_router.tenants import Tenant
 from warmroute_router.text.tokenizer import MISSING, TextTokenizer
@@ -71,9 +72,8 @@ class Intake:
         if not request.prompts:
             raise InvalidRequestError("give at least one prompt", field="prompts")
         options = request.sampling
-        context_tokens = self.context_on(members)
         on_servers = take_server_fields(members)
-        sampling, samples = self._rules.resolve(options, context_tokens, on_servers=on_servers)
+        sampling, samples = self._rules.resolve(options, self.context_on(members), on_servers=on_servers)
         choices = len(request.prompts) * samples
         if choices > MAX_CHOICES:
             raise InvalidRequestError(
@@ -97,7 +97,7 @@ class Intake:
                     as_schema = replace(prompt.sampling, grammar="", server_fields=plain.server_fields)
                     prompt = replace(prompt, sampling=as_schema)
             else:
-                prompt = self._prepare_plain(field, content, key, plain, request, context_tokens)
+                prompt = self._prepare_plain(field, content, key, plain, request)
             is_scored = (prompt.score_from or prompt.tokens) < prompt.tokens
             # Without a seed, equal prompts in one request must not give equal output.
             seeded = replace(prompt.sampling, seed=random.getrandbits(63) if options.seed is None else options.seed)
@@ -125,7 +125,10 @@ class Intake:
         prompts = []
         total_tokens = 0
         for number, content in enumerate(request.prompts):
-            token_ids = self.pack(number, content, None, add_special_tokens=request.add_special_tokens)
+            if request.truncation and content and not isinstance(content, Chat):
+                token_ids, _ = self._cut_ids(_field_of(number, content), content, None, request, request.truncation)
+            else:
+                token_ids = self.pack(number, content, None, add_special_tokens=request.add_special_tokens)
             total_tokens += count_ids(token_ids)
             _check_request_tokens(total_tokens)
             prompts.append(list(unpack_ids(token_ids)))
@@ -163,16 +166,14 @@ class Intake:
         return "" if not name or name in self._served_names or name in self.model_names(members) else name
 
     def _prepare_plain(
-        self, field: str, content: Plain | None, key: str, sampling: Sampling, request: Request, context_tokens: int
+        self, field: str, content: Plain | None, key: str, sampling: Sampling, request: Request
     ) -> Prompt:
-        uncut_tokens = MAX_UNCUT_TOKENS if request.truncation else 0
-        token_ids = self._token_ids(field, content, key, request.add_special_tokens, uncut_tokens) if content else b""
-        text = content if isinstance(content, str) else None
-        if request.truncation:
-            whole_ids = token_ids
-            bare_ids = self._token_ids(field, text, key, False, uncut_tokens) if text else token_ids
-            token_ids = truncate(whole_ids, bare_ids, request.truncation, context_tokens)
-            text = text if token_ids == whole_ids else None
+        is_cut = False
+        if content and request.truncation:
+            token_ids, is_cut = self._cut_ids(field, content, key, request, request.truncation)
+        else:
+            token_ids = self._token_ids(field, content, key, request.add_special_tokens) if content else b""
+        text = content if isinstance(content, str) and not is_cut else None
         prompt = Prompt(token_ids, sampling)
         if not request.sampling.echo:
             return prompt
@@ -186,6 +187,15 @@ class Intake:
             echo=(text or self.tokenizer.decode(unpack_ids(token_ids))) if request.echoes_text else "",
             score_from=None if sampling.logprobs is None else max(score_from, 1),  # Nothing predicts a first token.
         )
+
+    def _cut_ids(
+        self, field: str, content: Plain, key: str | None, request: Request, truncation: Truncation
+    ) -> tuple[bytes, bool]:
+        """The flag tells whether any were cut off."""
+        whole_ids = self._token_ids(field, content, key, request.add_special_tokens, MAX_UNCUT_TOKENS)
+        bare_ids = self._token_ids(field, content, key, uncut_tokens=MAX_UNCUT_TOKENS)
+        token_ids = truncate(whole_ids, bare_ids, truncation, self.context_on(self._workers()))
+        return token_ids, len(token_ids) < len(whole_ids)
 
     def _prepare_chat(
         self, field: str, chat: Chat, key: str, sampling: Sampling, schema_rule: str | None, is_hybrid: bool

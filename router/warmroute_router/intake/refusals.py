@@ -7,6 +7,7 @@ from warmroute_index.members import Member
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.forwarded import MESSAGES, RESPONSES, Api
+from warmroute_router.apis.known_items import read_each
 from warmroute_servers.vllm.versions import SALTS_MESSAGES, is_older, spell
 
 _REFUSED = {
@@ -37,6 +38,23 @@ def refuse_unsafe_fields(fields: Mapping[str, Any], refused: Mapping[str, str] =
     for name, reason in refused.items():
         if fields.get(name) or (isinstance(extras, dict) and name in extras):
             raise InvalidRequestError(f"not supported, as {reason}", field=name)
+
+
+def refuse_named_media(recalled: Fields, key: str) -> None:
+    """A server keeps media under the `uuid` that a caller gives it, whatever the salt. Raises ServingError."""
+    if not key:
+        return
+    for name in ("messages", "input"):
+        items = recalled.get(name)
+        if isinstance(items, list) and any(read_each(_names_media, items)):
+            problem = "a part's uuid is not supported with an API key or a salt, as all tenants would share its media"
+            raise InvalidRequestError(problem, field=name)
+
+
+def _names_media(item: object) -> bool:
+    lists = [item.get("content"), item.get("output")] if isinstance(item, dict) else []
+    parts = [part for parts in lists if isinstance(parts, list) for part in parts if isinstance(part, dict)]
+    return any(part.get("uuid") is not None and "text" not in str(part.get("type")) for part in parts)
 
 
 def least_version_for(api: Api, key: str) -> tuple[int, ...]:

@@ -53,6 +53,7 @@ class CompletionBodies:
             "logit_bias": dict(sampling.logit_bias),
             "structured_outputs": sampling.grammar and {"grammar": sampling.grammar},
             "echo": echoes,
+            "include_stop_str_in_output": sampling.keeps_stop_text,
         }
         fields |= {name: value for name, value in optional.items() if value}
         if submit.is_seeded:  # One request with a seed turns off vLLM's fused sampler for its whole batch.

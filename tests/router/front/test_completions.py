@@ -10,7 +10,9 @@ from msgspec import structs
 
 from tests.support.cluster import prompt
 from tests.support.engines import fail_next_step
+from tests.support.models import byte_tokenizer, write_description
 from tests.support.openai_calls import cached, complete
+from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute_proto.link.jobs import Count
 from warmroute_router.front import exchange as asgi
@@ -225,3 +227,47 @@ async def test_500_prompts_of_2048_ids_queue_and_complete(cluster, connect):
         assert [choice.index for choice in result.choices] == list(range(500))
         assert result.usage.prompt_tokens == 500 * 2048
     await cluster.until_idle()
+
+
+async def test_whole_numbers_may_be_written_as_floats(cluster, connect, chat_tokenizer):
+    await cluster.start(1)
+    client = connect()
+    whole, floats = {"max_tokens": 3, "seed": 42}, {"max_tokens": 3.0, "seed": 42.0}
+    messages = [{"role": "user", "content": "hi"}]
+    for path, fields, output in [
+        ("completions", {"prompt": [5.0, 6]}, "choices"),
+        ("chat/completions", {"messages": messages}, "choices"),
+        ("messages", {"messages": messages}, "content"),
+    ]:
+        replies = [await client.post(path, cast_to=object, body=fields | numbers) for numbers in (whole, floats)]
+        assert replies[0][output] == replies[1][output]
+    reply = await client.responses.create(model="toy", input="hi", max_output_tokens=3.0)
+    assert reply.usage.output_tokens == 3
+    with pytest.raises(openai.BadRequestError, match="max_tokens"):
+        await client.completions.create(model="toy", prompt="a", max_tokens=3.5)
+
+
+async def test_a_stream_has_running_usage_on_request(cluster, connect, chat_tokenizer):
+    await cluster.start(1)
+    client = connect()
+    running = {"include_usage": True, "continuous_usage_stats": True}
+    options = {"model": "toy", "max_tokens": 5, "temperature": 0, "stream": True, "stream_options": running}
+    for stream in (
+        await client.completions.create(prompt="abc", **options),
+        await client.chat.completions.create(messages=[{"role": "user", "content": "hi"}], **options),
+    ):
+        *running, last = [chunk.usage async for chunk in stream if chunk.usage]
+        counts = [usage.completion_tokens for usage in running]
+        assert (counts == sorted(counts), counts[-1], last.completion_tokens) == (True, 5, 5)
+        assert {usage.prompt_tokens for usage in running} == {last.prompt_tokens}
+
+
+@pytest.mark.parametrize("kind", ["own", "vllm"])
+async def test_a_reply_ends_at_the_tokenizers_eos_token_though_the_configs_name_another(cluster, tmp_path, kind):
+    cluster.model = write_description(tmp_path, vocab_size=258, tokenizer=byte_tokenizer(), eos_token_id=0)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "</s>"}}))
+    await (add_vllm(cluster, "w") if kind == "vllm" else cluster.add_worker("w"))
+    client = (await cluster.add_router()).client
+    choices = (await client.generate("hi", n=8, seed=0, max_tokens=2000)).choices
+    assert {choice.token_ids[-1] for choice in choices} == {0, 1}
+    assert not {0, 1} & {token for choice in choices for token in choice.token_ids[:-1]}

@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from tests.support.cluster import GREEDY, QUICK, call, prompt
+from tests.support.engines import LongTokens
 from tests.support.models import TOY_CONTEXT_TOKENS, write_description
 from warmroute import RequestError
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
@@ -100,7 +101,7 @@ async def test_five_mebibytes_pass_each_way_and_more_than_the_limit_is_a_clear_e
     assert (await client.generate(prompts, max_tokens=1)).usage.prompt_tokens == 36 * 30_000
 
     for worker in cluster.workers.values():
-        worker.core._detokenizers[False] = lambda token_ids: "x" * 2**15 * len(token_ids)
+        worker.core._detokenizers[False] = LongTokens(2**15)
     assert len((await client.generate("hi", max_tokens=161, **GREEDY)).choices[0].text) > 5 * 2**20
 
     with pytest.raises(RequestError, match=f"RESOURCE_EXHAUSTED: .*larger than max.*{MAX_MESSAGE_BYTES}"):

@@ -5,6 +5,7 @@ import asyncio
 import grpc
 
 from tests.support.cluster import GREEDY, prompt
+from tests.support.engines import LongTokens
 from tests.support.waiting import until
 from warmroute import AsyncClient
 from warmroute_proto.v1 import router_pb2 as pb
@@ -27,7 +28,7 @@ async def test_hundreds_of_cancels_at_once_spare_the_other_calls(cluster):
 async def test_an_unread_stream_does_not_hold_up_the_other_calls(cluster):
     await cluster.start(1)
     worker = cluster.workers["worker-0"]
-    worker.core._detokenizers[False] = lambda token_ids: "x" * 2**14 * len(token_ids)
+    worker.core._detokenizers[False] = LongTokens(2**14)
     options = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
     async with grpc.aio.insecure_channel(cluster.routers[0].running.grpc_address, options) as channel:
         stub = RouterStub(channel)

@@ -9,7 +9,7 @@ from warmroute_proto.errors import StartError
 from warmroute_proto.link.jobs import Sampling
 from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.intake.prompts import Intake
-from warmroute_router.request import Request, SamplingOptions
+from warmroute_router.request import Request, SamplingOptions, Truncation
 from warmroute_router.tenants import Tenant
 
 
@@ -62,3 +62,21 @@ def test_tenants_and_salts_do_not_share_tokenized_text(toy_model):
 def test_a_salt_travels_only_as_a_hex_key(toy_model):
     assert prepare(toy_model)[0].cache_key == ""
     assert len(bytes.fromhex(prepare(toy_model, cache_salt="tenant/\0한")[0].cache_key)) == 16
+
+
+@pytest.mark.parametrize(
+    ("truncation", "kept"),
+    [
+        (Truncation(4), "<s>de</s>"),
+        (Truncation(4, keeps_end=False), "<s>ab</s>"),
+        (Truncation(1), "</s>"),
+        (Truncation(9), "<s>abcde</s>"),
+        (Truncation(-1), "<s>abcde</s>"),
+    ],
+)
+def test_truncation_spares_the_tokens_that_the_tokenizer_adds(tmp_path, truncation, kept):
+    tokenizer = toy_tokenizer()
+    tokenizer.post_processor = TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    intake = Intake(Checkpoint.open(write_description(tmp_path, tokenizer=tokenizer)), ("toy",))
+    (prompt,) = intake.prepare(Request(["abcde"], truncation=truncation), [])
+    assert intake.detokenize(unpack_ids(prompt.token_ids)) == kept

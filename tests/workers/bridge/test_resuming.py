@@ -1,7 +1,9 @@
 """A stream whose vLLM server is lost goes on elsewhere only where that gives the very same tokens."""
 
 import asyncio
+import json
 
+import aiohttp
 import pytest
 
 from tests.support.cluster import collect, prompt
@@ -67,3 +69,28 @@ async def test_before_its_first_token_any_request_moves(cluster):
     options = {name: value for barred, _ in BARRED for name, value in barred.items()}
     token_ids, request = await lose_the_first_server(cluster, [], **options)
     assert (token_ids, request["prompt"], request["seed"]) == ([70], prompt(0, 100), 1)
+
+
+async def test_vllms_own_fields_go_on_too_unless_they_read_the_output(cluster):
+    servers = [await ScriptedServer().start() for _ in range(3)]
+    for name, server in zip("abc", servers, strict=True):
+
+        async def answer(request, fields, server=server):
+            if len(fields["prompt"]) > 100:
+                return completion_stream([fields["min_tokens"], fields["allowed_token_ids"][0]], 96)
+            await open_event_stream(request, {"choices": [{"index": 0, "token_ids": [68, 69]}]})
+            server.is_healthy = False
+            request.transport.close()
+            return await asyncio.Future()
+
+        server.on_request = answer
+        await add_bridge(cluster, name, server)
+    url = (await cluster.add_router()).running.http_url + "/v1/completions"
+
+    async def complete(**fields):
+        async with aiohttp.request("POST", url, json={"prompt": prompt(0, 100), **fields}) as response:
+            return await response.text()
+
+    reply = json.loads(await complete(min_tokens=7, allowed_token_ids=[70], return_token_ids=True))
+    assert reply["choices"][0]["token_ids"] == [68, 69, 7 - 2, 70]
+    assert "cannot resume a request with bad_words" in await complete(bad_words=["no way"])
