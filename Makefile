@@ -61,9 +61,9 @@ test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their progra
 	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm
 
 # The agents run where nothing but loopback exists, so the tokenizer is downloaded first.
-test-agents: $(READY) .tools/trl/.installed ## Drive real Codex and Claude Code; CODEX=PATH and CLAUDE=PATH name them
+test-agents: $(READY) .tools/trl/.installed ## Drive real Codex and Claude Code on real vLLM; CODEX, CLAUDE and VLLM name the programs
 	$(BIN)/python -c 'from tests.real_agents.scripted_model import load_tokenizer; load_tokenizer()'
-	CODEX="$(CODEX)" CLAUDE="$(CLAUDE)" HF_HUB_OFFLINE=1 unshare --net --map-root-user \
+	CODEX="$(CODEX)" CLAUDE="$(CLAUDE)" VLLM="$(VLLM)" HF_HUB_OFFLINE=1 unshare --net --map-root-user \
 	  sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/real_agents --fail-on-skip'
 
 lint: $(READY) ## Check style, types, import contracts and the generated stubs
