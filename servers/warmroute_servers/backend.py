@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
-from warmroute_index.members import ModelMarks
+from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.link.jobs import Forward, Gauges, Submit, Update
 
 
@@ -74,6 +74,8 @@ class ServerFacts(NamedTuple):
     ranks: dict[int, RankFacts]
     notes: list[str]
     version: tuple[int, ...] = ()
+    unranked_paths: tuple[str, ...] = ()
+    """The routes on which it chooses a rank itself, whichever it is asked for."""
 
 
 BlockName = int | bytes
@@ -154,14 +156,24 @@ class IdRoute(NamedTuple):
 
 
 class Completion(Protocol):
-    """A job as streamed calls to a server, which run at the same time. Its methods raise ServingError."""
+    """A job as numbered calls to a server. Its methods raise ServingError."""
 
-    calls: list[HttpCall]
+    is_streamed: bool
+
+    def first_calls(self) -> dict[int, HttpCall]:
+        """They run at the same time."""
+
+    def calls_after(self, call_number: int) -> dict[int, HttpCall]:
+        """Those that start once this one has finished."""
 
     def read(self, call_number: int, data: bytes) -> Update | None:
-        """Take the data of one event of a call's stream."""
+        """Take the data of one event of a call's stream, or else its whole reply."""
 
     def is_finished(self, call_number: int) -> bool: ...
+
+    @property
+    def needs_no_more(self) -> bool:
+        """Whether the job is whole, though its calls may still run."""
 
     def last_update(self) -> Update: ...
 
@@ -181,8 +193,7 @@ class Backend(Protocol):
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         """What only requests show: notes, and marks that score `ids`. It stores no block, and does not raise."""
 
-    async def mark_rendering(self, model: str) -> str:
-        """A digest of how it renders some chats, which tells servers with other templates apart."""
+    async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks: ...
 
     async def check_health(self) -> None: ...
 

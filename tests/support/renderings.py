@@ -26,6 +26,8 @@ class Family(NamedTuple):
     flags: tuple = ()
     server_template: str = ""
     """For vLLM's `--chat-template`."""
+    tokenizer_class: str = "PreTrainedTokenizerFast"
+    """With SmolLM2's own, vLLM does not cut text quite as tokenizer.json does."""
 
 
 FAMILIES = {
@@ -39,13 +41,13 @@ FAMILIES = {
     "Nemotron 3": Family("nemotron_3_nano"),
     "Olmo 3": Family("olmo3_instruct"),
     "LFM2": Family("lfm2_v2"),
-    "SmolLM2": Family("smollm2"),
+    "SmolLM2": Family("smollm2", tokenizer_class="GPT2Tokenizer"),
     "DeepSeek V3.2, rendered in code": Family("deepseekv3", ("--tokenizer-mode", "deepseek_v32")),
     "Qwen3 with --chat-template": Family("qwen3", server_template="qwen2_5"),
 }
 
 _RENDERED_FIELDS = (
-    *("messages", "input", "instructions", "system", "tools", "tool_choice"),
+    *("messages", "prompt", "input", "instructions", "system", "tools", "tool_choice"),
     *("chat_template_kwargs", "reasoning_effort", "reasoning", "output_config", "thinking"),
 )
 _WORDS = ["the", "ferry", "leaves", "Brést", "it's", "12", "harbour", "tide", '"high"', "at", "noon", "<b>", "서울"]
@@ -56,6 +58,8 @@ def write_family(folder, family):
     """SmolLM2's tokenizer and config, with the family's template."""
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copyfile(Path(SMOL, name), folder / name)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": family.tokenizer_class}))
     (folder / "chat_template.jinja").write_text(published_template(family.template))
     return str(folder)
 
@@ -96,7 +100,9 @@ class _Session:
         self._rng, self._is_agent = rng, is_agent
         self._system = "You are a careful assistant. Answer in few words, and use a tool when you need one."
         schema = {"type": "object", "properties": {"port": {"type": "string", "description": "It's a náme"}}}
-        self._tools = [{"name": name, "description": f"Gives the {name}.", "parameters": schema} for name in ("tide", "wind")]
+        self._tools = [
+            {"name": name, "description": f"Gives the {name}.", "parameters": schema} for name in ("tide", "wind")
+        ]
         self._steps = [_Step(question=(self._text(), self._text()) if is_agent else (self._text(),))]
 
     def add_step(self):
@@ -139,7 +145,9 @@ class _Session:
                 items.append({"type": "reasoning", "id": "rs", "summary": [], "content": content})
             if step.text:
                 content = [{"type": "output_text", "text": step.text, "annotations": []}]
-                items.append({"type": "message", "id": "m", "status": "completed", "role": "assistant", "content": content})
+                items.append(
+                    {"type": "message", "id": "m", "status": "completed", "role": "assistant", "content": content}
+                )
             for key, given, _ in step.calls:
                 items.append({"type": "function_call", "call_id": key, "name": "tide", "arguments": json.dumps(given)})
             items += [{"type": "function_call_output", "call_id": key, "output": text} for key, _, text in step.calls]
@@ -163,7 +171,9 @@ class _Session:
             turns += [{"role": "system", "content": step.reminder}] if step.reminder else []
             results = [{"type": "tool_result", "tool_use_id": key, "content": text} for key, _, text in step.calls]
             turns.append({"role": "user", "content": results or [{"type": "text", "text": t} for t in step.question]})
-        tide, wind = ({"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in self._tools)
+        tide, wind = (
+            {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in self._tools
+        )
         if not self._is_agent:
             return {"system": self._system, "messages": turns, "tools": [tide, wind]}
         turns[-1]["content"][-1] |= _MARK
