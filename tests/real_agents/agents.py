@@ -29,7 +29,8 @@ class Agent:
     shell_tool: str
     shell_key: str
 
-    def __init__(self, folder):
+    def __init__(self, folder, key="unused"):
+        self._recipe = recipe_of(self.command).replace("unused", key)
         variable = self.command.upper()
         named = os.environ.get(variable) or pytest.skip(f"set {variable} to the program's path")
         program = shutil.which(named)
@@ -44,7 +45,7 @@ class Agent:
     def _events_of(self, *arguments, **variables):
         """Runs the recipe, with the arguments added to its last line."""
         run = subprocess.run(
-            ["sh", "-c", f'{recipe_of(self.command)} "$@"', "sh", *arguments],
+            ["sh", "-c", f'{self._recipe} "$@"', "sh", *arguments],
             cwd=self.work,
             env={"PATH": f"{self._bin}:{os.environ['PATH']}", "HOME": str(self.home), **variables},
             stdin=subprocess.DEVNULL,
@@ -63,12 +64,9 @@ class Codex(Agent):
     shell_key = "cmd"
     _QUIET = "check_for_update_on_startup = false\nanalytics.enabled = false\n"
 
-    def __init__(self, folder):
-        super().__init__(folder)
-        (self.home / ".codex").mkdir()
-        (self.home / ".codex" / "config.toml").write_text(self._QUIET)
-
     def ask(self, question, session=None):
+        (self.home / ".codex").mkdir(exist_ok=True)
+        (self.home / ".codex" / "config.toml").write_text(self._QUIET)
         resume = ("resume", session) if session else ()
         events = self._events_of("exec", "--skip-git-repo-check", "--json", *resume, question)
         items = [event["item"] for event in events if event["type"] == "item.completed"]

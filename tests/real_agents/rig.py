@@ -86,7 +86,7 @@ class Front:
 
 
 @contextmanager
-def two_routers(model, server_urls, folder):
+def two_routers(model, server_urls, folder, *router_flags):
     """Separate processes on one Redis, with one more for the mirrors, behind a balancer at the agents' URL."""
     logs = [folder / f"usage-{number}.jsonl" for number in range(2)]
     server_flags = [word for url in server_urls for word in ("--server", url)]
@@ -94,10 +94,9 @@ def two_routers(model, server_urls, folder):
         redis = stack.enter_context(RedisProcess())
         shared = (model, *flags_of("warmroute serve", without="--server"), "--redis", redis.url)
         stack.enter_context(Command("worker", *shared, *server_flags, env=_SECRETS))
-        routers = [
-            stack.enter_context(Command("router", *shared, "--usage-log", log, *FREE_PORTS, env=_SECRETS))
-            for log in logs
-        ]
+        own = (*shared, *router_flags, *FREE_PORTS)
+        routers = [stack.enter_context(Command("router", *own, "--usage-log", log, env=_SECRETS)) for log in logs]
+        stack.callback(lambda: print(*(router.stderr for router in routers)))
         urls = [router.wait_for(r"http://127\.0\.0\.1:\d+")[0] for router in routers]
         block_until(lambda: all(_workers_of(url) == len(server_urls) for url in urls), seconds=150, pause_seconds=0.2)
         yield Front(logs, stack.enter_context(balance(URL, urls)))

@@ -46,14 +46,17 @@ def hold_turn(agent, model, harbour, session=None):
 def assert_served_exactly(records):
     for record in records:  # pytest shows this on a failure, and with -s.
         print(record["route"], "router", record["router"], *record["prompts"])
-    assert {(record["outcome"], record["is_estimate"]) for record in records} == {("ok", False)}
+    assert {record["outcome"] for record in records} == {"ok"}
+    assert not any(record["is_estimate"] or record["placed_by_messages"] for record in records)
     predicted = [record["prompts"][0]["predicted_cached_tokens"] for record in records]
     assert predicted == [record["cached_tokens"] for record in records]
 
 
 def test_two_sessions_of_each_agent_hit_as_predicted_through_two_routers(servers, tmp_path):
-    agents = [kind(tmp_path) for kind in AGENTS]
-    with two_routers(servers.model, servers.two_urls(), tmp_path) as front:
+    """As one tenant, the agents would share the start of their prompts, and so a server."""
+    agents = [kind(tmp_path, f"key-of-{kind.command}") for kind in AGENTS]
+    keys = [f"--api-key={kind.command}=key-of-{kind.command}" for kind in AGENTS]
+    with two_routers(servers.model, servers.two_urls(), tmp_path, *keys) as front:
         for number in range(SESSIONS):
             sessions = dict.fromkeys(agents)
             for turn, agent in itertools.product(range(TURNS), agents):
