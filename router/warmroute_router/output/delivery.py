@@ -18,6 +18,12 @@ from warmroute_proto.token_ids import count_ids, pack_ids
 from warmroute_router.placement.offers import Offer
 from warmroute_router.request import Prompt
 
+_READ_THE_OUTPUT = {
+    **dict.fromkeys(("structured_outputs", "response_format"), "enforced output"),
+    **{name: name for name in ("bad_words", "repetition_detection", "thinking_token_budget", "vllm_xargs")},
+}
+"""Server fields whose effect depends on the output so far, and what errors call them."""
+
 
 class Remainder(Struct, frozen=True):
     prompt: Prompt
@@ -74,6 +80,10 @@ class Delivery:
         self.is_reported = True
         return True
 
+    def has_started(self, *, is_cut_off: bool) -> bool:
+        """A server says nothing during a prefill, so there a prompt whose caller has left counts once it was sent."""
+        return self.is_reported or self.completion_tokens > 0 or (is_cut_off and self._is_on_server)
+
     def take(self, update: Update) -> bool:
         """Returns whether every sample has finished."""
         self._scores += len(update.prompt_scores)
@@ -104,4 +114,8 @@ def _bar_to_resuming_on_a_server(prompt: Prompt) -> str | None:
         return "a seed"
     if sampling.presence_penalty or sampling.frequency_penalty:
         return "penalties"
-    return "enforced output" if sampling.grammar else None
+    if prompt.has_server_text and sampling.stop:  # The server keeps text back, and not its tokens.
+        return "stop strings, and no tokenizer.json,"
+    if sampling.grammar:
+        return "enforced output"
+    return next((_READ_THE_OUTPUT[name] for name, _ in sampling.server_fields if name in _READ_THE_OUTPUT), None)

@@ -12,20 +12,24 @@ import msgspec
 from tokenizers import Tokenizer
 
 from warmroute_host.text_stream import Detokenizer
-from warmroute_index.members import ModelMarks
+from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Forward, Gauges, Submit
+from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, ServerFacts
 from warmroute_servers.id_lists import IdLists
 from warmroute_servers.upstream import ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
-from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids
+from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids, sample_text
+from warmroute_servers.vllm.versions import version_notes
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
 _OLDEST_VERSION = (0, 24)
 _RESUMING_VERSION = (0, 32)
+_LAST_UNRANKED_VERSION = (0, 32)
+"""Up to this one, /v1/responses passes over the header that names a rank."""
 _USUAL_BLOCK_TOKENS = 16
 _ASSUMED_CACHE_CONTEXTS = 8
 _EVENTS_FLAG = (
@@ -86,7 +90,7 @@ class VllmBackend:
             ranks[rank] = RankFacts(settings, max(cache_tokens, context_tokens), shown.prefix_caching, source)
 
         first = ranks[numbers[0]]
-        notes = []
+        notes = version_notes(release)
         if not first.prefix_caching:
             notes.append("prefix caching is off; start vLLM with --enable-prefix-caching")
         elif is_too_old:
@@ -107,10 +111,16 @@ class VllmBackend:
             notes.append(
                 "/metrics does not give the cache's size, so it is guessed; start vLLM without --disable-log-stats"
             )
+        unranked_paths = ("/v1/responses",) if len(ranks) > 1 and (0, 0) < release <= _LAST_UNRANKED_VERSION else ()
+        if unranked_paths:
+            notes.append(
+                "it chooses the rank for /v1/responses itself, so those requests lose their affinity; "
+                "upgrade vLLM, or start each rank as a server of its own"
+            )
         adapters = tuple(card.id for card in cards if card.parent)
         names = tuple(card.id for card in bases)
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
-        return ServerFacts(names, label, adapters, context_tokens, ranks, notes, release)
+        return ServerFacts(names, label, adapters, context_tokens, ranks, notes, release, unranked_paths)
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         model = facts.names[0]
@@ -121,7 +131,13 @@ class VllmBackend:
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": _TOKENIZED_TEXT, "add_special_tokens": False}
             their_ids = tuple(map(int, msgspec.json.decode(await self._upstream.ask("/tokenize", fields))["tokens"]))
-            if their_ids != tuple(probe_ids):
+            if not probe_ids:
+                notes.append(
+                    "the model has no tokenizer.json, so every prompt is first sent to be tokenized, "
+                    "and a chat cannot move in mid-stream; if one exists, give it as --tokenizer"
+                )
+                probe_ids = ids = list(their_ids[: _USUAL_BLOCK_TOKENS - 1])
+            elif their_ids != tuple(probe_ids):
                 notes.append("its tokenizer is not ours, so text completions go wrong; give its own as --tokenizer")
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": probe_ids[:1], "max_tokens": 1}
@@ -134,12 +150,13 @@ class VllmBackend:
             logprobs = tuple(map(float, choice["logprobs"]["token_logprobs"][1 : len(ids)]))
         return notes, ModelMarks(facts.model_label, logprobs, their_ids)
 
-    async def mark_rendering(self, model: str) -> str:
-        digest = hashlib.sha256()
-        for chat in SAMPLE_CHATS:
-            with suppress(UpstreamError, ValueError):  # A template may refuse one.
-                digest.update(read_ids(await self._upstream.ask("/tokenize", {"model": model, **chat})))
-        return digest.hexdigest()[:16]
+    async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks:
+        text = sample_text(tokenizer)
+        text_ids = await self._tokenize({"model": model, "prompt": text, "add_special_tokens": False})
+        chat_ids = [await self._tokenize({"model": model, **chat}) for chat in SAMPLE_CHATS]
+        own_ids = pack_ids(tokenizer.encode(text, add_special_tokens=False).ids)
+        digest = hashlib.sha256(b"".join([text_ids, *chat_ids])).hexdigest()[:16]
+        return RenderingMarks(digest, shares_tokenizer=text_ids in (own_ids, b""))
 
     async def find_bar_to_resuming(self, facts: ServerFacts) -> str | None:
         """A server that ignores the given ids runs the message. That is cut so short that no block is stored."""
@@ -175,6 +192,13 @@ class VllmBackend:
             fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
             body = msgspec.json.encode({**fields, "model": model})
         return HttpCall(forward.target, body, dict(forward.headers) | _rank_headers(rank))
+
+    async def _tokenize(self, fields: dict[str, Any]) -> bytes:
+        """Empty if it is refused, as a chat may be by its template."""
+        try:
+            return read_ids(await self._upstream.ask("/tokenize", fields))
+        except (UpstreamError, ValueError):
+            return b""
 
     async def _read_metrics(self) -> dict[int, RankMetrics]:
         try:
