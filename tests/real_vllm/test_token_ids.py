@@ -87,4 +87,4 @@ def test_a_router_without_the_tokenizer_file_is_exact_too(model, servers, tmp_pa
         reply = call("/v1/completions", fields | {"stop": ["noon"]})
         (usage,) = reply["usage"]["prompts"]
         assert reply["choices"][0]["text"] == "It leaves at "
-        assert usage["predicted_cached_tokens"] == usage["cached_tokens"] > 100
+        assert usage["predicted_cached_tokens"] == usage["cached_tokens"] == (usage["prompt_tokens"] - 1) // 32 * 32

@@ -83,6 +83,25 @@ class Findings:
         return self._known.get(claim.key) or _Known()
 
 
+class Trial(NamedTuple):
+    """The claims that running one request puts to the test."""
+
+    findings: Findings
+    claims: tuple[Claim, ...]
+    tokens: int
+    may_confirm: bool
+
+    def judge(self, counted_tokens: int, were_stored: bool | None) -> None:
+        """Take the server's count, and what its events showed. Those may only be late, so they refute nothing."""
+        for claim in self.claims:
+            if counted_tokens != self.tokens:
+                self.findings.refute(claim)
+            elif were_stored is False:
+                self.findings.doubt(claim)
+            elif were_stored and self.may_confirm:
+                self.findings.confirm(claim)
+
+
 def _measure(_: Hashable, known: _Known) -> int:
     features = sum(map(len, known.refuted)) + sum(len(features) for features, _ in known.confirmed)
     starts = sum(len(start) for _, correction in known.confirmed for start in correction)

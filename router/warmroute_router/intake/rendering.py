@@ -24,7 +24,7 @@ from warmroute_proto.token_ids import ID_BYTES, count_ids
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fingerprints import Fingerprint, cuts_long_prompts, fingerprint_of
 from warmroute_router.apis.forwarded import Api
-from warmroute_router.intake.findings import Claim, Correction
+from warmroute_router.intake.findings import Claim, Correction, Trial
 from warmroute_router.intake.prompts import Intake
 
 
@@ -81,18 +81,11 @@ class Rendering:
         if self.is_exact and self._may_be_own:
             self._learn(self._fingerprint)
 
-    def judge(self, counted_tokens: int, were_stored: bool | None) -> None:
-        """Take what the server made of the request. Events may only be late, so their silence refutes nothing.
-
-        One server's word confirms nothing for servers that render in other ways.
-        """
-        for claim in self._claims:
-            if counted_tokens != count_ids(self.token_ids):
-                self._findings.refute(claim)
-            elif were_stored is False:
-                self._findings.doubt(claim)
-            elif were_stored and not self.is_exact and len(self._scope.ways_of_rendering) == 1:
-                self._findings.confirm(claim)
+    @property
+    def trial(self) -> Trial:
+        """One server's word confirms nothing for servers that render in other ways."""
+        may_confirm = not self.is_exact and len(self._scope.ways_of_rendering) == 1
+        return Trial(self._findings, tuple(self._claims), count_ids(self.token_ids), may_confirm)
 
     def _recall(self, fingerprint: Fingerprint) -> None:
         whole = self._claim("own", fingerprint)

@@ -9,9 +9,10 @@ from warmroute_proto.errors import ServingError, UnavailableError
 from warmroute_router.dispatch.asking import Asker
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.prompt_keys import Chains
+from warmroute_router.intake.findings import Trial
 from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_forwarded
 from warmroute_router.intake.prompts import Intake
-from warmroute_router.intake.rendering import Rendering, ServerIds
+from warmroute_router.intake.rendering import ServerIds
 from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.request import ForwardedPrompt, Prompt
 
@@ -21,7 +22,7 @@ Hash = Callable[[list[Member], list[Prompt]], list[Chains]]
 class Prepared(NamedTuple):
     forwarded: ForwardedPrompt
     chains: list[Chains]
-    rendering: Rendering
+    trial: Trial
     failure: ServingError | None
     """Why servers that were asked for the ids did not give them."""
 
@@ -58,7 +59,7 @@ class Forwarding:
                 draft.rendering.take(answer)
             forwarded = draft.settle()
             failure = answer if isinstance(answer, ServingError) else None
-            return Prepared(forwarded, self._hash_for(members, [forwarded.prompt]), draft.rendering, failure)
+            return Prepared(forwarded, self._hash_for(members, [forwarded.prompt]), draft.rendering.trial, failure)
 
         begun = await spare_the_loop(begin, is_small=request.is_small)
         if isinstance(begun, Prepared):

@@ -95,10 +95,10 @@ class ServedModel:
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
         permit.hold(len(request.body))
-        forwarded, chains, rendering, _ = await self.forwarding.prepare(request)
+        forwarded, chains, trial, _ = await self.forwarding.prepare(request)
         matches, _ = await self._look_up([forwarded.prompt], chains)
         trace.is_placed_by_messages = forwarded.is_placed_by_messages
-        trace.judge_ids = rendering.judge
+        trace.judge_ids = trial.judge
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
         return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, self.tokenizer, accounts), accounts)
 

@@ -148,22 +148,22 @@ def test_a_request_with_an_image_is_never_exact(render):
 )
 def test_a_guess_is_trusted_once_count_and_events_bear_it_out(render, extra_tokens, were_stored, members, is_trusted):
     guess = render(talk(3), members=members)
-    guess.judge(count_ids(guess.token_ids) + extra_tokens, were_stored)
+    guess.trial.judge(count_ids(guess.token_ids) + extra_tokens, were_stored)
     assert render(talk(3), members=members).is_exact == is_trusted
 
 
 def test_an_unsure_answer_counts_once_it_has_been_borne_out(render):
     first = answer(render(talk(3)), lambda own: own + OTHER, is_sure=False)
     assert not first.is_exact
-    first.judge(count_ids(first.token_ids), True)
+    first.trial.judge(count_ids(first.token_ids), True)
     assert answer(render(talk(3)), lambda own: own + OTHER, is_sure=False).is_exact
 
 
 def test_missing_events_call_for_a_new_answer_and_a_wrong_count_ends_the_trust(render):
     answer(render(talk(3)))
     trusted = render(talk(3))
-    trusted.judge(count_ids(trusted.token_ids), False)
+    trusted.trial.judge(count_ids(trusted.token_ids), False)
     sure = answer(render(talk(3)))
     assert render(talk(3)).is_exact
-    sure.judge(count_ids(sure.token_ids) + 1, True)
+    sure.trial.judge(count_ids(sure.token_ids) + 1, True)
     assert not answer(render(talk(3))).is_exact
