@@ -100,7 +100,7 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """Those of the configs, and the tokenizer's `eos_token`. Qwen3.5 ends its turns with one that only that names."""
+        """Those of the configs, and the tokenizer's `eos_token`, which in Qwen3.5 is another."""
         eos = (self.text_config | self.config | self.generation_config).get("eos_token_id")
         token_ids = eos if isinstance(eos, list) else [] if eos is None else [eos]
         if not all(type(token) is int and token >= 0 for token in token_ids):

@@ -132,6 +132,10 @@ class OutputFormat:
     dialect: Dialect = Dialect()  # noqa: RUF009 (It is a tuple.)
 
 
+NEWER_SERVER = "new enough server"
+"""What a worker lacks if its server is older than a prompt's `least_version`."""
+
+
 class Prompt(Struct, frozen=True):
     token_ids: bytes
     """Packed. These very ids are hashed and run."""
@@ -183,7 +187,7 @@ class Prompt(Struct, frozen=True):
         if self.is_resumed and not member.resumes_replies:
             return "way to carry on a reply"
         if self.least_version and is_older(member.version, self.least_version):
-            return "version"
+            return NEWER_SERVER
         if self.sampling.server_fields and Capability.SERVER_FIELDS not in member.capabilities:
             return Capability.SERVER_FIELDS
         if self.sampling.logprobs is not None and Capability.LOGPROBS not in member.capabilities:

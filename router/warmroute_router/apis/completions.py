@@ -11,8 +11,8 @@ from warmroute_router.apis.fields import read_as, supported_fields
 from warmroute_router.request import PackedIds, Request
 
 _OWN_FIELDS = frozenset(CompletionBody.__struct_fields__)
-_NOT_PASSED = _OWN_FIELDS | {"min_tokens", "request_id"}
-"""One request makes many calls, which must not share an id."""
+_NOT_PASSED = _OWN_FIELDS | {"min_tokens", "request_id", "kv_transfer_params", "ec_transfer_params"}
+"""One request makes many calls, which can share neither an id nor a transfer."""
 
 _REFUSED = {
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",

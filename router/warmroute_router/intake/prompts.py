@@ -24,7 +24,17 @@ from warmroute_router.intake.findings import Findings
 from warmroute_router.intake.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.intake.server_fields import encode_server_fields, take_server_fields
 from warmroute_router.intake.truncation import MAX_UNCUT_TOKENS, truncate
-from warmroute_router.request import Chat, Content, OutputFormat, PackedIds, Plain, Prompt, Request, Thinking
+from warmroute_router.request import (
+    NEWER_SERVER,
+    Chat,
+    Content,
+    OutputFormat,
+    PackedIds,
+    Plain,
+    Prompt,
+    Request,
+    Thinking,
+)
 from warmroute_router.tenants import Tenant
 from warmroute_router.text.tokenizer import MISSING, TextTokenizer
 from warmroute_servers.vllm.versions import SURVIVES_GRAMMARS, spell
@@ -266,7 +276,7 @@ class Intake:
         able = [member for member in members if prompt.missing_on(member) is None]
         if members and not able:
             workers = f"these {members[0].engine} workers"
-            if any(prompt.missing_on(member) == "version" for member in members):
+            if any(prompt.missing_on(member) == NEWER_SERVER for member in members):
                 problem = f"this grammar could end a server older than vLLM {spell(prompt.least_version)}; upgrade them"
                 raise InvalidRequestError(problem, field=prompt.grammar_field)
             if any(prompt.missing_on(member) == Capability.LOGPROBS for member in members):

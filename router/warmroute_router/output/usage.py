@@ -18,11 +18,17 @@ def sum_usage(prompts: list[PromptUsage], completion_tokens: int) -> Usage:
     return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens, cached_tokens, prompts)
 
 
-def add_to_totals(totals: Counter[str], prompt: PromptUsage, *, by_messages: bool = False) -> None:
-    """The prediction for a request placed `by_messages` is only an estimate, so it cannot be a misprediction."""
+def add_to_totals(
+    totals: Counter[str], prompt: PromptUsage, *, by_messages: bool = False, has_cached: bool = True
+) -> None:
+    """The prediction for a request placed `by_messages` is only an estimate, so it cannot be a misprediction.
+
+    Without `has_cached`, the cached tokens are left for the caller to add.
+    """
     totals["prompts"] += 1
     totals["prompt_tokens"] += prompt.prompt_tokens
-    totals["cached_tokens"] += prompt.cached_tokens or 0
+    if has_cached:
+        totals["cached_tokens"] += prompt.cached_tokens or 0
     totals["predicted_cached_tokens"] += prompt.predicted_cached_tokens
     if by_messages:
         totals["placed_by_messages"] += 1
