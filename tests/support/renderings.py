@@ -39,7 +39,7 @@ FAMILIES = {
     "Llama 3.1": Family("llama3_1"),
     "Mistral Medium 3.5": Family("mistral_medium_3_5"),
     "Nemotron 3": Family("nemotron_3_nano"),
-    "Olmo 3": Family("olmo3_instruct"),
+    "Phi-4": Family("phi4_mini"),
     "LFM2": Family("lfm2_v2"),
     "SmolLM2": Family("smollm2", tokenizer_class="GPT2Tokenizer"),
     "DeepSeek V3.2, rendered in code": Family("deepseekv3", ("--tokenizer-mode", "deepseek_v32")),

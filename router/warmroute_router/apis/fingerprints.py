@@ -6,8 +6,8 @@ unusual about their texts. A later turn has the same setting, and soon brings no
 """
 
 import json
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby, islice, pairwise
+from collections.abc import Hashable, Sequence
+from itertools import chain, groupby, pairwise, repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,6 +28,7 @@ _UNRENDERED_FIELDS = frozenset(
         *("user", "metadata", "client_metadata", "prompt_cache_key", "safety_identifier", "request_id", "session_id"),
     )
 )
+_NO_SETTINGS = _CONVERSATION_FIELDS | _UNRENDERED_FIELDS
 _CACHE_MARK = "cache_control"
 """Claude Code moves it to the newest message in every turn."""
 _LABELS = frozenset(("role", "type", "status", "phase", "channel"))
@@ -39,6 +40,7 @@ _MEDIA_KEYS = frozenset(
     )
 )
 _SYSTEM_ROLES = ("system", "developer")
+_print_json = json.JSONEncoder(ensure_ascii=False).encode
 _MAX_ITEMS = 2**14
 _MAX_ITEM_VALUES = 2**12
 
@@ -83,14 +85,14 @@ class Fingerprint(NamedTuple):
 
 def fingerprint_of(path: str, fields: Fields) -> Fingerprint | None:
     """None if token ids do not describe the prompt, as with an image. `fields` may be recalled. Raises HttpError."""
-    items = list(islice(_items_of(fields), _MAX_ITEMS + 1))
+    items = _items_of(fields)
     tools = fields.get("tools")
     if len(items) > _MAX_ITEMS or (isinstance(tools, list) and len(tools) > _MAX_ITEMS):
         return None
     kinds = list(read_each(_kind_of, items))
     if _OPAQUE in kinds:
         return None
-    others = {name: fields[name] for name in sorted(fields.keys() - _CONVERSATION_FIELDS - _UNRENDERED_FIELDS)}
+    others = {name: fields[name] for name in sorted(fields.keys() - _NO_SETTINGS)}
     listed = tuple(read_each(_digest, tools)) if isinstance(tools, list) else _digest(tools)
     return Fingerprint(hash((path, _digest(others), listed)), _features_of(kinds), items, kinds)
 
@@ -100,15 +102,17 @@ def cuts_long_prompts(fields: Fields) -> bool:
     return fields.get("truncate_prompt_tokens") is not None or fields.get("truncation") not in (None, "disabled")
 
 
-def _items_of(fields: Fields) -> Iterator[Any]:
+def _items_of(fields: Fields) -> list[Any]:
+    items = []
     for name, role in (("instructions", "system"), ("system", "system"), ("messages", "user"), ("input", "user")):
         value = fields.get(name)
         if isinstance(value, list) and role == "user":
-            yield from value
+            items += value
         elif isinstance(value, list):
-            yield {"role": role, name: [BILLING_LINE if _is_billing_line(part) else part for part in value]}
+            items.append({"role": role, name: [BILLING_LINE if _is_billing_line(part) else part for part in value]})
         elif value is not None:
-            yield {"role": role, name: value}
+            items.append({"role": role, name: value})
+    return items
 
 
 def _is_billing_line(part: object) -> bool:
@@ -118,15 +122,16 @@ def _is_billing_line(part: object) -> bool:
 
 def _features_of(kinds: Sequence[_Kind]) -> Features:
     """Templates treat the turn that is under way unlike those before it, so its kinds count twice."""
-    structures = [kind.structure for kind in kinds]
-    features: set[Hashable] = set(pairwise(["start", *structures, "end"]))
-    for kind in set(kinds):
-        features.update(kind.traits)
-    turn_starts = [at for at, kind in enumerate(kinds) if kind.role == "user"]
-    turn_start = turn_starts[-1] if turn_starts else 0
-    features.update(("earlier", structure) for structure in set(structures[:turn_start]))
-    features.update(("under way", structure) for structure in set(structures[turn_start:]))
-    return frozenset(features)
+    structures, traits, roles = zip(*kinds, strict=True) if kinds else ((), (), ())
+    turn_start = len(roles) - 1 - roles[::-1].index("user") if "user" in roles else 0
+    return frozenset(
+        chain(
+            pairwise(("start", *structures, "end")),
+            *set(traits),
+            zip(repeat("earlier"), set(structures[:turn_start])),
+            zip(repeat("under way"), set(structures[turn_start:])),
+        )
+    )
 
 
 def _digest(value: object) -> int:
@@ -176,19 +181,19 @@ class _StructureReader:
         return "text" if value else "empty text"
 
     def _note_text(self, key: str, text: str) -> None:
-        traits = {
-            "has space around it": text[:1].isspace() or text[-1:].isspace(),
-            "is blank": text.isspace(),
-            "is not ASCII": not text.isascii(),
-            "has a thought": "</think>" in text,
-            "is a billing line": text.startswith(BILLING_LINE),
-        }
-        self.traits.update((key, trait) for trait, holds in traits.items() if holds)
+        if text[:1].isspace() or text[-1:].isspace():
+            self.traits.add((key, "is blank" if text.isspace() else "has space around it"))
+        if not text.isascii():
+            self.traits.add((key, "is not ASCII"))
+        if "</think>" in text:
+            self.traits.add((key, "has a thought"))
+        if text.startswith(BILLING_LINE):
+            self.traits.add((key, "is a billing line"))
 
 
 def _is_printed_again_as_is(arguments: str) -> bool:
     """Templates print a call's arguments anew, and some servers pass them on as they came."""
     try:
-        return json.dumps(json.loads(arguments), ensure_ascii=False) == arguments
+        return _print_json(json.loads(arguments)) == arguments
     except (ValueError, RecursionError):
         return False
