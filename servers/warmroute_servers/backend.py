@@ -74,10 +74,10 @@ class ServerFacts(NamedTuple):
     ranks: dict[int, RankFacts]
     notes: list[str]
     version: tuple[int, ...] = ()
-    resumes_replies: bool = False
-    """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
     unranked_paths: tuple[str, ...] = ()
     """The routes on which it chooses a rank itself, whichever it is asked for."""
+    resumes_replies: bool = False
+    """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
 
 
 BlockName = int | bytes

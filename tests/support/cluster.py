@@ -24,6 +24,7 @@ class Gate:
     def __init__(self, runner):
         self.steps = 0
         self.is_blocking = False
+        self._closes_at = None
         self._open = threading.Event()
         self._open.set()
         self._run, runner.run = runner.run, self._gated_run
@@ -31,10 +32,16 @@ class Gate:
     def close(self):
         self._open.clear()
 
+    def close_after(self, steps):
+        self._closes_at = self.steps + steps
+
     def open(self):
+        self._closes_at = None
         self._open.set()
 
     def _gated_run(self, chunks):
+        if self.steps == self._closes_at:
+            self.close()
         self.is_blocking = not self._open.is_set()
         self._open.wait()
         self.is_blocking = False

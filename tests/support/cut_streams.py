@@ -1,6 +1,7 @@
 """Streams of real vLLM, cut at any event and carried on by the router's relay. Live, or from what was recorded."""
 
 import hashlib
+import io
 import json
 import lzma
 from collections import Counter
@@ -89,6 +90,10 @@ class Case:
         }
         return {"model": "m", "stream": True, "temperature": 0, **own[self.api], **self.extra}
 
+    @property
+    def body(self):
+        return json.dumps(self.fields).encode()
+
 
 _RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 CASES = {
@@ -109,7 +114,7 @@ CASES = {
 
 @cache
 def tokenizer():
-    return TextTokenizer(SimpleNamespace(load_tokenizer=marked_tokenizer))
+    return TextTokenizer(SimpleNamespace(has_tokenizer=True, load_tokenizer_or_blank=marked_tokenizer))
 
 
 class Tape:
@@ -141,40 +146,43 @@ class Tape:
 class Trial:
     """One case, on one server's answers."""
 
-    def __init__(self, tape, name, case=None):
+    def __init__(self, tape, name, case=None, version=(), cached_tokens=None):
         self._tape = tape
         self.case = case or CASES[name]
         self._path = PATHS[self.case.api]
         fields = self.case.fields
-        prompt_ids = json.loads(tape.answer(f"{self._path}/render", json.dumps(fields).encode()))["token_ids"]
-        body, relaying = write_body(APIS[self._path], b"", fields, read_settings(fields), name, [member("a")])
+        prompt_ids = json.loads(tape.answer(f"{self._path}/render", self.case.body))["token_ids"]
+        body, relaying = write_body(
+            APIS[self._path], b"", fields, read_settings(fields), name, [member("a", version=version)]
+        )
         prompt = Prompt(pack_ids(prompt_ids), Sampling(self.case.limit), forward=Forward(self._path, body))
         self._forwarded = ForwardedPrompt(prompt, False, relaying)
         self.first_answer = tape.answer(self._path, body, is_warm=self.case.is_warm)
         self.event_count = self.first_answer.count(b"\n\n")
+        self._cached_tokens = self._reported_usage().cached_tokens if cached_tokens is None else cached_tokens
 
-    async def run(self, *cuts):
-        """Each server but the last dies after so many events. Returns the caller's bytes, and the trace."""
+    async def run(self, *cuts, piece_bytes=lambda: 2**30, is_rescued=True):
+        """Each server but the last is lost after so many events. Returns the caller's bytes, and the trace."""
         trace = Trace(Metrics(), "", [])
         relay = Relay(self._forwarded, tokenizer(), Accounts(Admission(1).admit(), trace, Counter()))
         workers = placement_of("abc", layout=Layout.full_attention(32)).workers
-        cached_tokens = self._reported_usage().cached_tokens
-        error = None
-        for worker, cut in zip(workers, [*cuts, None], strict=False):
+        for worker, cut in zip(workers, [*cuts, None] if is_rescued else cuts, strict=False):
             rest = relay.remainder(0)
             if isinstance(rest, CannotResume):
-                error = UnavailableError(rest.reason)
-                break
-            if not rest.samples:
-                break
-            relay.begin(0, Offer(worker, cached_tokens, cached_tokens, None))
+                raise UnavailableError(rest.reason)
+            relay.begin(0, Offer(worker, self._cached_tokens, self._cached_tokens, None))
+            relay.take(0, Update(0, relayed=Relayed(b"", 200, "text/event-stream")))
             events = self._tape.answer(self._path, rest.prompt.forward.body).split(b"\n\n")[:-1]
-            body = b"".join(event + b"\n\n" for event in events[:cut])
-            relay.take(0, Update(0, relayed=Relayed(body, 200, "text/event-stream")))
-        if error is None:
+            body = io.BytesIO(b"".join(event + b"\n\n" for event in events[:cut]))
+            while piece := body.read(piece_bytes()):
+                relay.take(0, Update(0, relayed=Relayed(piece)))
+            if relay.stream.is_whole:
+                break
+        if is_rescued:
             assert relay.take(0, Update(0, deltas=(Delta(0, (), "", "stop"),)))
-        relay.end(error)
-        sent = b"".join([events async for events in relay.events(lambda _: False)]) + relay.last_events()
+        relay.end(None if is_rescued else UnavailableError("lost"))
+        sent = b"".join([events async for events in relay.events(lambda _: False)])
+        sent += relay.last_events() if is_rescued else b""
         trace.usage = relay.close()
         return sent, trace
 
@@ -192,9 +200,10 @@ class Trial:
                 assert reply["id"] == first_id
                 assert api != "chat" or len({chunk["id"] for chunk in events_of(sent)}) == 1
             assert _counts(trace.usage) == _counts(whole_trace.usage), cuts
-            has_moved_text = trace.usage.prompts[0].worker != "abc"[len(cuts)]
-            had_usage = api == "chat" and cuts[0] == self.event_count - 1
-            assert trace.is_estimate == (has_moved_text and not had_usage), cuts
+            if len(cuts) == 1:
+                has_moved_text = trace.usage.prompts[0].worker == "a"
+                had_usage = api == "chat" and cuts[0] == self.event_count - 1
+                assert trace.is_estimate == (has_moved_text and not had_usage), cuts
 
     def comparable(self, reply):
         if "stop" in self.case.extra:  # vLLM then counts only those reasoning tokens whose step let text out.

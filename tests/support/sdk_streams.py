@@ -37,7 +37,7 @@ def assemble(api, stream):
             return events.get_final_message().to_dict(warnings=False)
     with _OPENAI.responses.stream(model="m", input="") as events:
         last = list(events)[-1]
-    _check_items(events_of(stream))
+    _check_items([event for event in events_of(stream) if event["type"] != "keepalive"])
     return last.response.to_dict(warnings=False)
 
 

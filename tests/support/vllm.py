@@ -77,6 +77,10 @@ class BridgedWorker:
         await self.stack.aclose()
         await self.server.stop()
 
+    async def kill(self):
+        await self.server.stop()
+        await self.stack.aclose()
+
 
 async def add_bridge(cluster, name, server, *, relays=False, **settings):
     stack = AsyncExitStack()

@@ -80,7 +80,7 @@ class Relay:
         self._whole = bytearray()
         self._splitter = EventSplitter()
         sequel, self._sequel = self._sequel, None
-        self.stream.restart(sequel and self._bill.carry_over(sequel, self.stream.prompt_usage))
+        self.stream.restart(self._bill.carry_over(sequel, self.stream.prompt_usage) if sequel else None)
 
     def correct_offer(self, offer: Offer) -> None:
         self._offer = offer
@@ -178,7 +178,7 @@ class Relay:
         if self._answer is not _Answer.STREAM:
             raise UpstreamError.from_body(bytes(self._whole), self._head.status)
         usage = self.stream.usage
-        return self.stream.ending(usage and self._bill.as_served(usage))
+        return self.stream.ending(self._bill.as_served(usage) if usage else None)
 
     def _take_piece(self, piece: Relayed) -> None:
         if piece.status:

@@ -65,7 +65,6 @@ class ChatStream(Stream):
     def _new_splice(self, resumption: Resumption | None) -> Splice:
         if resumption:
             self.said.token_ids = array("I", [*resumption.output.ids, *resumption.output.unmatched_ids])
-            self.said.reasoning_tokens = resumption.output.reasoning_tokens
         return _ChatSplice(resumption, self.said.kind, self._opening)
 
     def _take(self, event: bytes, data: bytes) -> bytes:
@@ -97,7 +96,6 @@ class ChatStream(Stream):
         said = self.said
         if reasoning:
             said.add(Kind.REASONING, reasoning)
-            said.reasoning_tokens += len(choice.token_ids or ())
         if delta.content:
             said.add(Kind.TEXT, delta.content)
         said.token_ids.extend(self._unsent_ids)

@@ -10,6 +10,7 @@ from warmroute_router.request import Relaying
 
 _OPENINGS = ("response.created", "response.in_progress")
 _ENDS = ("response.completed", "response.incomplete")
+_FIRST_SERVERS_FIELDS = {"id", "created_at", "max_output_tokens"}
 _ITEM_ADDED = "response.output_item.added"
 _ITEM_DONE = "response.output_item.done"
 _DELTA_KINDS = {"response.output_text.delta": Kind.TEXT, "response.reasoning_text.delta": Kind.REASONING}
@@ -28,8 +29,6 @@ class _Item(Struct, gc=False):
 
 
 class _Response(Struct, gc=False):
-    """What a later server would say otherwise."""
-
     id: str | None = None
     created_at: int | float | None = None
     max_output_tokens: int | None = None
@@ -119,8 +118,9 @@ class _OpenItem:
         part = self._part_added["part"] | {"text": text}
         text_done = {**self.place, "text": text, "type": f"response.{part['type']}.done"}
         if self.kind is Kind.TEXT:
-            part["logprobs"] = None
             text_done["logprobs"] = []
+        if "logprobs" in part:
+            part["logprobs"] = None
         part_done = {**self.place, "part": part, "type": self._part_added["type"].replace(".added", ".done")}
         item = self._item | {"content": [part], "status": status}
         return [text_done, part_done, {"item": item, "output_index": self.place["output_index"], "type": _ITEM_DONE}]
@@ -157,8 +157,8 @@ class _ResponsesSplice(Splice):
         if fields["type"] in self._sent.openings:
             return []
         response = fields["response"]
-        first = self._sent.response
-        response |= {"id": first.id, "created_at": first.created_at, "max_output_tokens": first.max_output_tokens}
+        for name in response.keys() & _FIRST_SERVERS_FIELDS:
+            response[name] = getattr(self._sent.response, name)
         resumption = self.resumption
         if resumption is None or fields["type"] not in _ENDS:
             return [fields]

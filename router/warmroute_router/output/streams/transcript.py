@@ -41,8 +41,6 @@ class Transcript:
         """Of the last text."""
         self.token_ids = array("I")
         """Only chats carry them. The last few may have text that the server has not let out yet."""
-        self.reasoning_tokens = 0
-        """Among `token_ids`."""
         self._parts: list[tuple[Kind, list[str]]] = []
         self._pieces: list[str] = []
 
@@ -63,7 +61,11 @@ class Transcript:
     def count_tokens(self, tokenizer: TextTokenizer) -> int:
         if tokenizer.is_missing:
             return len(self.token_ids) or sum(len(pieces) for _, pieces in self._parts)
-        return len(self.token_ids) or len(tokenizer.encode(self._text(), add_special_tokens=False))
+        if self.token_ids or not self:
+            return len(self.token_ids)
+        if tokenizer.is_missing:
+            return sum([len(pieces) for _, pieces in self._parts])
+        return len(tokenizer.encode(self._text(), add_special_tokens=False))
 
     def match_ids(self, tokenizer: TextTokenizer) -> Tokens | None:
         """The server's ids, as far as their text was sent. None if they spell another text.
@@ -73,25 +75,26 @@ class Transcript:
                '--------- returned ----------'
         """
         text = self._text().encode()
+        kinds = [kind for kind, pieces in self._parts for _ in "".join(pieces).encode()]
         markers = set(tokenizer.added_tokens.values())
         at = 0
-        whole = (0, 0)  # The two counts, at the last token that ended a character.
+        reasoning_tokens = 0
+        whole = (0, 0, 0)  # The counts, at the last token that ended a character.
         for kept, token_id in enumerate(self.token_ids, 1):
             if at == len(text):
                 break
             piece = tokenizer.token_bytes(token_id)
-            shown = next((form for form in (piece, piece.lstrip()) if form and text.startswith(form, at)), None)
-            if shown is None and len(text) - at < len(piece) and text[at:] in piece:
+            shown = next((form for form in (piece, piece.lstrip()) if text.startswith(form, at)), None)
+            if not shown and len(text) - at < len(piece) and text[at:] in piece:
                 break
-            if shown is None and token_id not in markers and piece.strip():
+            if shown is None and token_id not in markers:
                 return None
-            at += len(shown or b"")
+            if shown:
+                reasoning_tokens += kinds[at] is Kind.REASONING
+                at += len(shown)
             if at == len(text) or not _is_inside_character(text[at]):
-                whole = (at, kept)
-        at, kept = whole
-        reasoning_tokens = self.reasoning_tokens
-        if self.kind is Kind.REASONING:
-            reasoning_tokens = max(0, reasoning_tokens - (len(self.token_ids) - kept))
+                whole = (at, kept, reasoning_tokens)
+        at, kept, reasoning_tokens = whole
         token_ids = self.token_ids.tolist()
         return Tokens(token_ids[:kept], reasoning_tokens, text[at:].decode(), token_ids[kept:])
 
