@@ -6,6 +6,9 @@ import shutil
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import psutil
 
 from tests.support.commands import FREE_PORTS, Command
 from tests.support.ports import free_port
@@ -70,6 +73,14 @@ def serve_in_front(model, servers):
     with run_servers(model, servers) as urls, serve_command(model, urls) as serve:
         serve.url = serve.wait_for(r"OpenAI +(\S+)/v1\n")[1]
         yield serve
+
+
+def find_process(url):
+    """The server of ours that listens there."""
+    for process in psutil.Process().children():
+        if any(each.laddr.port == urlsplit(url).port for each in process.net_connections()):
+            return process
+    raise AssertionError(f"no server of this test listens at {url}")
 
 
 def _find_program():
