@@ -18,6 +18,10 @@ from warmroute_router.request import Request
 from warmroute_router.router import Router
 
 
+class _AnyBody(bodies.ModelField):
+    add_special_tokens: bool | None = None
+
+
 class PromptRoutes:
     """Each route raises ServingError."""
 
@@ -55,7 +59,7 @@ class PromptRoutes:
         fields = decode_object(body)
         is_from_anthropic_client = any(name == b"anthropic-version" for name, _ in exchange.header_pairs)
         api = api_of(fields, is_from_anthropic_client=is_from_anthropic_client)
-        name = read_as(bodies.ModelField, fields).model or ""
+        name = read_as(_AnyBody, fields).model or ""
         model = self._router.pick(name)
         exchange.field_names = api.field_names if api else {"prompt[0]": "prompt"}
         if api is None or not model.has_outside_servers:
