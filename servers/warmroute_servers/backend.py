@@ -76,6 +76,8 @@ class ServerFacts(NamedTuple):
     version: tuple[int, ...] = ()
     unranked_paths: tuple[str, ...] = ()
     """The routes on which it chooses a rank itself, whichever it is asked for."""
+    resumes_replies: bool = False
+    """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
 
 
 BlockName = int | bytes
@@ -194,6 +196,9 @@ class Backend(Protocol):
         """What only requests show: notes, and marks that score `ids`. It stores no block, and does not raise."""
 
     async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks: ...
+
+    async def find_bar_to_resuming(self, facts: ServerFacts) -> str | None:
+        """A note on why it cannot carry on a chat that another server began, if that is so."""
 
     async def check_health(self) -> None: ...
 

@@ -77,6 +77,10 @@ class BridgedWorker:
         await self.stack.aclose()
         await self.server.stop()
 
+    async def kill(self):
+        await self.server.stop()
+        await self.stack.aclose()
+
 
 async def add_bridge(cluster, name, server, *, relays=False, **settings):
     stack = AsyncExitStack()
@@ -113,11 +117,14 @@ class ScriptedServer:
         self.is_healthy = True
         self.models = {"data": [{"id": "m", "max_model_len": 1024}]}
         self.models_status = 200
+        self.version = None
         self.scored = None
         """The answer to a bridge's request for the logprobs of a prompt. None refuses it."""
         self.scoring_requests = []
         self.tokens = None
         """Its answer to /tokenize, if it has that route."""
+        self.resumes = True
+        """What it shows a bridge's probe of whether it runs given prompt ids."""
         self.buffer = []
         self.next_number = 0
         self.requests = []
@@ -191,11 +198,15 @@ class ScriptedServer:
         if fields.get("echo") and "stream" not in fields:
             self.scoring_requests.append(fields)
             return web.json_response(self.scored, status=200 if self.scored else 400)
+        if "kv_transfer_params" in fields and "stream" not in fields:
+            return web.json_response({"usage": {"prompt_tokens": 2 if self.resumes else 4}})
         if request.path == "/tokenize" and self.tokens and "prompt" in fields:
             return web.json_response({"tokens": self.tokens})
         if request.path.endswith("/render"):
             self.questions.append(fields)
             return await self.on_question(request, fields) if self.on_question else web.Response(status=404)
+        if request.path == "/version" and self.version:
+            return web.json_response({"version": self.version})
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
         self.requests.append((request, fields))

@@ -80,7 +80,7 @@ class Relay:
         self._whole = bytearray()
         self._splitter = EventSplitter()
         sequel, self._sequel = self._sequel, None
-        self.stream.restart(sequel and self._bill.carry_over(sequel, self.stream.prompt_usage))
+        self.stream.restart(self._bill.carry_over(sequel, self.stream.prompt_usage) if sequel else None)
 
     def correct_offer(self, offer: Offer) -> None:
         self._offer = offer
@@ -112,6 +112,8 @@ class Relay:
     def remainder(self, prompt_index: int) -> Remainder | CannotResume:
         prompt = self._forwarded.prompt
         stream = self.stream
+        if stream.is_whole and not stream.failure:
+            return Remainder(prompt, (), starts_over=True)
         if not stream.said and not stream.bar:
             return Remainder(prompt, tuple(map(Sample, range(prompt.samples))), starts_over=True)
         sequel = write_sequel(self._forwarded, stream, self._tokenizer, self._offer.worker.member.context_tokens)
@@ -133,7 +135,8 @@ class Relay:
         has_ended = self._ending.done() and not self._ending.result()
         if has_ended and (usage := self._whole_usage or stream.usage):
             return self._bill.settle(usage, self._accounts)
-        return self._bill.estimate(stream.prompt_usage, stream.said.count_tokens(self._tokenizer), self._accounts)
+        output_tokens = stream.said.count_tokens(self._tokenizer) + stream.unknown_events
+        return self._bill.estimate(stream.prompt_usage, output_tokens, self._accounts)
 
     async def turns_out_a_stream(self, patience_seconds: float | None) -> bool:
         """Wait until that is clear, or take it for one when patience runs out."""
@@ -175,7 +178,7 @@ class Relay:
         if self._answer is not _Answer.STREAM:
             raise UpstreamError.from_body(bytes(self._whole), self._head.status)
         usage = self.stream.usage
-        return self.stream.ending(usage and self._bill.as_served(usage))
+        return self.stream.ending(self._bill.as_served(usage) if usage else None)
 
     def _take_piece(self, piece: Relayed) -> None:
         if piece.status:

@@ -86,6 +86,8 @@ class Bridge:
         self._label = f"{backend.name} at {self._url}"
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
+        self._resumes_replies = False
+        self._bar_to_resuming: str | None = None
         self._rendering = RenderingMarks()
         self._state = _ServerState.UP
 
@@ -166,7 +168,12 @@ class Bridge:
         if probing or is_renamed or not self._rendering.digest:
             with suppress(ServerLostError):
                 self._rendering = await self._backend.mark_rendering(facts.names[0], self._model.tokenizer)
-        return facts
+        if probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming):
+            with suppress(ServerLostError):
+                self._bar_to_resuming = await self._backend.find_bar_to_resuming(facts)
+                self._resumes_replies = not self._bar_to_resuming
+        notes = [*facts.notes, self._bar_to_resuming] if self._bar_to_resuming else facts.notes
+        return facts._replace(notes=notes, resumes_replies=self._resumes_replies)
 
     def _pool_as(self, marks: ModelMarks) -> None:
         """Take what the server runs now. Raises StartError if the other servers run another model."""
