@@ -112,6 +112,8 @@ class Request(Struct, frozen=True):
     """For text and token ids."""
     echoes_text: bool = True
     """If not, `echo` only scores the prompt."""
+    suffix: str = ""
+    """What is to follow the output. Only an outside server knows how its model writes that into a prompt."""
 
 
 class Thinking(Enum):

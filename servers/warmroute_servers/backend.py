@@ -137,6 +137,10 @@ class HttpCall(NamedTuple):
     headers: Mapping[str, str]
 
 
+COMPLETION_WITH_SUFFIX = "/v1/completions with a suffix"
+"""Stands for a path where `IdRoute`s are listed, since other routes give the ids of such a request."""
+
+
 class IdQuestion(NamedTuple):
     body: bytes
     is_sure: bool

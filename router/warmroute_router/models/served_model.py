@@ -21,7 +21,7 @@ from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
 from warmroute_router.intake.server_fields import take_server_fields
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
-from warmroute_router.models.borrowing import with_text_tokenized
+from warmroute_router.models.borrowing import refuse_what_needs_a_tokenizer, with_text_tokenized
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.forwarding import Forwarding
 from warmroute_router.models.status import describe_worker
@@ -124,8 +124,7 @@ class ServedModel:
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
-        if self.tokenizer.is_missing:
-            request = await with_text_tokenized(request, self._asker)
+        request = await self._with_servers_ids(request)
         return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -147,8 +146,7 @@ class ServedModel:
 
     async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Chains]]:
         """Check, render, tokenize and hash."""
-        if self.tokenizer.is_missing:
-            request = await with_text_tokenized(request, self._asker)
+        request = await self._with_servers_ids(request)
         members = self.fleet.members
 
         def compute() -> tuple[list[Prompt], list[Chains]]:
@@ -156,6 +154,14 @@ class ServedModel:
             return prompts, self._hash_for(members, prompts)
 
         return await spare_the_loop(compute, is_small=is_small(request))
+
+    async def _with_servers_ids(self, request: Request) -> Request:
+        """Text that only a server can tokenize is replaced by its ids."""
+        if self.tokenizer.is_missing:
+            refuse_what_needs_a_tokenizer(request)
+        elif not request.suffix:
+            return request
+        return await with_text_tokenized(request, self._asker)
 
     def _hash_for(self, members: list[Member], prompts: list[Prompt]) -> list[Chains]:
         kinds = {kind for member in members if (kind := member.chain_kinds.get(prompts[0].adapter))}

@@ -11,7 +11,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from warmroute_proto.token_ids import pack_ids
-from warmroute_servers.backend import IdQuestion, IdRoute
+from warmroute_servers.backend import COMPLETION_WITH_SUFFIX, IdQuestion, IdRoute
 
 _CURE = "start vLLM 0.32 or later with --enable-scale-out"
 _TOKENIZED_FIELDS = (
@@ -40,6 +40,12 @@ def read_ids(reply: bytes) -> bytes:
     if not ids.token_ids and not ids.tokens:
         raise ValueError("the reply has no token ids")
     return pack_ids(ids.token_ids or ids.tokens)
+
+
+def _read_listed_ids(reply: bytes) -> bytes:
+    """A completion's rendering is a list, with an entry for each prompt."""
+    (entry,) = msgspec.json.decode(reply, type=tuple[msgspec.Raw])
+    return read_ids(bytes(entry))
 
 
 def _as_it_is(body: bytes, version: tuple[int, ...], model_type: str) -> IdQuestion:
@@ -81,6 +87,7 @@ VLLM_ID_ROUTES = {
         IdRoute("/tokenize", _as_tokenized_chat, read_ids, _CURE),
     ),
     "/v1/completions": (IdRoute("/tokenize", _as_it_is, read_ids, "let that route through to vLLM"),),
+    COMPLETION_WITH_SUFFIX: (IdRoute("/v1/completions/render", _as_it_is, _read_listed_ids, _CURE),),
     "/v1/responses": (IdRoute("/v1/responses/render", _as_it_is, read_ids, _CURE),),
     "/v1/messages": (IdRoute("/v1/messages/render", _as_message, read_ids, _CURE),),
 }

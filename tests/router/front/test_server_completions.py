@@ -67,7 +67,8 @@ async def test_what_a_server_is_sent(cluster, relays):
         return server.requests[-1][1]
 
     assert not {"seed", "priority", "min_p"} & (await sent()).keys()
-    assert (await sent(seed=0))["seed"] == 0
+    assert [(await sent(seed=seed)).get("seed") for seed in (0, -1)] == [0, None]
+    assert (await sent(logit_bias={"5": -1000}))["logit_bias"] == {"5": -100}
     assert [(await sent(priority=given))["priority"] for given in (-2, 2**40)] == [-2, 2**31 - 1]
     assert (await sent(repetition_detection={"min_count": 3}))["repetition_detection"] == {"min_count": 3}
     assert (await sent(stop_token_ids=list(range(100, 400))))["stop_token_ids"] == [*range(273, 400), TOY_EOS]
@@ -89,11 +90,26 @@ async def test_what_a_server_is_sent(cluster, relays):
         ({"truncate_prompt_tokens": -2}, "truncate_prompt_tokens"),
         ({"structured_outputs": "a"}, "structured_outputs"),
         ({"prompt": [TEXT] * 200, "bad_words": ["x" * 10**5]}, "bad_words"),
-        ({"suffix": "end"}, "suffix"),
+        ({"suffix": "end", "echo": True}, "suffix"),
+        ({"prompt_embeds": "AAAA"}, "prompt_embeds"),
     ]:
         status, reply = await post(router, **{"prompt": TEXT, **fields})
         assert (status, reply["error"]["param"]) == (400, param)
     assert len(server.requests) == count
+
+
+async def test_a_prompt_with_a_suffix_runs_as_the_server_renders_it(cluster):
+    server = await start(cluster)
+    router = await cluster.add_router()
+    server.on_question = lambda *_: asyncio.sleep(0, web.json_response([{"token_ids": [10, 11, 12]}]))
+    _, reply = await post(router, prompt="def f(", suffix="): pass")
+    assert (server.questions[-1]["prompt"], server.questions[-1]["suffix"]) == ("def f(", "): pass")
+    assert (server.requests[-1][1]["prompt"], reply["usage"]["prompt_tokens"]) == ([10, 11, 12], 3)
+    assert "suffix" not in server.requests[-1][1]
+
+    server.on_question = None
+    _, reply = await post(router, prompt="def f(", suffix="): pass")
+    assert "--enable-scale-out" in reply["error"]["message"]
 
 
 async def test_a_grammar_is_kept_from_a_server_that_could_die_of_it(cluster, chat_tokenizer):
