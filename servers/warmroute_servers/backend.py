@@ -74,6 +74,8 @@ class ServerFacts(NamedTuple):
     ranks: dict[int, RankFacts]
     notes: list[str]
     version: tuple[int, ...] = ()
+    resumes_replies: bool = False
+    """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
     unranked_paths: tuple[str, ...] = ()
     """The routes on which it chooses a rank itself, whichever it is asked for."""
 
@@ -198,6 +200,9 @@ class Backend(Protocol):
         """What only requests show: notes, and marks that score `ids`. It stores no block, and does not raise."""
 
     async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks: ...
+
+    async def find_bar_to_resuming(self, facts: ServerFacts) -> str | None:
+        """A note on why it cannot carry on a chat that another server began, if that is so."""
 
     async def check_health(self) -> None: ...
 
