@@ -3,12 +3,15 @@
 import json
 
 import aiohttp
+import anthropic
+import openai
 import pytest
 
 from tests.real_vllm.scripted import write_tiny_model
 from tests.real_vllm.servers import KEY, Server, run_servers
 from tests.support.cluster import Cluster
 from tests.support.completion_cases import PLAIN, PROMPT, SCHEMA, as_vllm_takes_it, cases_after, complete, gist, roughly
+from tests.support.openai_calls import chat
 from tests.support.smol import SMOL
 from tests.support.vllm import add_bridge
 from warmroute import RequestError
@@ -135,3 +138,28 @@ async def test_a_chat_that_scores_its_prompt_is_predicted_to_miss(url, fields):
     for _ in range(3):
         (prompt,) = (await post(url, "/v1/chat/completions", **body))[1]["usage"]["prompts"]
         assert (prompt["predicted_cached_tokens"], prompt["cached_tokens"]) == (0, 0)
+
+
+async def test_streams_of_the_forwarded_apis_say_what_the_server_does(server, url):
+    messages = [{"role": "user", "content": PROMPT}]
+
+    async def answers(base_url):
+        async with (
+            openai.AsyncOpenAI(base_url=f"{base_url}/v1", api_key=KEY, max_retries=0) as client,
+            anthropic.AsyncAnthropic(base_url=base_url, auth_token=KEY, max_retries=0) as caller,
+        ):
+            chatted = await chat(client, messages, streamed=True, model="m", max_tokens=6, temperature=0)
+            events = await client.responses.create(
+                model="m", input=PROMPT, max_output_tokens=6, temperature=0, stream=True
+            )
+            response = [event async for event in events][-1].response
+            greedy = {"temperature": 0}
+            async with caller.messages.stream(model="m", messages=messages, max_tokens=6, extra_body=greedy) as stream:
+                message = await stream.get_final_message()
+        return [
+            (chatted.choices[0].message.content, chatted.usage.completion_tokens),
+            (response.output_text, response.usage.output_tokens),
+            (message.content[0].text, message.usage.output_tokens),
+        ]
+
+    assert await answers(url) == await answers(server.url)
