@@ -73,6 +73,8 @@ class EngineError(ServingError):
 class UpstreamError(ServingError):
     """A vLLM server refused or failed the request. Its HTTP status and its message are passed on."""
 
+    retry_after: int | None = None
+
     def __init__(self, problem: str, status: int) -> None:
         super().__init__(problem)
         self.status = status

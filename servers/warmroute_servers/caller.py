@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Member
 from warmroute_proto.errors import (
@@ -87,6 +89,7 @@ class CalledJob:
         self.listener = listener
         self.is_over = False
         self.open_calls = 0
+        self.retry_after: int | None = None
         self._caller = caller
         self._calls: list[RunningCall] = []
         self._ending: asyncio.Task[None] | None = None
@@ -108,6 +111,7 @@ class CalledJob:
         """The fault is passed on only if the server is still up."""
         if not self.is_over:
             self._stop_calls()
+            update = replace(update, retry_after=self.retry_after)
             self._ending = asyncio.create_task(self._end_once_checked(update, is_suspect=status >= 500))
 
     def fail(self, error: Exception) -> None:
@@ -144,6 +148,7 @@ class _ForwardReader:
 
     def on_head(self, head: Head) -> None:
         self._head = head
+        self._job.retry_after = head.retry_after
         if head.status == 200:
             self._job.listener.on_stage(Stage.ACCEPTED)
         if head.status != 200 or (head.content_length is not None and head.content_length <= _SHORT_REPLY_BYTES):
@@ -158,7 +163,7 @@ class _ForwardReader:
             self._job.listener.on_output(Update(self._job_id, relayed=Relayed(piece)))
 
     def on_end(self) -> None:
-        status, content_type, _ = self._head
+        status, content_type, *_ = self._head
         whole = None if self._kept is None else Relayed(b"".join(self._kept), status, content_type)
         endings = tuple([Delta(sample.index, (), "", "stop") for sample in self._job.submit.samples])
         last = Update(self._job_id, deltas=endings, relayed=whole)
@@ -182,6 +187,7 @@ class _CompletionReader:
 
     def on_head(self, head: Head) -> None:
         self._status = head.status
+        self._job.retry_after = head.retry_after
         if head.status == 200:
             self._job.listener.on_stage(Stage.ACCEPTED)
 

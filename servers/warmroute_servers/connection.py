@@ -13,6 +13,8 @@ class Head(NamedTuple):
     status: int
     content_type: str
     content_length: int | None
+    retry_after: int | None = None
+    """In seconds."""
 
 
 class Reader(Protocol):
@@ -104,7 +106,9 @@ class Connection(asyncio.Protocol):
             return
         length = headers.get(b"content-length")
         content_type = headers.get(b"content-type", b"").decode("latin-1")
-        self._new_head = Head(status, content_type, int(length) if length else None)
+        seconds = headers.get(b"retry-after", b"")
+        retry_after = int(seconds) if seconds.isdigit() and len(seconds) < 9 else None
+        self._new_head = Head(status, content_type, int(length) if length else None, retry_after)
         self._ends_by_closing = not length and b"transfer-encoding" not in headers
         self._is_reusable = self._parser.should_keep_alive()
 

@@ -177,6 +177,8 @@ class Update(Value, frozen=True, tag=True):
     """The address of another rank of the server, which turns out to run the job. That worker now reports its load."""
     prompt_logprobs: bytes = b""
     """An outside server's JSON for the server field of that name. It comes with the last deltas."""
+    retry_after: int | None = None
+    """The seconds for which a server that refuses the job asks to be left alone."""
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from warmroute_router.dispatch.rotation import Rotation
+from warmroute_router.observing.metrics import Metrics
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.tickets import Ticket
@@ -13,7 +15,8 @@ OnAssigned = Callable[[Offer | None], None]
 
 
 class Dispatcher:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, metrics: Metrics) -> None:
+        self.rotation = Rotation(metrics, self.assign_soon)
         self._placer = placer
         self._waiting: dict[Ticket, OnAssigned] = {}
         self._alarm: asyncio.Handle | None = None

@@ -6,7 +6,10 @@ to its prompts, and from those to the dispatcher, the links and the output. What
 
 from collections.abc import Callable
 from enum import Enum, auto
+from http import HTTPStatus
 from typing import Generic, TypeVar
+
+from msgspec.structs import replace
 
 from warmroute_proto.errors import ServingError, UnavailableError, UpstreamError
 from warmroute_proto.link.fit import Fit
@@ -14,11 +17,13 @@ from warmroute_proto.link.jobs import Update
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.link import JobTaker
+from warmroute_router.dispatch.rotation import find_refusal
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts, Output
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.tickets import Match, Ticket
+from warmroute_router.placement.worker_state import WorkerState
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
@@ -93,7 +98,9 @@ class _PromptRun:
         self._state = _State.WAITING
         self._job: tuple[JobTaker, int] | None = None
         self._attempts = 0
+        self._retries = 0
         self._last_fault = ""
+        self._faults: dict[WorkerState, str] = {}  # Those since its last answer.
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._output = output
@@ -101,15 +108,19 @@ class _PromptRun:
         self._index = index
         self._trace = trace
         self._on_end = on_end
+        dispatcher.rotation.note_prompt()
 
     def begin(self, offer: Offer | None) -> None:
         if offer:
             self._state = _State.PREFILLING
             self._attempts += 1
+            self._worker = offer.worker
             self._output.begin(self._index, offer)
             offer.worker.note_sent(self.ticket)
             link = self._fleet.links[offer.worker]
             self._job = link, link.submit(self.ticket.prompt, self._samples, self)
+        elif not self.ticket.takes_any and not all(worker.is_fit_for(self.ticket) for worker in self._fleet.links):
+            self._queue(replace(self.ticket, takes_any=True))
         elif self._attempts:
             self._give_up("its worker was lost, and no other can take it")
         else:
@@ -127,12 +138,16 @@ class _PromptRun:
             self._job = None
 
     def on_update(self, update: Update) -> None:
+        if (status := find_refusal(update)) and self._retry(f"it answered with status {status}"):
+            return
         if update.error:
-            self._on_error(self._as_callers_error(update.error, update.error_field))
+            self._on_error(self._as_callers_error(update.error, update))
             return
         if update.deltas and self._state is _State.PREFILLING:
             self._state = _State.DECODING
             self._dispatcher.note_first_token(self.ticket)
+            if not update.relayed or update.relayed.status < HTTPStatus.BAD_REQUEST:
+                self._note_answer()
         if update.ran_at and (offer := self._dispatcher.hand_over(self.ticket, update.ran_at)):
             self._output.correct_offer(offer)
         try:
@@ -162,10 +177,34 @@ class _PromptRun:
         """A reply may break off while its server still seems well, as when that is about to die."""
         if isinstance(error, UnavailableError):
             self._last_fault = error.problem
+            self._faults[self._worker] = error.problem
             self.stop(cancel=True)
             self._rescue()
         else:
             self._on_end(error)
+
+    def _retry(self, fault: str) -> bool:
+        """Move a prompt that was refused. If this returns False, the caller gets the refusal."""
+        self._faults[self._worker] = fault
+        rest = self._output.remainder(self._index)
+        if isinstance(rest, CannotResume) or self._attempts == MAX_ATTEMPTS:
+            return False
+        others = [
+            worker for worker in self._fleet.links if worker not in self._faults and worker.health.allowed_prompts
+        ]
+        if not any(rest.prompt.fit_on(worker.member) > Fit.NONE for worker in others):
+            return False
+        if not self._dispatcher.rotation.take_retry():
+            return False
+        self._retries += 1
+        self.stop(cancel=True)
+        self._move(rest)
+        return True
+
+    def _note_answer(self) -> None:
+        self._dispatcher.rotation.note_answer(self._worker, self._faults, self._retries)
+        self._faults.clear()
+        self._retries = 0
 
     def _rescue(self) -> None:
         rest = self._output.remainder(self._index)
@@ -183,18 +222,24 @@ class _PromptRun:
             return
         self._state = _State.WAITING
         self._samples = rest.samples
-        self.ticket = Ticket(rest.prompt, self.ticket.match, rest.delivered_tokens)
-        self._dispatcher.enqueue({self.ticket: self.begin})
+        failed_at = tuple(worker.member.address for worker in self._faults)
+        self._queue(Ticket(rest.prompt, self.ticket.match, rest.delivered_tokens, failed_at))
+
+    def _queue(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self._dispatcher.enqueue({ticket: self.begin})
 
     def _give_up(self, problem: str) -> None:
         if self._last_fault:
             problem = f"{problem} ({self._last_fault})"
         self._on_end(UnavailableError(problem, field=f"prompts[{self._index}]"))
 
-    def _as_callers_error(self, error: ServingError, job_field: str) -> ServingError:
+    def _as_callers_error(self, error: ServingError, update: Update) -> ServingError:
         """A worker knows the fields of a job, and not those of the request."""
         if isinstance(error, UpstreamError):
+            error.retry_after = update.retry_after
             return error
+        job_field = update.error_field
         if job_field == "grammar":
             return type(error)(f"cannot enforce the schema: {error.problem}", self.ticket.prompt.grammar_field)
         return type(error)(f"{job_field}: {error}" if job_field else str(error), f"prompts[{self._index}]")

@@ -44,12 +44,18 @@ def meaning_of_status(status: int) -> Meaning:
     return _BY_STATUS.get(status) or Meaning(StatusCode.INTERNAL, outcome)
 
 
+def wait_headers(seconds: int | None) -> tuple[tuple[bytes, bytes], ...]:
+    return () if seconds is None else ((b"retry-after", b"%d" % seconds),)
+
+
 def meaning_of(error: ServingError) -> Meaning:
     meaning = meaning_of_status(error.status)
     if isinstance(error, SlowReaderError):  # The caller has stopped reading. The router is not overloaded.
         return meaning._replace(outcome=Outcome.CANCELLED)
     if isinstance(error, UpstreamError) and error.status == HTTPStatus.UNAUTHORIZED:  # It is not the caller's key.
         return meaning._replace(grpc_code=StatusCode.INTERNAL, headers=())
+    if isinstance(error, UpstreamError) and error.retry_after is not None:
+        return meaning._replace(headers=wait_headers(error.retry_after))
     return meaning._replace(headers=(*error.headers,)) if isinstance(error, HttpError) else meaning
 
 

@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.forwarded import Api
-from warmroute_router.front.errors import meaning_of, meaning_of_status
+from warmroute_router.front.errors import meaning_of, meaning_of_status, wait_headers
 from warmroute_router.front.exchange import KEEP_ALIVE_SECONDS, Exchange
 from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.output.relay import Relay
@@ -40,7 +40,8 @@ async def _answer(router: Router, request: ForwardedRequest, exchange: Exchange)
         return
     if whole.status >= HTTPStatus.BAD_REQUEST:
         exchange.trace.end(meaning_of_status(whole.status).outcome)
-    await exchange.respond(whole.body, whole.status, whole.content_type or "application/json")
+    content_type = whole.content_type or "application/json"
+    await exchange.respond(whole.body, whole.status, content_type, wait_headers(relay.retry_after))
 
 
 async def _pass_events(relay: Relay, exchange: Exchange) -> None:

@@ -48,7 +48,7 @@ class ServedModel:
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy])
-        self._dispatcher = Dispatcher(self._placer)
+        self._dispatcher = Dispatcher(self._placer, metrics)
         self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
         self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))
@@ -176,4 +176,4 @@ class ServedModel:
             if matches is not None:
                 return matches, True
         self._metrics.failed_lookups += 1
-        return [Match(prompt_chains) for prompt_chains in chains], False
+        return [Match(prompt_chains, is_answered=False) for prompt_chains in chains], False

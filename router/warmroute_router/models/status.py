@@ -39,8 +39,14 @@ def _describe_server(worker: WorkerState) -> VllmStatus:
         placed_by_messages=sorted(worker.estimated_paths),
         malformed_events=gauges.malformed_events,
         ignored_events=gauges.ignored_events,
-        notes=[*member.notes, *sorted(worker.notes)],
+        notes=[*member.notes, *sorted(worker.notes), *_describe_health(worker)],
     )
+
+
+def _describe_health(worker: WorkerState) -> list[str]:
+    health = worker.health
+    state = "gets little work" if health.allowed_prompts else "gets no work for now"
+    return [f"it {state}, since it failed requests that others then answered: {health.fault}"] if health.fault else []
 
 
 def _describe_drafting(worker: WorkerState) -> DraftStatus | None:

@@ -35,6 +35,7 @@ class Metrics:
         self.between_tokens = Timings(range(-3, 2))
         self.lookups = Timings(range(-4, 0))
         self.failed_lookups = self.failovers = self.unwritten_records = self.completion_tokens = 0
+        self.ejections = 0
         self.saved_seconds = 0.0
         # A series that first appeared with a count would hide that count from `rate`.
         self.requests = dict.fromkeys(Outcome, 0)
@@ -46,7 +47,8 @@ class Metrics:
         yield self.lookups.to_family("index_lookup_seconds", "One request's lookup in the index.")
         for name, description, value in (
             ("index_lookup_failures", "Requests that were placed without the index.", self.failed_lookups),
-            ("failovers", "Prompts that left a lost or draining worker.", self.failovers),
+            ("failovers", "Prompts that left a lost, failing or draining worker.", self.failovers),
+            ("ejections", "Times that a failing server was taken out of use.", self.ejections),
             ("usage_log_failures", "Records that the usage log could not take.", self.unwritten_records),
             ("completion_tokens", "Tokens generated for requests that have ended.", self.completion_tokens),
             ("saved_prefill_seconds", "Cached tokens, at their worker's prefill speed.", self.saved_seconds),

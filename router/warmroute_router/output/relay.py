@@ -59,6 +59,7 @@ class Relay:
         self.is_streamed = forwarded.relaying.is_streamed
         """Whether the caller asked for a stream."""
         self.stream = _STREAMS[forwarded.relaying.api](forwarded.relaying)
+        self.retry_after: int | None = None
         self._forwarded = forwarded
         self._tokenizer = tokenizer
         self._accounts = accounts
@@ -91,6 +92,7 @@ class Relay:
         if not update.deltas:
             return False
         self._accounts.permit.leave()
+        self.retry_after = update.retry_after
         if self._head.status in (0, HTTPStatus.OK):
             self._bill.start_on(self._offer)
         if update.deltas[-1].finish_reason is None:

@@ -52,7 +52,7 @@ class Holding:
         worker_id = worker.report.worker_id
         self._kept_units = self._indexed_units = ticket.match.units.get(worker_id, 0)
         self._resume_tokens = ticket.match.resume_units.get(worker_id, 0) * self._layout.hash_unit_tokens
-        self._guessed_units = worker.history.guess_units(self.chain)
+        self._guessed_units = worker.history.guess_units(self.chain, is_blind=not ticket.match.is_answered)
         self._units = 0
         self.guessed_tokens = 0
         self.matched_tokens = self.predicted_tokens = self._resume_tokens
@@ -98,7 +98,7 @@ class Candidate:
         if is_able is None:
             fit = self.ticket.prompt.fit_on(worker.member, self.ticket.delivered_tokens)
             is_able = self._is_able[worker] = fit >= self._least_fit
-        return is_able
+        return is_able and (self.ticket.takes_any or worker.is_fit_for(self.ticket))
 
     def can_use_any(self, workers: Iterable[WorkerState]) -> bool:
         return any(map(self.can_use, workers))

@@ -1,9 +1,9 @@
-"""The prompts that this router has lately sent to one server: a guess at its cache, for when the index knows less."""
+"""The prompts that this router has lately sent to one worker: a guess at its cache, for when the index knows less."""
 
 from warmroute_router.placement.sent_chains import SentChains
 
 _MAX_BYTES = 2**22
-"""Of chains, for each server. That is about eight million tokens of prompts, shared starts counted each time."""
+"""Of chains, for each worker. That is about eight million tokens of prompts, shared starts counted each time."""
 
 _CHAIN_BYTES = 200
 """What Python spends on a chain beside its keys."""
@@ -31,5 +31,6 @@ class SentHistory:
             self._chains.remove(oldest)
             self._bytes -= _CHAIN_BYTES + len(oldest)
 
-    def guess_units(self, chain: bytes) -> int:
-        return self._chains.shared_units(chain) if self.is_needed else 0
+    def guess_units(self, chain: bytes, *, is_blind: bool = False) -> int:
+        """`is_blind` if the index could not be asked."""
+        return self._chains.shared_units(chain) if self.is_needed or is_blind else 0

@@ -17,6 +17,8 @@ class Match(Struct, frozen=True):
     """By worker id, how many of those keys the worker's full attention holds."""
     resume_units: Mapping[bytes, int] = {}
     """By worker id, the hit on a hybrid layout, which also needs a window or a state."""
+    is_answered: bool = True
+    """False if the index could not be asked."""
 
 
 class Ticket(Struct, frozen=True, eq=False):
@@ -26,6 +28,10 @@ class Ticket(Struct, frozen=True, eq=False):
     match: Match
     delivered_tokens: int = 0
     """The most that any of its samples got from earlier attempts."""
+    failed_at: tuple[str, ...] = ()
+    """The addresses of the workers that have failed it."""
+    takes_any: bool = False
+    """Whether a worker that has been failing will do, as no other can take it."""
 
     def chain_on(self, member: Member) -> bytes:
         kind = member.chain_kinds.get(self.prompt.adapter)

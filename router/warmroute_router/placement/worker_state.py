@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from warmroute_index.members import Member
 from warmroute_proto.link.jobs import Load, Report, Speeds
+from warmroute_router.placement.health import Health
 from warmroute_router.placement.sent_chains import SentChains
 from warmroute_router.placement.sent_history import SentHistory
 from warmroute_router.placement.tickets import Ticket
@@ -62,6 +63,7 @@ class WorkerState:
     sent_keys: SentChains = field(default_factory=SentChains)
     history: SentHistory = field(default_factory=SentHistory)
     prefills: PrefillQueue = field(default_factory=PrefillQueue)
+    health: Health = field(default_factory=Health)
     last_cold_at: float = -math.inf
     turnover: float = 1.0
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
@@ -95,8 +97,11 @@ class WorkerState:
 
     def note_sent(self, ticket: Ticket) -> None:
         member = self.member
-        if member.forwards:  # Any other worker leaves with its link.
-            self.history.add(ticket.chain_on(member), member.cache_tokens // member.layout.hash_unit_tokens)
+        self.history.add(ticket.chain_on(member), member.cache_tokens // member.layout.hash_unit_tokens)
+
+    def is_fit_for(self, ticket: Ticket) -> bool:
+        """Whether it is well enough, and has not failed this very prompt."""
+        return len(self.prefills) < self.health.allowed_prompts and self.member.address not in ticket.failed_at
 
     def take_report(self, report: Report) -> bool:
         """Returns whether the worker has lost load or gained room, which matters to waiting prompts."""

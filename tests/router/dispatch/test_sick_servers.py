@@ -1,0 +1,128 @@
+"""Servers that refuse work while their health check passes."""
+
+import asyncio
+import json
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from tests.support.chat import write_chat_model
+from tests.support.observing import scrape
+from tests.support.vllm import ScriptedServer, add_bridge, completion_stream
+from tests.support.waiting import until
+from warmroute_router.placement.health import Health
+
+PATHS = ["/v1/completions", "/v1/chat/completions"]
+
+
+class Fleet:
+    def __init__(self, cluster):
+        self._cluster = cluster
+        self.statuses = {}
+        self.servers = {}
+
+    async def start(self, *, relays=False, **statuses):
+        self.statuses = statuses
+        for name in statuses:
+            server = self.servers[name] = await ScriptedServer().start()
+            server.on_request = lambda request, fields, name=name: self._answer(name, request, fields)
+            await add_bridge(self._cluster, name, server, relays=relays)
+        self.router = await self._cluster.add_router()
+
+    def attempts(self, name=None):
+        return sum(len(server.requests) for own, server in self.servers.items() if name in (None, own))
+
+    async def ask(self, number, **extra):
+        fields = {"prompt": "hi", **extra} if number % 2 else {"messages": [{"role": "user", "content": "hi"}], **extra}
+        url = self.router.running.http_url + PATHS[not number % 2]
+        async with aiohttp.request("POST", url, json={"max_tokens": 1, **fields}) as response:
+            await response.read()
+            return response
+
+    async def ask_many(self, count):
+        return {(await self.ask(number)).status for number in range(count)}
+
+    async def _answer(self, name, request, fields):
+        status = 500 if "poison" in json.dumps(fields) else self.statuses[name]
+        if status != 200:
+            return web.json_response({"error": {"message": "no"}}, status=status, headers={"Retry-After": "7"})
+        return completion_stream([7], 0) if request.path == PATHS[0] else web.json_response({"choices": []})
+
+
+@pytest.fixture
+def fleet(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("warmroute_router.dispatch.server_link.HOLD_SECONDS", 0)
+    monkeypatch.setattr("warmroute_workers.bridge.mirror.rank_cache._EVENT_SECONDS", 0)
+    monkeypatch.setattr("warmroute_router.placement.health._FIRST_REST_SECONDS", 600)
+    cluster.model, _ = write_chat_model(tmp_path)
+    return Fleet(cluster)
+
+
+@pytest.mark.parametrize(("status", "relays"), [(500, False), (503, True), (429, False)])
+async def test_callers_do_not_notice_a_server_that_refuses_all_and_it_gets_no_more(fleet, status, relays):
+    await fleet.start(a=status, b=200, c=200, relays=relays)
+    assert await fleet.ask_many(30) == {200}
+    assert fleet.attempts("a") == 3
+    assert any(f"status {status}" in note for note in fleet.router.workers["a"].vllm.notes)
+    assert (await scrape(fleet.router))["ejections_total"] == 1
+    await until(lambda: fleet.router.is_idle)
+
+
+async def test_a_server_that_has_recovered_gets_its_share_again(fleet, monkeypatch):
+    monkeypatch.setattr("warmroute_router.placement.health._FIRST_REST_SECONDS", 0.05)
+    await fleet.start(a=500, b=200)
+    assert await fleet.ask_many(10) == {200}
+    fleet.statuses["a"] = 200
+
+    async def is_well():
+        assert await fleet.ask_many(2) == {200}
+        return not any("failed requests" in note for note in fleet.router.workers["a"].vllm.notes)
+
+    await until(is_well)
+    before = fleet.attempts("a")
+    await fleet.ask_many(10)
+    assert fleet.attempts("a") - before == 5
+
+
+async def test_a_resting_server_is_used_when_no_other_is_left(fleet, cluster):
+    await fleet.start(a=500, b=200)
+    await fleet.ask_many(10)
+    fleet.statuses["a"] = 200
+    await cluster.workers.pop("b").kill()
+    assert await fleet.ask_many(2) == {200}
+
+
+async def test_a_callers_own_fault_is_not_retried_and_one_that_all_servers_fail_counts_against_none(fleet):
+    await fleet.start(a=400, b=400)
+    assert (await fleet.ask_many(4), fleet.attempts()) == ({400}, 4)
+    fleet.statuses.update(a=200, b=200)
+    for _ in range(5):
+        assert (await fleet.ask(0, user="poison")).status == 500
+    assert (await scrape(fleet.router))["ejections_total"] == 0
+
+
+@pytest.mark.parametrize("relays", [False, True])
+async def test_an_overload_of_all_servers_is_passed_on_and_hardly_added_to(fleet, monkeypatch, relays):
+    monkeypatch.setattr("warmroute_router.dispatch.rotation._MOST_SAVED_RETRIES", 4)
+    await fleet.start(a=429, b=429, c=429, relays=relays)
+    responses = await asyncio.gather(*map(fleet.ask, range(40)))
+    assert {(response.status, response.headers["Retry-After"]) for response in responses} == {(429, "7")}
+    assert 40 < fleet.attempts() <= 40 + 4 + 4
+
+
+def test_each_relapse_doubles_the_rest_and_a_recovery_is_gradual():
+    health = Health()
+    assert [health.note_fault("x") for _ in range(2)] == [None, None]
+    health.note_answer()
+    assert [health.note_fault("x") for _ in range(4)] == [None, None, 2, None]
+    rests = []
+    for _ in range(4):
+        health.end_rest()
+        rests.append(health.note_fault("x"))
+    assert rests == [4, 8, 16, 16]
+    health.end_rest()
+    allowed = []
+    while not health.note_answer():
+        allowed.append(health.allowed_prompts)
+    assert (allowed, health.fault) == ([2, 4, 8], "")
