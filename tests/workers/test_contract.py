@@ -172,7 +172,7 @@ async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(requ
         assert worker.member.capabilities == frozenset()
         assert scored.error.status == held.error.status == 400
     else:
-        assert worker.member.capabilities - {"forward"} == {"logprobs", "grammar"}
+        assert worker.member.capabilities - {"forward", "server_fields"} == {"logprobs", "grammar"}
         assert [score.top[0][0] for score in scored.scores] == scored.token_ids[0]
         assert [len(score.top) for score in scored.prompt_scores] == [2, 2]
         assert (held.token_ids, held.finish_reasons) == ({0: [7, 9]}, {0: "stop"})
