@@ -14,6 +14,7 @@ _OF_ONE_HOP = ("connection", "keep-alive", "transfer-encoding")
 @dataclass
 class Exchange:
     path: str
+    request: bytes
     reply: bytearray = field(default_factory=bytearray)
 
 
@@ -22,7 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        exchange = Exchange(self.path)
+        exchange = Exchange(self.path, body)
         self.server.exchanges.append(exchange)
         with closing(http.client.HTTPConnection(next(self.server.routers))) as router, suppress(ConnectionError):
             router.request(self.command, self.path, body, dict(self.headers))

@@ -17,6 +17,7 @@ BLOCK_TOKENS = 32
 SESSIONS = 2
 TURNS = 5
 REQUESTS_OF_A_TURN = 2
+THOUGHT = "Some almanac in this folder should say so. I will read it."
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def hold_turn(agent, model, harbour, session=None):
     argument = f"<parameter={agent.shell_key}>\ncat tide-tables-of-{harbour}.txt\n</parameter>"
     call = f"<tool_call>\n<function={agent.shell_tool}>\n{argument}\n</function>\n</tool_call>"
     script = {
-        question: f"Some almanac in this folder should say so. I will read it.\n</think>\n\n{call}{END}",
+        question: f"{THOUGHT}\n</think>\n\n{call}{END}",
         table: f"That settles it.\n</think>\n\n{answer}{END}",
     }
     set_answers(model, script)
@@ -47,7 +48,8 @@ def assert_served_exactly(records):
     for record in records:  # pytest shows this on a failure, and with -s.
         print(record["route"], "router", record["router"], *record["prompts"])
     assert {record["outcome"] for record in records} == {"ok"}
-    assert not any(record["is_estimate"] or record["placed_by_messages"] for record in records)
+    assert not any(record["placed_by_messages"] for record in records)
+    assert not any(record["is_estimate"] for record in records if not record["failovers"])
     predicted = [record["prompts"][0]["predicted_cached_tokens"] for record in records]
     assert predicted == [record["cached_tokens"] for record in records]
 
@@ -107,8 +109,7 @@ def test_a_reply_outlives_a_server_that_is_killed(kind, last_said, already_passe
         records = front.records(agent.route)
 
     assert [record["failovers"] for record in records] == [0, 0, *failovers, 0, 0], "the agent sent a request again"
-    assert {record["outcome"] for record in records} == {"ok"}
-    assert [record["completion_tokens"] for record in records[2:4]] == [
-        record["completion_tokens"] for record in records[:2]
-    ]
-    assert_served_exactly([record for record in records if not record["failovers"]])
+    assert_served_exactly(records)
+    counts = [record["completion_tokens"] for record in records]
+    assert counts == counts[:REQUESTS_OF_A_TURN] * 3
+    assert front.exchanges[-1].request.count(f'"{THOUGHT}'.encode()) == 3, "the agent has not kept each thought whole"
