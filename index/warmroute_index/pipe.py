@@ -3,6 +3,9 @@
 redis-py reads the URL and opens the connection, with its TLS and passwords. Its way of making a call costs more than
 Redis spends on a lookup, so the socket is then taken over. Nothing is ever sent twice: a publisher has to know which
 try Redis refused.
+
+In a managed failover the primary becomes a replica, and its name moves on while its sockets stay open. So a connection
+on which Redis answers as a replica is given up, and the next call looks the name up again.
 """
 
 import asyncio
@@ -19,6 +22,8 @@ CALL_SECONDS = 3.0
 
 _CHECK_SECONDS = 0.05
 """How often deadlines are checked. One timer serves all calls, so a deadline may be this late."""
+
+_REPLICA_CODES = ("READONLY ", "MASTERDOWN ")
 
 Command = tuple[bytes | str | int, ...]
 
@@ -53,9 +58,10 @@ class Pipe:
         return await self._stream.ask(command, seconds)
 
     async def close(self) -> None:
-        if self._stream:
-            self._stream.transport.abort()
-        await self._connection.disconnect(nowait=True)
+        async with self._opening:
+            if self._stream:
+                self._stream.transport.abort()
+            await self._connection.disconnect(nowait=True)
 
     async def _open(self) -> None:
         if self._stream is None or self._stream.transport.is_closing():
@@ -96,6 +102,7 @@ class _Stream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
+        is_replica = False
         try:
             while (answer := self._reader.gets()) is not ...:
                 future = self._pending.popleft().future
@@ -103,9 +110,12 @@ class _Stream(asyncio.Protocol):
                     continue
                 if isinstance(answer, RefusedError):
                     future.set_exception(answer)
+                    is_replica |= str(answer).startswith(_REPLICA_CODES)
                 else:
                     future.set_result(answer)
         except (hiredis.ProtocolError, IndexError):
+            self.transport.abort()
+        if is_replica:
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -18,13 +18,15 @@ from warmroute_index.layout import Layout
 from warmroute_index.ledger import Batch
 from warmroute_index.members import WORKER_ID_BYTES, Member, WorkerId
 from warmroute_index.pipe import CALL_SECONDS, Pipe, RefusedError
+from warmroute_index.refusals import describe_refusal
+from warmroute_index.sentinel import SENTINEL_FORM, SentinelPipe, is_sentinel_url
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 """Part of every key. Raise it when the hashes or the Redis layout change: workers refill the new keys."""
 
-_SCRIPTS = ("heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
+_SCRIPTS = ("check", "heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
 _SWEEP_STEP_ENTRIES = 500
 _SWEEP_CLAIM_MS = 5_000
 
@@ -68,11 +70,12 @@ class IndexStore:
     def __init__(self, url: str, cluster: str, *, lease_seconds: float = 10.0) -> None:
         try:
             self.location = _without_secrets(url)
-            self._pipe = Pipe(url)
+            self._pipe = SentinelPipe(url) if is_sentinel_url(url) else Pipe(url)
         except (TypeError, ValueError, RedisError) as error:
             # Without its "@", a URL's password is taken for the port, and the error would quote it.
             cause = "the port is not a number" if "Port" in str(error) else error
-            raise IndexUnreachableError(f"the Redis URL must look like redis://HOST:PORT: {cause}") from None
+            form = SENTINEL_FORM if is_sentinel_url(url) else "redis://HOST:PORT"
+            raise IndexUnreachableError(f"the Redis URL must look like {form}: {cause}") from None
         # The braces are a hash tag, which keeps both keys in one slot.
         prefix = f"warmroute:{FORMAT_VERSION}:{{{quote(cluster, safe='/')}}}"
         self.keys = (f"{prefix}:entries", f"{prefix}:members")
@@ -82,6 +85,12 @@ class IndexStore:
 
     async def close(self) -> None:
         await self._pipe.close()
+
+    async def check(self) -> None:
+        """Raises IndexUnreachableError unless this Redis, and our user there, can do all that the index needs."""
+        if denied := await self._run("check"):
+            rules = b" ".join(denied).decode()
+            raise IndexUnreachableError(f"cannot use Redis at {self.location}: the ACL of this user lacks {rules}")
 
     async def lookup(self, queries: Sequence[Query], seconds: float = CALL_SECONDS) -> list[Answer]:
         arguments = [part for query in queries for part in (query.keys, query.resume_units, int(query.ends_prompt))]
@@ -143,9 +152,12 @@ class IndexStore:
             return await self._pipe.call(("EVAL", source, len(self.keys), *self.keys, *arguments), seconds)
         except TimeoutError:
             raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {seconds:g} s") from None
-        except (RefusedError, RedisError, OSError, UnicodeError) as error:
-            if isinstance(error, RefusedError) and str(error).startswith("OOM"):
+        except RefusedError as error:
+            if str(error).startswith("OOM"):
                 raise IndexFullError(f"Redis at {self.location} is out of memory") from error
+            cause = describe_refusal(str(error))
+            raise IndexUnreachableError(f"cannot use Redis at {self.location}: {cause}") from error
+        except (RedisError, OSError, UnicodeError) as error:
             raise IndexUnreachableError(f"cannot use Redis at {self.location}: {error}") from error
 
 

@@ -134,7 +134,7 @@ async def _run_model(config: RouterConfig, metrics: Metrics, share: Share | None
         try:
             store = IndexStore(config.redis_url, config.cluster)
             stack.push_async_callback(store.close)
-            await store.roster()
+            await store.check()
             checkpoint = share.checkpoint if share else await find_model(config)
             model = await in_background(lambda: ServedModel(config, checkpoint, store, metrics))
             stack.push_async_callback(model.close)

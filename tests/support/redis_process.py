@@ -23,7 +23,9 @@ def redis_program():
 class RedisProcess:
     """A real Redis that a test may pause, kill and start again on the same port."""
 
-    def __init__(self):
+    def __init__(self, *arguments):
+        """`arguments` go before those of the address."""
+        self._arguments = [*map(str, arguments)]
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 0))
@@ -37,7 +39,8 @@ class RedisProcess:
         self.kill()
 
     def start(self):
-        self._process = subprocess.Popen([redis_program(), *redis_arguments(self.port)], stdout=subprocess.DEVNULL)
+        command = [redis_program(), *self._arguments, *self._address_arguments()]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         block_until(self._answers)
 
     def kill(self):
@@ -50,6 +53,26 @@ class RedisProcess:
     def resume(self):
         self._process.send_signal(signal.SIGCONT)
 
+    def _address_arguments(self):
+        return redis_arguments(self.port)
+
     def _answers(self):
         with suppress(redis.ConnectionError):
             return self.client.ping()
+
+
+class SentinelProcess(RedisProcess):
+    """A real Sentinel that monitors the Redis at `primary_port` as `index`, and needs no other's vote."""
+
+    def __init__(self, folder, primary_port, *settings, password=None):
+        super().__init__()
+        self.address = f"127.0.0.1:{self.port}"
+        self.client = redis.Redis("127.0.0.1", self.port, password=password, retry=Retry(NoBackoff(), 0))
+        lines = [f"sentinel monitor index 127.0.0.1 {primary_port} 1", "sentinel down-after-milliseconds index 500"]
+        lines += [*settings, *[f"requirepass {password}"] * bool(password)]
+        file = folder / f"sentinel-{self.port}.conf"
+        file.write_text("\n".join(lines) + "\n")
+        self._arguments = [file, "--sentinel"]
+
+    def _address_arguments(self):
+        return ["--bind", "127.0.0.1", "--port", str(self.port)]

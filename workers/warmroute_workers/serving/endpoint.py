@@ -65,7 +65,7 @@ async def open_endpoint(redis_url: str, cluster: str, secret: str, host: str, po
         try:
             store = IndexStore(redis_url, cluster)
             stack.push_async_callback(store.close)
-            await store.roster()
+            await store.check()
         except IndexStoreError as error:
             raise StartError(str(error)) from None
         listener = stack.enter_context(listen(host, port, "routers (--port)"))

@@ -1,0 +1,87 @@
+"""A live cluster whose Redis fails over, or is away for long."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing, suppress
+
+import pytest
+
+from tests.support.cluster import prompt
+from tests.support.redis_process import RedisProcess, SentinelProcess
+from tests.support.vllm import add_vllm
+from tests.support.waiting import until
+from warmroute_index import sentinel as sentinels
+
+
+@asynccontextmanager
+async def endpoint_of(redis):
+    """A managed Redis's address. Each new connection goes to `endpoint.primary`, and open ones stay where they are."""
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def connect(reader, writer):
+        their_reader, their_writer = await asyncio.open_connection("127.0.0.1", endpoint.primary.port)
+        await asyncio.gather(copy(reader, their_writer), copy(their_reader, writer))
+
+    with closing(await asyncio.start_server(connect, "127.0.0.1", 0)) as endpoint:
+        endpoint.primary = redis
+        endpoint.url = f"redis://127.0.0.1:{endpoint.sockets[0].getsockname()[1]}"
+        yield endpoint
+
+
+async def predicted(router, token_ids):
+    explanation = await router.client.explain(token_ids)
+    return max(match.predicted_cached_tokens for match in explanation.prompts[0].workers)
+
+
+async def check_that_all_follow(cluster, primary):
+    """Prompt 0 was run before the failover."""
+    old = cluster.routers[0]
+    await old.client.generate(prompt(1, 100), max_tokens=1)
+    cluster.redis.url = f"redis://127.0.0.1:{primary.port}"
+    new = await cluster.add_router()
+    await until(lambda: new.workers)
+    await old.client.generate(prompt(2, 100), max_tokens=1)
+    for router in (old, new):
+        for label in range(3):
+            assert await until(lambda router=router, label=label: predicted(router, prompt(label, 100))) == 96
+
+
+async def test_all_follow_a_primary_that_becomes_a_replica_with_its_sockets_open(cluster):
+    with RedisProcess() as successor:
+        async with endpoint_of(cluster.redis) as endpoint:
+            cluster.redis.url = endpoint.url
+            client = await cluster.start(1)
+            await client.generate(prompt(0, 100), max_tokens=1)
+            endpoint.primary = successor
+            cluster.redis.client.replicaof("127.0.0.1", successor.port)
+            await check_that_all_follow(cluster, successor)
+            await cluster.close()
+
+
+@pytest.mark.parametrize(("cause", "has_mirror"), [("killed", False), ("ordered", True)])
+async def test_a_sentinel_failover_needs_no_restart(cluster, tmp_path, monkeypatch, cause, has_mirror):
+    """After an ordered one the old primary takes writes for many seconds, so no error would show the change."""
+    monkeypatch.setattr(sentinels, "_POLL_SECONDS", 0.05)
+    first = cluster.redis
+    first.client.config_set("repl-diskless-sync-delay", 0)
+    with RedisProcess("--replicaof", "127.0.0.1", first.port, "--dir", tmp_path) as second:
+        await until(lambda: second.client.info("replication")["master_link_status"] == "up")
+        with SentinelProcess(tmp_path, first.port) as sentinel:
+            first.url = f"redis+sentinel://{sentinel.address}/index"
+            await (add_vllm(cluster, "w") if has_mirror else cluster.add_worker("w"))
+            await (await cluster.add_router()).client.generate(prompt(0, 100), max_tokens=1)
+            await until(
+                lambda: any(each["master-link-status"] == "ok" for each in sentinel.client.sentinel_slaves("index"))
+            )
+            if cause == "killed":
+                first.kill()
+            else:
+                sentinel.client.sentinel_failover("index")
+            await until(lambda: second.client.info("replication")["role"] == "master")
+            await check_that_all_follow(cluster, second)
+            if cause == "ordered":
+                assert first.client.info("replication")["role"] == "master"
+            await cluster.close()
