@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 DEFAULT_NAME = "default"
+SEPARATOR_RULE = "commas and semicolons do not separate keys; put each on its own line, or repeat --api-key"
 
 # A base64 key may end in "=", which does not make it a name.
 _NAMED = re.compile(r"(?:([\w.@-]{1,64})/)?([\w.@-]{1,64})=(=*[^=].*)", re.ASCII | re.DOTALL)
+_SECOND_KEY = re.compile(r"[,;]\s*(?:[\w.@-]{1,64}/)?[\w.@-]{1,64}=+[^=]", re.ASCII)
 _SECRET = re.compile(r"[!-~]+")
 _LEAST_PADDED_CHARACTERS = 24
 """Of 16 bytes in base64. A shorter text that ends in "=" is a name whose key is missing."""
@@ -29,6 +31,8 @@ class ApiKey:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Raises ValueError, whose message never holds the key."""
+        if _SECOND_KEY.search(text):
+            raise ValueError(SEPARATOR_RULE)
         named = _NAMED.fullmatch(text)
         group, name, secret = named.groups() if named else (None, DEFAULT_NAME, text)
         if not named and "=" in text.rstrip("="):

@@ -66,3 +66,39 @@ def test_origins_are_read_as_a_browser_would_send_them(variable, monkeypatch):
 def test_what_no_browser_would_send_is_no_origin(variable, monkeypatch):
     with pytest.raises(click.BadParameter, match="write an origin as"):
         origins_in(variable, monkeypatch)
+
+
+CLEAN = {
+    "REDIS": "redis://:word@127.0.0.1:1/2",
+    "CLUSTER_SECRET": "two words",
+    "CLUSTER": "Name",
+    "HOST": "127.0.0.1",
+    "USAGE_LOG": "-",
+    "DRAIN_SECONDS": "5",
+    "SERVER": "http://127.0.0.1:1",
+    "VLLM_API_KEY": "key",
+}
+WORDS = {"LOG_FORMAT": "json", "POLICY": "round-robin", "DTYPE": "bf16", "DEVICE": "cpu", "DRAFT_CACHE": "drop"}
+
+
+def settings_from(variables, monkeypatch, *arguments):
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(f"WARMROUTE_{name}", value)
+        return main.commands["serve"].make_context("", [*arguments] or ["model"]).params
+
+
+@pytest.mark.parametrize("form", ["{}\n", "{}\r\n", " {} ", "\ufeff{}\t", "{}\xa0"])
+def test_blanks_around_a_setting_and_the_case_of_a_choice_mean_nothing(form, monkeypatch):
+    expected = settings_from(CLEAN | WORDS, monkeypatch)
+    assert (expected["cluster_secret"], expected["cluster"], expected["dtype"]) == ("two words", "Name", "bfloat16")
+    untidy = CLEAN | {name: word.upper() for name, word in WORDS.items()}
+    untidy = {name: form.format(value) for name, value in untidy.items()}
+    assert settings_from(untidy, monkeypatch) == expected
+    flags = [f"--{name.lower().replace('_', '-')}={value}" for name, value in untidy.items()]
+    assert settings_from({}, monkeypatch, form.format("model"), *flags) == expected
+
+
+def test_every_blank_variable_counts_as_unset(monkeypatch):
+    names = [flag.envvar.removeprefix("WARMROUTE_") for flag in main.commands["serve"].params[1:]]
+    assert settings_from(dict.fromkeys(names, " \n"), monkeypatch) == settings_from({}, monkeypatch)

@@ -112,3 +112,16 @@ def test_a_line_of_a_file_is_one_key_and_never_another_file(from_file):
 def test_a_file_in_utf_16_is_refused(from_file):
     with pytest.raises(click.BadParameter, match="as UTF-8 text"):
         from_file(KEY_FILE, "utf-16")
+
+
+@pytest.mark.parametrize(
+    "text", ["alice=k1,bob=k2", "alice=k1;bob=k2", "alice=k1, bob=k2", "alice=k1 ,bob=k2", "k1,search/bob=k2=="]
+)
+def test_a_list_with_commas_is_refused_and_not_taken_for_one_key(from_either, text):
+    with pytest.raises(click.BadParameter, match="commas and semicolons do not separate keys") as caught:
+        from_either(text)
+    assert "k1" not in str(caught.value)
+
+
+def test_a_comma_inside_a_key_is_still_part_of_it(from_either):
+    assert from_either("ann=a,b;c==") == [("ann", "a,b;c==")]

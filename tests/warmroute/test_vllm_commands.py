@@ -52,6 +52,7 @@ async def test_one_command_routes_across_servers_and_says_which_flags_one_lacks(
         (["--vllm", URL, "--block-size", "32"], "--block-size does not go with --vllm"),
         (["--vllm", URL, "--vllm-events", "127.0.0.1:1"], "is not an endpoint"),
         (["--vllm", URL, *["--vllm-replay", "tcp://127.0.0.1:1"] * 2], "one --vllm-replay for each --vllm"),
+        (["--server", "http://localhost,http://127.0.0.1"], "repeat the flag for each URL"),
         (["--revision", "main"], "--revision needs --vllm"),
         (["--server", URL, "--block-size", "32"], "--block-size does not go with --server"),
         (["--server", URL, "--vllm", "http://127.0.0.1:2"], "not with both"),

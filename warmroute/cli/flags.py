@@ -13,7 +13,7 @@ from warmroute.cli.origins import read_origins
 from warmroute_host.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
 from warmroute_router.placement.policies import POLICIES
-from warmroute_router.tenants import ApiKey
+from warmroute_router.tenants import SEPARATOR_RULE, ApiKey
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -34,9 +34,31 @@ class Number(click.FloatRange):
         return number
 
 
+def _trimmed(value: Any) -> Any:
+    """Less the blanks that a file, a Secret or a paste leaves around a text, or around each of several."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_trimmed, value))
+    return value.removeprefix("\ufeff").strip() if isinstance(value, str) else value
+
+
+class _Setting(click.Option):
+    """A flag that has a variable. Blanks around its value mean nothing, and a blank variable counts as unset."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        return value if value and value.strip() else None
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        return super().type_cast_value(ctx, _trimmed(value))
+
+
+def one_of(*choices: str) -> click.Choice[str]:
+    return click.Choice(choices, case_sensitive=False)
+
+
 def flag(name: str, *parameter: str, **settings: Any) -> Decorator:
     variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
-    return click.option(name, *parameter, envvar=variable, show_envvar=True, **settings)
+    return click.option(name, *parameter, cls=_Setting, envvar=variable, show_envvar=True, **settings)
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -54,10 +76,10 @@ def device_flag(*, numbered: bool) -> Decorator:
     choices = "auto|cpu|cuda[:N]" if numbered else "auto|cpu|cuda"
 
     def check(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
-        if not re.fullmatch(pattern, value):
+        if not re.fullmatch(pattern, value.lower()):
             hint = "" if numbered else "; choose GPUs with CUDA_VISIBLE_DEVICES"
             raise click.BadParameter(f"{value!r} is not one of {choices}{hint}")
-        return value
+        return value.lower()
 
     return flag("--device", default="auto", metavar=choices, callback=check, help="auto takes a GPU if there is one.")
 
@@ -82,7 +104,7 @@ class _KeyWords(click.types.StringParamType):
 
     def split_envvar_value(self, rv: str) -> list[str]:
         words = [word for line in _lines_without_comments(rv) for word in line.split()]
-        if rv.strip() and not words:  # A blank variable counts as unset, which deployments without keys rely on.
+        if not words:
             raise click.BadParameter(f"the variable has no key; {_COMMENT_RULE}")
         return words
 
@@ -92,6 +114,8 @@ def _read_keys(_context: click.Context, _parameter: click.Parameter, values: tup
     for number, value in enumerate(values, start=1):
         if value.startswith("@"):
             keys += _read_key_file(value[1:])
+        elif value.strip(",;") != value:  # As in "alice=KEY, bob=KEY".
+            raise click.BadParameter(f"key {number}: {SEPARATOR_RULE}")
         else:
             keys.append(_parse_key(value, f"key {number}"))
     return tuple(keys)
@@ -127,6 +151,8 @@ def _parse_key(text: str, place: str) -> ApiKey:
 
 _keys_flag = partial(flag, "--api-key", "api_keys", type=_KeyWords(), multiple=True, callback=_read_keys)
 
+model_argument = click.argument("model", callback=lambda _context, _parameter, value: _trimmed(value))
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(
@@ -153,7 +179,7 @@ router_flags = together(
         callback=read_origins,
         help="Let web pages from this origin call from a browser (CORS). * allows all. May be repeated.",
     ),
-    flag("--policy", type=click.Choice(list(POLICIES)), default="warm", help="How prompts are placed."),
+    flag("--policy", type=one_of(*POLICIES), default="warm", help="How prompts are placed."),
     flag(
         "--max-waiting",
         type=click.IntRange(min=1),
@@ -170,13 +196,13 @@ drain_flag = flag(
     "--drain-seconds", type=Number(0, 86_400), default=120, help="After SIGTERM, how long running requests may take."
 )
 
-log_flag = flag("--log-format", type=click.Choice(LOG_FORMATS), default="plain", help="json makes each line an object.")
+log_flag = flag("--log-format", type=one_of(*LOG_FORMATS), default="plain", help="json makes each line an object.")
 
 engine_flags = together(
     flag("--simulated", is_flag=True, help="Run a time model in place of the weights. Its output means nothing."),
     flag(
         "--dtype",
-        type=click.Choice(["auto", *_DTYPE_ALIASES.values(), *_DTYPE_ALIASES]),
+        type=one_of("auto", *_DTYPE_ALIASES.values(), *_DTYPE_ALIASES),
         default="auto",
         callback=lambda _context, _parameter, value: _DTYPE_ALIASES.get(value, value),
         help="auto is the checkpoint's on a GPU, and float32 on a CPU.",
@@ -210,7 +236,7 @@ engine_flags = together(
     flag("--draft-tokens", type=click.IntRange(1, 32), default=3, help="Drafts to verify in a step."),
     flag(
         "--draft-cache",
-        type=click.Choice(["lookahead", "drop"]),
+        type=one_of("lookahead", "drop"),
         help="How an EAGLE head's KV is cached: hashes cover the next token, or hits lose a block.  "
         "With --vllm, give drop if the servers do that.  [default: lookahead]",
     ),

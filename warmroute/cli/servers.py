@@ -48,7 +48,7 @@ class _CommandWithHeadings(click.Command):
 
 
 @click.command(cls=_CommandWithHeadings)
-@click.argument("model")
+@flags.model_argument
 @flags.router_flags
 @flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
 @flags.flag("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster: its head's HOST:PORT, or auto.")
@@ -91,7 +91,7 @@ def serve(**given: Any) -> None:
 
 
 @click.command()
-@click.argument("model")
+@flags.model_argument
 @flags.redis_flag(required=True)
 @flags.router_flags
 @tokenizer_flags
@@ -119,7 +119,7 @@ def router(**given: Any) -> None:
 
 
 @click.command()
-@click.argument("model")
+@flags.model_argument
 @flags.redis_flag(required=True)
 @flags.flag("--name", help="The worker's label in usage and status.  [default: HOSTNAME-PORT]")
 @flags.flag("--host", default="127.0.0.1", help="The address to listen on, which routers must be able to call.")

@@ -25,6 +25,8 @@ def _check_urls(_context: click.Context, _parameter: click.Parameter, values: tu
     for url in urls:
         if "@" in url:
             raise click.BadParameter("a URL cannot hold credentials; set WARMROUTE_VLLM_API_KEY")
+        if re.search(r"[,;](https?://|$)", url):
+            raise click.BadParameter("repeat the flag for each URL, or separate them with spaces in the variable")
         try:
             parts = urlsplit(url)
             is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -46,7 +48,7 @@ def _check_endpoints(_context: click.Context, _parameter: click.Parameter, value
 
 
 def _check_key(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str:
-    if not (key := (value or "").strip()).isprintable():
+    if not (key := value or "").isprintable():
         raise click.BadParameter("it holds a control character")
     return key
 
