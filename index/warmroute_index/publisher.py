@@ -4,6 +4,8 @@ Rules:
 
 - Batches go one at a time, numbered from 1 under the worker's id. A retry is identical, and Redis ignores a
   repeat. Heartbeats carry the last number, so an idle worker notices a loss too.
+- A batch renews the lease. A heartbeat is due whenever none has gone for a while, even if events keep coming: they may
+  all be copies, which change nothing.
 - Changes go in rounds: those that come during a round wait for the next. A busy worker would otherwise never
   catch up, and its removals, which go first, would starve its stores.
 - Whatever the index has lost, the cure is the same: draw a new id and send everything again.
@@ -53,6 +55,7 @@ class Publisher:
         self._sequence = 0
         self._needs_new_ledger = self._needs_new_id = False
         self._joined_at = 0.0
+        self._renewed_at = 0.0
         self._recent_republishes = 0
         self._changed = asyncio.Event()
         self._queued: list[CacheEvent] = []
@@ -60,7 +63,8 @@ class Publisher:
         self._round_ended = asyncio.Event()
         self._lagging = False
         self._trouble: type[IndexStoreError] | None = None
-        self._tasks: list[asyncio.Task[NoReturn]] = []
+        self.tasks: list[asyncio.Task[NoReturn]] = []
+        """One ends only by a fault of ours. The ledger may then be wrong, so the owner must not go on."""
 
     @property
     def lag_seconds(self) -> float:
@@ -72,12 +76,15 @@ class Publisher:
         self._take_in_queued()
         await self._join()
         self._needs_new_id = False
-        self._tasks = [asyncio.create_task(self._publish_forever()), asyncio.create_task(self._sweep_forever())]
+        self.tasks = [
+            asyncio.create_task(self._publish_forever(), name="publishing to the index"),
+            asyncio.create_task(self._sweep_forever(), name="sweeping the index"),
+        ]
 
     async def stop(self) -> None:
-        for task in self._tasks:
+        for task in self.tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self.tasks, return_exceptions=True)
         self._lagging = True
         if self.worker_id is not None:
             with suppress(IndexStoreError):  # The lease then runs out by itself.
@@ -138,10 +145,11 @@ class Publisher:
         self._behind_since = began_at if self._queued else None
         self._round_ended.set()
         self._round_ended = asyncio.Event()
-        try:
-            async with asyncio.timeout(self._heartbeat_seconds):
+        due_at = self._renewed_at + self._heartbeat_seconds
+        with suppress(TimeoutError):
+            async with asyncio.timeout(due_at - time.monotonic()):
                 await self._changed.wait()
-        except TimeoutError:
+        if not self._changed.is_set() or time.monotonic() >= due_at:
             await self._heartbeat()
             if self._trouble:
                 logger.warning("the index is up to date again")
@@ -172,11 +180,13 @@ class Publisher:
                 raise
             else:
                 self._sequence += 1
+                self._renewed_at = time.monotonic()
                 return
 
     async def _heartbeat(self) -> None:
         assert self.worker_id is not None
         await self._store.heartbeat(self.worker_id, self._sequence)
+        self._renewed_at = time.monotonic()
 
     async def _republish(self, cause: HistoryLostError) -> None:
         logger.info("republishing the cache: %s", cause)
@@ -200,6 +210,7 @@ class Publisher:
         worker_id = new_worker_id()
         await self._store.join(worker_id, self._member, self.worker_id)
         self.worker_id, self._sequence, self._joined_at = worker_id, 0, time.monotonic()
+        self._renewed_at = self._joined_at
         self._ledger.forget_sent()
         self._on_new_id()
 

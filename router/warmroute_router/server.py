@@ -15,6 +15,7 @@ import uvicorn
 
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.chores import keep_running
 from warmroute_host.sockets import is_loopback, listen
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
@@ -164,6 +165,9 @@ class _HttpServer(uvicorn.Server):
             )
         )
         self._serving = asyncio.create_task(self.serve([socket.socket(fileno=http_socket.detach())]))
+
+    async def main_loop(self) -> None:
+        await keep_running("the HTTP server's clock", super().main_loop)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -110,6 +110,22 @@ async def test_a_worker_whose_cache_changes_during_every_write_still_settles(ope
     busy.is_busy = False
 
 
+async def test_the_lease_is_renewed_while_only_copies_are_stored(store, publish, redis_server):
+    publisher = await publish(path="ab")
+    leases = set()
+
+    async def store_copies():
+        while True:
+            publisher.record([stored("ab")])
+            await asyncio.sleep(0)
+
+    copying = asyncio.create_task(store_copies())
+    field = b"lease:" + publisher.worker_id
+    await until(lambda: leases.add(redis_server.client.hget(store.keys[1], field)) or len(leases) > 5, seconds=5)
+    copying.cancel()
+    assert await depth(store, publisher, "ab") == 2
+
+
 async def test_replies_stop_waiting_for_a_redis_that_hangs(publish, redis_server):
     publisher = await publish()
     redis_server.pause()

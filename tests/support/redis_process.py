@@ -20,6 +20,11 @@ def redis_program():
         return thread.submit(asyncio.run, find_redis_server()).result()
 
 
+def answers(client):
+    with suppress(redis.ConnectionError):
+        return client.ping()
+
+
 class RedisProcess:
     """A real Redis that a test may pause, kill and start again on the same port."""
 
@@ -41,7 +46,7 @@ class RedisProcess:
     def start(self):
         command = [redis_program(), *self._arguments, *self._address_arguments()]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        block_until(self._answers)
+        block_until(lambda: answers(self.client))
 
     def kill(self):
         self._process.kill()
@@ -55,10 +60,6 @@ class RedisProcess:
 
     def _address_arguments(self):
         return redis_arguments(self.port)
-
-    def _answers(self):
-        with suppress(redis.ConnectionError):
-            return self.client.ping()
 
 
 class SentinelProcess(RedisProcess):

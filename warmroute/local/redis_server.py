@@ -70,11 +70,16 @@ async def _keep_running(command: list[str], started: asyncio.Event) -> None:
     """Start the server again whenever it dies. The workers then refill it."""
     while True:
         last_line = b""
-        async with run_child("/bin/sh", "-c", _WATCHER, "sh", *command) as process:
-            assert process.stdout is not None
-            async for last_line in process.stdout:
-                if _READY in last_line.lower():
-                    started.set()
+        try:
+            async with run_child("/bin/sh", "-c", _WATCHER, "sh", *command) as process:
+                assert process.stdout is not None
+                async for last_line in process.stdout:
+                    if _READY in last_line.lower():
+                        started.set()
+        except Exception:
+            if not started.is_set():
+                raise
+            logger.exception("running the private Redis crashed")
         if not started.is_set():
             raise StartError(f"{command[0]} did not start: {last_line.decode(errors='replace').strip()}")
         await asyncio.sleep(_RESTART_SECONDS)

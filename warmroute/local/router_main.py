@@ -41,6 +41,8 @@ class _RouterProcess:
         serving.add_done_callback(lambda _: self._is_stopping.set())
         async with self._stack:
             await self._is_stopping.wait()
+        if serving.done():
+            serving.result()  # A crash is shown, and the parent starts another process.
 
     async def _answer(self, question: Start | AwaitLinks | TellFigures) -> object:
         try:

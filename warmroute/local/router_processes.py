@@ -77,7 +77,9 @@ class RouterProcesses:
             try:
                 problem = await self._run_once(number, first_start)
                 pause_seconds = _RESTART_SECONDS
-            except (StartError, OSError) as error:
+            except Exception as error:
+                if not isinstance(error, StartError | OSError):
+                    logger.exception("watching router process %d crashed", number)
                 if not first_start.done():
                     first_start.set_exception(StartError(str(error)))
                     return

@@ -23,8 +23,9 @@ class RunningWorker:
     thread: EngineThread
 
     async def watch(self) -> None:
-        """Waits for as long as all is well, and raises if the engine's thread crashes or hangs."""
-        await asyncio.shield(self.thread.ended)
+        """Waits for as long as all is well, and raises if the engine hangs, or it or a vital task crashes."""
+        ended, _ = await asyncio.wait([self.thread.ended, self.service.crash], return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
 
     async def drain(self, seconds: float) -> None:
         """Take no new job, and wait for the others to end or move, for at most this long."""

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from warmroute_host.chores import keep_running
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
+from warmroute_proto.errors import one_line
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
@@ -24,6 +27,8 @@ logger = logging.getLogger(__name__)
 _DISCOVERY_SECONDS = 0.25
 _FIRST_LINKS_SECONDS = 1.0
 _SWEEP_SECONDS = 5.0
+_REFILL_SECONDS = 10.0
+"""How long workers may take to refill an index that has been away."""
 
 
 class Fleet:
@@ -40,6 +45,7 @@ class Fleet:
         self.known_members: list[Member] = []
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
+        self._refilled_at = 0.0
         self._store = store
         self._placer = placer
         self._cluster = config.cluster
@@ -51,18 +57,26 @@ class Fleet:
         self._listed: list[Member] = []
         self._problems: dict[str, str] = {}  # By address, why a listed worker is not in use.
         self._followers: dict[str, asyncio.Task[None]] = {}
-        self._chores: list[asyncio.Task[NoReturn]] = []
+        self._chores: list[asyncio.Task[None]] = []
 
     @property
     def members(self) -> list[Member]:
         """The kinds of worker in use. Each request is checked against them."""
         return self._placer.members
 
+    @property
+    def is_index_refilling(self) -> bool:
+        """Whether Redis has come back so lately that it may not know yet what the workers hold."""
+        return time.monotonic() < self._refilled_at
+
     async def start(self) -> None:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
         self._listed = list((await self._store.roster()).members.values())
         self._follow_listed()
-        self._chores = [asyncio.create_task(self._discover_forever()), asyncio.create_task(self._sweep_forever())]
+        self._chores = [
+            asyncio.create_task(keep_running("the search for workers", self._discover_forever)),
+            asyncio.create_task(keep_running("sweeping the index", self._sweep_forever)),
+        ]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LINKS_SECONDS):
                 while len(self.links) < len(self._followers):
@@ -95,6 +109,7 @@ class Fleet:
             else:
                 if not self.index_reachable:
                     logger.warning("the index answers again")
+                    self._refilled_at = time.monotonic() + _REFILL_SECONDS
                 self.index_reachable = True
             self._follow_listed()
 
@@ -128,6 +143,9 @@ class Fleet:
                 self._note_problem(listed, "it closed the connection")
         except LinkError as error:
             self._note_problem(listed, str(error))
+        except Exception as error:  # Discovery opens a new link.
+            logger.exception("the link to worker %r crashed", listed.name)
+            self._note_problem(listed, f"its link crashed: {one_line(error)}")
         finally:
             del self._followers[listed.address]
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
+from warmroute_host.chores import keep_running
 from warmroute_host.sockets import is_loopback, split_address
 from warmroute_index.members import Member
 from warmroute_proto.errors import one_line
@@ -115,7 +116,7 @@ class WorkerLink:
                     if message.is_draining and not self.is_draining:
                         self.is_draining = True
                         on_draining()
-                        movers.append(asyncio.create_task(self._move_jobs()))
+                        movers.append(asyncio.create_task(keep_running("moving jobs", self._move_jobs)))
                 else:
                     raise _as_error(message)
             if self.is_draining and not self._listeners:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
+from warmroute_host.chores import keep_running
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Member
 from warmroute_proto.link.channel import LinkError
@@ -134,7 +135,7 @@ class DirectServers:
         gauges = Gauges(known.used_tokens, 0, known.prefill_tokens_per_second, known.preemptions, speeds=known.speeds)
         worker.history.is_needed = True
         self._roster.update(worker, member, Report(b"", Load(), gauges))
-        server.begin(self._probe(server))
+        server.begin(keep_running("probing a server", partial(self._probe, server)))
 
     async def _probe(self, server: _Server) -> None:
         await asyncio.sleep(_PROBE_SECONDS)

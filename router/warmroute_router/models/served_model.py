@@ -4,6 +4,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
@@ -174,6 +176,8 @@ class ServedModel:
             matches = await look_up(self._store, prompts, chains)
             self._metrics.lookups.add(time.monotonic() - began_at)
             if matches is not None:
+                if self.fleet.is_index_refilling:  # What was sent where then counts beside its answer.
+                    matches = [replace(match, is_answered=False) for match in matches]
                 return matches, True
         self._metrics.failed_lookups += 1
         return [Match(prompt_chains, is_answered=False) for prompt_chains in chains], False

@@ -18,7 +18,7 @@ class Match(Struct, frozen=True):
     resume_units: Mapping[bytes, int] = {}
     """By worker id, the hit on a hybrid layout, which also needs a window or a state."""
     is_answered: bool = True
-    """False if the index could not be asked."""
+    """False if the index could not be asked, or may still lack much."""
 
 
 class Ticket(Struct, frozen=True, eq=False):

@@ -99,12 +99,3 @@ async def test_a_router_with_another_tokenizer_uses_no_worker_and_says_why(clust
     with pytest.raises(RequestError, match=r"'w': its tokenizer is \w+, and this router's is \w+") as caught:
         await router.client.generate("hello")
     assert caught.value.code() is grpc.StatusCode.UNAVAILABLE
-
-
-async def test_conversations_stay_on_their_workers_while_redis_is_down(cluster):
-    client = await cluster.start(4)
-    for label in range(7):
-        await client.generate(prompt(label, 200), max_tokens=1)
-    cluster.redis.kill()
-    turns = [await client.generate(prompt(label, 240), max_tokens=1) for label in range(7)]
-    assert [turn.usage.cached_tokens for turn in turns] == [192] * 7

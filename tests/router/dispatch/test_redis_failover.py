@@ -3,13 +3,16 @@
 import asyncio
 from contextlib import asynccontextmanager, closing, suppress
 
+import aiohttp
 import pytest
 
+from tests.support.chat import write_chat_model
 from tests.support.cluster import prompt
 from tests.support.redis_process import RedisProcess, SentinelProcess
 from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute_index import sentinel as sentinels
+from warmroute_index.errors import IndexUnreachableError
 
 
 @asynccontextmanager
@@ -80,8 +83,45 @@ async def test_a_sentinel_failover_needs_no_restart(cluster, tmp_path, monkeypat
                 first.kill()
             else:
                 sentinel.client.sentinel_failover("index")
-            await until(lambda: second.client.info("replication")["role"] == "master")
+            await until(lambda: sentinel.client.sentinel_master("index")["port"] == second.port)
             await check_that_all_follow(cluster, second)
             if cause == "ordered":
                 assert first.client.info("replication")["role"] == "master"
             await cluster.close()
+
+
+async def take_turns(router, turns):
+    """Of seven chats. Returns the worker of each, and whether it was warm there."""
+    served = []
+    for label in "abcdefg":
+        messages = [{"role": "user", "content": label * 200}] * turns
+        url = f"{router.running.http_url}/v1/chat/completions"
+        async with aiohttp.request("POST", url, json={"messages": messages, "max_tokens": 1}) as reply:
+            (usage,) = (await reply.json())["usage"]["prompts"]
+        served.append((usage["worker"], usage["cached_tokens"] >= 192))
+    return served
+
+
+@pytest.mark.parametrize("has_mirrors", [False, True])
+async def test_chats_stay_on_their_workers_until_redis_is_back_and_refilled(cluster, tmp_path, has_mirrors):
+    cluster.model, _ = write_chat_model(tmp_path)
+    for name in "wxyz":
+        await (add_vllm(cluster, name) if has_mirrors else cluster.add_worker(name))
+    router = await cluster.add_router()
+    fleet = router.running.router.model.fleet
+    homes = [(worker, True) for worker, _ in await take_turns(router, 1)]
+    assert len(set(homes)) == 4
+
+    cluster.redis.kill()
+    assert await take_turns(router, 2) == homes
+    await until(lambda: not fleet.index_reachable)
+    assert await take_turns(router, 3) == homes
+
+    async def stay_away(*_):
+        raise IndexUnreachableError("not yet")
+
+    with pytest.MonkeyPatch.context() as patch:  # Redis then lists no worker, as when all leases have run out.
+        patch.setattr("warmroute_index.store.IndexStore.join", stay_away)
+        cluster.redis.start()
+        await until(lambda: fleet.index_reachable)
+        assert await take_turns(router, 4) == homes

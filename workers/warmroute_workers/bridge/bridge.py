@@ -108,7 +108,8 @@ class Bridge:
 
     async def serve_until(self, end: asyncio.Future[None]) -> None:
         """Wait for `end`, and then a bounded time for the jobs to end or move. Raises if the bridge crashes."""
-        await next(asyncio.as_completed([self._polling, end]))
+        crashes = [worker.service.crash for worker in self.workers.values()]
+        await next(asyncio.as_completed([self._polling, end, *crashes]))
         await asyncio.gather(*(worker.service.drain(self._config.drain_seconds) for worker in self.workers.values()))
 
     async def _start_rank(self, stack: AsyncExitStack, facts: ServerFacts, rank: int) -> RankWorker:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from warmroute_host.chores import keep_running
 from warmroute_proto.errors import EngineError
 from warmroute_proto.link.jobs import Cancel, Command, Submit
 from warmroute_workers.core.engine_core import EngineCore
@@ -30,7 +31,7 @@ class EngineThread:
         """Done once the thread has ended, with the exception if it crashed, or once it is taken to hang."""
         self._turns = 0
         self._is_in_turn = False
-        self._watchdog = asyncio.create_task(self._watch_for_hang())
+        self._watchdog = asyncio.create_task(keep_running("the engine's watchdog", self._watch_for_hang))
         threading.Thread(target=self._main, name="engine", daemon=True).start()
 
     def send(self, owner: int, commands: list[Command]) -> None:

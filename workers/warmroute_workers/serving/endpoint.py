@@ -49,6 +49,8 @@ class Endpoint:
                 await service.publisher.start()
             except IndexStoreError as error:
                 raise StartError(str(error)) from None
+            for task in service.publisher.tasks:
+                service.depend_on(task)
             # The port is open while the model loads, but answers only now. It closes first, so routers hear first.
             await stack.enter_async_context(_accept_routers(self.listener, service))
             yield

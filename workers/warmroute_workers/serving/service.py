@@ -6,10 +6,12 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from warmroute_index.members import Member
 from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
+from warmroute_proto.errors import EngineError, one_line
 from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel, LinkError
 from warmroute_proto.link.handshake import Handshake, new_challenge
@@ -40,6 +42,20 @@ class WorkerService:
         self._channels: dict[int, Channel[wire.ToWorker]] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self.publisher = Publisher(store, _as_listed(member), on_new_id=self.report_to_all)
+        self.crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Gets an EngineError once a task that the worker depends on has raised. The worker must then stop."""
+
+    def depend_on(self, task: asyncio.Task[Any]) -> None:
+        """The task's name says what it does."""
+        task.add_done_callback(self._note_crash)
+
+    def _note_crash(self, task: asyncio.Task[Any]) -> None:
+        if task.cancelled() or not (error := task.exception()):
+            return
+        problem = f"{self.member.name}: {task.get_name()} crashed"
+        logger.error("%s", problem, exc_info=error)
+        if not self.crash.done():
+            self.crash.set_exception(EngineError(f"{problem}: {one_line(error)}"))
 
     def describe(self, member: Member) -> None:
         """Change what the worker says of itself. With a new layout it holds nothing."""

@@ -80,7 +80,8 @@ class RankCache:
         self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
         self._known = KnownChains(min(facts.cache_tokens * _KNOWN_BYTES_PER_TOKEN, _MAX_KNOWN_BYTES))
         self._feed = facts.source and EventFeed(facts.source, self._backend, self._on_news, self._awaits_blocks)
-        self._following = asyncio.create_task(self._run_feed())
+        self._following = asyncio.create_task(self._run_feed(), name="reading the KV events")
+        self._service.depend_on(self._following)
 
     @property
     def gauges(self) -> Gauges:
