@@ -118,6 +118,8 @@ class Member:
     """Its server's major and minor version. Empty if that is unknown."""
     resumes_replies: bool = False
     """Whether its server runs a chat from given token ids, and so can carry on another server's reply."""
+    uses_tls: bool = False
+    """This only explains a mismatch. A router's own settings decide how it calls."""
 
     @cached_property
     def max_sequence_tokens(self) -> int:

@@ -37,6 +37,8 @@ class RouterConfig:
     """For one of several processes, after its SIGTERM."""
     allowed_origins: tuple[str, ...] = ()
     """Of the web pages that may call from a browser, as browsers write them. "*" stands for all."""
+    cluster_authorities: bytes = field(default=b"", repr=False)
+    """Certificates in DER. With any, workers are called only over TLS, and need one that these have signed."""
 
     @property
     def grpc_address(self) -> str:

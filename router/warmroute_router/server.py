@@ -4,11 +4,9 @@ import asyncio
 import logging
 import math
 import socket
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import grpc
 import uvicorn
@@ -17,9 +15,10 @@ from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.chores import keep_running
 from warmroute_host.sockets import is_loopback, listen
+from warmroute_host.tls import CertificateFiles, read_file
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
-from warmroute_proto.errors import StartError, one_line
+from warmroute_proto.errors import StartError
 from warmroute_proto.grpc_options import process_metadata
 from warmroute_router.admission import Admission
 from warmroute_router.config import RouterConfig
@@ -190,16 +189,6 @@ def grpc_credentials(config: RouterConfig) -> grpc.ServerCredentials | None:
         if config.tls_key:
             raise StartError("a TLS key is set, but no certificate")
         return None
-    key_path = config.tls_key or config.tls_cert
-    try:
-        chain = Path(config.tls_cert).read_bytes()
-        key = Path(key_path).read_bytes()
-        # An empty password, since OpenSSL would otherwise ask the terminal for one.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.tls_cert, key_path, password="")
-    except ssl.SSLError as error:
-        raise StartError(
-            f"TLS needs a PEM certificate in {config.tls_cert} and its unencrypted key in {key_path}: {one_line(error)}"
-        ) from None
-    except OSError as error:
-        raise StartError(f"cannot read {error.filename} for TLS: {error.strerror}") from None
-    return grpc.ssl_server_credentials([(key, chain)])
+    CertificateFiles(config.tls_cert, config.tls_key).load()
+    key = read_file(config.tls_key or config.tls_cert)
+    return grpc.ssl_server_credentials([(key, read_file(config.tls_cert))])

@@ -24,6 +24,8 @@ class Server:
     replay: str | None = None
     api_key: str = field(default="", repr=False)
     draft_mode: DraftMode = DraftMode.NONE
+    authorities: bytes = field(default=b"", repr=False)
+    """The certificates to trust for an https:// URL, in DER. Empty for the system's."""
 
 
 class ServerSource(Protocol):

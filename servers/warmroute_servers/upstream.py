@@ -4,12 +4,12 @@ import asyncio
 import ssl
 import time
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
+from warmroute_host.tls import describe_failure, https_context
 from warmroute_proto.errors import UpstreamError, one_line
 from warmroute_servers.backend import HttpCall, Server
 from warmroute_servers.connection import Connection, Head, Reader
@@ -18,8 +18,6 @@ _IDLE_SECONDS = 3.0
 """vLLM closes a connection after 5 idle seconds."""
 _CONNECT_SECONDS = 5.0
 _ASK_SECONDS = 10.0
-
-_tls_context = cache(ssl.create_default_context)
 
 
 class ServerLostError(Exception):
@@ -32,13 +30,15 @@ class Upstream:
         url = urlsplit(server.url)
         self._host = url.hostname
         self._port = url.port or (443 if url.scheme == "https" else 80)
-        self._tls = _tls_context() if url.scheme == "https" else None
+        self._tls = https_context(server.authorities) if url.scheme == "https" else None
         self._path = url.path
         self._headers = f"Host: {url.netloc}\r\nContent-Type: application/json\r\n"
         if server.api_key:
             self._headers += f"Authorization: Bearer {server.api_key}\r\n"
         self._idle_since: dict[Connection, float] = {}  # The last to be used comes last.
         self._is_closed = False
+        self.may_want_tls = not self._tls
+        """Until it has answered a question without."""
 
     def close(self) -> None:
         """Calls that are under way run to their end."""
@@ -65,7 +65,9 @@ class Upstream:
             raise ServerLostError(f"no answer to {target} in {_ASK_SECONDS:g} s") from None
         finally:
             call.cancel()
-        return reply.body()
+        body = reply.body()
+        self.may_want_tls = False
+        return body
 
     def take_idle(self) -> Connection | None:
         if self._idle_since:
@@ -128,8 +130,10 @@ class RunningCall:
 
     def on_lost(self, problem: str) -> None:
         connection, self._connection = self._connection, None
-        if self._connecting or (connection and connection.has_answered):
+        if connection and connection.has_answered:
             self._reader.on_lost(problem)
+        elif self._connecting:
+            self._reader.on_lost(problem + "; if it has TLS, write https://" * self._upstream.may_want_tls)
         else:
             self._connecting = asyncio.create_task(self._send_on_new_connection())
 
@@ -138,6 +142,10 @@ class RunningCall:
             self._connection = await self._upstream.connect()
         except TimeoutError:
             self._reader.on_lost(f"no connection in {_CONNECT_SECONDS:g} s")
+        except ssl.SSLError as error:
+            is_distrust = isinstance(error, ssl.SSLCertVerificationError)
+            cure = "check its name and --server-tls-ca" if is_distrust else "if it has no TLS, write http://"
+            self._reader.on_lost(f"{describe_failure(error)}; {cure}")
         except (OSError, UnicodeError) as error:
             self._reader.on_lost(one_line(error))
         else:

@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager, closing
 import pytest
 import trustme
 
+from tests.support.certificates import write_certificates
 from tests.support.waiting import until
+from warmroute_host.tls import CertificateFiles, read_authorities
 from warmroute_proto.errors import UpstreamError
 from warmroute_servers import upstream as upstream_module
 from warmroute_servers.backend import Server
@@ -99,13 +101,27 @@ async def test_a_refusal_keeps_its_status():
     assert refusal.value.status == 401
 
 
-async def test_an_https_server_must_have_a_trusted_certificate(monkeypatch):
-    authority, server_side = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(server_side)
-    client_side = ssl.create_default_context()
-    monkeypatch.setattr(upstream_module, "_tls_context", lambda: client_side)
-    async with serving([WHOLE], tls=server_side) as (upstream, _):
-        with pytest.raises(ServerLostError, match="certificate verify failed"):
-            await upstream.ask("/a")
-        authority.configure_trust(client_side)
-        assert await upstream.ask("/a") == b"hello"
+async def test_an_https_server_must_have_a_trusted_certificate_for_its_name(tmp_path):
+    files = write_certificates(tmp_path)
+    ours, others = (read_authorities(each.ca) for each in (files, write_certificates(tmp_path / "other")))
+    async with serving([WHOLE], tls=CertificateFiles(files.both).load().context) as (upstream, _):
+        for authorities in (b"", others):
+            with pytest.raises(ServerLostError, match=r"certificate verify failed: .*--server-tls-ca"):
+                await Upstream(Server(upstream.server.url, authorities=authorities)).ask("/a")
+        with closing(Upstream(Server(upstream.server.url, authorities=ours))) as trusting:
+            assert await trusting.ask("/a") == b"hello"
+        with pytest.raises(ServerLostError, match="if it has TLS, write https://"):
+            await Upstream(Server(upstream.server.url.replace("https", "http"))).ask("/a")
+
+    authority, misnamed = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("elsewhere.invalid").configure_cert(misnamed)
+    authorities = read_authorities(write_certificates(tmp_path, authority).ca)
+    async with serving([WHOLE], tls=misnamed) as (upstream, _):
+        with pytest.raises(ServerLostError, match="IP address mismatch"):
+            await Upstream(Server(upstream.server.url, authorities=authorities)).ask("/a")
+
+
+async def test_an_https_url_for_a_server_without_tls_is_named():
+    async with serving([b"HTTP/1.1 400 Bad Request\r\n\r\n"]) as (upstream, _):
+        with pytest.raises(ServerLostError, match="if it has no TLS, write http://"):
+            await Upstream(Server(upstream.server.url.replace("http", "https"))).ask("/a")

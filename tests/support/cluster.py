@@ -109,7 +109,9 @@ class Cluster:
             await self.add_worker(f"worker-{number}", **engine)
         return (await self.add_router()).client
 
-    async def add_worker(self, name, *, port=0, cluster="test", secret="", adjust=lambda core: None, **engine):
+    async def add_worker(
+        self, name, *, port=0, cluster="test", secret="", certificate=None, adjust=lambda core: None, **engine
+    ):
         settings = {"model": self.model, "simulated": True, "speeds": QUICK, "cache_tokens": 65536, **engine}
         loaded = {}
 
@@ -120,7 +122,15 @@ class Cluster:
             return result
 
         stack = AsyncExitStack()
-        config = WorkerConfig(EngineConfig(**settings), self.redis.url, cluster, name, port=port, cluster_secret=secret)
+        config = WorkerConfig(
+            EngineConfig(**settings),
+            self.redis.url,
+            cluster,
+            name,
+            port=port,
+            cluster_secret=secret,
+            certificate=certificate,
+        )
         running = await stack.enter_async_context(run_worker(config, load=load))
         self.workers[name] = Worker(running, stack=stack, **loaded)
         if cluster == "test":

@@ -19,11 +19,13 @@ VARIANTS = {
     "vllm": {"workers": {"engine": "vllm"}, "vllm": {"tensorParallelSize": 4, "extraArgs": ["--max-model-len=8192"]}},
     "routers-only": {"workers": {"engine": "none"}, "secrets": {"vllmApiKey": "theirs"}},
     "external-redis": {"redis": {"bundled": False, "url": "rediss://:password@redis.example:6380"}},
+    "sentinel": {"redis": {"bundled": False, "url": "redis+sentinel://:password@a.example,b.example/index"}},
     "own-secret": {"redis": {"bundled": False}, "secrets": {"existingSecret": "mine"}},
     "everything": {
         "model": "/models/a: b",
         "servedModelNames": ["one", "2"],
         "drainSeconds": 600,
+        "clusterTlsSecret": "inside",
         "images": {"pullSecrets": ["registry"]},
         "secrets": {"apiKeys": ["alice=a", "group/bob=b"], "hfToken": "token"},
         "router": {"tlsSecret": "tls", "usageLog": True, "extraEnv": [{"name": "A", "value": "1"}]},

@@ -59,6 +59,22 @@ def test_the_engine_gets_its_gpus_shared_memory_and_time_to_load(program, varian
     assert engine["startupProbe"]["periodSeconds"] * engine["startupProbe"]["failureThreshold"] == 1800
 
 
+@pytest.mark.parametrize("engine", ["torch", "vllm", "none"])
+def test_with_cluster_tls_workers_get_the_key_and_routers_only_the_authority(program, engine):
+    objects = render_chart(program("helm"), {"clusterTlsSecret": "inside", "workers": {"engine": engine}})
+    patch = objects.get(("ConfigMap", "bridge-patch"))
+    worker = pod_of(yaml.safe_load(patch["data"]["patch"]) if patch else objects["Deployment", "worker"])
+    for pod, files in ((pod_of(objects["Deployment", "router"]), ["ca.crt"]), (worker, ["tls.crt", "tls.key"])):
+        (container,) = pod["containers"]
+        (volume,) = [volume for volume in pod["volumes"] if volume.get("secret", {}).get("secretName") == "inside"]
+        (folder,) = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == volume["name"]]
+        assert [item["path"] for item in volume["secret"]["items"]] == files
+        assert all(f"{folder}/{file}" in json.dumps([container["args"], container["env"]]) for file in files)
+    assert {worker["containers"][0][probe]["httpGet"]["scheme"] for probe in ("startupProbe", "livenessProbe")} == {
+        "HTTPS"
+    }
+
+
 def test_a_data_parallel_vllm_can_be_given_more_gpus(program):
     values = {"workers": {"engine": "vllm", "resources": {"limits": {"nvidia.com/gpu": 4}}}}
     (engine,) = pod_of(render_chart(program("helm"), values)["Deployment", "worker"])["initContainers"]

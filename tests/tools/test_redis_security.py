@@ -1,6 +1,8 @@
 """Needs a Redis that was built with TLS."""
 
+import asyncio
 import subprocess
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -9,6 +11,8 @@ from tests.support.cluster import Cluster, prompt
 from tests.support.ports import free_port
 from tests.support.redis_process import RedisProcess
 from tests.support.waiting import until
+from warmroute_index.errors import IndexUnreachableError
+from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 
 
@@ -39,3 +43,25 @@ async def test_a_cluster_uses_a_redis_with_tls_and_a_password_and_never_shows_th
         finally:
             await cluster.close()
             server.kill()
+
+
+async def test_sentinels_and_their_primary_are_called_over_tls(program, tmp_path):
+    files, primary_port, sentinel_port = write_certificates(tmp_path), free_port(), free_port()
+    settings = tmp_path / "sentinel.conf"
+    settings.write_text(f"sentinel monitor index 127.0.0.1 {primary_port} 1\n")
+    tls = ["--bind", "127.0.0.1", "--port", "0", "--tls-auth-clients", "no", "--tls-replication", "yes"]
+    tls += ["--tls-cert-file", files.cert, "--tls-key-file", files.key, "--tls-ca-cert-file", files.ca]
+    url = f"rediss+sentinel://127.0.0.1:{sentinel_port}/index"
+    async with AsyncExitStack() as stack:
+        for role, port in ((["--save", ""], primary_port), ([str(settings), "--sentinel"], sentinel_port)):
+            command = [program("redis-server"), *role, *tls, "--tls-port", str(port)]
+            server = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
+            stack.push_async_callback(server.wait)
+            stack.callback(server.kill)
+            await server.stdout.readuntil(b"+monitor" if port == sentinel_port else b"Ready to accept")
+        trusting, wary = IndexStore(f"{url}?ssl_ca_certs={files.ca}", "test"), IndexStore(url, "test")
+        for store in (trusting, wary):
+            stack.push_async_callback(store.close)
+        await trusting.check()
+        with pytest.raises(IndexUnreachableError, match="CERTIFICATE_VERIFY_FAILED"):
+            await wary.check()

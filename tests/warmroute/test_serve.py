@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.certificates import write_certificates
 from tests.support.cluster import GREEDY, prompt
 from tests.support.commands import FREE_PORTS, Command
 from tests.support.models import write_description
@@ -74,7 +75,8 @@ def test_a_dead_worker_and_a_dead_redis_are_restarted(toy_model):
         assert client.generate("hello", max_tokens=1).usage.prompts[0].worker == "worker-0"
 
 
-def test_flags_reach_the_workers_and_a_given_redis_is_left_clean(toy_model, redis_server):
+def test_flags_reach_the_workers_and_a_given_redis_is_left_clean(toy_model, redis_server, tmp_path):
+    files = write_certificates(tmp_path)
     flags = (
         "--workers",
         3,
@@ -85,6 +87,7 @@ def test_flags_reach_the_workers_and_a_given_redis_is_left_clean(toy_model, redi
         650,
         "--policy",
         "round-robin",
+        *("--cluster-tls-cert", files.cert, "--cluster-tls-key", files.key, "--cluster-tls-ca", files.ca),
     )
     with Command("serve", toy_model, "--simulated", "--redis", redis_server.url, *flags, *FREE_PORTS) as serve:
         with Client(serve.grpc_address()) as client:

@@ -12,6 +12,12 @@ import click
 
 from warmroute.cli import flags
 from warmroute.cli.lifetime import Lifetime, announce, progress, run_until_signalled
+from warmroute.cli.tls_flags import (
+    check_own_links,
+    cluster_authority_flag,
+    cluster_certificate,
+    cluster_certificate_flags,
+)
 from warmroute.cli.vllm_flags import check_worker_servers, server_flag_in_use, tokenizer_flags, vllm_flags, vllm_servers
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
@@ -58,6 +64,8 @@ class _CommandWithHeadings(click.Command):
 @flags.naming_flags
 @flags.redis_flag(required=False)
 @flags.secret_flag
+@cluster_authority_flag
+@cluster_certificate_flags
 @flags.log_flag
 @flags.drain_flag
 def serve(**given: Any) -> None:
@@ -66,12 +74,14 @@ def serve(**given: Any) -> None:
     MODEL is a Hugging Face model name or a folder.
     """
     servers = vllm_servers(given)
+    certificate = cluster_certificate(given)
+    check_own_links(certificate, given["cluster_tls_ca"])
     lifetime = Lifetime(given["log_format"])
 
     async def run_in_front_of_vllm() -> None:
         from warmroute.local.bridges import run_bridged_cluster
 
-        async with run_bridged_cluster(_router_config(given), FixedServers(servers), progress) as cluster:
+        async with run_bridged_cluster(_router_config(given), FixedServers(servers), progress, certificate) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             _announce(cluster.router, shows_redis=not given["redis_url"])
             await cluster.bridges.watch()
@@ -80,7 +90,7 @@ def serve(**given: Any) -> None:
         from warmroute.local.cluster import run_local_cluster
 
         config = replace(_router_config(given), tokenizer=None, revision=None)
-        pool = {"ray_address": given["ray"], "log_format": given["log_format"]}
+        pool = {"ray_address": given["ray"], "log_format": given["log_format"], "certificate": certificate}
         async with run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             shows_redis = not (given["redis_url"] or given["ray"])
@@ -96,6 +106,7 @@ def serve(**given: Any) -> None:
 @flags.router_flags
 @tokenizer_flags
 @flags.secret_flag
+@cluster_authority_flag
 @flags.drain_flag
 @flags.log_flag
 @flags.naming_flags
@@ -128,6 +139,7 @@ def router(**given: Any) -> None:
 @flags.engine_flags
 @vllm_flags
 @flags.secret_flag
+@cluster_certificate_flags
 @flags.drain_flag
 @flags.log_flag
 @flags.naming_flags
@@ -137,6 +149,7 @@ def worker(**given: Any) -> None:
     MODEL is a Hugging Face model name or a folder.
     """
     servers = vllm_servers(given)
+    certificate = cluster_certificate(given)
     lifetime = Lifetime(given["log_format"])
     relays = server_flag_in_use(given) == "--vllm"
     check_worker_servers(given, servers, relays=relays)
@@ -146,7 +159,9 @@ def worker(**given: Any) -> None:
 
         names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
         config = BridgeConfig(cluster=_cluster(given), **{name: given[name] for name in (*names, "drain_seconds")})
-        async with run_bridges(replace(config, relays=relays), FixedServers(servers)) as bridges:
+        async with run_bridges(
+            replace(config, relays=relays, certificate=certificate), FixedServers(servers)
+        ) as bridges:
             lifetime.start_serving(bridges.drain if relays else None)  # Routers go on calling without a mirror.
             for member in bridges.members:
                 _announce_worker(member)
@@ -163,6 +178,7 @@ def worker(**given: Any) -> None:
             host=given["host"],
             port=given["port"],
             cluster_secret=given["cluster_secret"],
+            certificate=certificate,
         )
         async with run_worker(config, progress=progress) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
@@ -216,6 +232,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         api_keys=given["api_keys"],
         allowed_origins=given["allowed_origins"],
         cluster_secret=given["cluster_secret"],
+        cluster_authorities=given["cluster_tls_ca"],
         tls_cert=given["tls_cert"],
         tls_key=given["tls_key"],
         usage_log=given["usage_log"],

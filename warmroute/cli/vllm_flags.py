@@ -8,12 +8,13 @@ import click
 from click.core import ParameterSource
 
 from warmroute.cli.flags import flag, together
+from warmroute.cli.tls_flags import read_authority_file
 from warmroute_host.sockets import is_loopback, join_address
 from warmroute_index.layout import DraftMode
 from warmroute_servers.backend import Server
 
 _NEEDS_SERVERS = "needs --vllm or --server"
-_FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "tokenizer", "revision"}
+_FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "server_tls_ca", "tokenizer", "revision"}
 _FOR_OUR_ENGINES = {
     *("workers", "ray", "device", "simulated", "dtype", "adapters", "draft", "draft_tokens"),
     *("block_size", "hash_unit", "kv_cache_tokens", "no_prefix_caching"),
@@ -88,6 +89,12 @@ vllm_flags = together(
         help="Its replay socket; one for each server.  [default: what the server says]",
     ),
     flag("--vllm-api-key", metavar="KEY", callback=_check_key, help="The --api-key of the vLLM servers."),
+    flag(
+        "--server-tls-ca",
+        metavar="FILE",
+        callback=read_authority_file,
+        help="For https:// servers, trust the PEM certificates in this file, and not the system's.",
+    ),
     tokenizer_flags,
 )
 
@@ -115,10 +122,13 @@ def vllm_servers(given: dict[str, Any]) -> tuple[Server, ...]:
     for name in ("events", "replay"):
         if urls and len(given[f"vllm_{name}"]) not in (0, len(urls)):
             raise click.UsageError(f"give one --vllm-{name} for each {used}, in the same order")
+    is_typed = context.get_parameter_source("server_tls_ca") is ParameterSource.COMMANDLINE
+    if is_typed and not any(urlsplit(url).scheme == "https" for url in urls):
+        raise click.UsageError("--server-tls-ca needs a server whose URL starts with https://")
     events, replays = (given[name] or [None] * len(urls) for name in ("vllm_events", "vllm_replay"))
     draft_mode = DraftMode(given["draft_cache"] or DraftMode.NONE)
     return tuple(
-        Server(url, endpoint, replay, given["vllm_api_key"], draft_mode)
+        Server(url, endpoint, replay, given["vllm_api_key"], draft_mode, given["server_tls_ca"])
         for url, endpoint, replay in zip(urls, events, replays, strict=False)
     )
 

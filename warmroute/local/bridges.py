@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from warmroute.local.redis_server import run_redis
 from warmroute.local.routers import Routers, run_routers
+from warmroute_host.tls import CertificateFiles
 from warmroute_router.config import RouterConfig
 from warmroute_servers.backend import ServerSource
 from warmroute_workers.bridge.config import BridgeConfig
@@ -21,7 +22,10 @@ class BridgedCluster:
 
 @asynccontextmanager
 async def run_bridged_cluster(
-    router: RouterConfig, source: ServerSource, progress: Callable[[str], None] = lambda _: None
+    router: RouterConfig,
+    source: ServerSource,
+    progress: Callable[[str], None] = lambda _: None,
+    certificate: CertificateFiles | None = None,
 ) -> AsyncIterator[BridgedCluster]:
     """An empty `router.redis_url` asks for a private Redis. Raises StartError."""
     async with AsyncExitStack() as stack:
@@ -34,7 +38,8 @@ async def run_bridged_cluster(
         config = BridgeConfig(
             router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
         )
-        bridges = await bridge_stack.enter_async_context(run_bridges(replace(config, relays=False), source))
+        config = replace(config, relays=False, certificate=certificate)
+        bridges = await bridge_stack.enter_async_context(run_bridges(config, source))
         for member in bridges.members:
             progress(member.describe())
         await running.wait_for_links(bridges.members)

@@ -10,6 +10,7 @@ from warmroute.local.pool_process import PoolProcess, join_ray, start_ray
 from warmroute.local.redis_server import run_redis
 from warmroute.local.routers import Routers, run_routers
 from warmroute_host.background import in_background
+from warmroute_host.tls import CertificateFiles
 from warmroute_router.config import RouterConfig
 from warmroute_workers.config import NGRAM, EngineConfig, PoolConfig, WorkerConfig
 from warmroute_workers.model_files.downloads import download_files
@@ -30,6 +31,7 @@ async def run_local_cluster(
     *,
     ray_address: str | None = None,
     log_format: str = "plain",
+    certificate: CertificateFiles | None = None,
 ) -> AsyncIterator[LocalCluster]:
     """An empty `router.redis_url` asks for a private Redis, and no `ray_address` for a private Ray.
 
@@ -53,7 +55,9 @@ async def run_local_cluster(
             await in_background(lambda: download_files(engine))
             progress("Starting Ray")
             pool = await pool_stack.enter_async_context(start_ray())
-        worker = WorkerConfig(engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret)
+        worker = WorkerConfig(
+            engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret, certificate=certificate
+        )
         members = await pool.start_workers(PoolConfig(worker, workers, log_format), progress)
         await running.wait_for_links(members)
         yield LocalCluster(running, pool)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from warmroute_host.tls import CertificateFiles
 from warmroute_proto.link.jobs import Speeds
 
 NGRAM = "ngram"
@@ -50,6 +51,8 @@ class WorkerConfig:
     port: int = 0
     cluster_secret: str = field(default="", repr=False)
     """Empty admits every caller, which only a worker on loopback may do."""
+    certificate: CertificateFiles | None = None
+    """With one, routers are answered only over TLS."""
 
 
 @dataclass(frozen=True)

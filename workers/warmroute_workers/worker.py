@@ -42,7 +42,9 @@ async def run_worker(
     """Serve until the block is left. Raises StartError; the quick checks come before the slow load."""
     async with AsyncExitStack() as stack:
         endpoint = await stack.enter_async_context(
-            open_endpoint(config.redis_url, config.cluster, config.cluster_secret, config.host, config.port)
+            open_endpoint(
+                config.redis_url, config.cluster, config.cluster_secret, config.host, config.port, config.certificate
+            )
         )
         await in_background(lambda: Checkpoint.open(config.engine.model))
         progress(f"Loading {config.engine.model}")
@@ -71,4 +73,5 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) ->
         device=engine.device,
         adapters=engine.core.adapters,
         capabilities=engine.core.runner.capabilities,
+        uses_tls=bool(endpoint.identity),
     )

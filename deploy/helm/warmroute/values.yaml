@@ -6,6 +6,9 @@ servedModelNames: []
 logFormat: json
 # How long running requests may take after a pod is told to stop. Grace periods are 30 s longer.
 drainSeconds: 120
+# A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes one. It puts the links from routers to workers
+# behind TLS. The certificate may have any name. Pods read it once, so restart them when it is renewed.
+clusterTlsSecret: ""
 
 # No images are published: build the two targets of deploy/Dockerfile and push them to your registry.
 images:
@@ -84,7 +87,8 @@ modelCache:
 
 redis:
   bundled: true
-  # With bundled: false. It goes into the Secret, since it may hold a password.
+  # With bundled: false. It goes into the Secret, since it may hold a password. Sentinels are written as
+  # redis+sentinel://:PASSWORD@HOST:PORT,HOST:PORT/NAME.
   url: ""
   # The index takes up to 80 bytes for each cached block.
   maxMemory: 1gb

@@ -4,7 +4,8 @@
 2. The router sends its proof, and the worker's greeting holds its own.
 
 A proof covers both challenges and the worker's address, so it can be neither replayed nor passed on to another
-worker. This admits; it does not encrypt.
+worker. Under TLS it also covers the worker's certificate, so nobody with another one from the same authority can stand
+between the two.
 """
 
 import hmac
@@ -25,10 +26,12 @@ class Handshake:
     worker_address: str
     router_challenge: str
     worker_challenge: str
+    certificate: bytes = b""
+    """The worker's, in DER. Empty without TLS."""
 
     def proof(self, role: Role) -> bytes:
         message = "\n".join((role, self.worker_address, self.router_challenge, self.worker_challenge))
-        return hmac.digest(self.secret.encode(errors="surrogateescape"), message.encode(), "sha256")
+        return hmac.digest(self.secret.encode(errors="surrogateescape"), message.encode() + self.certificate, "sha256")
 
     def is_proved(self, role: Role, proof: bytes) -> bool:
         return hmac.compare_digest(self.proof(role), proof)

@@ -47,6 +47,11 @@ class ServerAddress(Value, frozen=True):
     """None where the server has only one."""
     listed_urls: tuple[str, ...]
     """Of all servers that the mirror's process watches."""
+    authorities: bytes = b""
+    """The certificates to trust for an https:// URL, in DER. Empty for the system's."""
+
+    def has_access_of(self, other: "ServerAddress") -> bool:
+        return self.api_key == other.api_key and self.authorities == other.authorities
 
     def __repr__(self) -> str:
         return f"ServerAddress({self.url!r}, rank={self.rank})"

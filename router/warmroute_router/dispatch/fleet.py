@@ -50,6 +50,7 @@ class Fleet:
         self._placer = placer
         self._cluster = config.cluster
         self._secret = config.cluster_secret
+        self._authorities = config.cluster_authorities
         self._tokenizer_digest = tokenizer.digest
         self._servers = DirectServers(self, tokenizer.detokenizer)
         self._on_opening = on_opening
@@ -132,7 +133,7 @@ class Fleet:
 
     async def _follow(self, listed: Member) -> None:
         try:
-            async with open_link(listed.address, self._secret) as link:
+            async with open_link(listed.address, self._secret, self._authorities) as link:
                 self._check(link.member)  # The record may be stale, and another worker may have taken the address.
                 await self._use(link)
             if link.is_draining:
@@ -198,6 +199,10 @@ class Fleet:
     def _find_mismatch(self, member: Member) -> str | None:
         if member.cluster != self._cluster:
             return f"it belongs to cluster {member.cluster!r}"
+        if member.uses_tls and not self._authorities:
+            return "it uses TLS, so this router needs --cluster-tls-ca"
+        if self._authorities and not member.uses_tls:
+            return "this router has --cluster-tls-ca, so the worker needs --cluster-tls-cert"
         if member.tokenizer_digest != self._tokenizer_digest:
             return f"its tokenizer is {member.tokenizer_digest}, and this router's is {self._tokenizer_digest}"
         in_use = next((worker.member.model_digest for worker in self.links), member.model_digest)

@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
 from warmroute_host.chores import keep_running
 from warmroute_host.sockets import is_loopback, split_address
+from warmroute_host.tls import describe_failure, link_context
 from warmroute_index.members import Member
 from warmroute_proto.errors import one_line
 from warmroute_proto.link import wire
@@ -145,14 +147,20 @@ class WorkerLink:
 
 
 @asynccontextmanager
-async def open_link(address: str, secret: str = "") -> AsyncIterator[WorkerLink]:
-    """Raises LinkError."""
+async def open_link(address: str, secret: str = "", authorities: bytes = b"") -> AsyncIterator[WorkerLink]:
+    """Over TLS, if there are `authorities` to trust. Raises LinkError."""
+    loop = asyncio.get_running_loop()
+    tls = link_context(authorities) if authorities else None
     channel = Channel(wire.TO_ROUTER, max_frame_bytes=_MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
     try:
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
-                await asyncio.get_running_loop().create_connection(lambda: channel, *split_address(address))
-                link = WorkerLink(channel, await _await_greeting(channel, address, secret))
+                transport, _ = await loop.create_connection(lambda: channel, *split_address(address), ssl=tls)
+                certificate = _certificate_of(transport)
+                link = WorkerLink(channel, await _await_greeting(channel, address, secret, certificate))
+        except ssl.SSLError as error:
+            cause = describe_failure(error)
+            raise LinkError(f"its TLS does not fit this router's --cluster-tls-ca ({cause})") from None
         except (OSError, ValueError) as error:
             raise LinkError(f"no greeting from a worker ({one_line(error)})") from None
         yield link
@@ -160,12 +168,20 @@ async def open_link(address: str, secret: str = "") -> AsyncIterator[WorkerLink]
         channel.close()
 
 
-async def _await_greeting(channel: Channel[wire.ToRouter], address: str, secret: str) -> wire.Greeting:
+def _certificate_of(transport: asyncio.BaseTransport) -> bytes:
+    """The peer's, in DER. Empty without TLS."""
+    session = transport.get_extra_info("ssl_object")
+    return session.getpeercert(binary_form=True) if session else b""
+
+
+async def _await_greeting(
+    channel: Channel[wire.ToRouter], address: str, secret: str, certificate: bytes
+) -> wire.Greeting:
     """A worker without the secret is used only on loopback: anyone who can write to Redis can list one."""
     channel.send(wire.Hello(challenge := new_challenge() if secret else ""))
     answer = await channel.receive()
     theirs = answer.challenge if secret and isinstance(answer, wire.Hello) else ""
-    handshake = Handshake(secret, address, challenge, theirs)
+    handshake = Handshake(secret, address, challenge, theirs, certificate)
     if theirs:
         channel.send(wire.Proof(handshake.proof("router")))
         answer = await channel.receive()

@@ -36,7 +36,7 @@ class ServerLink:
         self.mirror: WorkerLink | None = None
         self.on_down: Callable[[str], None] = lambda _: None
         """Gets the cause, when a failed call has shown that the server is down."""
-        self._upstream = Upstream(Server(address.url, api_key=address.api_key))
+        self._upstream = Upstream(Server(address.url, api_key=address.api_key, authorities=address.authorities))
         self._backend = BACKENDS[member.engine](self._upstream)
         self.caller = Caller(self._upstream, self._backend, address.rank, detokenizer, self._check_server)
         self._job_ids = itertools.count()

@@ -106,7 +106,7 @@ class DirectServers:
         server = self._servers.get(key)
         if server and server.link.mirror:
             raise LinkError(f"the mirror at {server.link.member.address} already watches its server")
-        if server and server.link.address.api_key == address.api_key:
+        if server and server.link.address.has_access_of(address):
             server.begin(self._guess_for_a_while(server))
             server.link.address = address
             logger.warning("%r has a mirror again", mirror.member.name)

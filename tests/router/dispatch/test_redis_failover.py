@@ -1,37 +1,16 @@
 """A live cluster whose Redis fails over, or is away for long."""
 
-import asyncio
-from contextlib import asynccontextmanager, closing, suppress
-
 import aiohttp
 import pytest
 
 from tests.support.chat import write_chat_model
 from tests.support.cluster import prompt
+from tests.support.proxies import run_proxy
 from tests.support.redis_process import RedisProcess, SentinelProcess
 from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute_index import sentinel as sentinels
 from warmroute_index.errors import IndexUnreachableError
-
-
-@asynccontextmanager
-async def endpoint_of(redis):
-    """A managed Redis's address. Each new connection goes to `endpoint.primary`, and open ones stay where they are."""
-
-    async def copy(reader, writer):
-        with closing(writer), suppress(ConnectionError):
-            while data := await reader.read(2**16):
-                writer.write(data)
-
-    async def connect(reader, writer):
-        their_reader, their_writer = await asyncio.open_connection("127.0.0.1", endpoint.primary.port)
-        await asyncio.gather(copy(reader, their_writer), copy(their_reader, writer))
-
-    with closing(await asyncio.start_server(connect, "127.0.0.1", 0)) as endpoint:
-        endpoint.primary = redis
-        endpoint.url = f"redis://127.0.0.1:{endpoint.sockets[0].getsockname()[1]}"
-        yield endpoint
 
 
 async def predicted(router, token_ids):
@@ -54,11 +33,11 @@ async def check_that_all_follow(cluster, primary):
 
 async def test_all_follow_a_primary_that_becomes_a_replica_with_its_sockets_open(cluster):
     with RedisProcess() as successor:
-        async with endpoint_of(cluster.redis) as endpoint:
-            cluster.redis.url = endpoint.url
+        async with run_proxy(cluster.redis.port) as endpoint:  # The address of a managed Redis.
+            cluster.redis.url = f"redis://{endpoint.address}"
             client = await cluster.start(1)
             await client.generate(prompt(0, 100), max_tokens=1)
-            endpoint.primary = successor
+            endpoint.target_port = successor.port
             cluster.redis.client.replicaof("127.0.0.1", successor.port)
             await check_that_all_follow(cluster, successor)
             await cluster.close()

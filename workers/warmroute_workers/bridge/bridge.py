@@ -118,7 +118,9 @@ class Bridge:
         place = len(self.workers)
         port = config.port and self._model.take_port(config.port, (self._url, rank))
         endpoint = await stack.enter_async_context(
-            open_endpoint(config.redis_url, config.cluster, config.cluster_secret, config.host, port)
+            open_endpoint(
+                config.redis_url, config.cluster, config.cluster_secret, config.host, port, config.certificate
+            )
         )
         is_one_of_many = len(facts.ranks) > 1
         member = Member(
@@ -136,6 +138,7 @@ class Bridge:
             engine=self._backend.name.lower(),
             device=self._url,
             capabilities=frozenset(Capability),
+            uses_tls=bool(endpoint.identity),
         )
         service = WorkerService(member, endpoint.store, config.cluster_secret)
         cache = RankCache(service, own, self._backend, on_break=self._note_break)
@@ -157,7 +160,8 @@ class Bridge:
             rank.ranks_by_path = dict.fromkeys(facts.unranked_paths, ranks)
 
     def _offer(self, rank: int | None) -> ServerAddress:
-        return ServerAddress(self._url, self._upstream.server.api_key, rank, self._model.listed_urls)
+        server = self._upstream.server
+        return ServerAddress(server.url, server.api_key, rank, self._model.listed_urls, server.authorities)
 
     async def _discover(self, *, probing: bool) -> ServerFacts:
         facts = await self._backend.discover(self._model.checkpoint.context_tokens)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from warmroute_host.tls import CertificateFiles
+
 
 @dataclass(frozen=True)
 class BridgeConfig:
@@ -20,3 +22,5 @@ class BridgeConfig:
     drain_seconds: float = 120.0
     relays: bool = True
     """Whether requests pass through here. If not, routers call the servers themselves, and this only mirrors."""
+    certificate: CertificateFiles | None = None
+    """With one, routers are answered only over TLS."""

@@ -11,13 +11,14 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from warmroute_host.sockets import is_loopback, join_address, listen
+from warmroute_host.tls import CertificateFiles, Identity
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel
 from warmroute_workers.progress import Engine
-from warmroute_workers.serving.service import WorkerService
+from warmroute_workers.serving.service import HANDSHAKE_SECONDS, WorkerService
 
 _WILDCARD_HOSTS = ("0.0.0.0", "::", "")
 
@@ -38,6 +39,8 @@ class Endpoint:
     listener: socket.socket
     port: int
     address: str
+    identity: Identity | None
+    """With one, the port speaks only TLS, to health probes too."""
 
     @asynccontextmanager
     async def serve(self, service: WorkerService, engine: Engine) -> AsyncIterator[None]:
@@ -52,17 +55,20 @@ class Endpoint:
             for task in service.publisher.tasks:
                 service.depend_on(task)
             # The port is open while the model loads, but answers only now. It closes first, so routers hear first.
-            await stack.enter_async_context(_accept_routers(self.listener, service))
+            await stack.enter_async_context(_accept_routers(self.listener, service, self.identity))
             yield
 
 
 @asynccontextmanager
-async def open_endpoint(redis_url: str, cluster: str, secret: str, host: str, port: int) -> AsyncIterator[Endpoint]:
+async def open_endpoint(
+    redis_url: str, cluster: str, secret: str, host: str, port: int, certificate: CertificateFiles | None
+) -> AsyncIterator[Endpoint]:
     """Check Redis and bind the port, without joining yet. Raises StartError."""
     if host in _WILDCARD_HOSTS:
         raise StartError(f"a worker's --host is the address that routers call, so it cannot be {host!r}")
     if not secret and not is_loopback(join_address(host, port)):
         raise StartError(f"a worker on {host} needs --cluster-secret, or anyone who can connect could use it")
+    identity = certificate.load() if certificate else None
     async with AsyncExitStack() as stack:
         try:
             store = IndexStore(redis_url, cluster)
@@ -72,25 +78,37 @@ async def open_endpoint(redis_url: str, cluster: str, secret: str, host: str, po
             raise StartError(str(error)) from None
         listener = stack.enter_context(listen(host, port, "routers (--port)"))
         port = listener.getsockname()[1]
-        yield Endpoint(store, listener, port, join_address(host, port))
+        yield Endpoint(store, listener, port, join_address(host, port), identity)
 
 
 @asynccontextmanager
-async def _accept_routers(listener: socket.socket, service: WorkerService) -> AsyncIterator[None]:
+async def _accept_routers(
+    listener: socket.socket, service: WorkerService, identity: Identity | None
+) -> AsyncIterator[None]:
     """Hand each connection to the service. Leaving the block closes the port and every connection."""
     tasks: set[asyncio.Task[None]] = set()
+    is_open = True
 
     def begin(connection: _Connection) -> None:
-        task = asyncio.create_task(service.serve(connection))
+        if not is_open:  # Its TLS handshake has outlasted the port.
+            connection.close()
+            return
+        task = asyncio.create_task(service.serve(connection, identity.certificate if identity else b""))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
         task.add_done_callback(lambda _: connection.close())
 
-    server = await asyncio.get_running_loop().create_server(lambda: _Connection(begin), sock=listener.dup())
+    server = await asyncio.get_running_loop().create_server(
+        lambda: _Connection(begin),
+        sock=listener.dup(),
+        ssl=identity.context if identity else None,
+        ssl_handshake_timeout=HANDSHAKE_SECONDS if identity else None,
+    )
     listener.close()
     try:
         yield
     finally:
+        is_open = False
         server.close()
         for task in tasks:
             task.cancel()

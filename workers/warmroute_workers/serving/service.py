@@ -21,7 +21,7 @@ from warmroute_workers.progress import Engine, Outgoing, Progress
 
 logger = logging.getLogger(__name__)
 
-_HANDSHAKE_SECONDS = 5.0
+HANDSHAKE_SECONDS = 5.0
 
 
 class WorkerService:
@@ -74,11 +74,11 @@ class WorkerService:
     def resume(self) -> None:
         self._refusal = ""
 
-    async def serve(self, channel: Channel[wire.ToWorker]) -> None:
-        """Until the link ends. That cancels all that came over it."""
+    async def serve(self, channel: Channel[wire.ToWorker], certificate: bytes) -> None:
+        """Until the link ends. That cancels all that came over it. `certificate` is empty without TLS."""
         try:
-            async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                proof = await self._admit(channel)
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                proof = await self._admit(channel, certificate)
             if proof is None:
                 _refuse(channel, "it admits only routers that have its --cluster-secret")
             elif self._is_draining or self._refusal:
@@ -97,7 +97,7 @@ class WorkerService:
                 await self.publisher.stop()
                 await self._no_routers.wait()
 
-    async def _admit(self, channel: Channel[wire.ToWorker]) -> bytes | None:
+    async def _admit(self, channel: Channel[wire.ToWorker], certificate: bytes) -> bytes | None:
         """This worker's proof, if the caller has given its own or needs none."""
         if not isinstance(hello := await channel.receive(), wire.Hello):
             raise LinkError("it did not start with a hello")
@@ -105,7 +105,7 @@ class WorkerService:
             return b""
         if not hello.challenge:
             return None
-        handshake = Handshake(self._secret, self.member.address, hello.challenge, new_challenge())
+        handshake = Handshake(self._secret, self.member.address, hello.challenge, new_challenge(), certificate)
         channel.send(wire.Hello(handshake.worker_challenge))
         answer = await channel.receive()
         is_proved = isinstance(answer, wire.Proof) and handshake.is_proved("router", answer.proof)

@@ -107,8 +107,24 @@ securityContext:
   {{- end }}
 {{- end }}
 
+{{/* Takes (list $ KEY...), so that a router is not given the workers' key. */}}
+{{- define "warmroute.clusterTlsVolume" -}}
+{{- with (first .).Values.clusterTlsSecret -}}
+- name: warmroute-cluster-tls
+  secret:
+    secretName: {{ quote . }}
+    items:
+      {{- range rest $ }}
+      - {key: {{ . }}, path: {{ . }}}
+      {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "warmroute.mounts" -}}
 - {name: warmroute-home, mountPath: /home/warmroute}
 - {name: warmroute-tmp, mountPath: /tmp}
 - {name: warmroute-models, mountPath: /models, readOnly: true}
+{{- if .Values.clusterTlsSecret }}
+- {name: warmroute-cluster-tls, mountPath: /cluster-tls, readOnly: true}
+{{- end }}
 {{- end }}

@@ -1,18 +1,23 @@
 {{/* What a torch worker and a bridge share. A worker answers its health check once it has joined the cluster. */}}
 {{- define "warmroute.worker" -}}
+{{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.clusterTlsSecret) -}}
 {{ include "warmroute.containerSettings" . }}
 ports: [{name: warmroute, containerPort: 50100}]
 startupProbe:
-  httpGet: {path: /health, port: 50100}
+  httpGet: {path: /health, port: 50100, scheme: {{ $scheme }}}
   periodSeconds: 5
   timeoutSeconds: 3
   failureThreshold: {{ div .Values.workers.startupSeconds 5 }}
-livenessProbe: {httpGet: {path: /health, port: 50100}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+livenessProbe: {httpGet: {path: /health, port: 50100, scheme: {{ $scheme }}}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
 env:
   {{- include "warmroute.env" . | nindent 2 }}
   - {name: WARMROUTE_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
   - {name: WARMROUTE_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
   - {name: WARMROUTE_PORT, value: "50100"}
+  {{- if .Values.clusterTlsSecret }}
+  - {name: WARMROUTE_CLUSTER_TLS_CERT, value: /cluster-tls/tls.crt}
+  - {name: WARMROUTE_CLUSTER_TLS_KEY, value: /cluster-tls/tls.key}
+  {{- end }}
   {{- if ne .Values.workers.engine "torch" }}
   - {name: WARMROUTE_VLLM, value: "http://127.0.0.1:{{ .Values.vllm.port }}"}
   - {name: WARMROUTE_VLLM_EVENTS, value: "tcp://127.0.0.1:{{ .Values.vllm.eventsPort }}"}

@@ -25,4 +25,5 @@ data:
                 - sh
           volumes:
             {{- include "warmroute.volumes" . | nindent 12 }}
+            {{- include "warmroute.clusterTlsVolume" (list . "tls.crt" "tls.key") | nindent 12 }}
 {{- end }}

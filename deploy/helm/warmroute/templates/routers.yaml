@@ -41,6 +41,9 @@ spec:
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             {{- end }}
+            {{- if .Values.clusterTlsSecret }}
+            - --cluster-tls-ca=/cluster-tls/ca.crt
+            {{- end }}
             {{- if .Values.router.usageLog }}
             - --usage-log=-
             {{- end }}
@@ -68,6 +71,7 @@ spec:
             {{- end }}
       volumes:
         {{- include "warmroute.volumes" . | nindent 8 }}
+        {{- include "warmroute.clusterTlsVolume" (list . "ca.crt") | nindent 8 }}
         {{- with .Values.router.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}

@@ -73,5 +73,6 @@ spec:
       {{- end }}
       volumes:
         {{- include "warmroute.volumes" . | nindent 8 }}
+        {{- include "warmroute.clusterTlsVolume" (list . "tls.crt" "tls.key") | nindent 8 }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .Values.workers.sharedMemory }}}}
 {{- end }}
