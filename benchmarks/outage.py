@@ -1,7 +1,6 @@
 """The hit rate of chats while Redis is down. Live, with real Redis, in front of simulated workers and vLLM servers.
 
-Each setup has its own Redis, which is killed and later started again empty. The setups run at the same time, since a
-hit rate needs no quiet machine.
+Each setup has its own Redis, which is killed. The setups run at the same time: a hit rate needs no quiet machine.
 """
 
 import asyncio
@@ -24,7 +23,7 @@ from tests.support.vllm import add_vllm
 TARGET = 0.9
 WORKERS, USERS, TURNS = 4, 16, 12
 FIRST_CHARACTERS, TURN_CHARACTERS, PAUSE_SECONDS = 1500, 100, 1.0
-WARM_UP_SECONDS, BEFORE_SECONDS, RETURN_SECONDS = 15, 30, 3
+WARM_UP_SECONDS, BEFORE_SECONDS = 15, 30
 
 
 class Traffic:
@@ -69,9 +68,6 @@ async def go_through_outage(traffic: Traffic, redis: RedisProcess, down_seconds:
     redis.kill()
     traffic.phase = "down"
     await asyncio.sleep(down_seconds)
-    await asyncio.to_thread(redis.start)
-    traffic.phase = "back"
-    await asyncio.sleep(RETURN_SECONDS)
 
 
 async def measure(model: str, kind: str, routers: int, down_seconds: float) -> bool:
@@ -90,23 +86,24 @@ async def measure(model: str, kind: str, routers: int, down_seconds: float) -> b
                     user.cancel()
         finally:
             await cluster.close()
-    before, down, back = map(traffic.hit_rate, ("before", "down", "back"))
-    rates = f"{before:.1%} before, {down:.1%} without Redis, {back:.1%} in the {RETURN_SECONDS} s after"
-    label = f"{kind}, {routers} router{'s' * (routers > 1)}: hits {rates}; without against before"
+    before = traffic.hit_rate("before")
+    down = traffic.hit_rate("down")
+    label = f"{kind}, {routers} router{'s' * (routers > 1)}: a hit rate of {down:.1%} without Redis, against {before:.1%}"
     return verdict(label, [down / before], TARGET, at_least=True)
 
 
-async def measure_all(down_seconds: float) -> list[bool]:
+async def measure_all(router_counts: tuple[int, ...], down_seconds: float) -> list[bool]:
     with tempfile.TemporaryDirectory() as folder:
         model, _ = write_chat_model(Path(folder), max_position_embeddings=8192)
-        setups = [(kind, routers) for kind in ("built-in", "vLLM") for routers in (1, 2)]
+        setups = [(kind, routers) for kind in ("built-in", "vLLM") for routers in router_counts]
         return await asyncio.gather(*(measure(model, *setup, down_seconds) for setup in setups))
 
 
 @click.command(help=__doc__)
 @click.option("--down-seconds", type=click.FloatRange(min=1), default=60, show_default=True)
-def main(down_seconds: float) -> None:
-    sys.exit(0 if all(asyncio.run(measure_all(down_seconds))) else 1)
+@click.option("--routers", type=click.IntRange(min=1), multiple=True, default=(1, 2), show_default=True)
+def main(routers: tuple[int, ...], down_seconds: float) -> None:
+    sys.exit(0 if all(asyncio.run(measure_all(routers, down_seconds))) else 1)
 
 
 if __name__ == "__main__":

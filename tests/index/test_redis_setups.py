@@ -73,9 +73,8 @@ async def test_routers_and_workers_check_redis_before_they_start(cluster):
             await start()
 
 
-async def test_cluster_mode_is_refused_whether_or_not_the_node_has_our_keys(tmp_path):
-    bus = ("--cluster-port", free_port())
-    with RedisProcess("--cluster-enabled", "yes", "--dir", tmp_path, *bus) as node:
+async def test_cluster_mode_is_refused_whether_or_not_the_node_has_our_keys():
+    with RedisProcess("--cluster-enabled", "yes", "--cluster-port", free_port()) as node:
         assert "cluster mode" in await refusal_of(node.url)
         node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
         await until(lambda: "ok" in node.client.execute_command("CLUSTER INFO")["cluster_state"])

@@ -1,6 +1,7 @@
 import asyncio
 import signal
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -36,16 +37,18 @@ class RedisProcess:
         self.client = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 0))
 
     def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()  # A replica or a cluster's node writes files.
         self.start()
         return self
 
     def __exit__(self, *_):
         self.client.close()
         self.kill()
+        self._folder.cleanup()
 
     def start(self):
         command = [redis_program(), *self._arguments, *self._address_arguments()]
-        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=self._folder.name)
         block_until(lambda: answers(self.client))
 
     def kill(self):

@@ -49,7 +49,7 @@ async def test_a_sentinel_failover_needs_no_restart(cluster, tmp_path, monkeypat
     monkeypatch.setattr(sentinels, "_POLL_SECONDS", 0.05)
     first = cluster.redis
     first.client.config_set("repl-diskless-sync-delay", 0)
-    with RedisProcess("--replicaof", "127.0.0.1", first.port, "--dir", tmp_path) as second:
+    with RedisProcess("--replicaof", "127.0.0.1", first.port) as second:
         await until(lambda: second.client.info("replication")["master_link_status"] == "up")
         with SentinelProcess(tmp_path, first.port) as sentinel:
             first.url = f"redis+sentinel://{sentinel.address}/index"
