@@ -143,6 +143,8 @@ class WorkerStatus:
     hit_step_tokens: int
     draft: DraftStatus | None
     vllm: VllmStatus | None
+    state: str = "serving"
+    state_reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
 from warmroute_index.members import ModelMarks, RenderingMarks
-from warmroute_proto.link.jobs import Forward, Gauges, Submit, Update
+from warmroute_proto.link.jobs import Forward, Submit, Update
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,36 @@ class ServerFacts(NamedTuple):
     """The routes on which it chooses a rank itself, whichever it is asked for."""
     resumes_replies: bool = False
     """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
+    is_asleep: bool = False
+
+
+class Totals(NamedTuple):
+    """What a rank has done since it started. The first four are of requests that have ended."""
+
+    prompts: float = 0.0
+    prompt_tokens: float = 0.0
+    computed_tokens: float = 0.0
+    prefill_seconds: float = 0.0
+    token_gaps: float = 0.0
+    """How often a sequence has gone from one output to the next."""
+    token_gap_seconds: float = 0.0
+
+    def since(self, earlier: "Totals") -> "Totals | None":
+        """None if the counting has started again."""
+        gained = Totals(*(now - then for now, then in zip(self, earlier, strict=True)))
+        return gained if min(gained) >= 0 else None
+
+
+class Reading(NamedTuple):
+    """One rank's metrics."""
+
+    totals: Totals = Totals()
+    pinned_share: float = 0.0
+    preemptions: int = 0
+    running: int = 0
+    waiting: int | None = None
+    """Requests in its queue. None if it does not say."""
+    is_asleep: bool = False
 
 
 BlockName = int | bytes
@@ -206,7 +236,11 @@ class Backend(Protocol):
 
     async def check_health(self) -> None: ...
 
-    async def gauges(self, ranks: Mapping[int, RankFacts]) -> dict[int, Gauges]: ...
+    async def read_ranks(self) -> dict[int, Reading]:
+        """By the server's own numbers for its ranks."""
+
+    async def try_engine(self, model: str, rank: int | None) -> None:
+        """Have it generate one token. That stores no block."""
 
     def decode_events(self, payload: bytes) -> list[Event]:
         """Read one batch. What cannot be read comes back as `Malformed`."""

@@ -26,6 +26,10 @@ class ServerLostError(Exception):
     """No answer came, or it broke off."""
 
 
+class ServerLateError(ServerLostError):
+    """No answer came in time, though the server may well be serving others."""
+
+
 class Upstream:
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -54,15 +58,18 @@ class Upstream:
         head = f"{'POST' if body else 'GET'} {self._path}{target} HTTP/1.1\r\n{self._headers}{own_headers}\r\n"
         return RunningCall(self, head.encode(), body, reader)
 
-    async def ask(self, target: str, fields: Mapping[str, Any] | None = None) -> bytes:
+    async def ask(
+        self, target: str, fields: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
+    ) -> bytes:
         """A whole reply, in bounded time. Raises ServerLostError and UpstreamError."""
         reply = _WholeReply()
-        call = self.call(HttpCall(target, b"" if fields is None else msgspec.json.encode(fields), {}), reply)
+        body = b"" if fields is None else msgspec.json.encode(fields)
+        call = self.call(HttpCall(target, body, headers or {}), reply)
         try:
             async with asyncio.timeout(_ASK_SECONDS):
                 await reply.ended.wait()
         except TimeoutError:
-            raise ServerLostError(f"no answer to {target} in {_ASK_SECONDS:g} s") from None
+            raise ServerLateError(f"no answer to {target} in {_ASK_SECONDS:g} s") from None
         finally:
             call.cancel()
         return reply.body()

@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 from contextlib import ExitStack
 
-from tests.support.commands import Command
+from tests.support.commands import WARMROUTE, Command
 from tests.support.ports import free_port
 from tests.support.redis_process import RedisProcess
 from tests.support.waiting import until
@@ -20,16 +20,18 @@ ENV = {"WARMROUTE_CLUSTER": CLUSTER, "WARMROUTE_CLUSTER_SECRET": "test-secret", 
 class Part:
     """A command that can be started again."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, program=(WARMROUTE,), ready="Serving"):
         self.arguments = list(arguments)
+        self._program = program
+        self._ready = ready
         self.command = None
 
     async def start(self):
         """Starts it again if it fails, as a supervisor would while Redis is away."""
         while True:
             self.close()
-            self.command = command = Command(*self.arguments, env=ENV)
-            await until(lambda c=command: "Serving" in c.stdout or c.process.poll() is not None, seconds=90)
+            self.command = command = Command(*self.arguments, program=self._program, env=ENV)
+            await until(lambda c=command: self._ready in c.stdout or c.process.poll() is not None, seconds=90)
             if command.process.poll() is None:
                 return
             assert "Redis" in command.stderr, command.stderr

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from warmroute_proto.replies import DraftStatus, Explanation, Generation, GenerationChunk, Status, Usage, VllmStatus
+from warmroute_proto.replies import DraftStatus, Explanation, Generation, GenerationChunk, Status, Usage, WorkerStatus
 
 
 def show_stream(chunks: Iterable[GenerationChunk]) -> None:
@@ -32,6 +32,7 @@ def show_status(status: Status) -> None:
         (
             worker.name,
             worker.engine if worker.engine in ("simulated", "vllm") else f"{worker.engine} on {worker.device}",
+            worker.state,
             worker.in_flight,
             worker.queued_prefill_tokens,
             worker.kv_used_tokens,
@@ -40,7 +41,7 @@ def show_status(status: Status) -> None:
         )
         for worker in status.workers
     ]
-    header = ("worker", "engine", "in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
+    header = ("worker", "engine", "state", "in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
     click.echo(format_table(header, rows) if rows else "No worker has joined.")
     if drafts := [_draft_row(worker.name, worker.draft) for worker in status.workers if worker.draft]:
         click.echo(
@@ -48,7 +49,7 @@ def show_status(status: Status) -> None:
         )
     if status.waiting_prompts:
         click.echo(f"\nWaiting at this router: {status.waiting_prompts:,} prompts")
-    if remarks := [f"{worker.name}: {remark}" for worker in status.workers for remark in _remarks(worker.vllm)]:
+    if remarks := [f"{worker.name}: {remark}" for worker in status.workers for remark in _remarks(worker)]:
         click.echo("\n" + "\n".join(map(_printable, remarks)))
     if status.adapters:
         click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
@@ -100,7 +101,10 @@ def _draft_row(worker: str, draft: DraftStatus) -> tuple[str | int, ...]:
     return worker, method, draft.drafted_tokens, rate, length, by_position
 
 
-def _remarks(server: VllmStatus | None) -> Iterator[str]:
+def _remarks(worker: WorkerStatus) -> Iterator[str]:
+    if worker.state_reason:
+        yield worker.state_reason
+    server = worker.vllm
     if server is None:
         return
     yield from server.notes

@@ -207,6 +207,10 @@ class Load(Value, frozen=True):
         )
 
 
+SPEED_FADE_SECONDS = 15.0
+"""A worker's timings are forgotten once it has gone so long without a new one."""
+
+
 @dataclass(frozen=True)
 class Speeds:
     """What an engine's steps take. The defaults stand for an 8B model on an H100."""
@@ -224,6 +228,16 @@ class Speeds:
         scale = 1 / tokens_per_second / cls.prefill_token_seconds
         return cls(scale * cls.step_seconds, 1 / tokens_per_second, 0.0, scale * cls.decode_context_seconds)
 
+    @classmethod
+    def at_slowness(cls, prefill: float, decode: float) -> Self:
+        """These many times the defaults' times."""
+        return cls(
+            decode * cls.step_seconds,
+            prefill * cls.prefill_token_seconds,
+            prefill * cls.prefill_pair_seconds,
+            decode * cls.decode_context_seconds,
+        )
+
     def prefill_seconds(self, start: float, end: float) -> float:
         """For the tokens between two positions of a prompt."""
         return (end - start) * (self.prefill_token_seconds + (start + end) / 2 * self.prefill_pair_seconds)
@@ -231,6 +245,13 @@ class Speeds:
     def decode_seconds(self, sequences: int, context_tokens: int) -> float:
         """For one step. Each sequence's token is as much arithmetic as a prefill token."""
         return self.step_seconds + sequences * self.prefill_token_seconds + context_tokens * self.decode_context_seconds
+
+
+class Ailment(Value, frozen=True):
+    """Why a server that is up gives no answers."""
+
+    reason: str
+    is_asleep: bool = False
 
 
 class Gauges(Value, frozen=True):
@@ -248,6 +269,10 @@ class Gauges(Value, frozen=True):
     """How many of those stood."""
     speeds: Speeds | None = None
     """None until the worker has timed enough to be compared with others."""
+    prefill_slowness: float = 0.0
+    """Of an outside server, in place of `speeds`: its times over those of `Speeds()`. 0 if not timed of late."""
+    decode_slowness: float = 0.0
+    ailment: Ailment | None = None
 
 
 class Report(Value, frozen=True, tag=True):

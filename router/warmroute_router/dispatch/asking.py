@@ -51,7 +51,7 @@ class Asker:
         """
         by_way: defaultdict[Hashable, list[WorkerState]] = defaultdict(list)
         for worker in self._fleet.links:
-            if not prompt.missing_on(worker.member):
+            if not prompt.missing_on(worker.member) and not worker.health.is_stalled:
                 by_way[worker.member.way_of_rendering].append(worker)
         questions = [self._ask_one_of(alike, path, prompt, takes_refusal) for alike in by_way.values()]
         answers = await asyncio.gather(*questions)
@@ -85,7 +85,7 @@ class Asker:
         """None if the route is closed on all of them."""
         now = time.monotonic()
         failures: list[ServingError] = []
-        for worker in sorted(alike, key=lambda w: (w.silent_until > now, w.open_questions, w.load.sequences)):
+        for worker in sorted(alike, key=partial(_reluctance, now)):
             if worker.closed_until.get(route.target, 0.0) > now:
                 continue
             try:
@@ -120,6 +120,10 @@ class Asker:
         finally:
             worker.open_questions -= 1
         return ServerIds(token_ids, question.is_sure)
+
+
+def _reluctance(now: float, worker: WorkerState) -> tuple[bool, int, int]:
+    return worker.health.is_ailing or worker.silent_until > now, worker.open_questions, worker.load.sequences
 
 
 def _note_estimates(workers: list[WorkerState], path: str, note: str) -> None:
@@ -175,3 +179,6 @@ class _WholeReply:
 
     def on_worker_draining(self) -> None:
         """A question is soon over."""
+
+    def on_worker_stalled(self) -> None:
+        self.on_worker_lost()

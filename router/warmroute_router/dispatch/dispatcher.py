@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from warmroute_router.dispatch.rotation import Rotation
-from warmroute_router.observing.metrics import Metrics
+from warmroute_router.dispatch.retries import RetryBudget
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.tickets import Ticket
@@ -15,8 +14,8 @@ OnAssigned = Callable[[Offer | None], None]
 
 
 class Dispatcher:
-    def __init__(self, placer: Placer, metrics: Metrics) -> None:
-        self.rotation = Rotation(metrics, self.assign_soon)
+    def __init__(self, placer: Placer) -> None:
+        self.retries = RetryBudget()
         self._placer = placer
         self._waiting: dict[Ticket, OnAssigned] = {}
         self._alarm: asyncio.Handle | None = None

@@ -13,7 +13,9 @@ from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.link import JobTaker, RefusedError, WorkerLink, open_link
+from warmroute_router.dispatch.rotation import Rotation
 from warmroute_router.dispatch.servers import DirectServers
+from warmroute_router.observing.metrics import Metrics
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.text.tokenizer import TextTokenizer
@@ -33,6 +35,7 @@ class Fleet:
         store: IndexStore,
         placer: Placer,
         tokenizer: TextTokenizer,
+        metrics: Metrics,
         on_opening: Callable[[], None],
     ) -> None:
         """`on_opening` is called when a waiting prompt may have somewhere new to go, or nowhere any more."""
@@ -40,6 +43,7 @@ class Fleet:
         self.known_members: list[Member] = []
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
+        self.rotation = Rotation(self.links, placer, metrics, on_opening)
         self._store = store
         self._placer = placer
         self._cluster = config.cluster
@@ -62,7 +66,8 @@ class Fleet:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
         self._listed = list((await self._store.roster()).members.values())
         self._follow_listed()
-        self._chores = [asyncio.create_task(self._discover_forever()), asyncio.create_task(self._sweep_forever())]
+        chores = self._discover_forever(), self._sweep_forever(), self.rotation.review_forever()
+        self._chores = [asyncio.create_task(chore) for chore in chores]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LINKS_SECONDS):
                 while len(self.links) < len(self._followers):
@@ -80,7 +85,8 @@ class Fleet:
         await self._change.wait()
 
     def describe_lack_of_workers(self) -> str:
-        problem = next(iter(self._problems.values()), None)
+        reasons = [f"worker {each.member.name!r}: {each.health.reason}" for each in self.links if each.health.is_out]
+        problem = next(iter([*reasons, *self._problems.values()]), None)
         return f"no worker of cluster {self._cluster!r} can serve now" + (f" ({problem})" if problem else "")
 
     async def _discover_forever(self) -> NoReturn:

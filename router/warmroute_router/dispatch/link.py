@@ -36,6 +36,9 @@ class JobListener(Protocol):
     def on_worker_draining(self) -> None:
         """Move the job to another worker, if it can go on there exactly. This is asked again each second."""
 
+    def on_worker_stalled(self) -> None:
+        """Move the job, unless its output still flows. This is asked again for as long as the worker is stalled."""
+
 
 class OutputListener(JobListener, Protocol):
     @property
@@ -49,6 +52,8 @@ class JobTaker(Protocol):
     def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: OutputListener) -> int: ...
 
     def forget(self, job_id: int, *, cancel: bool) -> None: ...
+
+    def tell_of_stall(self) -> None: ...
 
 
 def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
@@ -133,6 +138,11 @@ class WorkerLink:
             # One listener may end a request, and so forget that request's other jobs.
             if listener := self._listeners.pop(job_id, None):
                 listener.on_worker_lost()
+
+    def tell_of_stall(self) -> None:
+        for job_id in list(self._listeners):
+            if listener := self._listeners.get(job_id):
+                listener.on_worker_stalled()
 
     async def _move_jobs(self) -> None:
         await asyncio.sleep(_FINISH_SECONDS)

@@ -1,65 +1,75 @@
-"""Decides whether a prompt that a server has refused may be tried elsewhere, and takes failing servers out of use.
+"""Takes workers that fail, hang, sleep or crawl out of use, and brings them back.
 
 Rules:
 
-- A fault counts against a server only once another has answered the same prompt. So neither a bad request nor an error
-  that all servers share takes any of them out.
-- Retries that do not help are paid from a budget, which new prompts fill. So they add at most a tenth to an overload.
+- A fault counts against a well server only once another has taken the same prompt. So neither a bad request nor an
+  error that all servers share takes any out. The last well one is never taken out for faults.
+- Whoever watches a server says that it hangs or sleeps. Its silent prompts are then offered a move.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
-from warmroute_proto.errors import UpstreamError
-from warmroute_proto.link.jobs import Update
+from warmroute_router.dispatch.link import JobTaker
 from warmroute_router.observing.metrics import Metrics
+from warmroute_router.placement.health import Cause
+from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.worker_state import WorkerState
 
 logger = logging.getLogger(__name__)
 
-_OWN_STATUSES = frozenset((401, 429, 500, 502, 503, 504))
-"""Those that say something of the server, and not of the request. A 401 is about our key."""
-_RETRIES_PER_PROMPT = 0.1
-_MOST_SAVED_RETRIES = 256.0
-
-
-def find_refusal(update: Update) -> int | None:
-    """The status, if the update is a refusal that another server might not give."""
-    if isinstance(update.error, UpstreamError):
-        return update.error.status if update.error.status in _OWN_STATUSES else None
-    return update.relayed.status if update.relayed and update.relayed.status in _OWN_STATUSES else None
+_REVIEW_SECONDS = 0.25
+_SLOW_RATIO = 10
+"""Below this, a slow worker is merely priced higher."""
 
 
 class Rotation:
-    def __init__(self, metrics: Metrics, on_opening: Callable[[], None]) -> None:
+    def __init__(
+        self, links: Mapping[WorkerState, JobTaker], placer: Placer, metrics: Metrics, on_change: Callable[[], None]
+    ) -> None:
+        self._links = links
+        self._placer = placer
         self._metrics = metrics
-        self._on_opening = on_opening
-        self._retries = _MOST_SAVED_RETRIES
+        self._on_change = on_change
 
-    def note_prompt(self) -> None:
-        self._save(_RETRIES_PER_PROMPT)
+    def blame(self, worker: WorkerState, fault: str) -> None:
+        others_are_well = any(not other.health.is_ailing for other in self._links if other is not worker)
+        if worker.health.note_fault() and others_are_well and worker in self._links:
+            reason = f"it fails requests that others take ({fault})"
+            self._announce(worker, Cause.FAILING, reason)
+            worker.health.rest(reason, time.monotonic())
 
-    def take_retry(self) -> bool:
-        if self._retries < 1:
-            return False
-        self._retries -= 1
-        return True
+    async def review_forever(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            self._review()
+            for worker, link in list(self._links.items()):
+                if worker.health.is_stalled:
+                    link.tell_of_stall()
 
-    def note_answer(self, worker: WorkerState, faults: Mapping[WorkerState, str], retries: int) -> None:
-        """A prompt has been answered, after these faults and retries."""
-        if worker.health.note_answer():
-            logger.warning("worker %r is well again", worker.member.name)
-        self._save(retries)
-        for other, fault in faults.items():
-            if other is not worker and (seconds := other.health.note_fault(fault)):
-                logger.warning("worker %r gets no work for %g s: %s", other.member.name, seconds, fault)
-                self._metrics.ejections += 1
-                asyncio.get_running_loop().call_later(seconds, self._end_rest, other)
+    def _review(self) -> None:
+        now = time.monotonic()
+        speeds = self._placer.speeds_at(now)
+        for worker, own in zip(self._placer.workers, speeds.each, strict=True):
+            if ailment := worker.report.gauges.ailment:
+                self._keep_out(worker, Cause.ASLEEP if ailment.is_asleep else Cause.HUNG, ailment.reason, now)
+            elif own is not speeds.typical and (ratio := speeds.times_slower(own)) >= _SLOW_RATIO:
+                self._keep_out(worker, Cause.SLOW, f"it takes {ratio:.0f} times as long as the others", now)
+            elif worker.health.mend(now):
+                if not worker.health.cause:
+                    logger.warning("worker %r is well again", worker.member.name)
+                self._on_change()
 
-    def _save(self, retries: float) -> None:
-        self._retries = min(self._retries + retries, _MOST_SAVED_RETRIES)
+    def _keep_out(self, worker: WorkerState, cause: Cause, reason: str, now: float) -> None:
+        if not worker.health.is_out or worker.health.cause is not cause:
+            self._announce(worker, cause, reason)
+        worker.health.keep_out(cause, reason, now)
 
-    def _end_rest(self, worker: WorkerState) -> None:
-        worker.health.end_rest()
-        self._on_opening()
+    def _announce(self, worker: WorkerState, cause: Cause, reason: str) -> None:
+        logger.warning("worker %r gets no work for now: %s", worker.member.name, reason)
+        self._metrics.ejections[cause.value] += 1
+        self._placer.place_anew(worker)
+        self._on_change()

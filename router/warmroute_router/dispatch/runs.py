@@ -4,6 +4,8 @@ Nothing here awaits, so between two events each prompt is in one of the states b
 to its prompts, and from those to the dispatcher, the links and the output. What comes back is a callback.
 """
 
+import asyncio
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 from http import HTTPStatus
@@ -17,16 +19,23 @@ from warmroute_proto.link.jobs import Update
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.link import JobTaker
-from warmroute_router.dispatch.rotation import find_refusal
+from warmroute_router.dispatch.retries import find_refusal
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts, Output
 from warmroute_router.placement.offers import Offer
-from warmroute_router.placement.tickets import Match, Ticket
+from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.request import Prompt
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
+
+_BLAME_SECONDS = 1.0
+"""A server that has kept a prompt for so long has taken it. Refusals come sooner, and a whole reply may come late."""
+_SILENT_SECONDS = 2.0
+_HOPELESS_SECONDS = 30.0
+"""How long a stream that cannot move waits on a stalled server."""
 
 _Output = TypeVar("_Output", bound=Output)
 
@@ -100,7 +109,9 @@ class _PromptRun:
         self._attempts = 0
         self._retries = 0
         self._last_fault = ""
-        self._faults: dict[WorkerState, str] = {}  # Those since its last answer.
+        self._failed_at: list[WorkerState] = []  # Since its last answer.
+        self._unproven_faults: dict[WorkerState, str] = {}
+        self._blaming: asyncio.TimerHandle | None = None
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._output = output
@@ -108,7 +119,7 @@ class _PromptRun:
         self._index = index
         self._trace = trace
         self._on_end = on_end
-        dispatcher.rotation.note_prompt()
+        dispatcher.retries.note_prompt()
 
     def begin(self, offer: Offer | None) -> None:
         if offer:
@@ -119,8 +130,10 @@ class _PromptRun:
             offer.worker.note_sent(self.ticket)
             link = self._fleet.links[offer.worker]
             self._job = link, link.submit(self.ticket.prompt, self._samples, self)
-        elif not self.ticket.takes_any and not all(worker.is_fit_for(self.ticket) for worker in self._fleet.links):
-            self._queue(replace(self.ticket, takes_any=True))
+            if self._unproven_faults:
+                self._blaming = asyncio.get_running_loop().call_later(_BLAME_SECONDS, self._blame)
+        elif self.ticket.standard and not all(worker.is_fit_for(self.ticket) for worker in self._fleet.links):
+            self._queue(replace(self.ticket, standard=Standard(self.ticket.standard - 1)))
         elif self._attempts:
             self._give_up("its worker was lost, and no other can take it")
         else:
@@ -132,6 +145,8 @@ class _PromptRun:
             return
         self._state = _State.STOPPED
         self._dispatcher.withdraw(self.ticket)
+        if self._blaming:
+            self._blaming.cancel()
         if self._job:
             link, job_id = self._job
             link.forget(job_id, cancel=cancel)
@@ -146,7 +161,7 @@ class _PromptRun:
         if update.deltas and self._state is _State.PREFILLING:
             self._state = _State.DECODING
             self._dispatcher.note_first_token(self.ticket)
-            if not update.relayed or update.relayed.status < HTTPStatus.BAD_REQUEST:
+            if not self.ticket.prompt.forward:  # The end of a forwarded request's prefill may be a guess.
                 self._note_answer()
         if update.ran_at and (offer := self._dispatcher.hand_over(self.ticket, update.ran_at)):
             self._output.correct_offer(offer)
@@ -156,6 +171,9 @@ class _PromptRun:
             self._on_error(error)
             return
         if is_finished:
+            is_refusal = update.relayed and update.relayed.status >= HTTPStatus.BAD_REQUEST
+            if self.ticket.prompt.forward and not is_refusal:
+                self._note_answer()
             self._trace.were_ids_stored = update.were_ids_stored
             self.stop(cancel=False)
             self._on_end(None)
@@ -169,6 +187,17 @@ class _PromptRun:
             self.stop(cancel=True)
             self._move(rest)
 
+    def on_worker_stalled(self) -> None:
+        silent_seconds = self._trace.silent_seconds(self._index)
+        if silent_seconds < _SILENT_SECONDS or not self._has_elsewhere_to_go(self.ticket.prompt):
+            return
+        rest = self._output.remainder(self._index)
+        can_move = isinstance(rest, Remainder) and self._has_elsewhere_to_go(rest.prompt)
+        if (can_move and self._attempts < MAX_ATTEMPTS) or _HOPELESS_SECONDS < silent_seconds < math.inf:
+            self._last_fault = self._worker.health.reason
+            self.stop(cancel=True)
+            self._rescue()
+
     def on_worker_lost(self) -> None:
         self.stop(cancel=False)
         self._rescue()
@@ -177,7 +206,7 @@ class _PromptRun:
         """A reply may break off while its server still seems well, as when that is about to die."""
         if isinstance(error, UnavailableError):
             self._last_fault = error.problem
-            self._faults[self._worker] = error.problem
+            self._note_fault(error.problem)
             self.stop(cancel=True)
             self._rescue()
         else:
@@ -185,26 +214,40 @@ class _PromptRun:
 
     def _retry(self, fault: str) -> bool:
         """Move a prompt that was refused. If this returns False, the caller gets the refusal."""
-        self._faults[self._worker] = fault
+        self._note_fault(fault)
         rest = self._output.remainder(self._index)
         if isinstance(rest, CannotResume) or self._attempts == MAX_ATTEMPTS:
             return False
-        others = [
-            worker for worker in self._fleet.links if worker not in self._faults and worker.health.allowed_prompts
-        ]
-        if not any(rest.prompt.fit_on(worker.member) > Fit.NONE for worker in others):
-            return False
-        if not self._dispatcher.rotation.take_retry():
+        if not self._has_elsewhere_to_go(rest.prompt) or not self._dispatcher.retries.take():
             return False
         self._retries += 1
         self.stop(cancel=True)
         self._move(rest)
         return True
 
+    def _has_elsewhere_to_go(self, prompt: Prompt) -> bool:
+        others = (worker for worker in self._fleet.links if worker not in self._failed_at and not worker.health.is_out)
+        return any(prompt.fit_on(worker.member) > Fit.NONE for worker in others)
+
+    def _note_fault(self, fault: str) -> None:
+        self._failed_at.append(self._worker)
+        if self._worker.health.cause:  # It gets no benefit of the doubt.
+            self._fleet.rotation.blame(self._worker, fault)
+        else:
+            self._unproven_faults[self._worker] = fault
+
     def _note_answer(self) -> None:
-        self._dispatcher.rotation.note_answer(self._worker, self._faults, self._retries)
-        self._faults.clear()
-        self._retries = 0
+        self._worker.health.note_answer()
+        if self._failed_at:
+            self._blame()
+            self._failed_at.clear()
+            self._dispatcher.retries.give_back(self._retries)
+            self._retries = 0
+
+    def _blame(self) -> None:
+        self._unproven_faults.pop(self._worker, None)
+        while self._unproven_faults:
+            self._fleet.rotation.blame(*self._unproven_faults.popitem())
 
     def _rescue(self) -> None:
         rest = self._output.remainder(self._index)
@@ -222,7 +265,7 @@ class _PromptRun:
             return
         self._state = _State.WAITING
         self._samples = rest.samples
-        failed_at = tuple(worker.member.address for worker in self._faults)
+        failed_at = tuple(worker.member.address for worker in self._failed_at)
         self._queue(Ticket(rest.prompt, self.ticket.match, rest.delivered_tokens, failed_at))
 
     def _queue(self, ticket: Ticket) -> None:

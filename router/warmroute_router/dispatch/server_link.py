@@ -9,21 +9,25 @@ Rules:
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Member
 from warmroute_proto.errors import UpstreamError
-from warmroute_proto.link.jobs import Delta, Note, Sample, Stage, Submit, Update
+from warmroute_proto.link.jobs import Delta, Gauges, Note, Sample, Stage, Submit, Update
 from warmroute_proto.link.wire import ServerAddress
+from warmroute_proto.token_ids import count_ids
 from warmroute_router.dispatch.link import OutputListener, WorkerLink, job_of
 from warmroute_router.request import Prompt
 from warmroute_servers.backend import Server
 from warmroute_servers.caller import Caller
 from warmroute_servers.kinds import BACKENDS
 from warmroute_servers.upstream import ServerLostError, Upstream
+from warmroute_servers.watch import RankWatch
 
 HOLD_SECONDS = 0.5
 """The longest that a job's end waits for the mirror."""
@@ -39,6 +43,8 @@ class ServerLink:
         self._upstream = Upstream(Server(address.url, api_key=address.api_key))
         self._backend = BACKENDS[member.engine](self._upstream)
         self.caller = Caller(self._upstream, self._backend, address.rank, detokenizer, self._check_server)
+        self.watch = RankWatch(lambda: self._backend.try_engine(self.member.served_names[0], address.rank))
+        """Of use only while no mirror watches the server."""
         self._job_ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._check: asyncio.Task[None] | None = None
@@ -55,6 +61,7 @@ class ServerLink:
             job.stop()
 
     def attach(self, mirror: WorkerLink) -> None:
+        self.watch.stop()
         self.mirror = mirror
         self.member = mirror.member
         for job in self._jobs.values():
@@ -71,8 +78,24 @@ class ServerLink:
             if job := self._jobs.get(job_id):
                 job.abandon()
 
+    def tell_of_stall(self) -> None:
+        for job_id in list(self._jobs):
+            if job := self._jobs.get(job_id):
+                job.on_worker_stalled()
+
+    async def read_metrics(self) -> None:
+        with suppress(ServerLostError):
+            readings = [reading for _, reading in sorted((await self._backend.read_ranks()).items())]
+            for reading in readings[self.address.rank or 0 :][:1]:
+                self.watch.take(reading, self.member.cache_tokens, self._jobs.values())
+
+    def examine(self) -> Gauges:
+        self.watch.examine(self._jobs.values())
+        return self.watch.gauges
+
     def close(self) -> None:
         """Jobs that are under way run to their end."""
+        self.watch.stop()
         self._upstream.close()
 
     async def find_fault(self) -> str | None:
@@ -110,6 +133,9 @@ class _Job:
         self._stages: list[Stage] = []
         self._held: tuple[Update, asyncio.TimerHandle] | None = None
         self._is_released = False
+        self.is_pinned = link.address.rank is None or not submit.forward
+        self.began_at = time.monotonic()
+        self.prefill_tokens = count_ids(submit.prompt)
         self.on_output = listener.on_update
         self.pass_on = listener.pass_on
         self.on_worker_draining = listener.on_worker_draining
@@ -137,12 +163,18 @@ class _Job:
         else:
             self._listener.on_worker_lost()
 
+    def on_worker_stalled(self) -> None:
+        if not self._held:
+            self._listener.on_worker_stalled()
+
     def on_stage(self, stage: Stage) -> None:
         if stage is Stage.ACCEPTED and self._link.member.follows_events and not self._submit.forward:
             return  # The mirror would claim nothing for it.
         self._stages.append(stage)
         if mirror := self._link.mirror:
             mirror.note(Note(self._submit.job_id, stage))
+        elif stage is Stage.PREFILLED:
+            self._link.watch.note_work(self)
         else:
             self._give_up_on_events()
 
@@ -150,8 +182,10 @@ class _Job:
         if is_answered and self._link.mirror:
             self._held = update, asyncio.get_running_loop().call_later(HOLD_SECONDS, self._release)
             self.on_stage(Stage.ANSWERED)
-        else:
-            self._listener.on_update(update)
+            return
+        if is_answered and self._submit.sampling.max_tokens:
+            self._link.watch.note_work(self)
+        self._listener.on_update(update)
 
     def on_update(self, update: Update) -> None:
         """From the mirror: a delta once a forwarded request's prefill is over, and none once the job is published."""

@@ -15,10 +15,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
+from msgspec import structs
+
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Member
 from warmroute_proto.link.channel import LinkError
-from warmroute_proto.link.jobs import Gauges, Load, Report
+from warmroute_proto.link.jobs import Load, Report
 from warmroute_proto.link.wire import ServerAddress
 from warmroute_router.dispatch.link import RefusedError, WorkerLink
 from warmroute_router.dispatch.server_link import ServerLink
@@ -130,8 +132,7 @@ class DirectServers:
         """The index goes stale from now on, so its answers for this server are no longer used."""
         worker = server.worker
         member = replace(worker.member, follows_events=False, notes=(*worker.member.notes, _UNWATCHED_NOTE))
-        known = worker.report.gauges
-        gauges = Gauges(known.used_tokens, 0, known.prefill_tokens_per_second, known.preemptions, speeds=known.speeds)
+        gauges = structs.replace(worker.report.gauges, pinned_tokens=0)
         worker.history.is_needed = True
         self._roster.update(worker, member, Report(b"", Load(), gauges))
         server.begin(self._probe(server))
@@ -139,9 +140,20 @@ class DirectServers:
     async def _probe(self, server: _Server) -> None:
         await asyncio.sleep(_PROBE_SECONDS)
         logger.warning("%r: %s", server.worker.member.name, _UNWATCHED_NOTE)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._examine_forever(server))
+            while True:
+                await server.link.caller.check_server()
+                await server.link.read_metrics()
+                await asyncio.sleep(_PROBE_SECONDS)
+
+    async def _examine_forever(self, server: _Server) -> None:
+        """Apart from the probes, which a hung server holds up."""
+        worker = server.worker
         while True:
-            await server.link.caller.check_server()
-            await asyncio.sleep(_PROBE_SECONDS)
+            await asyncio.sleep(_PROBE_SECONDS / 2)
+            gauges = structs.replace(server.link.examine(), used_tokens=worker.report.gauges.used_tokens)
+            self._roster.update(worker, worker.member, Report(b"", Load(), gauges))
 
     async def _guess_for_a_while(self, server: _Server) -> None:
         await asyncio.sleep(_GUESSING_SECONDS)

@@ -18,6 +18,7 @@ _TOTALS = {
 }
 
 _OF_WORKERS: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
+    "serving": ("0 while it is ailing or asleep.", lambda w: not w.health.is_ailing),
     "in_flight_sequences": ("Sequences from all routers.", lambda w: w.load.sequences),
     "waiting_prompts": ("This router's prompts that are there and have no output yet.", lambda w: len(w.prefills)),
     "queued_prefill_tokens": ("Prompt tokens that have yet to be computed.", lambda w: w.load.prefill_tokens),

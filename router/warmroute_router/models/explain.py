@@ -41,6 +41,8 @@ def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
     member = offer.worker.member
     if missing := prompt.missing_on(member):
         return f"this worker has no {missing}" + (f" named {prompt.adapter!r}" if missing == "adapter" else " support")
+    if offer.price is None and offer.worker.health.cause:
+        return f"this worker gets {'no' if offer.worker.health.is_out else 'little'} work: {offer.worker.health.reason}"
     if offer.price is None:
         return f"the prompt and its output do not fit this worker's {member.max_sequence_tokens} tokens"
     if not member.prefix_caching:

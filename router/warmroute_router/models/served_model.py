@@ -32,7 +32,7 @@ from warmroute_router.output.relay import Relay
 from warmroute_router.output.reply import Reply
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.policies import POLICIES
-from warmroute_router.placement.tickets import Match, Ticket
+from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt, Request
 from warmroute_router.tenants import Tenant
@@ -48,8 +48,8 @@ class ServedModel:
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy])
-        self._dispatcher = Dispatcher(self._placer, metrics)
-        self.fleet = Fleet(config, store, self._placer, self.tokenizer, self._dispatcher.assign_soon)
+        self._dispatcher = Dispatcher(self._placer)
+        self.fleet = Fleet(config, store, self._placer, self.tokenizer, metrics, self._dispatcher.assign_soon)
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
         self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))
         self.forwarding = Forwarding(self._intake, self.fleet, self._asker, self._hash_for)
@@ -113,8 +113,11 @@ class ServedModel:
         else:
             prompts, chains = await self._prepare(request)
         matches, answered = await self._look_up(prompts, chains)
-        tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
-        previews = self._placer.preview(tickets, time.monotonic())
+        for standard in sorted(Standard, reverse=True):
+            tickets = [Ticket(prompt, match, standard=standard) for prompt, match in zip(prompts, matches, strict=True)]
+            previews = self._placer.preview(tickets, time.monotonic())
+            if all(chosen for _, chosen in previews.values()):
+                break
         explanations = []
         for ticket in tickets:
             offers, chosen = previews[ticket]

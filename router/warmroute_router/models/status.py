@@ -3,6 +3,7 @@
 from warmroute_index.layout import DraftMode
 from warmroute_proto.replies import DraftStatus, VllmStatus, WorkerStatus
 from warmroute_router.intake.prompts import adapter_names
+from warmroute_router.placement.health import Health
 from warmroute_router.placement.worker_state import WorkerState
 
 
@@ -29,6 +30,8 @@ def describe_worker(worker: WorkerState) -> WorkerStatus:
         hit_step_tokens=member.layout.alignment_tokens,
         draft=_describe_drafting(worker),
         vllm=_describe_server(worker) if member.engine == "vllm" else None,
+        state=_describe_state(worker.health),
+        state_reason=worker.health.reason if worker.health.is_ailing else "",
     )
 
 
@@ -39,14 +42,14 @@ def _describe_server(worker: WorkerState) -> VllmStatus:
         placed_by_messages=sorted(worker.estimated_paths),
         malformed_events=gauges.malformed_events,
         ignored_events=gauges.ignored_events,
-        notes=[*member.notes, *sorted(worker.notes), *_describe_health(worker)],
+        notes=[*member.notes, *sorted(worker.notes)],
     )
 
 
-def _describe_health(worker: WorkerState) -> list[str]:
-    health = worker.health
-    state = "gets little work" if health.allowed_prompts else "gets no work for now"
-    return [f"it {state}, since it failed requests that others then answered: {health.fault}"] if health.fault else []
+def _describe_state(health: Health) -> str:
+    if health.is_asleep:
+        return "asleep"
+    return "ailing" if health.is_ailing else "serving"
 
 
 def _describe_drafting(worker: WorkerState) -> DraftStatus | None:

@@ -35,7 +35,7 @@ class Metrics:
         self.between_tokens = Timings(range(-3, 2))
         self.lookups = Timings(range(-4, 0))
         self.failed_lookups = self.failovers = self.unwritten_records = self.completion_tokens = 0
-        self.ejections = 0
+        self.ejections = dict.fromkeys(("failing", "hung", "asleep", "slow"), 0)
         self.saved_seconds = 0.0
         # A series that first appeared with a count would hide that count from `rate`.
         self.requests = dict.fromkeys(Outcome, 0)
@@ -48,7 +48,6 @@ class Metrics:
         for name, description, value in (
             ("index_lookup_failures", "Requests that were placed without the index.", self.failed_lookups),
             ("failovers", "Prompts that left a lost, failing or draining worker.", self.failovers),
-            ("ejections", "Times that a failing server was taken out of use.", self.ejections),
             ("usage_log_failures", "Records that the usage log could not take.", self.unwritten_records),
             ("completion_tokens", "Tokens generated for requests that have ended.", self.completion_tokens),
             ("saved_prefill_seconds", "Cached tokens, at their worker's prefill speed.", self.saved_seconds),
@@ -62,3 +61,7 @@ class Metrics:
             for outcome, count in counts.items():
                 family.add_metric([outcome.value], count)
             yield family
+        ejections = CounterMetricFamily("warmroute_ejections", "Workers taken out of use.", labels=["reason"])
+        for reason, count in self.ejections.items():
+            ejections.add_metric([reason], count)
+        yield ejections

@@ -1,5 +1,6 @@
 """One request, as it runs. Front ends open a trace, and the request path fills it in."""
 
+import math
 import random
 import re
 import time
@@ -74,6 +75,10 @@ class Trace:
             self._first_token_seconds = round(now - self._started_at, 6)
             self._metrics.first_token.add(self._first_token_seconds)
         self._output_at[prompt_index] = now
+
+    def silent_seconds(self, prompt_index: int) -> float:
+        """Endless if the prompt has had no output."""
+        return time.monotonic() - self._output_at.get(prompt_index, -math.inf)
 
     def note_failover(self) -> None:
         self.failovers += 1

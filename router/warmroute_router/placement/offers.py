@@ -18,8 +18,9 @@ from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.members import Member
 from warmroute_proto.link.fit import Fit
 from warmroute_proto.replies import Price
-from warmroute_router.placement.pricing import Demand, FleetSpeeds, Supply, price
+from warmroute_router.placement.pricing import Demand, Supply, price
 from warmroute_router.placement.sent_chains import common_units
+from warmroute_router.placement.speeds import FleetSpeeds
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt
@@ -98,7 +99,7 @@ class Candidate:
         if is_able is None:
             fit = self.ticket.prompt.fit_on(worker.member, self.ticket.delivered_tokens)
             is_able = self._is_able[worker] = fit >= self._least_fit
-        return is_able and (self.ticket.takes_any or worker.is_fit_for(self.ticket))
+        return is_able and worker.is_fit_for(self.ticket)
 
     def can_use_any(self, workers: Iterable[WorkerState]) -> bool:
         return any(map(self.can_use, workers))

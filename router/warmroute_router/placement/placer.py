@@ -22,7 +22,7 @@ from warmroute_router.placement.followers import call_followers
 from warmroute_router.placement.offers import Candidate, PricingRound
 from warmroute_router.placement.policies import Policy
 from warmroute_router.placement.previews import Preview, in_own_order, try_out
-from warmroute_router.placement.pricing import settle_speeds
+from warmroute_router.placement.speeds import FleetSpeeds, settle_speeds
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.turns import Turns, can_start, open_at
 from warmroute_router.placement.waiting import Share, WaitingRoom
@@ -44,7 +44,7 @@ class Placer:
         self._arrivals: list[dict[Ticket, None]] = []
         self._room = WaitingRoom()
         self._bookings = Bookings(policy)
-        self._speeds = settle_speeds([])
+        self._speeds = settle_speeds([], [])
         self._speeds_at = -math.inf
 
     @property
@@ -70,6 +70,10 @@ class Placer:
 
     def remove_worker(self, worker: WorkerState) -> None:
         self._set_workers([other for other in self.workers if other is not worker])
+        self.place_anew(worker)
+
+    def place_anew(self, worker: WorkerState) -> None:
+        """Choose again for the prompts that were waiting for this worker."""
         for share in self._room.shares_of(worker):
             self.arrive(share.offers)
             for ticket in list(share.offers):
@@ -120,16 +124,22 @@ class Placer:
         if booking and self._room and not booking.load.prefill_tokens:
             self._room.note_computed(booking.chain, booking.worker, now)
 
+    def speeds_at(self, now: float) -> FleetSpeeds:
+        """In the order of `workers`."""
+        if not 0 <= now - self._speeds_at < _SPEEDS_SECONDS:
+            gauges = [worker.report.gauges for worker in self.workers]
+            are_old = [worker.timing_age.is_old(worker.report.gauges.speeds, now) for worker in self.workers]
+            self._speeds = settle_speeds(gauges, are_old)
+            self._speeds_at = now
+        return self._speeds
+
     def _set_workers(self, workers: list[WorkerState]) -> None:
         self.workers = workers
         self._members = None
         self._speeds_at = -math.inf
 
     def _pricing_at(self, now: float) -> PricingRound:
-        if not 0 <= now - self._speeds_at < _SPEEDS_SECONDS:
-            self._speeds = settle_speeds([worker.report.gauges for worker in self.workers])
-            self._speeds_at = now
-        return PricingRound(self.workers, self.members, self._speeds, now)
+        return PricingRound(self.workers, self.members, self.speeds_at(now), now)
 
     def _admit_each(self, tickets: list[Ticket], pricing: PricingRound) -> list[Assignment]:
         """Send new prompts, or put them in the waiting room."""

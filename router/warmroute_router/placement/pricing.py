@@ -3,13 +3,9 @@
 The weights are ratios of times, so they hold on any hardware.
 """
 
-import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from msgspec import Struct
 
-from warmroute_proto.link.jobs import Gauges, Load, Speeds
+from warmroute_proto.link.jobs import Load, Speeds
 from warmroute_proto.replies import Price
 
 _OUTPUT_WEIGHT = 1 / 16
@@ -75,36 +71,3 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / max(1, tokens - hit_tokens)
     eviction = max(0.0, evicting_share) * _EVICTION_WEIGHT * supply.turnover * lost_seconds
     return Price(queue + prefill + decode + eviction, queue, prefill, decode, eviction)
-
-
-_NOISE_RATIO = 1.4
-"""Timings of equal workers differ by up to this much. That must not decide between them."""
-
-_SAMPLE_PROMPT_TOKENS = 4096
-_SAMPLE_STEPS = 32
-
-
-class FleetSpeeds(NamedTuple):
-    each: list[Speeds]
-    typical: Speeds
-
-
-def settle_speeds(gauges: Sequence[Gauges]) -> FleetSpeeds:
-    """Workers of nearly one speed get the very same. One that has none yet gets the typical, so that it is tried."""
-    timed = sorted((_sample_seconds(gauge.speeds), at, gauge.speeds) for at, gauge in enumerate(gauges) if gauge.speeds)
-    if not timed:
-        rates = [gauge.prefill_tokens_per_second for gauge in gauges if gauge.prefill_tokens_per_second]
-        guess = Speeds.at_prefill_rate(statistics.fmean(rates)) if rates else Speeds()
-        return FleetSpeeds([guess] * len(gauges), guess)
-    settled: dict[int, Speeds] = {}
-    while timed:
-        alike = [entry for entry in timed if entry[0] <= timed[0][0] * _NOISE_RATIO]
-        settled |= dict.fromkeys((at for _, at, _ in alike), alike[len(alike) // 2][2])
-        del timed[: len(alike)]
-    typical = list(settled.values())[(len(settled) - 1) // 2]
-    return FleetSpeeds([settled.get(at, typical) for at in range(len(gauges))], typical)
-
-
-def _sample_seconds(speeds: Speeds) -> float:
-    decode_seconds = _SAMPLE_STEPS * speeds.decode_seconds(1, _SAMPLE_PROMPT_TOKENS)
-    return speeds.prefill_seconds(0, _SAMPLE_PROMPT_TOKENS) + decode_seconds

@@ -1,6 +1,7 @@
 """What placement knows of a prompt."""
 
 from collections.abc import Mapping
+from enum import IntEnum
 
 from msgspec import Struct
 
@@ -21,6 +22,14 @@ class Match(Struct, frozen=True):
     """False if the index could not be asked."""
 
 
+class Standard(IntEnum):
+    """What a prompt asks of a worker's health. It asks less when no worker is left for it."""
+
+    AWAKE = 0
+    ANSWERING = 1
+    WELL = 2
+
+
 class Ticket(Struct, frozen=True, eq=False):
     """One attempt to run a prompt."""
 
@@ -30,8 +39,7 @@ class Ticket(Struct, frozen=True, eq=False):
     """The most that any of its samples got from earlier attempts."""
     failed_at: tuple[str, ...] = ()
     """The addresses of the workers that have failed it."""
-    takes_any: bool = False
-    """Whether a worker that has been failing will do, as no other can take it."""
+    standard: Standard = Standard.WELL
 
     def chain_on(self, member: Member) -> bytes:
         kind = member.chain_kinds.get(self.prompt.adapter)

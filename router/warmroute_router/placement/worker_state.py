@@ -8,7 +8,8 @@ from warmroute_proto.link.jobs import Load, Report, Speeds
 from warmroute_router.placement.health import Health
 from warmroute_router.placement.sent_chains import SentChains
 from warmroute_router.placement.sent_history import SentHistory
-from warmroute_router.placement.tickets import Ticket
+from warmroute_router.placement.speeds import TimingAge
+from warmroute_router.placement.tickets import Standard, Ticket
 
 
 class PrefillQueue:
@@ -64,6 +65,7 @@ class WorkerState:
     history: SentHistory = field(default_factory=SentHistory)
     prefills: PrefillQueue = field(default_factory=PrefillQueue)
     health: Health = field(default_factory=Health)
+    timing_age: TimingAge = field(default_factory=TimingAge)
     last_cold_at: float = -math.inf
     turnover: float = 1.0
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
@@ -101,7 +103,9 @@ class WorkerState:
 
     def is_fit_for(self, ticket: Ticket) -> bool:
         """Whether it is well enough, and has not failed this very prompt."""
-        return len(self.prefills) < self.health.allowed_prompts and self.member.address not in ticket.failed_at
+        if ticket.standard is Standard.WELL:
+            return len(self.prefills) < self.health.allowed_prompts and self.member.address not in ticket.failed_at
+        return not (self.health.is_stalled if ticket.standard is Standard.ANSWERING else self.health.is_asleep)
 
     def take_report(self, report: Report) -> bool:
         """Returns whether the worker has lost load or gained room, which matters to waiting prompts."""

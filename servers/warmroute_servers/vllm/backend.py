@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -14,11 +13,11 @@ from tokenizers import Tokenizer
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.errors import UpstreamError
-from warmroute_proto.link.jobs import Forward, Gauges, Submit
+from warmroute_proto.link.jobs import Forward, Submit
 from warmroute_proto.token_ids import pack_ids
-from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, ServerFacts
+from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, Reading, ServerFacts
 from warmroute_servers.id_lists import IdLists
-from warmroute_servers.upstream import ServerLostError, Upstream
+from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstream
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
@@ -120,7 +119,8 @@ class VllmBackend:
         adapters = tuple(card.id for card in cards if card.parent)
         names = tuple(card.id for card in bases)
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
-        return ServerFacts(names, label, adapters, context_tokens, ranks, notes, release, unranked_paths)
+        facts = ServerFacts(names, label, adapters, context_tokens, ranks, notes, release, unranked_paths)
+        return facts._replace(is_asleep=any(shown.reading.is_asleep for shown in metrics.values()))
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         model = facts.names[0]
@@ -172,14 +172,16 @@ class VllmBackend:
 
     async def check_health(self) -> None:
         try:
-            await self._upstream.ask("/health")
-        except UpstreamError as error:
-            if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # A proxy in front may not pass the route on.
-                raise
+            await self._ask_health()
+        except ServerLateError:  # One slow answer must not end the server's streams.
+            await self._ask_health()
 
-    async def gauges(self, ranks: Mapping[int, RankFacts]) -> dict[int, Gauges]:
-        metrics = await self._read_metrics()
-        return {rank: metrics.get(rank, RankMetrics()).gauges(facts.cache_tokens) for rank, facts in ranks.items()}
+    async def read_ranks(self) -> dict[int, Reading]:
+        return {rank: shown.reading for rank, shown in (await self._read_metrics()).items()}
+
+    async def try_engine(self, model: str, rank: int | None) -> None:
+        fields = {"model": model, "prompt": [0], "max_tokens": 1}
+        await self._upstream.ask("/v1/completions", fields, _rank_headers(rank))
 
     def completion(
         self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer
@@ -192,6 +194,13 @@ class VllmBackend:
             fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
             body = msgspec.json.encode({**fields, "model": model})
         return HttpCall(forward.target, body, dict(forward.headers) | _rank_headers(rank))
+
+    async def _ask_health(self) -> None:
+        try:
+            await self._upstream.ask("/health")
+        except UpstreamError as error:
+            if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # A proxy in front may not pass the route on.
+                raise
 
     async def _tokenize(self, fields: dict[str, Any]) -> bytes:
         """Empty if it is refused, as a chat may be by its template."""

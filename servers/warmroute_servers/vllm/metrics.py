@@ -1,4 +1,4 @@
-"""The few lines of vLLM's /metrics that the bridge uses."""
+"""The few lines of vLLM's /metrics that warmroute uses."""
 
 import math
 from collections import defaultdict
@@ -9,16 +9,24 @@ from functools import lru_cache
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from warmroute_proto.link.jobs import Gauges
+from warmroute_servers.backend import Reading, Totals
 
 _SETTINGS = "vllm:cache_config_info"
 _USAGE = "vllm:kv_cache_usage_perc"
 _PREEMPTIONS = "vllm:num_preemptions_total"
-_PREFILL_TOKENS = "vllm:request_prefill_kv_computed_tokens_sum"
-_PREFILL_SECONDS = "vllm:request_prefill_time_seconds_sum"
-
-_TIMED_PREFILL_TOKENS = 1024
-"""Before so many, the time is mostly that of warming up."""
+_RUNNING = "vllm:num_requests_running"
+_WAITING = "vllm:num_requests_waiting"
+_AWAKE = "vllm:engine_sleep_state"
+_TOTALS = (
+    "vllm:request_prefill_time_seconds_count",
+    "vllm:request_prompt_tokens_sum",
+    "vllm:request_prefill_kv_computed_tokens_sum",
+    "vllm:request_prefill_time_seconds_sum",
+    "vllm:inter_token_latency_seconds_count",
+    "vllm:inter_token_latency_seconds_sum",
+)
+"""In the order of `Totals`."""
+_USED = (_SETTINGS, _USAGE, _PREEMPTIONS, _RUNNING, _WAITING, _AWAKE, *_TOTALS)
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,17 @@ class RankMetrics:
     def prefix_caching(self) -> bool:
         return self.settings.get("enable_prefix_caching") != "False"
 
-    def gauges(self, cache_tokens: int) -> Gauges:
-        tokens = self.values.get(_PREFILL_TOKENS, 0.0)
-        seconds = self.values.get(_PREFILL_SECONDS, 0.0)
-        speed = tokens / seconds if tokens >= _TIMED_PREFILL_TOKENS and seconds else 0.0
-        pinned_tokens = round(self.values.get(_USAGE, 0.0) * cache_tokens)
-        return Gauges(0, pinned_tokens, speed, preemptions=int(self.values.get(_PREEMPTIONS, 0)))
+    @property
+    def reading(self) -> Reading:
+        values = self.values
+        return Reading(
+            Totals(*(values.get(name, 0.0) for name in _TOTALS)),
+            pinned_share=values.get(_USAGE, 0.0),
+            preemptions=int(values.get(_PREEMPTIONS, 0)),
+            running=int(values.get(_RUNNING, 0)),
+            waiting=int(values[_WAITING]) if _WAITING in values else None,
+            is_asleep=values.get(_AWAKE) == 0,
+        )
 
     def cache_tokens(self, ranks: int) -> int:
         """The cache's size, or 0 if unknown. vLLM sums its blocks over the ranks, but not its tokens."""
@@ -60,13 +73,13 @@ def parse_metrics(text: str) -> dict[int, RankMetrics]:
     """By data-parallel rank."""
     ranks: defaultdict[int, RankMetrics] = defaultdict(RankMetrics)
     for line in text.splitlines():
-        if line.startswith((_SETTINGS, _USAGE, _PREEMPTIONS, _PREFILL_TOKENS, _PREFILL_SECONDS)):
+        if line.startswith(_USED):
             with suppress(ValueError):
                 sample = _read_sample(line)
                 rank = ranks[int(sample.labels.get("engine") or 0)]
                 if sample.name == _SETTINGS:
                     rank.settings.update(sample.labels)
-                elif 0 <= sample.value < math.inf:
+                elif 0 <= sample.value < math.inf and sample.labels.get("sleep_state", "awake") == "awake":
                     rank.values[sample.name] = sample.value
     return dict(ranks)
 

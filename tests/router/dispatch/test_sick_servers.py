@@ -1,6 +1,7 @@
 """Servers that refuse work while their health check passes."""
 
 import asyncio
+import itertools
 import json
 
 import aiohttp
@@ -11,7 +12,7 @@ from tests.support.chat import write_chat_model
 from tests.support.observing import scrape
 from tests.support.vllm import ScriptedServer, add_bridge, completion_stream
 from tests.support.waiting import until
-from warmroute_router.placement.health import Health
+from warmroute_router.placement.health import Cause, Health
 
 PATHS = ["/v1/completions", "/v1/chat/completions"]
 
@@ -19,6 +20,7 @@ PATHS = ["/v1/completions", "/v1/chat/completions"]
 class Fleet:
     def __init__(self, cluster):
         self._cluster = cluster
+        self._numbers = itertools.count()
         self.statuses = {}
         self.servers = {}
 
@@ -34,11 +36,15 @@ class Fleet:
         return sum(len(server.requests) for own, server in self.servers.items() if name in (None, own))
 
     async def ask(self, number, **extra):
-        fields = {"prompt": "hi", **extra} if number % 2 else {"messages": [{"role": "user", "content": "hi"}], **extra}
+        text = f"{next(self._numbers)} ferries"
+        fields = {"prompt": text, **extra} if number % 2 else {"messages": [{"role": "user", "content": text}], **extra}
         url = self.router.running.http_url + PATHS[not number % 2]
         async with aiohttp.request("POST", url, json={"max_tokens": 1, **fields}) as response:
             await response.read()
             return response
+
+    async def ejections(self):
+        return (await scrape(self.router))["ejections_total", "failing"]
 
     async def ask_many(self, count):
         return {(await self.ask(number)).status for number in range(count)}
@@ -55,6 +61,7 @@ def fleet(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("warmroute_router.dispatch.server_link.HOLD_SECONDS", 0)
     monkeypatch.setattr("warmroute_workers.bridge.mirror.rank_cache._EVENT_SECONDS", 0)
     monkeypatch.setattr("warmroute_router.placement.health._FIRST_REST_SECONDS", 600)
+    monkeypatch.setattr("warmroute_router.dispatch.rotation._REVIEW_SECONDS", 0.02)
     cluster.model, _ = write_chat_model(tmp_path)
     return Fleet(cluster)
 
@@ -64,12 +71,13 @@ async def test_callers_do_not_notice_a_server_that_refuses_all_and_it_gets_no_mo
     await fleet.start(a=status, b=200, c=200, relays=relays)
     assert await fleet.ask_many(30) == {200}
     assert fleet.attempts("a") == 3
-    assert any(f"status {status}" in note for note in fleet.router.workers["a"].vllm.notes)
-    assert (await scrape(fleet.router))["ejections_total"] == 1
+    worker = fleet.router.workers["a"]
+    assert (worker.state, f"status {status}" in worker.state_reason) == ("ailing", True)
+    assert await fleet.ejections() == 1
     await until(lambda: fleet.router.is_idle)
 
 
-async def test_a_server_that_has_recovered_gets_its_share_again(fleet, monkeypatch):
+async def test_a_server_that_has_recovered_gets_its_share_again(fleet, monkeypatch, caplog):
     monkeypatch.setattr("warmroute_router.placement.health._FIRST_REST_SECONDS", 0.05)
     await fleet.start(a=500, b=200)
     assert await fleet.ask_many(10) == {200}
@@ -77,7 +85,7 @@ async def test_a_server_that_has_recovered_gets_its_share_again(fleet, monkeypat
 
     async def is_well():
         assert await fleet.ask_many(2) == {200}
-        return not any("failed requests" in note for note in fleet.router.workers["a"].vllm.notes)
+        return "'a' is well again" in caplog.text
 
     await until(is_well)
     before = fleet.attempts("a")
@@ -99,30 +107,70 @@ async def test_a_callers_own_fault_is_not_retried_and_one_that_all_servers_fail_
     fleet.statuses.update(a=200, b=200)
     for _ in range(5):
         assert (await fleet.ask(0, user="poison")).status == 500
-    assert (await scrape(fleet.router))["ejections_total"] == 0
+    assert await fleet.ejections() == 0
 
 
 @pytest.mark.parametrize("relays", [False, True])
 async def test_an_overload_of_all_servers_is_passed_on_and_hardly_added_to(fleet, monkeypatch, relays):
-    monkeypatch.setattr("warmroute_router.dispatch.rotation._MOST_SAVED_RETRIES", 4)
+    monkeypatch.setattr("warmroute_router.dispatch.retries._MOST_SAVED_RETRIES", 4)
     await fleet.start(a=429, b=429, c=429, relays=relays)
     responses = await asyncio.gather(*map(fleet.ask, range(40)))
     assert {(response.status, response.headers["Retry-After"]) for response in responses} == {(429, "7")}
     assert 40 < fleet.attempts() <= 40 + 4 + 4
 
 
+async def test_a_server_is_taken_out_before_the_long_replies_of_the_others_end(fleet, monkeypatch):
+    monkeypatch.setattr("warmroute_router.dispatch.runs._BLAME_SECONDS", 0.01)
+    await fleet.start(a=500, b=200)
+    release = asyncio.Event()
+
+    async def answer_late(*_):
+        await release.wait()
+        return web.json_response({"choices": []})
+
+    fleet.servers["b"].on_request = answer_late
+    replies = asyncio.gather(*(fleet.ask(0) for _ in range(8)))
+    await until(lambda: fleet.router.workers["a"].state == "ailing")
+    release.set()
+    assert {reply.status for reply in await replies} == {200}
+
+
+async def test_the_last_well_server_stays_though_all_fail_slowly(fleet, monkeypatch):
+    monkeypatch.setattr("warmroute_router.dispatch.runs._BLAME_SECONDS", 0)
+    await fleet.start(a=504, b=504, c=504)
+
+    async def time_out(*_):
+        await asyncio.sleep(0.01)
+        return web.Response(status=504)
+
+    for server in fleet.servers.values():
+        server.on_request = time_out
+    assert await fleet.ask_many(20) == {504}
+    assert "serving" in {worker.state for worker in fleet.router.workers.values()}
+
+
 def test_each_relapse_doubles_the_rest_and_a_recovery_is_gradual():
     health = Health()
-    assert [health.note_fault("x") for _ in range(2)] == [None, None]
+    assert [health.note_fault() for _ in range(2)] == [False, False]
     health.note_answer()
-    assert [health.note_fault("x") for _ in range(4)] == [None, None, 2, None]
-    rests = []
+    assert [health.note_fault() for _ in range(3)] == [False, False, True]
+    trials = [0]
     for _ in range(4):
-        health.end_rest()
-        rests.append(health.note_fault("x"))
-    assert rests == [4, 8, 16, 16]
-    health.end_rest()
+        health.rest("x", trials[-1])
+        assert not health.note_fault()
+        trials.append(next(now for now in itertools.count(trials[-1]) if health.mend(now)))
+        assert health.is_ailing
+        assert health.note_fault()
+    assert trials == [0, 4, 12, 28, 44]
     allowed = []
-    while not health.note_answer():
+    while not health.mend(45):
         allowed.append(health.allowed_prompts)
-    assert (allowed, health.fault) == ([2, 4, 8], "")
+        health.note_answer()
+    assert (allowed, health.cause) == ([1, 2, 4, 8], None)
+
+
+def test_a_trial_without_traffic_ends_by_itself():
+    health = Health()
+    health.keep_out(Cause.ASLEEP, "x", until=0)
+    assert (health.mend(1), health.is_ailing, health.mend(15), health.allowed_prompts) == (True, False, False, 1)
+    assert (health.mend(16), health.cause) == (True, None)

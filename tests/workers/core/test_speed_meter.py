@@ -54,3 +54,15 @@ def test_a_slow_warm_up_gives_a_rough_rate_but_no_speeds_to_be_shunned_for():
     gauges = core.take_progress().gauges
     assert core.warm_up_seconds > 1
     assert (gauges.speeds, gauges.prefill_tokens_per_second) == (None, pytest.approx(10))
+
+
+def test_one_frozen_step_leaves_the_speeds_as_they_were_and_a_long_pause_forgets_them():
+    meter = SpeedMeter()
+    feed(meter, Speeds(), 100)
+    before = meter.speeds, meter.prefill_tokens_per_second
+    meter.record(StepWork(1, 1000, 0, 0), 20)
+    assert (meter.speeds, meter.prefill_tokens_per_second) == before
+    meter.record(StepWork(1, 1000, 0, 0), 20)
+    assert meter.speeds.prefill_token_seconds > 2 * before[0].prefill_token_seconds
+    meter.note_pause(16)
+    assert meter.speeds is None

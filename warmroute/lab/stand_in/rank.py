@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from msgspec.structs import replace
 
+from warmroute.lab.stand_in.ailments import Condition
 from warmroute.lab.stand_in.events import EventSockets, Origin, word_events
+from warmroute.lab.stand_in.tally import Tally
 from warmroute_index.hashing import packed_encoding
 from warmroute_proto.link.jobs import Submit, Update
 from warmroute_workers.cache.sequence import Chunk, Sequence
@@ -19,10 +22,12 @@ _OWNER = 0
 
 
 class Rank:
-    def __init__(self, number: int, core: EngineCore, sockets: EventSockets | None) -> None:
+    def __init__(self, number: int, core: EngineCore, sockets: EventSockets | None, condition: Condition) -> None:
         self.number, self.core, self.sockets = number, core, sockets
         self.gauges = core.take_progress().gauges
         self.jobs: dict[int, asyncio.Queue[Outgoing]] = {}
+        self.tally = Tally()
+        self._condition = condition
         self._job_ids = itertools.count()
         self._commands: list[Callable[[], None]] = []
         self._commanded = asyncio.Event()
@@ -62,6 +67,7 @@ class Rank:
         while True:
             if self.core.is_idle:
                 await self._commanded.wait()
+            await self._condition.may_step.wait()
             self._commanded.clear()
             commands, self._commands = self._commands, []
             for command in commands:
@@ -74,6 +80,7 @@ class Rank:
                 events = word_events(progress.events, self.core.cache.layout, self._origins)
                 await self.sockets.publish(events, self.number)
             self._origins = {sequence: origin for sequence, origin in self._origins.items() if sequence.block_tables}
+            self.tally.keep_only(self._origins)
             for item in progress.outgoing:
                 if queue := self.jobs.get(item.update.job_id):
                     queue.put_nowait(item)
@@ -88,7 +95,12 @@ class Rank:
         for chunk in chunks:
             if chunk.sequence not in self._origins:
                 self._origins[chunk.sequence] = self._find_origin(chunk.sequence)
-        return self._run_chunks(chunks)
+        began_at = time.monotonic()
+        tokens = self._run_chunks(chunks)
+        if (slowdown := self._condition.ailment.slowdown) > 1:
+            time.sleep((time.monotonic() - began_at) * (slowdown - 1))
+        self.tally.note_step(chunks, began_at, time.monotonic())
+        return tokens
 
     def _find_origin(self, sequence: Sequence) -> Origin:
         """A sequence keeps its salt only inside its encoding, so try the salts in use."""

@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import web
 
 from warmroute.lab.stand_in import shapes
+from warmroute.lab.stand_in.ailments import Ailment, Condition
 from warmroute.lab.stand_in.conversations import Json, read_chat, read_message, read_response
 from warmroute.lab.stand_in.events import EventSockets
 from warmroute.lab.stand_in.prompts import PromptReader
@@ -20,7 +21,7 @@ from warmroute.lab.stand_in.rank import Rank
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.sockets import join_address, listen
-from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError
+from warmroute_proto.errors import InvalidRequestError, ServingError, UnknownModelError, UpstreamError
 from warmroute_proto.link.jobs import Update
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_workers.config import EngineConfig
@@ -63,6 +64,7 @@ class RunningStandIn:
     url: str
     ranks: list[Rank]
     stepping: list[asyncio.Task[Any]]
+    condition: Condition
 
     async def watch(self) -> None:
         """Waits for as long as all is well, and raises if an engine crashes."""
@@ -78,17 +80,18 @@ async def run_stand_in(
         http_socket = stack.enter_context(listen(config.host, config.port, "HTTP (--port)"))
         reader = await in_background(lambda: _open_reader(config))
         ranks, stepping = [], []
+        condition = Condition()
         for number in range(config.ranks):
             sockets = None
             if config.events_port is not None:
                 port, replay_port = (first and first + number for first in (config.events_port, config.replay_port))
                 sockets = EventSockets(config.host, port or 0, replay_port, config.replay_batches)
                 stack.callback(sockets.close)
-            ranks.append(Rank(number, (await in_background(lambda: load(config.engine))).core, sockets))
+            ranks.append(Rank(number, (await in_background(lambda: load(config.engine))).core, sockets, condition))
             stepping.append(asyncio.create_task(ranks[-1].run_forever()))
             stack.callback(stepping[-1].cancel)
         runner = web.AppRunner(
-            _Routes(config, reader, ranks).application(),
+            _Routes(config, reader, ranks, condition).application(),
             handler_cancellation=True,
             access_log=None,
             keepalive_timeout=config.idle_seconds,
@@ -97,7 +100,8 @@ async def run_stand_in(
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, http_socket).start()
-        yield RunningStandIn(f"http://{join_address(config.host, http_socket.getsockname()[1])}", ranks, stepping)
+        url = f"http://{join_address(config.host, http_socket.getsockname()[1])}"
+        yield RunningStandIn(url, ranks, stepping, condition)
 
 
 def _open_reader(config: StandInConfig) -> PromptReader:
@@ -105,7 +109,8 @@ def _open_reader(config: StandInConfig) -> PromptReader:
 
 
 class _Routes:
-    def __init__(self, config: StandInConfig, reader: PromptReader, ranks: list[Rank]) -> None:
+    def __init__(self, config: StandInConfig, reader: PromptReader, ranks: list[Rank], condition: Condition) -> None:
+        self._condition = condition
         self._config, self._reader, self._ranks = config, reader, ranks
         self._names = config.served_names or (config.engine.model,)
         self._adapters = [adapter.name for adapter in ranks[0].core.adapters]
@@ -120,6 +125,8 @@ class _Routes:
         application.router.add_get("/kv_event_sources", self._event_sources)
         application.router.add_get("/metrics", self._metrics)
         application.router.add_get("/stand_in/first_token_seconds", self._first_tokens)
+        application.router.add_get("/stand_in/attempts", self._attempts)
+        application.router.add_post("/stand_in/ailment", self._ail)
         for path in ("/v1/completions", *_CHAT_ROUTES):
             application.router.add_post(path, self._generate)
             application.router.add_post(f"{path}/render", self._render)
@@ -159,6 +166,8 @@ class _Routes:
         )
 
     async def _metrics(self, _: web.Request) -> web.Response:
+        ailment = self._condition.ailment
+        await asyncio.sleep(ailment.metrics_seconds)
         lines = []
         for rank in self._ranks:
             layout, gauges, cache_tokens = rank.core.cache.layout, rank.gauges, rank.core.cache_tokens
@@ -170,18 +179,25 @@ class _Routes:
                 "prefix_match_unit": layout.hash_unit_tokens if layout.partial_hits else None,
             }
             values = {
-                "num_requests_running": len(rank.jobs),
-                "num_requests_waiting": 0,
+                "num_requests_running": rank.tally.running,
+                "num_requests_waiting": max(0, len(rank.jobs) - rank.tally.running),
                 "kv_cache_usage_perc": gauges.pinned_tokens / cache_tokens,
                 "num_preemptions_total": gauges.preemptions,
-                # The engine keeps only the ratio of these two.
-                "request_prefill_kv_computed_tokens_sum": gauges.prefill_tokens_per_second,
-                "request_prefill_time_seconds_sum": 1,
+                **rank.tally.totals,
             }
             labels = ",".join(f'{name}="{value}"' for name, value in settings.items())
             lines.append(f'vllm:cache_config_info{{engine="{rank.number}",{labels}}} 1.0\n')
             lines += [f'vllm:{name}{{engine="{rank.number}"}} {value}\n' for name, value in values.items()]
+            awake = f'engine="{rank.number}",sleep_state="awake"'
+            lines.append(f"vllm:engine_sleep_state{{{awake}}} {float(not ailment.is_asleep)}\n")
         return web.Response(text="".join(lines))
+
+    async def _attempts(self, _: web.Request) -> web.Response:
+        return _json(self._condition.attempts)
+
+    async def _ail(self, request: web.Request) -> web.Response:
+        self._condition.change(msgspec.json.decode(await request.read(), type=Ailment))
+        return web.Response()
 
     async def _first_tokens(self, _: web.Request) -> web.Response:
         """By the id of each recent stream, the time from its request's last byte to its first token.
@@ -209,6 +225,12 @@ class _Routes:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         await request.read()
+        self._condition.attempts += 1
+        ailment = self._condition.ailment
+        if ailment.status:
+            raise UpstreamError("the stand-in was told to refuse all work", ailment.status)
+        if ailment.swallows:
+            await asyncio.Future()
         read_at = time.perf_counter()
         fields = await _read_fields(request)
         model = fields.get("model", self._names[0])

@@ -8,6 +8,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
@@ -16,7 +17,8 @@ from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
 from warmroute_servers.backend import Backend, ServerFacts
 from warmroute_servers.caller import Caller
-from warmroute_servers.upstream import ServerLostError, Upstream
+from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstream
+from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.jobs import RankJobs
 from warmroute_workers.bridge.mirror.groups import Groups
@@ -60,7 +62,12 @@ class SharedModel:
         self.prompt = self.tokenizer.encode(_SCORED_TEXT, add_special_tokens=False).ids[:_SCORED_TOKENS]
         self.marks: dict[str, ModelMarks] = {}
         """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
+        self.watches: WeakSet[RankWatch] = WeakSet()
         self._places: dict[tuple[str, int], int] = {}
+
+    def find_slowest_rate(self) -> float:
+        """Of the servers that have timed a prefill. 0 if none has."""
+        return min(filter(None, (watch.meter.prefill_tokens_per_second for watch in self.watches)), default=0.0)
 
     def take_port(self, first_port: int, rank: tuple[str, int]) -> int:
         """Each rank of each server keeps the next port."""
@@ -103,12 +110,15 @@ class Bridge:
             self.workers[rank] = await self._start_rank(stack, facts, rank)
         self._acquaint_ranks(facts)
         await self._poll()
-        self._polling: asyncio.Task[None] = asyncio.create_task(self._poll_forever())
-        stack.callback(self._polling.cancel)
+        await self._read()
+        chores = self._poll_forever(), self._read_forever(), self._examine_forever()
+        self._chores: list[asyncio.Task[None]] = [asyncio.create_task(chore) for chore in chores]
+        for chore in self._chores:
+            stack.callback(chore.cancel)
 
     async def serve_until(self, end: asyncio.Future[None]) -> None:
         """Wait for `end`, and then a bounded time for the jobs to end or move. Raises if the bridge crashes."""
-        await next(asyncio.as_completed([self._polling, end]))
+        await next(asyncio.as_completed([*self._chores, end]))
         await asyncio.gather(*(worker.service.drain(self._config.drain_seconds) for worker in self.workers.values()))
 
     async def _start_rank(self, stack: AsyncExitStack, facts: ServerFacts, rank: int) -> RankWorker:
@@ -141,7 +151,12 @@ class Bridge:
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
         caller = Caller(self._upstream, self._backend, called_rank, self._model.detokenizer, self._check_health)
-        jobs = RankJobs(service, cache, caller)
+        watch = RankWatch(
+            lambda: self._backend.try_engine(service.member.served_names[0], called_rank), self._model.find_slowest_rate
+        )
+        self._model.watches.add(watch)
+        stack.callback(watch.stop)
+        jobs = RankJobs(service, cache, caller, watch)
         if not config.relays:
             service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
@@ -161,6 +176,8 @@ class Bridge:
     async def _discover(self, *, probing: bool) -> ServerFacts:
         facts = await self._backend.discover(self._model.checkpoint.context_tokens)
         is_renamed = facts.model_label != self._marks.label
+        if facts.is_asleep and (probing or is_renamed):
+            raise ServerLostError("it is asleep")
         if probing or is_renamed or not self._marks.logprobs:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
@@ -199,18 +216,38 @@ class Bridge:
     async def _poll(self, *, discovering: bool = False) -> None:
         try:
             await self._backend.check_health()
-            probing = self._state is not _ServerState.UP
-            if self._state is _ServerState.MAYBE_RESTARTED:  # Now, so that a break during the probe calls for another.
-                self._state = _ServerState.UP
-            if discovering or probing:
-                await self._adopt(await self._discover(probing=probing))
-            gauges = await self._backend.gauges({rank: each.cache.facts for rank, each in self.workers.items()})
+            if discovering or self._state is not _ServerState.UP:
+                await self._rediscover()
         except _FAULTS as error:
             self._suspend(error)
-            return
-        for rank, worker in self.workers.items():
-            worker.cache.server_gauges = gauges[rank]
-            worker.jobs.report_gauges()
+
+    async def _rediscover(self) -> None:
+        probing = self._state is not _ServerState.UP
+        if self._state is _ServerState.MAYBE_RESTARTED:  # Now, so that a break during the probe calls for another.
+            self._state = _ServerState.UP
+        try:
+            await self._adopt(await self._discover(probing=probing))
+        except ServerLateError:  # Its health was good, so its streams go on.
+            if probing:
+                self._note_break()
+
+    async def _read_forever(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._read()
+
+    async def _read(self) -> None:
+        with suppress(*_FAULTS):  # Only its health says whether it is up.
+            for rank, reading in (await self._backend.read_ranks()).items():
+                if worker := self.workers.get(rank):
+                    worker.jobs.take_reading(reading)
+
+    async def _examine_forever(self) -> NoReturn:
+        """Apart from the polls, which a hung server holds up."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS / 2)
+            for worker in self.workers.values():
+                worker.jobs.examine()
 
     async def _adopt(self, facts: ServerFacts) -> None:
         notes = facts.notes + self._notes

@@ -6,6 +6,7 @@ On some routes a server chooses the rank itself. The rank that stores the prompt
 """
 
 import asyncio
+import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 from warmroute_proto.link.jobs import Cancel, Command, Delta, Forward, Load, Note, Stage, Submit, Update
 from warmroute_proto.link.outline import outline_of
 from warmroute_proto.token_ids import count_ids
+from warmroute_servers.backend import Reading
 from warmroute_servers.caller import CalledJob, Caller
+from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
 from warmroute_workers.bridge.mirror.rank_search import RankSearch
 from warmroute_workers.bridge.mirror.recent_prompts import SentPrompt
@@ -28,10 +31,11 @@ _STRAYS = -1
 
 
 class RankJobs:
-    def __init__(self, service: WorkerService, cache: RankCache, caller: Caller) -> None:
+    def __init__(self, service: WorkerService, cache: RankCache, caller: Caller, watch: RankWatch) -> None:
         self.service = service
         self.cache = cache
         self.caller = caller
+        self.watch = watch
         self.ranks_by_path: dict[str, list[RankJobs]] = {}
         """For the routes on which the server chooses the rank, all that it may choose."""
         self._jobs: dict[tuple[int, int], _Job] = {}
@@ -60,11 +64,13 @@ class RankJobs:
             job.cancel()
         await asyncio.gather(*(job.task for job in self._jobs.values()), return_exceptions=True)
 
-    def report_gauges(self) -> None:
-        if self.cache.gauges != self._gauges:
-            self._gauges = self.cache.gauges
-            self.report()
-            self.service.report_to_all()
+    def take_reading(self, reading: Reading) -> None:
+        self.watch.take(reading, self.cache.facts.cache_tokens, self._engine_jobs())
+        self._report_gauges()
+
+    def examine(self) -> None:
+        self.watch.examine(self._engine_jobs())
+        self._report_gauges()
 
     def report(self, *outgoing: Outgoing) -> None:
         self.service.on_progress(Progress([*outgoing], [], self._loads, self._gauges))
@@ -78,6 +84,16 @@ class RankJobs:
         """Until every prompt that was sent will have been computed."""
         tokens = sum([load.prefill_tokens for load in self._loads.values()])
         return tokens / (self._gauges.prefill_tokens_per_second or _UNTIMED_TOKENS_PER_SECOND)
+
+    def _engine_jobs(self) -> list["_Job"]:
+        return [job for job in self._jobs.values() if job.runs_a_prompt]
+
+    def _report_gauges(self) -> None:
+        self.cache.server_gauges = self.watch.gauges
+        if self.cache.gauges != self._gauges:
+            self._gauges = self.cache.gauges
+            self.report()
+            self.service.report_to_all()
 
     def _forget(self, key: tuple[int, int], task: asyncio.Task[Update]) -> None:
         job = self._jobs.pop(key)
@@ -107,7 +123,13 @@ class _Job:
         held_tokens = max(rank.cache.held_tokens(sent) for sent in (self._prompt, self._outline) if sent)
         self.load = Load()
         self._host = rank  # The rank that runs it, as far as is known.
-        self.add_load(Load(samples, max(tokens - held_tokens, 0), samples * tokens))
+        self.runs_a_prompt = submit.sampling.max_tokens > 0
+        self._ranks = rank.ranks_by_path.get(forward.target.partition("?")[0], []) if forward else []
+        self.is_pinned = len(self._ranks) < 2
+        self.began_at = time.monotonic()
+        self.prefill_tokens = max(tokens - held_tokens, 0)
+        """Unlike the load, this does not end by an estimate."""
+        self.add_load(Load(samples, self.prefill_tokens, samples * tokens))
         self.task = asyncio.create_task(self._follow())
         if not submit.is_called:
             self._call = rank.caller.start(submit, rank.service.member, self)
@@ -126,6 +148,7 @@ class _Job:
         if stage is Stage.ACCEPTED:
             self._rank.cache.note_accepted(self._prompt, self._outline)
         elif stage is Stage.PREFILLED:
+            self._rank.watch.note_work(self)
             self._note_prefilled()
         else:
             self.on_end(Update(self._submit.job_id), is_answered=True)
@@ -138,14 +161,15 @@ class _Job:
 
     def on_end(self, update: Update, *, is_answered: bool) -> None:
         self._call = None
+        if is_answered and self.runs_a_prompt:
+            self._rank.watch.note_work(self)
         if not self._ending.done():
             self._ending.set_result((update, is_answered))
 
     async def _follow(self) -> Update:
         """Returns the job's last update, once the events of its prompt have come."""
         forward = self._submit.forward
-        ranks = self._rank.ranks_by_path.get(forward.target.partition("?")[0], []) if forward else []
-        others = {rank: rank.cache for rank in ranks if rank is not self._rank}
+        others = {rank: rank.cache for rank in self._ranks if rank is not self._rank}
         with self._rank.cache.running(self._prompt, self._outline) as stored, ExitStack() as stack:
             search = None
             if others:
@@ -187,6 +211,9 @@ class _Job:
             async with asyncio.timeout(self._rank.queued_seconds()):
                 await stored.wait()
         self._tell_prefilled()
+        if self.prefill_tokens > self._rank.cache.facts.settings.block_tokens:
+            await stored.wait()
+            self._rank.watch.note_work(self)
 
     def _tell_prefilled(self) -> None:
         """A forwarded request has no token ids to send, so an empty delta stands for its first."""

@@ -81,6 +81,7 @@ class EngineCore:
         self._job_of: dict[Sequence, _Job] = {}
         self._outgoing: list[Outgoing] = []
         self._meter = SpeedMeter()
+        self._last_ran_at = clock()
 
     @property
     def is_idle(self) -> bool:
@@ -199,7 +200,9 @@ class EngineCore:
     def _run(self, chunks: list[Chunk]) -> list[list[int]]:
         started = self._clock()
         new_tokens = self.runner.run(chunks)
-        self._meter.record(count_work(chunks), self._clock() - started)
+        self._meter.note_pause(started - self._last_ran_at)
+        self._last_ran_at = self._clock()
+        self._meter.record(count_work(chunks), self._last_ran_at - started)
         return new_tokens
 
     def _postprocess(self, chunks: list[Chunk], new_tokens: list[list[int]]) -> None:

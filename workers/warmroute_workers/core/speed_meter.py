@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warmroute_proto.link.jobs import Speeds
+from warmroute_proto.link.jobs import SPEED_FADE_SECONDS, Speeds
 from warmroute_workers.cache.sequence import Chunk
 
 TIMED_PREFILL_TOKENS = 64
@@ -14,6 +14,9 @@ _EVIDENCE_SECONDS = 1.0
 
 _MEMORY_SECONDS = 20.0
 """How much later work it takes to forget a timing."""
+
+_FREEZE_RATIO = 4
+"""A lone step that takes this many times as long as expected, and over a second, says nothing of the next."""
 
 _RATE_DECAY = 0.8
 _PULL = 1e-4
@@ -82,6 +85,7 @@ class SpeedMeter:
     def __init__(self) -> None:
         self._decode, self._prefill = _Fit(), _Fit()
         self._rated_tokens = self._rated_seconds = 0.0
+        self._was_frozen = False
 
     @property
     def prefill_tokens_per_second(self) -> float:
@@ -107,6 +111,8 @@ class SpeedMeter:
         self._rated_seconds = self._rated_seconds * _RATE_DECAY + seconds
 
     def record(self, work: StepWork, seconds: float) -> None:
+        if self._is_lone_freeze(work, seconds):
+            return
         is_long = work.prefill_tokens >= TIMED_PREFILL_TOKENS
         if is_long or not self._rated_seconds:
             self.record_rate(work.prefill_tokens, seconds)
@@ -118,3 +124,18 @@ class SpeedMeter:
             if (prefill_seconds := seconds - step * fixed - context * reading) > 0:
                 linear = work.prefill_tokens * _USUAL.prefill_token_seconds
                 self._prefill.add(linear, work.prefill_pairs * _USUAL.prefill_pair_seconds, prefill_seconds)
+
+    def note_pause(self, seconds: float) -> None:
+        """What made the engine slow before a long pause may be over."""
+        if seconds > SPEED_FADE_SECONDS:
+            self._decode = _Fit()
+            self._prefill = _Fit()
+
+    def _is_lone_freeze(self, work: StepWork, seconds: float) -> bool:
+        rate = self.prefill_tokens_per_second
+        is_frozen = False
+        if rate and seconds > _EVIDENCE_SECONDS:
+            is_frozen = seconds > _FREEZE_RATIO * work.seconds(self.speeds or Speeds.at_prefill_rate(rate))
+        is_lone = is_frozen and not self._was_frozen
+        self._was_frozen = is_frozen
+        return is_lone

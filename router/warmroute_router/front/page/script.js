@@ -78,7 +78,7 @@ function workerRow(worker) {
   return element(
     "tr",
     "",
-    cell(worker.name),
+    cell(worker.state_reason ? `${worker.name} (${worker.state}: ${worker.state_reason})` : worker.name),
     cell(worker.engine === "simulated" ? "simulated" : `${worker.engine}, ${worker.device}`, "quiet"),
     number(count(worker.in_flight)),
     number(count(worker.queued_prefill_tokens)),

@@ -1,0 +1,91 @@
+"""Chats on outside servers while those sicken and die. `make test-faults` is the long form."""
+
+import asyncio
+import random
+import signal
+from functools import partial
+
+import pytest
+
+from tests.faults.outside import ChatLoad, OutsideCluster
+from tests.faults.test_fault_run import REDIS_FAULTS
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.timeout(7200)
+
+
+async def ail(cluster, server, seconds, **ailment):
+    await server.ail(**ailment)
+    await asyncio.sleep(seconds)
+    await server.ail()
+
+
+async def kill(cluster, server, _):
+    await server.end(signal.SIGKILL)
+    await server.start()
+
+
+async def pause(cluster, server, seconds):
+    server.signal(signal.SIGSTOP)
+    await asyncio.sleep(seconds)
+    server.signal(signal.SIGCONT)
+
+
+async def restart_mirrors(cluster, *_):
+    await cluster.mirrors.end(signal.SIGKILL)
+    await cluster.mirrors.start()
+
+
+QUICK_FAULTS = [
+    *(partial(ail, status=status) for status in (500, 503, 429)),
+    partial(ail, is_asleep=True),
+    kill,
+]
+SERVER_FAULTS = [
+    *QUICK_FAULTS,
+    partial(ail, is_frozen=True),
+    partial(ail, slowdown=30),
+    partial(ail, metrics_seconds=11),
+    partial(ail, swallows=True),
+    pause,
+]
+
+
+async def test_no_chat_fails_or_differs_and_each_has_one_record(tmp_path, pytestconfig):
+    seed, faults, requests = (pytestconfig.getoption(name) for name in ("fault_seed", "faults", "fault_requests"))
+    rng = random.Random(seed)
+    is_long = faults > 6
+    kinds = []
+    done = 0
+    async with OutsideCluster(tmp_path) as cluster:
+        async with ChatLoad(cluster, seed) as load:
+            while done < faults:
+                goal = max(len(load.usages) + 20, requests * done // (faults + 6))
+                await until(lambda goal=goal: load.has_done(goal), seconds=180)
+                # Two servers fail at a time, and with them Redis or the mirrors.
+                seconds = rng.choice([0.5, 2, 7, 12]) if is_long else 2.5
+                running = [rng.choice([*REDIS_FAULTS, restart_mirrors])(cluster, rng, seconds)]
+                for server in rng.sample(cluster.servers, 2):
+                    pool = SERVER_FAULTS if is_long else QUICK_FAULTS
+                    kinds = kinds or rng.sample(pool, len(pool))
+                    running.append(kinds.pop()(cluster, server, seconds))
+                await asyncio.gather(*running)
+                await cluster.until_whole()
+                done += len(running)
+            await until(lambda: load.has_done(requests), seconds=1800)
+
+        async def is_settled():
+            await asyncio.sleep(0.1)
+            views = await cluster.workers()
+            return not any(view["in_flight"] or view["queued_prefill_tokens"] for view in views)
+
+        await until(is_settled)
+        assert not load.failures
+        await until(lambda: len(cluster.records()) >= len(load.usages))
+        records = cluster.records()
+    assert len(records) == len(load.usages)
+    assert {each["id"]: (each["prompt_tokens"], each["completion_tokens"]) for each in records} == load.usages
+    assert {each["outcome"] for each in records} == {"ok"}
+    moved = sum(each["failovers"] > 0 for each in records)
+    assert moved
+    print(f"seed {seed}: {len(records)} requests, of which {moved} moved, and {done} faults")
