@@ -62,6 +62,15 @@ REQUESTS = [
 ]
 USAGE = {"prompt_tokens": 40, "prompt_tokens_details": {"cached_tokens": 32}, "cache_read_input_tokens": 32}
 REPLIES = [{"choices": [], "usage": USAGE}, {"type": "response.completed", "response": {"usage": USAGE}}]
+ENDINGS = {
+    "/v1/chat/completions": [json.dumps(REPLIES[0]), "[DONE]"],
+    "/v1/responses": [json.dumps(REPLIES[1])],
+    "/v1/messages": [
+        json.dumps({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"input_tokens": 40}}),
+        json.dumps({"type": "message_stop"}),
+    ],
+}
+"""A stream that lacks its end is an error of the server's."""
 
 FULL = {"group_idx": 0, "kv_cache_spec_kind": "full_attention"}
 WINDOW = {"group_idx": 1, "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 8}
@@ -97,9 +106,11 @@ def to_json(value):
 async def test_forwarded_requests_and_their_replies(cluster, server, pytestconfig):
     rng, statuses = random.Random(pytestconfig.getoption("fault_seed")), Counter()
 
-    async def answer(_, fields):
+    async def answer(request, fields):
         data = spoiled(rng, rng.choice(REPLIES), to_json)
-        return event_stream(data.decode(errors="replace")) if fields.get("stream") else web.Response(body=data)
+        if not fields.get("stream"):
+            return web.Response(body=data)
+        return event_stream(data.decode(errors="replace"), *ENDINGS.get(request.path, ()))
 
     server.on_request = answer
     await add_bridge(cluster, "w", server)

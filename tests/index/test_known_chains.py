@@ -21,7 +21,7 @@ def test_only_what_is_new_under_a_cache_key_is_hashed_and_the_memory_is_bounded(
     tokens = 5 * STRETCH_TOKENS
     assert hashed_tokens(tokens, "ann") == tokens
     assert hashed_tokens(tokens + 100, "ann") == 100
-    for other in "bcd":
+    for other in "bcdefg":  # What has been used gets a second round.
         assert hashed_tokens(tokens, other) == tokens
     assert known.stretches.used_bytes <= 100_000
     assert hashed_tokens(tokens, "ann") == tokens

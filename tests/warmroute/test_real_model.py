@@ -21,7 +21,7 @@ from tests.support.cluster import GREEDY, prompt
 from tests.support.commands import FREE_PORTS, Command
 from tests.support.models import write_adapter
 from tests.support.openai_calls import cached, chat, complete
-from tests.support.smol import SMOL
+from tests.support.smol import SMOL, SMOL_NAME
 from tests.workers.engine.reference import Reference
 from warmroute import Client
 
@@ -34,7 +34,8 @@ TEXT = "The harbour master wrote down every ship that came in, and every ship th
 def served(tmp_path_factory):
     adapters = {name: write_adapter(tmp_path_factory.mktemp(name), SMOL, seed) for seed, name in enumerate("xy")}
     flags = [word for name, folder in adapters.items() for word in ("--lora", f"{name}={folder}")]
-    flags += ["--served-model-name", SMOL, "--served-model-name", "toy", "--device", "cpu", "--kv-cache-tokens", 8192]
+    flags += [f"--served-model-name={name}" for name in (SMOL_NAME, "toy")]
+    flags += ["--device", "cpu", "--kv-cache-tokens", 8192]
     with Command("serve", SMOL, *flags, *FREE_PORTS) as serve, Client(serve.grpc_address()) as client:
         url = serve.wait_for(r"OpenAI +(\S+)")[1]
         yield SimpleNamespace(grpc=client, address=serve.grpc_address(), url=url, adapters=adapters, command=serve)

@@ -49,7 +49,8 @@ class Job:
     def __init__(self, link, token_ids, max_tokens, samples, sampling):
         adapter, score_from = sampling.pop("adapter", ""), sampling.pop("score_from", None)
         settings = Sampling(max_tokens, **sampling)
-        self.prompt = Prompt(pack_ids(token_ids), settings, adapter=adapter, score_from=score_from)
+        is_seeded = "seed" in sampling
+        self.prompt = Prompt(pack_ids(token_ids), settings, adapter=adapter, score_from=score_from, is_seeded=is_seeded)
         self.counts, self.error = [], None
         self.token_ids, self.finish_reasons = defaultdict(list), {}
         self.prompt_scores, self.scores = [], []

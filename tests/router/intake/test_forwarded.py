@@ -53,7 +53,8 @@ def test_a_skimmed_body_decodes_and_goes_on_as_a_plain_one_does(intake):
     body %= messages, PADDING
     assert with_items_decoded(skim_object(body)) == json.loads(body)
     sent = forwarded(intake, CHAT, body).forward.body
-    assert json.loads(sent) == json.loads(body) | {"stream_options": {"include_usage": True}}
+    added = {"stream_options": {"include_usage": True, "continuous_usage_stats": False}, "return_token_ids": True}
+    assert json.loads(sent) == json.loads(body) | added
     assert messages[2:-2] in sent
 
 

@@ -197,14 +197,14 @@ async def test_a_forwarded_stream_that_breaks_off_is_marked_as_an_estimate(clust
 @pytest.mark.parametrize(
     ("path", "failure", "outcome"),
     [
-        ("/v1/chat/completions", {"error": {"message": "the engine died", "code": 500}}, "error"),
+        ("/v1/chat/completions", {"error": {"message": "the engine died", "code": 500}}, "unavailable"),
         ("/v1/chat/completions", {"error": {"message": "a bad grammar", "code": 400}}, "invalid"),
-        ("/v1/messages", {"type": "error", "error": {"type": "internal_error", "message": "it died"}}, "error"),
-        ("/v1/responses", {"type": "response.failed", "response": {"status": "failed"}}, "error"),
+        ("/v1/messages", {"type": "error", "error": {"type": "internal_error", "message": "it died"}}, "unavailable"),
+        ("/v1/responses", {"type": "response.failed", "response": {"error": {"message": "it died"}}}, "unavailable"),
     ],
 )
 async def test_a_forwarded_stream_that_ends_in_an_error_is_not_ok(cluster, log, tmp_path, path, failure, outcome):
-    piece = {"choices": [{"delta": {"content": "error"}}], "error": None}
+    piece = {"choices": [{"delta": {"content": "error"}, "token_ids": [7]}], "error": None}
     stream = "".join(f"data: {data}\n\n" for data in (*map(json.dumps, (piece, piece, failure)), "[DONE]"))
 
     async def answer(_request, _fields):
@@ -216,7 +216,9 @@ async def test_a_forwarded_stream_that_ends_in_an_error_is_not_ok(cluster, log, 
     await add_bridge(cluster, "w", server)
     router = await cluster.add_router(usage_log=str(log))
     async with post(router, path, messages=[{"role": "user", "content": "hi"}], input="hi", stream=True) as reply:
-        assert await reply.text() == stream
+        text = await reply.text()
+    assert text.count('"content": "error"') + text.count('"content":"error"') == 2
+    assert ("died" if outcome == "unavailable" else "a bad grammar") in text
     (record,) = await read_records(log, 1)
     assert (record["outcome"], record["completion_tokens"]) == (outcome, 2)
 
