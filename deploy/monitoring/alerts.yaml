@@ -28,7 +28,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Router {{ $labels.instance }} cannot reach Redis, so it places by load and finds no new worker.
+          summary: Router {{ $labels.instance }} cannot reach Redis, so it predicts no hits and finds no new worker.
 
       - alert: WarmrouteIndexLagging
         expr: max by (job, worker) (warmroute_worker_index_lag_seconds) > 5
@@ -42,6 +42,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Redis keeps losing the entries of {{ $labels.worker }}. Is its maxmemory-policy noeviction?
+
+      - alert: WarmrouteWorkerAiling
+        expr: min by (job, worker) (avg_over_time(warmroute_worker_serving[5m])) < 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Prompts are kept from {{ $labels.worker }}. `warmroute status` says why.
 
       - alert: WarmrouteRequestsFailing
         expr: |

@@ -1,12 +1,17 @@
+import json
 import random
+from pathlib import Path
 
 import pytest
 
 from warmroute_proto.link.jobs import Speeds
 from warmroute_servers.backend import Reading, Totals
 from warmroute_servers.speed_meter import SpeedMeter
+from warmroute_servers.vllm.metrics import parse_metrics
 
 CACHE_TOKENS = 400_000
+RECORDING = Path(__file__).with_name("recorded_metrics.json")
+"""Those of vLLM 0.32, before and after it ran 640 tokens, of which 32 were cached, wrote nine and fell asleep."""
 
 
 class Server:
@@ -68,3 +73,12 @@ def test_old_timings_fade_and_a_restart_spoils_none():
     for _ in range(15):
         server.work()
     assert server.slowness == (0, 0)
+
+
+def test_a_real_servers_metrics_are_read():
+    pages = json.loads(RECORDING.read_text())
+    before, after = (parse_metrics("\n".join(pages[when]))[0].reading for when in ("before", "asleep"))
+    gained = after.totals.since(before.totals)
+    assert (gained.prompts, gained.prompt_tokens, gained.computed_tokens, gained.token_gaps) == (1, 640, 608, 8)
+    assert gained.prefill_seconds > gained.token_gap_seconds / 8 > 0
+    assert (before.is_asleep, after.is_asleep, after.running, after.waiting) == (False, True, 0, 0)
