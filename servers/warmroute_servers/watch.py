@@ -33,8 +33,8 @@ _SHORTFALLS = 3
 _PREFILL_MARGIN = 3
 _STEP_TOKENS = 16_384
 """The most that one step takes of several prompts."""
-_UNTIMED_TOKENS_PER_SECOND = 600.0
-"""A CPU's."""
+_UNTIMED_TOKENS_PER_SECOND = 40.0
+"""Assumed of the longest prompt until some server has been timed. It is a slow CPU's."""
 
 _ASLEEP = Ailment("it is asleep", is_asleep=True)
 _HUNG = Ailment("it takes requests and does not answer them")
@@ -66,7 +66,7 @@ class RankWatch:
         self._quiet_since = time.monotonic()
         self._trial: asyncio.Task[None] | None = None
         self._tried_at = 0.0
-        self._tokens_ahead = 0
+        self._tokens_ahead: list[int] = []
 
     @property
     def gauges(self) -> Gauges:
@@ -111,8 +111,7 @@ class RankWatch:
         elif self._trial:
             self._is_hung |= now - self._tried_at > _TRIAL_SECONDS + self._step_seconds()
         elif now - self._quiet_since >= _QUIET_SECONDS:
-            tokens = [job.prefill_tokens for job in jobs]
-            self._tokens_ahead = max([min(sum(tokens), _STEP_TOKENS), *tokens])
+            self._tokens_ahead = [job.prefill_tokens for job in jobs]
             self._tried_at = now
             self._trial = asyncio.create_task(self._try_until_answered())
 
@@ -135,8 +134,11 @@ class RankWatch:
             self._lost_jobs_at = now
 
     def _step_seconds(self) -> float:
-        rate = self.meter.prefill_tokens_per_second or self._find_usual_rate() or _UNTIMED_TOKENS_PER_SECOND
-        return _PREFILL_MARGIN * self._tokens_ahead / rate
+        longest = max(self._tokens_ahead, default=0)
+        rate = self.meter.prefill_tokens_per_second or self._find_usual_rate()
+        if not rate:
+            return longest / _UNTIMED_TOKENS_PER_SECOND
+        return _PREFILL_MARGIN * max(longest, min(sum(self._tokens_ahead), _STEP_TOKENS)) / rate
 
     def _clear(self) -> None:
         self._is_hung = False

@@ -39,7 +39,7 @@ def ail(worker, **ailment):
     worker.server.running.condition.change(Ailment(**ailment))
 
 
-async def served_by(router, label, tokens=40, max_tokens=1):
+async def served_by(router, label, tokens=20, max_tokens=1):
     (usage,) = (await router.client.generate(prompt(label, tokens), max_tokens=max_tokens, **GREEDY)).usage.prompts
     return usage.worker
 
@@ -51,11 +51,11 @@ async def served_by(router, label, tokens=40, max_tokens=1):
 )
 async def test_a_stream_leaves_a_stalled_server_which_returns_once_it_is_cured(cluster, ailment, shown, relays):
     router = await start(cluster, relays=relays)
-    whole, _ = await collect(router.client.stream(prompt(0, 40), max_tokens=60, **GREEDY))
+    whole, _ = await collect(router.client.stream(prompt(0, 20), max_tokens=60, **GREEDY))
     name = await served_by(router, 0)
     sick = cluster.workers[name]
     sick.gate.close_after(10)
-    moved = asyncio.create_task(collect(router.client.stream(prompt(0, 40), max_tokens=60, **GREEDY)))
+    moved = asyncio.create_task(collect(router.client.stream(prompt(0, 20), max_tokens=60, **GREEDY)))
     await until(lambda: sick.gate.is_blocking)
     ail(sick, **ailment)
     sick.gate.open()
@@ -65,7 +65,7 @@ async def test_a_stream_leaves_a_stalled_server_which_returns_once_it_is_cured(c
     assert (router.workers[name].state, router.workers[name].state_reason) == (state, reason)
     samples = await scrape(router)
     assert (samples["ejections_total", cause], samples["worker_serving", name]) == (1, 0)
-    (explained,) = (await router.client.explain([prompt(0, 40)])).prompts
+    (explained,) = (await router.client.explain([prompt(0, 20)])).prompts
     assert f"this worker gets no work: {reason}" in [each.reason for each in explained.workers]
     assert name not in {await served_by(router, label) for label in range(1, 5)}
 
@@ -78,7 +78,7 @@ async def test_a_stream_leaves_a_stalled_server_which_returns_once_it_is_cured(c
 async def test_a_server_that_swallows_new_work_is_found_out_and_keeps_the_stream_that_flows(cluster):
     router = await start(cluster, speeds=replace(QUICK, step_seconds=2e-3))
     name = await served_by(router, 0)
-    flowing = router.client.stream(prompt(0, 40), max_tokens=4000, **GREEDY)
+    flowing = router.client.stream(prompt(0, 20), max_tokens=4000, **GREEDY)
     await anext(flowing)
     ail(cluster.workers[name], swallows=True)
     names = await asyncio.gather(*(served_by(router, label) for label in range(1, 9)))
@@ -147,7 +147,7 @@ async def test_late_metrics_end_no_stream(cluster, monkeypatch):
     monkeypatch.setattr("warmroute_servers.upstream._ASK_SECONDS", 0.5)
     for worker in cluster.workers.values():
         ail(worker, metrics_seconds=60)
-    choices, _ = await collect(router.client.stream(prompt(0, 40), max_tokens=150, **GREEDY))
+    choices, _ = await collect(router.client.stream(prompt(0, 20), max_tokens=150, **GREEDY))
     assert len(choices[0][0]) == 150
     assert (await scrape(router))["failovers_total"] == 0
 
