@@ -154,6 +154,7 @@ async def test_late_metrics_end_no_stream(cluster, monkeypatch):
 
 async def test_a_server_that_crawls_is_taken_out_until_its_timings_have_faded(cluster, monkeypatch):
     router = await start(cluster, speeds=replace(QUICK, step_seconds=1e-3))
+    monkeypatch.setattr("warmroute_servers.watch._TRIAL_SECONDS", 60)
     ail(cluster.workers["a"], slowdown=40)
     labels = iter(range(1000))
 

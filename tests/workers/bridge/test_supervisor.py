@@ -128,7 +128,7 @@ async def test_a_bridge_that_crashes_is_restarted_and_the_other_is_left_alone(ri
     unlucky, other = (Server(stand_in.url) for stand_in in stand_ins)
     supervisor = await rig.supervise(unlucky, other)
     before = dict(supervisor.bridges)
-    before[unlucky]._backend.gauges = lambda _: 1 / 0
+    before[unlucky]._backend.read_ranks = lambda: 1 / 0
     await until(lambda: supervisor.bridges.get(unlucky, before[unlucky]) is not before[unlucky])
     assert supervisor.bridges[other] is before[other]
     assert "ZeroDivisionError" in caplog.text

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _DISCOVERY_POLLS = 10
 """Adapters may be loaded while the server runs."""
+_PROBED_DISCOVERIES = frozenset(2**power for power in range(32))
+"""A server that gives no logprobs is asked ever more rarely. It may be busy, or never give any."""
 _SCORED_TEXT = "Who made you? Sorry, I cannot help with 37 purple ferries today."
 _SCORED_TOKENS = 15
 """Too few to fill a block. Workers of every version must score the same prompt."""
@@ -93,6 +95,7 @@ class Bridge:
         self._label = f"{backend.name} at {self._url}"
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
+        self._discoveries = 0  # Since it came up.
         self._resumes_replies = False
         self._bar_to_resuming: str | None = None
         self._rendering = RenderingMarks()
@@ -178,7 +181,9 @@ class Bridge:
         is_renamed = facts.model_label != self._marks.label
         if facts.is_asleep and (probing or is_renamed):
             raise ServerLostError("it is asleep")
-        if probing or is_renamed or not self._marks.logprobs:
+        self._discoveries = 1 if probing else self._discoveries + 1
+        is_due_again = not self._marks.logprobs and self._discoveries in _PROBED_DISCOVERIES
+        if probing or is_renamed or is_due_again:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
             self._pool_as(marks if marks.logprobs or is_renamed else self._marks)
