@@ -4,21 +4,21 @@ import asyncio
 import logging
 import math
 import socket
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import grpc
 import uvicorn
 
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.chores import keep_running
 from warmroute_host.sockets import is_loopback, listen
+from warmroute_host.tls import CertificateFiles, read_file
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import IndexStore
-from warmroute_proto.errors import StartError, one_line
+from warmroute_proto.errors import StartError
 from warmroute_proto.grpc_options import process_metadata
 from warmroute_router.admission import Admission
 from warmroute_router.config import RouterConfig
@@ -134,7 +134,7 @@ async def _run_model(config: RouterConfig, metrics: Metrics, share: Share | None
         try:
             store = IndexStore(config.redis_url, config.cluster)
             stack.push_async_callback(store.close)
-            await store.roster()
+            await store.check()
             checkpoint = share.checkpoint if share else await find_model(config)
             model = await in_background(lambda: ServedModel(config, checkpoint, store, metrics))
             stack.push_async_callback(model.close)
@@ -165,6 +165,9 @@ class _HttpServer(uvicorn.Server):
         )
         self._serving = asyncio.create_task(self.serve([socket.socket(fileno=http_socket.detach())]))
 
+    async def main_loop(self) -> None:
+        await keep_running("the HTTP server's clock", super().main_loop)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals belong to whoever runs the router."""
@@ -186,16 +189,6 @@ def grpc_credentials(config: RouterConfig) -> grpc.ServerCredentials | None:
         if config.tls_key:
             raise StartError("a TLS key is set, but no certificate")
         return None
-    key_path = config.tls_key or config.tls_cert
-    try:
-        chain = Path(config.tls_cert).read_bytes()
-        key = Path(key_path).read_bytes()
-        # An empty password, since OpenSSL would otherwise ask the terminal for one.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.tls_cert, key_path, password="")
-    except ssl.SSLError as error:
-        raise StartError(
-            f"TLS needs a PEM certificate in {config.tls_cert} and its unencrypted key in {key_path}: {one_line(error)}"
-        ) from None
-    except OSError as error:
-        raise StartError(f"cannot read {error.filename} for TLS: {error.strerror}") from None
-    return grpc.ssl_server_credentials([(key, chain)])
+    CertificateFiles(config.tls_cert, config.tls_key).load()
+    key = read_file(config.tls_key or config.tls_cert)
+    return grpc.ssl_server_credentials([(key, read_file(config.tls_cert))])

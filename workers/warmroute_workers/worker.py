@@ -23,8 +23,9 @@ class RunningWorker:
     thread: EngineThread
 
     async def watch(self) -> None:
-        """Waits for as long as all is well, and raises if the engine's thread crashes or hangs."""
-        await asyncio.shield(self.thread.ended)
+        """Waits for as long as all is well, and raises if the engine hangs, or it or a vital task crashes."""
+        ended, _ = await asyncio.wait([self.thread.ended, self.service.crash], return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
 
     async def drain(self, seconds: float) -> None:
         """Take no new job, and wait for the others to end or move, for at most this long."""
@@ -41,7 +42,9 @@ async def run_worker(
     """Serve until the block is left. Raises StartError; the quick checks come before the slow load."""
     async with AsyncExitStack() as stack:
         endpoint = await stack.enter_async_context(
-            open_endpoint(config.redis_url, config.cluster, config.cluster_secret, config.host, config.port)
+            open_endpoint(
+                config.redis_url, config.cluster, config.cluster_secret, config.host, config.port, config.certificate
+            )
         )
         await in_background(lambda: Checkpoint.open(config.engine.model))
         progress(f"Loading {config.engine.model}")
@@ -70,4 +73,5 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) ->
         device=engine.device,
         adapters=engine.core.adapters,
         capabilities=engine.core.runner.capabilities,
+        uses_tls=bool(endpoint.identity),
     )

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from warmroute_host.chores import keep_running
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
+from warmroute_proto.errors import one_line
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
@@ -26,6 +29,8 @@ logger = logging.getLogger(__name__)
 _DISCOVERY_SECONDS = 0.25
 _FIRST_LINKS_SECONDS = 1.0
 _SWEEP_SECONDS = 5.0
+_REFILL_SECONDS = 10.0
+"""How long workers may take to refill an index that has been away."""
 
 
 class Fleet:
@@ -44,10 +49,12 @@ class Fleet:
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
         self.rotation = Rotation(self.links, placer, metrics, on_opening)
+        self._refilled_at = 0.0
         self._store = store
         self._placer = placer
         self._cluster = config.cluster
         self._secret = config.cluster_secret
+        self._authorities = config.cluster_authorities
         self._tokenizer_digest = tokenizer.digest
         self._servers = DirectServers(self, tokenizer.detokenizer)
         self._on_opening = on_opening
@@ -55,19 +62,27 @@ class Fleet:
         self._listed: list[Member] = []
         self._problems: dict[str, str] = {}  # By address, why a listed worker is not in use.
         self._followers: dict[str, asyncio.Task[None]] = {}
-        self._chores: list[asyncio.Task[NoReturn]] = []
+        self._chores: list[asyncio.Task[None]] = []
 
     @property
     def members(self) -> list[Member]:
         """The kinds of worker in use. Each request is checked against them."""
         return self._placer.members
 
+    @property
+    def is_index_refilling(self) -> bool:
+        """Whether Redis has come back so lately that it may not know yet what the workers hold."""
+        return time.monotonic() < self._refilled_at
+
     async def start(self) -> None:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
         self._listed = list((await self._store.roster()).members.values())
         self._follow_listed()
-        chores = self._discover_forever(), self._sweep_forever(), self.rotation.review_forever()
-        self._chores = [asyncio.create_task(chore) for chore in chores]
+        self._chores = [
+            asyncio.create_task(keep_running("the search for workers", self._discover_forever)),
+            asyncio.create_task(keep_running("sweeping the index", self._sweep_forever)),
+            asyncio.create_task(keep_running("the review of workers' health", self.rotation.review_forever)),
+        ]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LINKS_SECONDS):
                 while len(self.links) < len(self._followers):
@@ -101,6 +116,7 @@ class Fleet:
             else:
                 if not self.index_reachable:
                     logger.warning("the index answers again")
+                    self._refilled_at = time.monotonic() + _REFILL_SECONDS
                 self.index_reachable = True
             self._follow_listed()
 
@@ -123,7 +139,7 @@ class Fleet:
 
     async def _follow(self, listed: Member) -> None:
         try:
-            async with open_link(listed.address, self._secret) as link:
+            async with open_link(listed.address, self._secret, self._authorities) as link:
                 self._check(link.member)  # The record may be stale, and another worker may have taken the address.
                 await self._use(link)
             if link.is_draining:
@@ -134,6 +150,9 @@ class Fleet:
                 self._note_problem(listed, "it closed the connection")
         except LinkError as error:
             self._note_problem(listed, str(error))
+        except Exception as error:  # Discovery opens a new link.
+            logger.exception("the link to worker %r crashed", listed.name)
+            self._note_problem(listed, f"its link crashed: {one_line(error)}")
         finally:
             del self._followers[listed.address]
 
@@ -186,6 +205,10 @@ class Fleet:
     def _find_mismatch(self, member: Member) -> str | None:
         if member.cluster != self._cluster:
             return f"it belongs to cluster {member.cluster!r}"
+        if member.uses_tls and not self._authorities:
+            return "it uses TLS, so this router needs --cluster-tls-ca"
+        if self._authorities and not member.uses_tls:
+            return "this router has --cluster-tls-ca, so the worker needs --cluster-tls-cert"
         if member.tokenizer_digest != self._tokenizer_digest:
             return f"its tokenizer is {member.tokenizer_digest}, and this router's is {self._tokenizer_digest}"
         in_use = next((worker.member.model_digest for worker in self.links), member.model_digest)

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 from msgspec import structs
 
+from warmroute_host.chores import keep_running
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Member
 from warmroute_proto.link.channel import LinkError
@@ -107,7 +108,7 @@ class DirectServers:
         server = self._servers.get(key)
         if server and server.link.mirror:
             raise LinkError(f"the mirror at {server.link.member.address} already watches its server")
-        if server and server.link.address.api_key == address.api_key:
+        if server and server.link.address.has_access_of(address):
             server.begin(self._guess_for_a_while(server))
             server.link.address = address
             logger.warning("%r has a mirror again", mirror.member.name)
@@ -135,7 +136,7 @@ class DirectServers:
         gauges = structs.replace(worker.report.gauges, pinned_tokens=0)
         worker.history.is_needed = True
         self._roster.update(worker, member, Report(b"", Load(), gauges))
-        server.begin(self._probe(server))
+        server.begin(keep_running("probing a server", partial(self._probe, server)))
 
     async def _probe(self, server: _Server) -> None:
         await asyncio.sleep(_PROBE_SECONDS)

@@ -6,10 +6,12 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from warmroute_index.members import Member
 from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
+from warmroute_proto.errors import EngineError, one_line
 from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel, LinkError
 from warmroute_proto.link.handshake import Handshake, new_challenge
@@ -19,7 +21,7 @@ from warmroute_workers.progress import Engine, Outgoing, Progress
 
 logger = logging.getLogger(__name__)
 
-_HANDSHAKE_SECONDS = 5.0
+HANDSHAKE_SECONDS = 5.0
 
 
 class WorkerService:
@@ -40,6 +42,20 @@ class WorkerService:
         self._channels: dict[int, Channel[wire.ToWorker]] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self.publisher = Publisher(store, _as_listed(member), on_new_id=self.report_to_all)
+        self.crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Gets an EngineError once a task that the worker depends on has raised. The worker must then stop."""
+
+    def depend_on(self, task: asyncio.Task[Any]) -> None:
+        """The task's name says what it does."""
+        task.add_done_callback(self._note_crash)
+
+    def _note_crash(self, task: asyncio.Task[Any]) -> None:
+        if task.cancelled() or not (error := task.exception()):
+            return
+        problem = f"{self.member.name}: {task.get_name()} crashed"
+        logger.error("%s", problem, exc_info=error)
+        if not self.crash.done():
+            self.crash.set_exception(EngineError(f"{problem}: {one_line(error)}"))
 
     def describe(self, member: Member) -> None:
         """Change what the worker says of itself. With a new layout it holds nothing."""
@@ -58,11 +74,11 @@ class WorkerService:
     def resume(self) -> None:
         self._refusal = ""
 
-    async def serve(self, channel: Channel[wire.ToWorker]) -> None:
-        """Until the link ends. That cancels all that came over it."""
+    async def serve(self, channel: Channel[wire.ToWorker], certificate: bytes) -> None:
+        """Until the link ends. That cancels all that came over it. `certificate` is empty without TLS."""
         try:
-            async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                proof = await self._admit(channel)
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                proof = await self._admit(channel, certificate)
             if proof is None:
                 _refuse(channel, "it admits only routers that have its --cluster-secret")
             elif self._is_draining or self._refusal:
@@ -81,7 +97,7 @@ class WorkerService:
                 await self.publisher.stop()
                 await self._no_routers.wait()
 
-    async def _admit(self, channel: Channel[wire.ToWorker]) -> bytes | None:
+    async def _admit(self, channel: Channel[wire.ToWorker], certificate: bytes) -> bytes | None:
         """This worker's proof, if the caller has given its own or needs none."""
         if not isinstance(hello := await channel.receive(), wire.Hello):
             raise LinkError("it did not start with a hello")
@@ -89,7 +105,7 @@ class WorkerService:
             return b""
         if not hello.challenge:
             return None
-        handshake = Handshake(self._secret, self.member.address, hello.challenge, new_challenge())
+        handshake = Handshake(self._secret, self.member.address, hello.challenge, new_challenge(), certificate)
         channel.send(wire.Hello(handshake.worker_challenge))
         answer = await channel.receive()
         is_proved = isinstance(answer, wire.Proof) and handshake.is_proved("router", answer.proof)
