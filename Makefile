@@ -9,7 +9,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-kernel test-tools test-faults test-installs test-gpu test-vllm test-agents lint protos bench
+.PHONY: help setup demo test test-kernel test-tools test-faults test-fuzz test-installs test-gpu test-vllm test-agents lint protos bench
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-14s %s\n", $$1, $$2 }'
@@ -50,6 +50,10 @@ test-tools: test-kernel .tools/trl/.installed .tools/aiperf/.installed .tools/lm
 SEED ?= 0
 test-faults: $(READY) ## Keep 10,000 requests right through 50 faults; SEED=N picks other ones
 	$(BIN)/python -m pytest tests/faults -k no_request_fails -s --faults 50 --fault-requests 10000 --fault-seed $(SEED)
+
+FUZZ_SECONDS ?= 600
+test-fuzz: $(READY) ## Fuzz each of our own parsers against a library for ten minutes; SEED=N picks other input
+	$(BIN)/python -m pytest tests/fuzzing -s --timeout 0 --fuzz-seconds $(FUZZ_SECONDS) --fuzz-seed $(SEED)
 
 test-installs: $(READY) ## Install the chart on a Kubernetes API server, and each image's packages from scratch
 	$(BIN)/python -m pytest tests/installs -rs

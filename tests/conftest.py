@@ -25,6 +25,8 @@ def pytest_addoption(parser):
     parser.addoption("--fault-seed", type=int, default=0, help="for the fault run")
     parser.addoption("--faults", type=int, default=6, help="how many the fault run injects, at least")
     parser.addoption("--fault-requests", type=int, default=300, help="how many the fault run sends, at least")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="for the parsers' fuzzing")
+    parser.addoption("--fuzz-seconds", type=float, default=0, help="how long each parser is fuzzed, at least")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -99,6 +99,8 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         self._end(LinkError(one_line(error)) if error else None)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_closed:
+            return
         self._silent_seconds = 0
         self._partial += data
         try:
