@@ -61,6 +61,14 @@ class OverloadedError(ServingError):
     openai_code = "rate_limit_exceeded"
 
 
+class OutOfFilesError(OverloadedError):
+    """One of our own processes can open no further connection. That says nothing of any server."""
+
+    @classmethod
+    def at(cls, limit: int) -> Self:
+        return cls(f"warmroute is overloaded: a process is at its limit of {limit} open files (ulimit -Hn)")
+
+
 class UnauthenticatedError(ServingError):
     status = 401
     openai_code = "invalid_api_key"

@@ -5,13 +5,12 @@ import logging
 import math
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import grpc
-import uvicorn
 
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
@@ -25,22 +24,19 @@ from warmroute_router.config import RouterConfig
 from warmroute_router.front.access import Access
 from warmroute_router.front.grpc_service import KeyCheck, add_grpc_front, grpc_server
 from warmroute_router.front.http_app import HttpFront
-from warmroute_router.front.http_protocol import HttpProtocol
+from warmroute_router.front.http_server import HttpServer
 from warmroute_router.front.origins import Origins
 from warmroute_router.models.served_model import ServedModel
 from warmroute_router.observing.figures import AskAll
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.observer import Observer
-from warmroute_router.observing.usage_log import UsageLog
+from warmroute_router.observing.usage_log import UsageLog, open_usage_file
 from warmroute_router.router import Router
 
 logger = logging.getLogger(__name__)
 
 HTTP_PURPOSE = "HTTP (--http-port)"
 GRPC_PURPOSE = "gRPC (--grpc-port)"
-
-_IDLE_CONNECTION_SECONDS = 75
-"""Longer than clients and proxies keep theirs, so that none reuses a connection just as we close it."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,11 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
     async with AsyncExitStack() as stack:
         access = Access(config.api_keys)
         credentials = grpc_credentials(config)
-        observer = Observer(UsageLog(config.usage_log, is_shared=is_shared) if config.usage_log else None)
+        metrics = Metrics()
+        usage_log = UsageLog(open_usage_file(config.usage_log), metrics) if config.usage_log else None
+        if usage_log:
+            stack.push_async_callback(usage_log.close)
+        observer = Observer(metrics, usage_log)
         interceptors = [] if access.is_open else [KeyCheck(access, observer)]
 
         def bind() -> tuple[socket.socket, grpc.aio.Server, int]:
@@ -89,7 +89,7 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
 
         # A shared port waits, or this process would be dealt connections that another could serve now.
         bound = None if is_shared else bind()
-        model = await stack.enter_async_context(_run_model(config, observer.metrics, share))
+        model = await stack.enter_async_context(_run_model(config, metrics, share))
         http_socket, server, grpc_port = bound or bind()
         admission = Admission(math.ceil(config.max_waiting_requests / config.processes))
         router = Router(model, admission, observer, share.ask_all if share else None)
@@ -98,7 +98,7 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
         stack.push_async_callback(observer.close)
         stack.push_async_callback(server.stop, None)  # Callers must go before the links that serve them.
         config = replace(config, http_port=http_socket.getsockname()[1], grpc_port=grpc_port)
-        http = _HttpServer(HttpFront(router, access, Origins(config.allowed_origins)), http_socket, config)
+        http = HttpServer(HttpFront(router, access, Origins(config.allowed_origins)), http_socket, config)
         stack.push_async_callback(http.stop, 0)
         if not is_shared:
             warn_if_open(config)
@@ -115,7 +115,7 @@ def check_settings(config: RouterConfig) -> None:
     Access(config.api_keys)
     grpc_credentials(config)
     if config.usage_log:
-        UsageLog(config.usage_log)
+        open_usage_file(config.usage_log).close()
 
 
 async def find_model(config: RouterConfig) -> Checkpoint:
@@ -142,42 +142,6 @@ async def _run_model(config: RouterConfig, metrics: Metrics, share: Share | None
         except IndexStoreError as error:
             raise StartError(str(error)) from None
         yield model
-
-
-class _HttpServer(uvicorn.Server):
-    """Serves from the moment it is made, and closes `http_socket` when it stops."""
-
-    def __init__(self, front: HttpFront, http_socket: socket.socket, config: RouterConfig) -> None:
-        super().__init__(
-            uvicorn.Config(
-                front,
-                http=HttpProtocol,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="error",
-                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-                access_log=False,
-                proxy_headers=False,
-                ssl_certfile=config.tls_cert or None,
-                ssl_keyfile=config.tls_key or None,
-            )
-        )
-        self._serving = asyncio.create_task(self.serve([socket.socket(fileno=http_socket.detach())]))
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals belong to whoever runs the router."""
-        yield
-
-    async def stop(self, seconds: float) -> None:
-        """Requests that are not over after this long are cut off."""
-        self.should_exit = True
-        await asyncio.wait([self._serving], timeout=seconds)
-        self.force_exit = True
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        await asyncio.shield(self._serving)
 
 
 def grpc_credentials(config: RouterConfig) -> grpc.ServerCredentials | None:

@@ -24,8 +24,8 @@ from warmroute_proto.errors import (
 from warmroute_proto.link.jobs import Delta, Relayed, Stage, Submit, Update
 from warmroute_proto.link.sse import EventSplitter, split_event
 from warmroute_servers.backend import Backend, Completion, HttpCall
-from warmroute_servers.connection import Head, Reader
-from warmroute_servers.upstream import RunningCall, Upstream
+from warmroute_servers.connection import Head
+from warmroute_servers.upstream import CallReader, RunningCall, Upstream
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class CalledJob:
         self._calls: list[RunningCall] = []
         self._ending: asyncio.Task[None] | None = None
 
-    def call(self, call: HttpCall, reader: Reader) -> None:
+    def call(self, call: HttpCall, reader: CallReader) -> None:
         self._calls.append(self._caller.upstream.call(call, reader))
         self.open_calls += 1
 
@@ -145,6 +145,7 @@ class _ForwardReader:
         self._pass_on = job.listener.pass_on
         self._kept: list[bytes] | None = None
         self.on_lost = job.lose
+        self.on_unsent = job.fail
 
     def on_head(self, head: Head) -> None:
         self._head = head
@@ -184,6 +185,7 @@ class _CompletionReader:
         """A refusal, or a reply that is no stream."""
         self._has_output = False
         self.on_lost = job.lose
+        self.on_unsent = job.fail
 
     def on_head(self, head: Head) -> None:
         self._status = head.status

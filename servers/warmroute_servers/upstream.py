@@ -4,13 +4,15 @@ import asyncio
 import ssl
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import msgspec
 
-from warmroute_proto.errors import UpstreamError, one_line
+from warmroute_host.open_files import RESERVE_FOR_REFUSALS, file_limit, has_files_beyond, is_for_lack_of_files
+from warmroute_proto.errors import OutOfFilesError, UpstreamError, one_line
 from warmroute_servers.backend import HttpCall, Server
 from warmroute_servers.connection import Connection, Head, Reader
 
@@ -18,12 +20,18 @@ _IDLE_SECONDS = 3.0
 """vLLM closes a connection after 5 idle seconds."""
 _CONNECT_SECONDS = 5.0
 _ASK_SECONDS = 10.0
+_NO_FILES_SECONDS = 0.1
 
 _tls_context = cache(ssl.create_default_context)
 
 
 class ServerLostError(Exception):
     """No answer came, or it broke off."""
+
+
+class CallReader(Reader, Protocol):
+    def on_unsent(self, error: OutOfFilesError) -> None:
+        """The server never heard of the call."""
 
 
 class Upstream:
@@ -45,7 +53,7 @@ class Upstream:
         self._is_closed = True
         self._close_idle()
 
-    def call(self, call: HttpCall, reader: Reader) -> "RunningCall":
+    def call(self, call: HttpCall, reader: CallReader) -> "RunningCall":
         """POST if there is a body. The reader hears nothing before this returns."""
         target, body, headers = call
         own_headers = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
@@ -55,7 +63,13 @@ class Upstream:
         return RunningCall(self, head.encode(), body, reader)
 
     async def ask(self, target: str, fields: Mapping[str, Any] | None = None) -> bytes:
-        """A whole reply, in bounded time. Raises ServerLostError and UpstreamError."""
+        """A whole reply, in bounded time once a file can be opened. Raises ServerLostError and UpstreamError."""
+        while True:
+            with suppress(OutOfFilesError):  # Any error here would be held against the server.
+                return await self._ask_once(target, fields)
+            await asyncio.sleep(_NO_FILES_SECONDS)
+
+    async def _ask_once(self, target: str, fields: Mapping[str, Any] | None) -> bytes:
         reply = _WholeReply()
         call = self.call(HttpCall(target, b"" if fields is None else msgspec.json.encode(fields), {}), reply)
         try:
@@ -101,7 +115,7 @@ class Upstream:
 class RunningCall:
     """A server may close an idle connection just as we write to it. The request then goes again, on a new one."""
 
-    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: Reader) -> None:
+    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: CallReader) -> None:
         self._upstream = upstream
         self._request = (head, body)
         self._reader = reader
@@ -134,12 +148,19 @@ class RunningCall:
             self._connecting = asyncio.create_task(self._send_on_new_connection())
 
     async def _send_on_new_connection(self) -> None:
+        is_job = not isinstance(self._reader, _WholeReply)
+        if is_job and not has_files_beyond(RESERVE_FOR_REFUSALS):
+            self._reader.on_unsent(OutOfFilesError.at(file_limit()))
+            return
         try:
             self._connection = await self._upstream.connect()
         except TimeoutError:
             self._reader.on_lost(f"no connection in {_CONNECT_SECONDS:g} s")
         except (OSError, UnicodeError) as error:
-            self._reader.on_lost(one_line(error))
+            if is_for_lack_of_files(error):
+                self._reader.on_unsent(OutOfFilesError.at(file_limit()))
+            else:
+                self._reader.on_lost(one_line(error))
         else:
             self._connection.send(*self._request, self)
 
@@ -149,11 +170,11 @@ class _WholeReply:
         self.ended = asyncio.Event()
         self._status = 0
         self._pieces: list[bytes] = []
-        self._problem = ""
+        self._error: Exception | None = None
 
     def body(self) -> bytes:
-        if self._problem:
-            raise ServerLostError(self._problem)
+        if self._error:
+            raise self._error
         body = b"".join(self._pieces)
         if self._status != 200:
             raise UpstreamError.from_body(body, self._status)
@@ -169,5 +190,9 @@ class _WholeReply:
         self.ended.set()
 
     def on_lost(self, problem: str) -> None:
-        self._problem = problem
+        self._error = ServerLostError(problem)
+        self.ended.set()
+
+    def on_unsent(self, error: OutOfFilesError) -> None:
+        self._error = error
         self.ended.set()

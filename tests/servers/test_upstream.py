@@ -1,6 +1,7 @@
 """The HTTP client, against servers that write exactly the bytes that a test gives them."""
 
 import asyncio
+import resource
 import ssl
 from contextlib import asynccontextmanager, closing
 
@@ -109,3 +110,14 @@ async def test_an_https_server_must_have_a_trusted_certificate(monkeypatch):
             await upstream.ask("/a")
         authority.configure_trust(client_side)
         assert await upstream.ask("/a") == b"hello"
+
+
+async def test_a_question_waits_out_a_lack_of_open_files_which_is_no_fault_of_the_server(monkeypatch):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(upstream_module, "file_limit", lambda: resource.setrlimit(resource.RLIMIT_NOFILE, usual))
+    async with serving([WHOLE]) as (upstream, _):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))  # Until the lack has been noticed.
+        try:
+            assert await upstream.ask("/a") == b"hello"
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,7 +12,9 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute_host.logs import configure_logs, logs_are_json
+from warmroute_host.logs import configure_logs, exit_now, flush_logs, logs_are_json
+from warmroute_host.open_files import raise_file_limit
+from warmroute_host.spool import STANDARD_ERROR, STANDARD_OUTPUT, spool_of, wait_until_writable
 from warmroute_proto.errors import EngineError, StartError
 
 logger = logging.getLogger("warmroute")
@@ -28,7 +29,7 @@ def announce(message: str, *, err: bool = False) -> None:
     if logs_are_json():
         logger.info("%s", message)
     else:
-        click.echo(message, err=err)
+        spool_of(STANDARD_ERROR if err else STANDARD_OUTPUT).put(f"{message}\n")
 
 
 class Lifetime:
@@ -52,6 +53,7 @@ def run_until_signalled(
     A first SIGTERM drains before it cancels, until the drain is done or another signal comes.
     """
     configure_logs(lifetime.log_format if lifetime else "plain")
+    raise_file_limit()
     received: list[int] = []
 
     async def main() -> None:
@@ -73,7 +75,7 @@ def run_until_signalled(
         if task.cancelled():
             # Everything has been stopped. A normal exit would still wait for the threads of a download.
             sys.stdout.flush()
-            os._exit(0 if signal_is_success else 128 + received[0])
+            exit_now(0 if signal_is_success else 128 + received[0])
         task.result()
 
     try:
@@ -81,5 +83,8 @@ def run_until_signalled(
     except (StartError, EngineError) as error:
         if logs_are_json():
             logger.error("%s", error)
+            sys.exit(1)
+        flush_logs()
+        if not wait_until_writable(STANDARD_ERROR, seconds=1):  # Click would wait for ever, and nothing be restarted.
             sys.exit(1)
         raise click.ClickException(str(error)) from None

@@ -6,6 +6,7 @@ when the line closes, and drains first after SIGTERM.
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -17,11 +18,13 @@ import uvloop
 from warmroute.local.line import Line
 from warmroute.local.links import wait_for_links
 from warmroute.local.router_messages import AwaitLinks, Start, TellFigures
-from warmroute_host.logs import configure_logs
+from warmroute_host.logs import configure_logs, exit_now
 from warmroute_proto.errors import StartError, UnavailableError
 from warmroute_router.front.overview import FigureTeller
 from warmroute_router.observing.figures import Figures
 from warmroute_router.server import RunningRouter, Share, run_router
+
+logger = logging.getLogger("warmroute")
 
 _PARENT_SECONDS = 5.0
 
@@ -55,8 +58,8 @@ class _RouterProcess:
         except StartError as error:
             return error
         except Exception:  # Unanswered, the parent would wait for ever.
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
+            logger.exception("a router process failed")
+            exit_now(1)
 
     async def _start(self, start: Start) -> int:
         configure_logs(start.log_format, process=str(self._number))
@@ -84,7 +87,7 @@ class _RouterProcess:
 async def _main(number: int) -> None:
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=os.dup(sys.stdin.fileno())))
     await _RouterProcess(number, Line(reader, writer)).run()
-    os._exit(0)  # Everything has been stopped. A normal exit would still wait for threads that tokenize.
+    exit_now(0)  # Everything has been stopped. A normal exit would still wait for threads that tokenize.
 
 
 if __name__ == "__main__":

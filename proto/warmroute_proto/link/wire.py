@@ -14,18 +14,33 @@ from typing import Any
 
 import msgspec
 
-from warmroute_proto.errors import EngineError, InvalidRequestError, ServingError, UnavailableError, UpstreamError
+from warmroute_proto.errors import (
+    EngineError,
+    InvalidRequestError,
+    OutOfFilesError,
+    ServingError,
+    UnavailableError,
+    UpstreamError,
+)
 from warmroute_proto.link.jobs import Cancel, Note, Report, Submit, Update, Value
 
 MAX_MESSAGE_BYTES = 64 * 2**20
-"""The largest message that a router or worker accepts."""
+"""The largest request that a router accepts, and the largest frame that a worker of the first release does."""
+
+MAX_FRAME_BYTES = 2**30
+"""A moved job also holds all its output so far, and the scores of a long prompt come in few messages."""
 
 LENGTH_BYTES = 4
 
 _FRAME_HEAD = struct.Struct("<IB4s")
 _ARRAY_32 = 0xDD
 
-_ERRORS = {"INVALID_ARGUMENT": InvalidRequestError, "UNAVAILABLE": UnavailableError, "INTERNAL": EngineError}
+_ERRORS = {
+    "INVALID_ARGUMENT": InvalidRequestError,
+    "UNAVAILABLE": UnavailableError,
+    "INTERNAL": EngineError,
+    "OUT_OF_FILES": OutOfFilesError,
+}
 """The kinds that a worker sends, by their names on the wire. A server's error goes by its status instead."""
 
 

@@ -17,8 +17,6 @@ from warmroute_router.request import Prompt
 
 _GREETING_SECONDS = 5.0
 _SILENT_SECONDS = 5
-_MAX_FRAME_BYTES = 2**30
-"""The scores of a long prompt come in few messages."""
 
 _FINISH_SECONDS = 5
 """How long jobs may stay on a draining worker. Most end by then, and moving one repeats its prefill."""
@@ -146,7 +144,7 @@ class WorkerLink:
 @asynccontextmanager
 async def open_link(address: str, secret: str = "") -> AsyncIterator[WorkerLink]:
     """Raises LinkError."""
-    channel = Channel(wire.TO_ROUTER, max_frame_bytes=_MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
+    channel = Channel(wire.TO_ROUTER, max_frame_bytes=wire.MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
     try:
         try:
             async with asyncio.timeout(_GREETING_SECONDS):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from warmroute_proto.errors import PromptTooLongError, ServingError, SlowReaderError, UpstreamError
+from warmroute_proto.errors import OutOfFilesError, PromptTooLongError, ServingError, SlowReaderError, UpstreamError
 from warmroute_proto.link.sse import frame_events
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.fields import HttpError, name_field
@@ -21,6 +21,8 @@ class Meaning(NamedTuple):
     anthropic_type: str = "api_error"
     headers: tuple[tuple[bytes, bytes], ...] = ()
 
+
+HANG_UP = (b"connection", b"close")
 
 _ASK_FOR_KEY = ((b"www-authenticate", b"Bearer"),)
 _ASK_TO_WAIT = ((b"retry-after", b"1"),)
@@ -65,6 +67,8 @@ async def send_error(exchange: Exchange, error: ServingError) -> None:
     exchange.trace.end(meaning.outcome)
     api = APIS.get(exchange.path)
     body = to_json(_body_of(error, exchange, api))
+    if isinstance(error, OutOfFilesError) and HANG_UP not in exchange.reply_headers:
+        exchange.reply_headers.append(HANG_UP)
     if not exchange.is_streaming:
         await exchange.respond(body, error.status, headers=meaning.headers)
     elif api in (MESSAGES, COUNT_TOKENS, RESPONSES):

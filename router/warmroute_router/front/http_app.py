@@ -7,7 +7,8 @@ from http import HTTPStatus
 
 import msgspec
 
-from warmroute_proto.errors import EngineError, ServingError, UnavailableError
+from warmroute_host.open_files import file_limit
+from warmroute_proto.errors import EngineError, OutOfFilesError, ServingError, UnavailableError
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.bodies import ModelField
 from warmroute_router.apis.chats import Fields
@@ -16,9 +17,10 @@ from warmroute_router.apis.forwarded import APIS, CHAT, COUNT_TOKENS, MESSAGES, 
 from warmroute_router.apis.skimming import skim_object, with_items_decoded
 from warmroute_router.front.access import Access
 from warmroute_router.front.agent_routes import AgentRoutes
-from warmroute_router.front.errors import send_error
+from warmroute_router.front.errors import HANG_UP, send_error
 from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
 from warmroute_router.front.forwarded_routes import forward
+from warmroute_router.front.http_protocol import CROWDED
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
 from warmroute_router.front.origins import Origins, is_preflight
@@ -72,10 +74,13 @@ class HttpFront:
         path = scope["path"]
         is_recorded = path in _RECORDED_PATHS and not is_preflight(scope["method"], scope["headers"])
         with self._router.observer.trace(path, scope["headers"], is_recorded=is_recorded) as trace:
-            await self._handle(Exchange(scope, receive, send, self._router.admission, trace))
+            exchange = Exchange(scope, receive, send, self._router.admission, trace)
+            await self._handle(exchange, is_crowded=CROWDED in scope["state"])
 
-    async def _handle(self, exchange: Exchange) -> None:
+    async def _handle(self, exchange: Exchange, *, is_crowded: bool) -> None:
         self._origins.mark_reply(exchange)
+        if is_crowded:
+            exchange.reply_headers.append(HANG_UP)
         try:
             if is_preflight(exchange.method, exchange.header_pairs):
                 await self._origins.answer_preflight(exchange)
@@ -83,6 +88,9 @@ class HttpFront:
             if exchange.path not in _PUBLIC_PATHS:
                 exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
             exchange.trace.check_id()
+            if is_crowded and exchange.method in _POST:
+                await exchange.read_bytes()  # Closing on an unread body would reset the connection, and lose the reply.
+                raise OutOfFilesError.at(file_limit())
             await self._find_handler(exchange)(exchange)
         except ServingError as error:
             await send_error(exchange, error)

@@ -1,18 +1,54 @@
-"""uvicorn's HTTP/1.1, mended so that a request which offers an upgrade keeps its body.
+"""uvicorn's HTTP/1.1, with bounds on heads and connections, and mended so that an offer of an upgrade loses no body.
 
 `curl --http2` and Java's client offer HTTP/2 with each plain request. A server may pass over the offer, but uvicorn's
 parser takes all that follows the head for the new protocol. So such a head is parsed again, without the offer.
 """
 
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from warmroute_host.open_files import RESERVE_FOR_REFUSALS, lies_in_reserve
+
+MAX_HEAD_BYTES = 2**19
+
+CROWDED = "is_crowded"
+"""In the `state` of a request whose connection took one of the last open files."""
 
 
 class HttpProtocol(HttpToolsProtocol):
     """It uses private parts of uvicorn, whose version pyproject.toml bounds."""
 
+    def __init__(self, on_crowded: Callable[[int], None], **settings: Any) -> None:
+        """`on_crowded` gets the descriptor of a connection that took one of the last open files."""
+        super().__init__(**settings)
+        self._on_crowded = on_crowded
+        self._head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        own_socket = transport.get_extra_info("socket")
+        if own_socket and lies_in_reserve(own_socket.fileno(), RESERVE_FOR_REFUSALS):
+            self.app_state = {CROWDED: True}
+            self._on_crowded(own_socket.fileno())
+
+    def close_if_idle(self, seconds: float) -> None:
+        timer = self.timeout_keep_alive_task
+        if timer and self.loop.time() - (timer.when() - self.timeout_keep_alive) > seconds:
+            self.transport.close()
+
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        self._feed(data)
+        is_within_head = self.cycle is None or self.cycle.scope is not self.scope
+        self._head_bytes = self._head_bytes + len(data) if is_within_head else 0
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers exceed {MAX_HEAD_BYTES} bytes.")
+
+    def _feed(self, data: bytes) -> None:
         while data:
             try:
                 self.parser.feed_data(data)

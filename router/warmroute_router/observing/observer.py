@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-import msgspec
-
 from warmroute_host.logs import current_request_id
 from warmroute_router.observing.metrics import Metrics
-from warmroute_router.observing.records import Outcome, UsageRecord
+from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import Trace
 from warmroute_router.observing.usage_log import UsageLog
 
@@ -33,8 +31,8 @@ class Activity:
 
 
 class Observer:
-    def __init__(self, usage_log: UsageLog | None) -> None:
-        self.metrics = Metrics()
+    def __init__(self, metrics: Metrics, usage_log: UsageLog | None) -> None:
+        self.metrics = metrics
         self.activity: defaultdict[str, Activity] = defaultdict(Activity)
         self._usage_log = usage_log
         self._open_traces = 0
@@ -75,18 +73,10 @@ class Observer:
             record = trace.to_record()
             logger.log(level, "a request ended", extra={"fields": {n: getattr(record, n) for n in _LOGGED_FIELDS}})
         if self._usage_log:
-            self._write(self._usage_log, trace.to_record())
+            self._usage_log.write(trace.to_record())
         if trace.tenant:
             if len(trace.usage.prompts) > _RECENT_PROMPTS:
                 trace.usage = replace(trace.usage, prompts=trace.usage.prompts[:_RECENT_PROMPTS])
             activity = self.activity[trace.tenant.name]
             activity.saved_prefill_seconds += trace.saved_seconds
             activity.traces.appendleft(trace)
-
-    def _write(self, usage_log: UsageLog, record: UsageRecord) -> None:
-        try:
-            usage_log.write(record)
-        except OSError as error:
-            self.metrics.unwritten_records += 1
-            fields = {"record": msgspec.to_builtins(record)}
-            logger.error("the usage log could not take a record: %s", error.strerror, extra={"fields": fields})

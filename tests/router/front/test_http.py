@@ -9,6 +9,7 @@ import aiohttp
 
 from tests.support.observing import read_records
 from warmroute_router.front import encodings
+from warmroute_router.front.http_protocol import MAX_HEAD_BYTES
 from warmroute_router.tenants import ApiKey
 
 BODY = b'{"prompt": "hello", "max_tokens": 1}'
@@ -92,3 +93,13 @@ async def test_only_pages_of_the_named_origins_may_call(cluster, tmp_path):
 
     assert (await call_from(PAGE, await cluster.add_router(), "OPTIONS")).status == 403
     assert (await call_from(PAGE, await cluster.add_router(allowed_origins=("*",)), "OPTIONS")).status == 200
+
+
+async def test_a_head_without_end_is_refused(cluster):
+    port = (await cluster.add_router()).running.config.http_port
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"GET /health HTTP/1.1\r\n\r\n")
+    await read_reply(reader)
+    writer.write(b"GET /health HTTP/1.1\r\nanthropic-beta: ".ljust(MAX_HEAD_BYTES + 1, b"a"))
+    assert b"headers exceed" in await asyncio.wait_for(reader.read(), 20)
+    writer.close()

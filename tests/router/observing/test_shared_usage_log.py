@@ -5,16 +5,17 @@ import subprocess
 import sys
 
 WRITER = """
-import resource, sys
-from warmroute_router.observing.usage_log import UsageLog
+import json, resource, sys
+from warmroute_router.observing.usage_file import UsageFile
 
 path, letter, size, count, file_bytes = *sys.argv[1:3], *map(int, sys.argv[3:])
 resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
-log = UsageLog(path, is_shared=True)
+file = UsageFile(path)
 print(file=sys.stderr, flush=True)
 sys.stdin.read()
 for _ in range(count):
-    log.write(letter * size)
+    with file.turn():
+        file.append(json.dumps(letter * size).encode() + b"\\n")
 """
 
 
@@ -42,3 +43,11 @@ def test_a_line_that_a_full_disk_cuts_short_does_not_spoil_another_process_s(tmp
     assert b"File too large" in errors
     start_writer(log, "b", size=60, count=1).communicate()
     assert [json.loads(line) for line in log.read_text().splitlines()] == ["a" * 60, "b" * 60]
+
+
+def test_a_line_that_a_crash_has_left_unfinished_does_not_spoil_the_next(tmp_path):
+    log = tmp_path / "usage"
+    writer = start_writer(log, "b", size=2, count=2)
+    log.write_text('"a"\n"a')
+    writer.communicate()
+    assert log.read_text().splitlines() == ['"a"', '"a', '"bb"', '"bb"']

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,7 +9,8 @@ from dataclasses import replace
 import ray
 import uvloop
 
-from warmroute_host.logs import configure_logs
+from warmroute_host.logs import configure_logs, exit_now, flush_logs
+from warmroute_host.open_files import raise_file_limit
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import WorkerConfig
@@ -26,6 +26,7 @@ class WorkerActor:
 
     def __init__(self, config: WorkerConfig, log_format: str) -> None:
         configure_logs(log_format, worker=config.name or "")
+        raise_file_limit()
         self._config = replace(config, host=ray.util.get_node_ip_address())
         self._outcome: Future[Member | str] = Future()
         self._drain_seconds: Future[float] = Future()
@@ -43,6 +44,7 @@ class WorkerActor:
     def leave(self, drain_seconds: float) -> None:
         self._drain_seconds.set_result(drain_seconds)
         self._thread.join()
+        flush_logs()
 
     async def _serve(self) -> None:
         try:
@@ -55,10 +57,10 @@ class WorkerActor:
                 return
             logger.error("cannot start again on %s: %s", self._config.host, error)
             await asyncio.sleep(_RETRY_SECONDS)
-            os._exit(1)
+            exit_now(1)
         except Exception:
             logger.exception("the worker crashed")
-            os._exit(1)
+            exit_now(1)
 
     async def _drain_when_told(self, worker: RunningWorker) -> None:
         if seconds := await asyncio.wrap_future(self._drain_seconds):

@@ -14,7 +14,6 @@ from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel, LinkError
 from warmroute_proto.link.handshake import Handshake, new_challenge
 from warmroute_proto.link.jobs import Command, Gauges, Load, Report
-from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_workers.progress import Engine, Outgoing, Progress
 
 logger = logging.getLogger(__name__)
@@ -113,7 +112,7 @@ class WorkerService:
                 self.engine.send(owner, commands)
 
         channel.send(wire.Greeting(self.member.to_json(), told_report, proof, self.offer_server()))
-        channel.before_write, channel.max_frame_bytes = tell_changes, MAX_MESSAGE_BYTES
+        channel.before_write, channel.max_frame_bytes = tell_changes, wire.MAX_FRAME_BYTES
         self._channels[owner] = channel
         self._no_routers.clear()
         try:

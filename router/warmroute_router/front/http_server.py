@@ -1,0 +1,78 @@
+"""The HTTP port. When open files run short, new connections wait in the kernel's queue instead of being cut off."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import uvicorn
+
+from warmroute_host.open_files import RESERVE_FOR_UPKEEP, has_files_beyond, lies_in_reserve
+from warmroute_router.config import RouterConfig
+from warmroute_router.front.http_app import HttpFront
+from warmroute_router.front.http_protocol import HttpProtocol
+
+_IDLE_CONNECTION_SECONDS = 75
+"""Longer than clients and proxies keep theirs, so that none reuses a connection just as we close it."""
+_IDLE_WHEN_CROWDED_SECONDS = 2
+
+
+class HttpServer(uvicorn.Server):
+    """Serves from the moment it is made, and closes `http_socket` when it stops."""
+
+    def __init__(self, front: HttpFront, http_socket: socket.socket, config: RouterConfig) -> None:
+        super().__init__(
+            uvicorn.Config(
+                front,
+                http=partial(HttpProtocol, on_crowded=self._note_crowd),  # type: ignore[arg-type]
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="error",
+                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+                access_log=False,
+                proxy_headers=False,
+                ssl_certfile=config.tls_cert or None,
+                ssl_keyfile=config.tls_key or None,
+            )
+        )
+        self._listener = socket.socket(fileno=http_socket.detach())
+        self._is_crowded = False
+        self._serving = asyncio.create_task(self.serve([self._listener]))
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """On a copy of the listener, which can be closed while the port stays open."""
+        await super().startup([self._listener.dup()])
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._is_crowded:
+            self._is_crowded = False
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, HttpProtocol)
+                connection.close_if_idle(_IDLE_WHEN_CROWDED_SECONDS)
+        if not self.servers:
+            self._is_crowded = True
+            if has_files_beyond(RESERVE_FOR_UPKEEP):
+                with suppress(OSError):
+                    await self.startup()
+        return await super().on_tick(counter)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to whoever runs the router."""
+        yield
+
+    async def stop(self, seconds: float) -> None:
+        """Requests that are not over after this long are cut off."""
+        self.should_exit = True
+        await asyncio.wait([self._serving], timeout=seconds)
+        self.force_exit = True
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.shield(self._serving)
+
+    def _note_crowd(self, descriptor: int) -> None:
+        self._is_crowded = True
+        if self.servers and lies_in_reserve(descriptor, RESERVE_FOR_UPKEEP):
+            self.servers.pop().close()
