@@ -6,9 +6,12 @@ takes the loop about 2.5 ms at most, even if none of it has been seen before.
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 from warmroute_proto.token_ids import count_ids
+from warmroute_router.errands import Errand, current_errand
 from warmroute_router.request import Chat, Content, PackedIds, Request
 
 SMALL_CHARACTERS = 4096
@@ -20,6 +23,9 @@ _ITEM_CHARACTERS = 64
 """What a prompt or a message costs beside its text."""
 
 _Result = TypeVar("_Result")
+
+_GRAMMAR_THREADS = ThreadPoolExecutor(12, thread_name_prefix="grammars")
+"""These mostly wait for another process. Requests without a grammar must not queue behind them."""
 
 
 def is_small(request: Request) -> bool:
@@ -35,8 +41,23 @@ def is_small(request: Request) -> bool:
     return True
 
 
-async def spare_the_loop(compute: Callable[[], _Result], *, is_small: bool) -> _Result:
-    return compute() if is_small else await asyncio.to_thread(compute)
+def may_need_grammar(request: Request) -> bool:
+    has_tools = any(isinstance(content, Chat) and content.tools for content in request.prompts)
+    return has_tools or request.sampling.json_schema is not None
+
+
+async def spare_the_loop(compute: Callable[[], _Result], *, is_small: bool, has_grammar: bool = False) -> _Result:
+    """If this is cancelled, `compute` ends at its next `stop_if_abandoned`."""
+    if is_small:
+        return compute()
+    errand = Errand()
+    context = copy_context()
+    context.run(current_errand.set, errand)
+    threads = _GRAMMAR_THREADS if has_grammar else None
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, compute)
+    finally:
+        errand.is_abandoned = True
 
 
 def _characters_of(content: Content) -> float:

@@ -8,12 +8,16 @@ from collections.abc import Mapping
 
 from llguidance import LLMatcher
 
+from warmroute_proto.errors import InvalidRequestError
 from warmroute_router import dialects
-from warmroute_router.chat.schemas import json_rule
+from warmroute_router.chat.schemas import MAX_SCHEMA_BYTES, json_rule
 from warmroute_router.chat.tools import Tool, ToolRules
 from warmroute_router.chat.xml_grammar import parameter_rules
 from warmroute_router.dialects import CallFormat, Dialect
 from warmroute_router.request import Thinking
+
+MAX_GRAMMAR_CHARACTERS = 3 * MAX_SCHEMA_BYTES + 2**20
+"""One schema always fits."""
 
 _ANY_TEXT = "/(?s:.*)/"
 
@@ -27,6 +31,8 @@ def write_grammar(
     writer = _Writer(schema_rule, tools, dialect, added_tokens)
     start = writer.harmony_answer() if dialect.calls is CallFormat.HARMONY else writer.answer(thinking)
     lines = [f"start: {start}", *(f"{name}: {rule}" for name, rule in writer.rules.items())]
+    if sum(map(len, lines)) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequestError(f"their grammar exceeds {MAX_GRAMMAR_CHARACTERS} characters", field="tools")
     return LLMatcher.grammar_from_lark("\n".join(lines))
 
 

@@ -4,9 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher
 
 from warmroute_proto.errors import InvalidRequestError
+from warmroute_router.chat.checking import find_fault
 
 # With free white space, a model that would rather not go on can emit it until `max_tokens`.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -14,6 +16,8 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 MAX_SCHEMA_DEPTH = 1000
 """llguidance follows `$ref`s by native recursion. Some thousands of levels overflow the stack and end the process."""
 
+MAX_SCHEMA_BYTES = 2**23
+"""Its grammar can be several times as large, and goes to a worker with every prompt."""
 
 _LOWEST_NUMBER = -(2**63) + 2**10
 """llguidance negates a bound in 64 bits. For the next lower float it then recurses until the process ends."""
@@ -23,7 +27,7 @@ def json_rule(schema: Mapping[str, Any], field: str) -> str:
     """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
     try:
         text = json.dumps({**safe_schema(schema, field), "x-guidance": _JSON_STYLE})
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
+        problem = find_fault(LLMatcher.grammar_from_json_schema(text))
     except (ValueError, RecursionError) as error:
         problem = str(error)
     if problem:
@@ -33,6 +37,8 @@ def json_rule(schema: Mapping[str, Any], field: str) -> str:
 
 def safe_schema(schema: Mapping[str, Any], field: str) -> Mapping[str, Any]:
     """A schema that cannot end a process in which llguidance reads it. Raises InvalidRequestError."""
+    if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+        raise InvalidRequestError(f"the schema exceeds {MAX_SCHEMA_BYTES} bytes", field=field)
     if _depth_bound(schema) > MAX_SCHEMA_DEPTH:
         raise InvalidRequestError(
             f"the schema may nest more than {MAX_SCHEMA_DEPTH} levels through its $refs", field=field

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_router.chat.calls import PYTHON_CONSTANTS, follow, parts_of, types_of
+from warmroute_router.chat.checking import find_fault
 from warmroute_router.chat.schemas import json_rule
 from warmroute_router.chat.tools import Tool
 
@@ -124,7 +125,7 @@ class _Strings:
         bare = (pattern[:-1] if is_closed else pattern).removeprefix("^")
         bare = bare.replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
         terminal = f"/{'' if pattern.startswith('^') else '(?s:.*)'}(?:{bare}){'' if is_closed else '(?s:.*)'}/"
-        if LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {terminal}")):
+        if find_fault(LLMatcher.grammar_from_lark(f"start: {terminal}")):
             raise InvalidRequestError(
                 f"cannot enforce the pattern {quote(pattern)} for this model", field=self._tool.field
             )

@@ -20,6 +20,7 @@ from warmroute_router.chat.schemas import json_rule
 from warmroute_router.chat.template import ChatTemplate
 from warmroute_router.chat.tools import ToolRules, tool_rules
 from warmroute_router.dialects import CallFormat, Dialect
+from warmroute_router.errands import stop_if_abandoned
 from warmroute_router.intake.findings import Findings
 from warmroute_router.intake.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.intake.server_fields import encode_server_fields, take_server_fields
@@ -87,6 +88,7 @@ class Intake:
         prompts = []
         total_tokens = 0
         for number, content in enumerate(request.prompts):
+            stop_if_abandoned()
             field = _field_of(number, content)
             if isinstance(content, Chat):
                 if options.echo:
@@ -125,6 +127,7 @@ class Intake:
         prompts = []
         total_tokens = 0
         for number, content in enumerate(request.prompts):
+            stop_if_abandoned()
             if request.truncation and content and not isinstance(content, Chat):
                 token_ids, _ = self._cut_ids(_field_of(number, content), content, None, request, request.truncation)
             else:

@@ -1,5 +1,6 @@
 """One model, with all that is its own: intake, index, placer, fleet and dispatcher. A request's stages meet here."""
 
+import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from warmroute_router.dispatch.runs import RequestRun
 from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
 from warmroute_router.intake.server_fields import take_server_fields
-from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
+from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, may_need_grammar, spare_the_loop
 from warmroute_router.models.borrowing import refuse_what_needs_a_tokenizer, with_text_tokenized
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.forwarding import Forwarding
@@ -32,6 +33,7 @@ from warmroute_router.output.relay import Relay
 from warmroute_router.output.reply import Reply
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.policies import POLICIES
+from warmroute_router.placement.previews import Steps, take_turn
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt, Request
@@ -114,13 +116,21 @@ class ServedModel:
             prompts, chains = await self._prepare(request)
         matches, answered = await self._look_up(prompts, chains)
         tickets = [Ticket(prompt, match) for prompt, match in zip(prompts, matches, strict=True)]
-        previews = self._placer.preview(tickets, time.monotonic())
+        rehearsal = self._placer.rehearsal(time.monotonic())
         explanations = []
-        for ticket in tickets:
-            offers, chosen = previews[ticket]
-            if chosen is None:
-                raise UnavailableError(self.fleet.describe_lack_of_workers())
-            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
+
+        def explain_each() -> Steps:
+            yield from rehearsal.steps(tickets)
+            for ticket in tickets:
+                offers, chosen = rehearsal.previews.pop(ticket)
+                if chosen is None:
+                    raise UnavailableError(self.fleet.describe_lack_of_workers())
+                explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
+                yield len(offers)
+
+        steps = explain_each()
+        while not take_turn(steps):  # noqa: ASYNC110
+            await asyncio.sleep(0)
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
@@ -153,7 +163,9 @@ class ServedModel:
             prompts = self._intake.prepare(request, members)
             return prompts, self._hash_for(members, prompts)
 
-        return await spare_the_loop(compute, is_small=is_small(request))
+        if is_small(request):
+            return compute()
+        return await spare_the_loop(compute, is_small=False, has_grammar=may_need_grammar(request))
 
     async def _with_servers_ids(self, request: Request) -> Request:
         """Text that only a server can tokenize is replaced by its ids."""

@@ -1,6 +1,7 @@
 """Chooses among a prompt's offers, and counts the prompt as load on its worker until it is released."""
 
 import math
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -30,6 +31,13 @@ class Bookings:
         self._policy = policy
         self._bookings: dict[Ticket, Booking] = {}
         self._shortlister = Shortlister()
+
+    def for_copies(self, copies: Mapping[WorkerState, WorkerState]) -> "Bookings":
+        """One that goes on from here with each worker's copy, and has no prompt to release."""
+        twin = Bookings(self._policy)
+        twin.booked_so_far = self.booked_so_far
+        twin._shortlister = self._shortlister.for_copies(copies)
+        return twin
 
     def offers(self, candidate: Candidate, pricing: PricingRound) -> list[Offer]:
         """Those that the policy may choose. A worker that cannot be the cheapest may be left out."""

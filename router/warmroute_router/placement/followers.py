@@ -35,6 +35,8 @@ def call_followers(
 def _possible_followers(waiter: Waiter, workers: Iterable[WorkerState], turns: Turns) -> list[Assignment]:
     work = waiter.work
     if isinstance(work, Share):
+        if work.worker.member.layout.is_plain:
+            return []
         return [Assignment(ticket, offer) for ticket, offer in work.offers.items() if offer.predicted_tokens]
     if not any(worker.unknown_parting_tokens(work.ticket) for worker in workers):
         return []

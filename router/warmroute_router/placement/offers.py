@@ -10,7 +10,7 @@ Rules:
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -126,6 +126,7 @@ class PricingRound:
         self.members = members
         self.now = now
         self.speeds = dict(zip(workers, speeds.each, strict=True))
+        self._fleet_speeds = speeds
         self._typical = speeds.typical
         self._ahead_seconds: dict[WorkerState, float] = {}
         self._ahead_tokens: dict[WorkerState, int] = {}
@@ -135,6 +136,9 @@ class PricingRound:
             own_sequences += worker.own_load.sequences
             others_sequences += worker.report.others.sequences
         self._own_share = own_sequences / (own_sequences + others_sequences)
+
+    def for_copies(self, copies: Mapping[WorkerState, WorkerState]) -> "PricingRound":
+        return PricingRound([copies[worker] for worker in self.workers], self.members, self._fleet_speeds, self.now)
 
     def count_ahead(self, worker: WorkerState, prefill_seconds: float, tokens: int) -> None:
         """Note a prompt that waits at the router for this worker. Later offers queue behind it."""

@@ -9,11 +9,13 @@ Rules:
   can then pass it, and it is priced again whenever something changes. followers.py has the one exception.
 - The prompts of one request get their workers together and for good, in an order of their own. So neither the
   caller's order nor the timing of the workers changes what is cached.
+- No call takes long. A request of many prompts is placed over many calls of `assign`, and others pass it meanwhile.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable
-from itertools import chain
+from typing import NamedTuple
 
 from warmroute_index.members import Member
 from warmroute_proto.link.jobs import Report
@@ -21,7 +23,15 @@ from warmroute_router.placement.bookings import Assignment, Bookings
 from warmroute_router.placement.followers import call_followers
 from warmroute_router.placement.offers import Candidate, PricingRound
 from warmroute_router.placement.policies import Policy
-from warmroute_router.placement.previews import Preview, in_own_order, try_out
+from warmroute_router.placement.previews import (
+    ORDERING_OFFERS,
+    Preview,
+    Rehearsal,
+    Steps,
+    cost_of_placing,
+    in_own_order,
+    take_turn,
+)
 from warmroute_router.placement.pricing import settle_speeds
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.turns import Turns, can_start, open_at
@@ -34,7 +44,26 @@ _SPEEDS_SECONDS = 0.1
 """Speeds change slowly, so a busy router compares them only this often."""
 
 
+class _Batch(NamedTuple):
+    """The prompts of one request, while they are being placed."""
+
+    tickets: dict[Ticket, None]
+    """Those that have been neither placed nor released."""
+    steps: Steps
+
+
+class _Outcome(NamedTuple):
+    """Of the present call of `assign`."""
+
+    pricing: PricingRound
+    assignments: list[Assignment]
+    entered: list[Ticket]
+    """Those that have come into the waiting room, and may be followers."""
+
+
 class Placer:
+    _outcome: _Outcome
+
     def __init__(self, policy: Policy) -> None:
         self.workers: list[WorkerState] = []
         self.wake_at: float | None = None
@@ -42,6 +71,7 @@ class Placer:
         self._members: list[Member] | None = None
         self._policy = policy
         self._arrivals: list[dict[Ticket, None]] = []
+        self._batches: deque[_Batch] = deque()
         self._room = WaitingRoom()
         self._bookings = Bookings(policy)
         self._speeds = settle_speeds([])
@@ -56,7 +86,7 @@ class Placer:
 
     @property
     def waiting_prompts(self) -> int:
-        return len(self._room)
+        return len(self._room) + sum(len(batch.tickets) for batch in self._batches)
 
     def add_worker(self, member: Member, report: Report) -> WorkerState:
         """Later reports go to the returned state."""
@@ -81,30 +111,44 @@ class Placer:
 
     def preview(self, tickets: list[Ticket], now: float) -> dict[Ticket, Preview]:
         """Each prompt's offers and the one that it would take, if the request came now. This changes nothing."""
-        return try_out(tickets, self._bookings, self._pricing_at(now), lists_all=True)
+        rehearsal = self.rehearsal(now)
+        deque(rehearsal.steps(tickets), maxlen=0)
+        return rehearsal.previews
+
+    def rehearsal(self, now: float) -> Rehearsal:
+        """For a preview that is made in turns."""
+        return Rehearsal(self._bookings, self._pricing_at(now), lists_all=True)
 
     def assign(self, now: float) -> list[Assignment]:
         """Call this after every change, and at `wake_at`. Jobs must be submitted in the order returned."""
         self.wake_at = None
-        if not self._arrivals and not self._room:
+        if not self._arrivals and not self._room and not self._batches:
             return []
         pricing = self._pricing_at(now)
+        _, assignments, entered = self._outcome = _Outcome(pricing, [], [])
+        if self._batches:
+            self._advance(self._batches.popleft())
         arrivals = self._arrivals
         self._arrivals = []
-        assignments = []
         for tickets in arrivals:
-            if len(tickets) > 1 and self._policy.goes_by_price:
-                assignments += self._admit_together(list(tickets), pricing)
-            else:
-                assignments += self._admit_each(list(tickets), pricing)
+            if len(tickets) > 1:
+                admit = self._admit_together if self._policy.goes_by_price else self._admit_in_order
+                self._advance(_Batch(tickets, admit(tickets)))
+            elif tickets:
+                self._admit(*tickets)
+        is_cut_short = False
         if self._room:
             turns = Turns(self._room, self._bookings, pricing)
             turns.call_waiters()
-            call_followers(turns, self._room, pricing, chain(*arrivals), assignments + turns.sent)
+            call_followers(turns, self._room, pricing, entered, assignments + turns.sent)
             assignments += turns.sent
-        if self._room:
+            is_cut_short = turns.is_cut_short
+        if is_cut_short or self._batches or self._arrivals:
+            self.wake_at = now
+        elif self._room:
             moments = (open_at(worker, pricing) for worker in self.workers)
             self.wake_at = min([now + _RECHECK_SECONDS, *(moment for moment in moments if moment > now)])
+        del self._outcome  # It would keep long prompts alive.
         return assignments
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
@@ -114,6 +158,8 @@ class Placer:
     def release(self, ticket: Ticket, now: float) -> None:
         for tickets in self._arrivals:
             tickets.pop(ticket, None)
+        for batch in self._batches:
+            batch.tickets.pop(ticket, None)
         if ticket in self._room:
             self._room.leave(ticket)
         booking = self._bookings.release(ticket, now)
@@ -131,31 +177,56 @@ class Placer:
             self._speeds_at = now
         return PricingRound(self.workers, self.members, self._speeds, now)
 
-    def _admit_each(self, tickets: list[Ticket], pricing: PricingRound) -> list[Assignment]:
-        """Send new prompts, or put them in the waiting room."""
-        assignments = []
-        for ticket in in_own_order(tickets, self.workers):
-            candidate = Candidate(ticket, pricing.members)
-            offers = self._bookings.offers(candidate, pricing)
-            offer = self._bookings.choose(ticket, offers)
-            if offer and self._policy.goes_by_price and (self._room or not can_start(ticket, offer, pricing)):
-                seconds = min(pricing.prefill_seconds(ticket, other) for other in offers if other.price)
-                self._room.enter(candidate, ticket.prompt.priority, pricing.now, seconds)
-            else:
-                assignments.append(self._bookings.book(ticket, offer, pricing))
-        return assignments
+    def _advance(self, batch: _Batch) -> None:
+        if batch.tickets and not take_turn(batch.steps):
+            self._batches.append(batch)
 
-    def _admit_together(self, tickets: list[Ticket], pricing: PricingRound) -> list[Assignment]:
-        """Put each worker's share of a request in the waiting room. Returns the prompts that no worker can take."""
+    def _admit(self, ticket: Ticket) -> None:
+        """Send a new prompt, or put it in the waiting room."""
+        pricing, assignments, entered = self._outcome
+        candidate = Candidate(ticket, pricing.members)
+        offers = self._bookings.offers(candidate, pricing)
+        offer = self._bookings.choose(ticket, offers)
+        if offer and self._policy.goes_by_price and (self._room or not can_start(ticket, offer, pricing)):
+            seconds = min(pricing.prefill_seconds(ticket, other) for other in offers if other.price)
+            self._room.enter(candidate, ticket.prompt.priority, pricing.now, seconds)
+            entered.append(ticket)
+        else:
+            assignments.append(self._bookings.book(ticket, offer, pricing))
+
+    def _admit_in_order(self, tickets: dict[Ticket, None]) -> Steps:
+        for ticket in (yield from in_own_order(list(tickets), self.workers)):
+            if ticket in tickets:
+                del tickets[ticket]
+                self._admit(ticket)
+                yield cost_of_placing(self.workers)
+
+    def _admit_together(self, tickets: dict[Ticket, None]) -> Steps:
+        """Put each worker's share of a request in the waiting room."""
+        first_pricing = self._outcome.pricing
+        rehearsal = Rehearsal(self._bookings, first_pricing, lists_all=False)
+        yield from rehearsal.steps(list(tickets))
         shares: dict[WorkerState, Share] = {}
-        refusals = []
-        for ticket, (_, offer) in try_out(tickets, self._bookings, pricing, lists_all=False).items():
+        refused = []
+        for ticket, (_, offer) in rehearsal.previews.items():
             if offer is None:
-                refusals.append(Assignment(ticket, None))
+                refused.append(ticket)
             else:
                 share = shares.setdefault(offer.worker, Share(offer.worker, {}, 0.0))
                 share.offers[ticket] = offer
-                share.seconds += pricing.prefill_seconds(ticket, offer)
+                share.seconds += first_pricing.prefill_seconds(ticket, offer)
+            yield ORDERING_OFFERS
+        self._outcome.assignments.extend([Assignment(ticket, None) for ticket in refused if ticket in tickets])
         for share in shares.values():
-            self._room.enter(share, tickets[0].prompt.priority, pricing.now, share.seconds)
-        return refusals
+            self._enter(share, tickets, first_pricing.now)
+
+    def _enter(self, share: Share, wanted: dict[Ticket, None], arrived_at: float) -> None:
+        """Since the share was planned, its prompts may have been released, and its worker removed."""
+        share.offers = {ticket: offer for ticket, offer in share.offers.items() if ticket in wanted}
+        if share.worker not in self.workers:
+            self.arrive(share.offers)
+        elif share.offers:
+            first = next(iter(share.offers))
+            self._room.enter(share, first.prompt.priority, arrived_at, share.seconds)
+            if not share.worker.member.layout.is_plain:
+                self._outcome.entered.extend(share.offers)

@@ -25,6 +25,12 @@ class Shortlister:
         # Sorted by chain, so the prompts in flight that share the most with a new one are its neighbours.
         self._sent: list[tuple[bytes, WorkerState]] = []
 
+    def for_copies(self, copies: Mapping[WorkerState, WorkerState]) -> "Shortlister":
+        twin = Shortlister()
+        if len(copies) > _SMALL_FLEET:
+            twin._sent = [(chain, copies.get(worker, worker)) for chain, worker in self._sent]
+        return twin
+
     def note_sent(self, chain: bytes, worker: WorkerState) -> None:
         insort(self._sent, (chain, worker), key=_chain)
 

@@ -15,12 +15,18 @@ _LEAST_LEAD_SECONDS = 0.05
 
 _LEAST_PRICED_WAITERS = 6
 
+_MOST_SENT_FROM_SHARES = 16
+"""In one walk. Thousands of one request's prompts could start at once, and sending them would stall every stream."""
+
 
 class Turns:
     """One walk down the line."""
 
     def __init__(self, room: WaitingRoom, bookings: Bookings, pricing: PricingRound) -> None:
         self.sent: list[Assignment] = []
+        self.is_cut_short = False
+        """Whether more could have been sent."""
+        self._sends_left = _MOST_SENT_FROM_SHARES
         self._room = room
         self._bookings = bookings
         self._pricing = pricing
@@ -65,6 +71,11 @@ class Turns:
             if offer and not self._has_turn(waiter, next_up.ticket, offer):
                 self._keep_waiting(waiter, next_up.ticket, offer)
                 return False
+            if isinstance(waiter.work, Share):
+                if not self._sends_left:
+                    self.is_cut_short = True
+                    return False
+                self._sends_left -= 1
             self.send(waiter, next_up.ticket, offer)
             if offer and open_at(offer.worker, self._pricing) > self._now:
                 self._open_workers.discard(offer.worker)

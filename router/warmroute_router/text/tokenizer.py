@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
 from warmroute_proto.token_ids import pack_ids
+from warmroute_router.errands import stop_if_abandoned
 from warmroute_router.text.piece_cache import PieceCache
 
 MISSING = "this model has no tokenizer.json"
@@ -49,6 +50,7 @@ class TextTokenizer:
         if len(text) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * tokens):
             return False
         for start in range(0, len(text), _SLICE_CHARACTERS):
+            stop_if_abandoned()
             piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
             # A cut adds tokens only within the one token that it splits.
             tokens -= len(self.encode(piece, add_special_tokens=False)) - self._max_token_characters
