@@ -8,7 +8,7 @@ class AbandonedError(Exception):
     """Nobody waits for the result any more, so nobody sees this either."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Errand:
     is_abandoned: bool = False
     checked_bytes: int = 0

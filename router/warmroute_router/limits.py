@@ -3,7 +3,11 @@
 Parsed, a few megabytes of brackets would take gigabytes and seconds, and two bytes of protobuf can take a hundred.
 """
 
+import numpy as np
 from google.protobuf.descriptor import Descriptor
+
+from warmroute_router.errands import stop_if_abandoned
+from warmroute_router.json_slices import COMMA, slices_of
 
 MAX_DEPTH = 128
 MAX_ITEMS = 2**20
@@ -12,8 +16,11 @@ MAX_ITEMS = 2**20
 MAX_VALUES = 2**23
 """Those and numbers, such as token ids."""
 
+LARGE_BYTES = 2 * MAX_ITEMS
+"""No JSON of this size is past any limit but that on depth. Larger JSON is read in slices, on a thread."""
+
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def count_up_to(text: bytes, byte: bytes, limit: int) -> int:
@@ -23,18 +30,13 @@ def count_up_to(text: bytes, byte: bytes, limit: int) -> int:
 
 def check_json_limits(text: bytes) -> None:
     """Raises ValueError. Text that is not JSON may pass."""
-    if len(text) <= MAX_ITEMS and count_up_to(text, b"[", MAX_DEPTH) + count_up_to(text, b"{", MAX_DEPTH) < MAX_DEPTH:
+    if len(text) > LARGE_BYTES:
+        _check_in_slices(text)
+        return
+    if count_up_to(text, b"[", MAX_DEPTH) + count_up_to(text, b"{", MAX_DEPTH) < MAX_DEPTH:
         return
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_ARRAYS, _NOT_STRUCTURE)
-    items = marks.count(b'"') // 2
-    if items <= MAX_ITEMS:
-        marks = b"".join(marks.split(b'"')[::2])  # What stands outside strings.
-        items += marks.count(b"[")
-    if items > MAX_ITEMS:
-        raise ValueError(f"it has more than {MAX_ITEMS} strings, arrays and objects")
-    if marks.count(b",") >= MAX_VALUES:
-        raise ValueError(f"it has more than {MAX_VALUES} values")
-    brackets = marks.replace(b",", b"")[: 2 * MAX_ITEMS]
+    brackets = b"".join(marks.split(b'"')[::2])  # Those outside strings.
     for _ in range(MAX_DEPTH):
         outer = brackets.replace(b"[]", b"")
         if outer == brackets:
@@ -42,6 +44,21 @@ def check_json_limits(text: bytes) -> None:
         brackets = outer
     if b"[]" in brackets or brackets.count(b"[") > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+def _check_in_slices(text: bytes) -> None:
+    quotes = containers = commas = 0
+    for part in slices_of(text):
+        stop_if_abandoned()
+        quotes += part.quotes
+        containers += int(np.count_nonzero(part.is_opening))
+        commas += int(np.count_nonzero(part.marks == COMMA))
+        if quotes // 2 + containers > MAX_ITEMS:
+            raise ValueError(f"it has more than {MAX_ITEMS} strings, arrays and objects")
+        if commas >= MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES} values")
+        if part.depths.max(initial=0) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 MAX_FIELDS = 2**19

@@ -5,6 +5,7 @@ takes the loop about 2.5 ms at most, even if none of it has been seen before.
 """
 
 import asyncio
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -21,6 +22,11 @@ _IDS_PER_CHARACTER = 8
 
 _ITEM_CHARACTERS = 64
 """What a prompt or a message costs beside its text."""
+
+_LONG_SECONDS = 0.01
+_QUICK_SWITCH_SECONDS = 2e-5
+_USUAL_SWITCH_SECONDS = sys.getswitchinterval()
+_long_errands: set[Errand] = set()
 
 _Result = TypeVar("_Result")
 
@@ -54,10 +60,27 @@ async def spare_the_loop(compute: Callable[[], _Result], *, is_small: bool, has_
     context = copy_context()
     context.run(current_errand.set, errand)
     threads = _GRAMMAR_THREADS if has_grammar else None
+    loop = asyncio.get_running_loop()
+    alarm = loop.call_later(_LONG_SECONDS, _note_long, errand)
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, context.run, compute)
+        return await loop.run_in_executor(threads, context.run, compute)
     finally:
         errand.is_abandoned = True
+        alarm.cancel()
+        if errand in _long_errands:
+            _note_over(errand)
+
+
+def _note_long(errand: Errand) -> None:
+    """The loop needs Python's lock anew for each event. Each time, a busy thread would keep it waiting for 5 ms."""
+    _long_errands.add(errand)
+    sys.setswitchinterval(_QUICK_SWITCH_SECONDS)
+
+
+def _note_over(errand: Errand) -> None:
+    _long_errands.remove(errand)
+    if not _long_errands:
+        sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
 
 
 def _characters_of(content: Content) -> float:

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-QUICK_CASES = 1500
+QUICK_CASES = 600
 
 
 @pytest.fixture

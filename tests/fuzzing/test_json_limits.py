@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from tests.support.fuzzing import JSON_SPLINTERS, any_spelling, any_value, spoilt
-from warmroute_router import limits
+from warmroute_router import json_slices, limits
 
 
 class Size(NamedTuple):
@@ -34,7 +34,11 @@ def is_refused(text):
 def test_json_limits(cases, monkeypatch):
     for name in ("MAX_DEPTH", "MAX_ITEMS", "MAX_VALUES"):
         monkeypatch.setattr(limits, name, 1000)
+    monkeypatch.setattr(limits, "LARGE_BYTES", 0)
+    monkeypatch.setattr(json_slices, "SLICE_BYTES", 0)
     for rng in cases:
+        json_slices.SLICE_BYTES = rng.choice([7, 50, 1000])
+        limits.LARGE_BYTES = rng.choice([0, 2**21])
         text = spoilt(rng, any_spelling(rng, [any_value(rng, 6)]), JSON_SPLINTERS)
         try:
             size = size_of(json.loads(text.decode(), object_pairs_hook=tuple))
@@ -42,6 +46,7 @@ def test_json_limits(cases, monkeypatch):
             is_refused(text)  # Either answer will do, but no other error.
             continue
         most = Size(*(max(figure + rng.choice([-1, 0, 0, 1, 1000]), 1) for figure in size))
-        most = most._replace(values=max(most.values, most.items))  # As with the real limits.
+        if limits.LARGE_BYTES:  # A text that is not large can only be too deep.
+            most = size._replace(depth=most.depth)
         limits.MAX_DEPTH, limits.MAX_ITEMS, limits.MAX_VALUES = most
         assert is_refused(text) == any(figure > limit for figure, limit in zip(size, most, strict=True)), (text, most)

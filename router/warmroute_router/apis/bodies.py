@@ -7,6 +7,7 @@ import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_proto.replies import ToolCall
+from warmroute_router.apis.id_runs import joined
 from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions, Truncation
 
 _COMPLETION_TOKENS = 16
@@ -209,8 +210,17 @@ class ModelField(msgspec.Struct):
 
 
 class DetokenizeBody(msgspec.Struct):
-    tokens: list[int]
+    tokens: list[Any]
     model: str = ""
+
+    def token_ids(self) -> list[int] | PackedIds:
+        """Raises ValidationError."""
+        tokens = joined(self.tokens)
+        return tokens if isinstance(tokens, PackedIds) else msgspec.convert({"tokens": tokens}, _Tokens).tokens
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
 
 
 def schema_of(kind: FormatType, schema: dict[str, Any] | None, field: str) -> dict[str, Any] | None:
@@ -248,8 +258,10 @@ def _split_prompts(prompt: str | list[Any]) -> list[Content]:
     items = [prompt] if isinstance(prompt, str) or (prompt and not isinstance(prompt[0], str | list)) else prompt
     prompts: list[Content] = []
     for number, item in enumerate(items):
+        content = joined(item)
+        is_read = isinstance(content, str | PackedIds)
         try:
-            prompts.append(item if isinstance(item, str) else msgspec.convert(item, list[int], strict=False))
+            prompts.append(content if is_read else msgspec.convert(content, list[int], strict=False))
         except msgspec.ValidationError:
             field = f"prompt[{number}]" if items is prompt else "prompt"
             raise InvalidRequestError("a prompt is a string or a list of token ids", field=field) from None

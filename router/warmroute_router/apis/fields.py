@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, ServingError
-from warmroute_router.limits import check_json_limits
+from warmroute_router.apis.id_runs import RunPacker
+from warmroute_router.apis.large_json import decode_in_pieces
+from warmroute_router.limits import LARGE_BYTES, check_json_limits
 
 # Fields of OpenAI, vLLM and SGLang that would change our own engine's output, with the values at which they do not.
 # Any other unknown field, such as `user`, `metadata` or `prompt_cache_key`, is harmless.
@@ -51,17 +53,15 @@ def check_body(body: bytes) -> None:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"the body is too complex: {error}") from None
 
 
-def decode_object(body: bytes) -> dict[str, Any]:
-    """Raises HttpError."""
+def decode_object(body: bytes, ids_field: str | None = None) -> dict[str, Any]:
+    """Raises HttpError. The lists of ids in `ids_field` must then be read through `id_runs.joined`."""
+    body = body.removeprefix(b"\xef\xbb\xbf")
     try:
-        return _FIELDS.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        if len(body) > LARGE_BYTES:
+            return decode_in_pieces(body, RunPacker(ids_field) if ids_field else lambda _: None)
+        return _FIELDS.decode(body)
     except (ValueError, RecursionError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"the body must be a JSON object: {error}") from None
-
-
-def read_fields(body: bytes) -> dict[str, Any]:
-    """A body's fields, without those that are null. Raises ServingError."""
-    return supported_fields(decode_object(body))
 
 
 def supported_fields(given: dict[str, Any], but: Collection[str] = ()) -> dict[str, Any]:

@@ -9,23 +9,24 @@ import msgspec
 from msgspec import Raw
 
 from warmroute_router.apis.fields import check_body, decode_object
-from warmroute_router.limits import MAX_ITEMS
+from warmroute_router.limits import LARGE_BYTES
 
 ITEM_FIELDS = ("messages", "input", "tools")
 
 _LEAST_BYTES = 4096
 """A shorter body costs less to decode than to remember."""
-_MOST_BYTES = 2 * MAX_ITEMS
-"""No JSON of this size is past any limit but that on depth, which can be checked for each part by itself."""
 _MOST_ITEMS = 4096
 
 _TOP_LEVEL = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None])
 
 
 def skim_object(body: bytes) -> dict[str, Any]:
-    """Whatever is unusual is checked and decoded whole, which names any fault. Raises HttpError."""
+    """Whatever is unusual is checked and decoded whole, which names any fault. Raises HttpError.
+
+    Unless the body is large, only its depth has to be checked, and that can be done for each part by itself.
+    """
     try:
-        fields: dict[str, Any] | None = _TOP_LEVEL.decode(body) if _LEAST_BYTES < len(body) <= _MOST_BYTES else None
+        fields: dict[str, Any] | None = _TOP_LEVEL.decode(body) if _LEAST_BYTES < len(body) <= LARGE_BYTES else None
     except (ValueError, RecursionError):
         fields = None
     if fields is None:

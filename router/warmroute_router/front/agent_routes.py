@@ -22,7 +22,7 @@ class AgentRoutes:
     async def responses(self, exchange: Exchange, given: Fields) -> None:
         fields = supported_fields(given, but=["reasoning"])
         body = read_as(ResponsesBody, fields)
-        request = body.to_request()
+        request = await exchange.digest(body.to_request)
         token_bytes = self._router.pick(request.model).tokenizer.token_bytes
         shape = ResponseShape(self._router.name_of(request.model), token_bytes, fields, body.name_tools())
         try:
@@ -32,14 +32,19 @@ class AgentRoutes:
 
     async def messages(self, exchange: Exchange, given: Fields) -> None:
         body = _read_messages(given)
-        request = body.to_request()
+        request = await exchange.digest(body.to_request)
         token_bytes = self._router.pick(request.model).tokenizer.token_bytes
         shape = MessageShape(self._router.name_of(request.model), token_bytes, request.sampling.stop)
         await self._answer(exchange, request, shape, is_streamed=body.stream)
 
     async def count_tokens(self, exchange: Exchange, given: Fields) -> None:
-        (token_ids,) = await self._router.tokenize(_read_messages(given).to_request())
-        await exchange.respond(to_json({"input_tokens": len(token_ids)}))
+        request = await exchange.digest(_read_messages(given).to_request)
+
+        async def count() -> None:
+            (token_ids,) = await self._router.tokenize(request)
+            await exchange.respond(to_json({"input_tokens": len(token_ids)}))
+
+        await exchange.until_disconnect(count())
 
     async def _answer(self, exchange: Exchange, request: Request, shape: Shape, *, is_streamed: bool) -> None:
         work = answer(self._router, exchange, request, lambda _prompts: shape, is_streamed=is_streamed)

@@ -4,16 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_router.admission import Admission
-from warmroute_router.apis.fields import HttpError, check_body
+from warmroute_router.apis.fields import HttpError
 from warmroute_router.apis.forwarded import MESSAGES
 from warmroute_router.front.encodings import decompress, is_compressed
+from warmroute_router.limits import LARGE_BYTES
+from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
 from warmroute_router.tenants import Tenant
@@ -26,6 +28,8 @@ _UPLOAD_PAUSE_SECONDS = 60.0
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Coroutine[Any, Any, None]]
+
+_Result = TypeVar("_Result")
 
 
 class Exchange:
@@ -44,6 +48,7 @@ class Exchange:
         self.next_sequence_number = 0
         """What an error event would carry, if it ended a Responses stream now. Set it before raising."""
         self._query_string: bytes = scope["query_string"]
+        self._body_bytes = 0
         self._admission = admission
         self._receive = receive
         self._send = send
@@ -61,13 +66,7 @@ class Exchange:
         return b""
 
     async def read_body(self) -> bytes:
-        """The body, if it is within the limits on size and on JSON. Raises HttpError and OverloadedError."""
-        body = await self.read_bytes()
-        check_body(body)
-        return body
-
-    async def read_bytes(self) -> bytes:
-        """Like `read_body`, for a route that checks the JSON itself."""
+        """The body, if it is within the limit on size. Raises HttpError and OverloadedError."""
         declared = int(self.header(b"content-length") or 0)
         is_packed = is_compressed(self.header(b"content-encoding"))
         parts = []
@@ -82,8 +81,27 @@ class Exchange:
                     break
             else:
                 raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
-            body = b"".join(parts)
-            return await decompress(body) if is_packed else body
+            body = b"".join(parts) if size <= LARGE_BYTES else await asyncio.to_thread(b"".join, parts)
+            body = await decompress(body) if is_packed else body
+        self._body_bytes = len(body)
+        return body
+
+    async def digest(self, work: Callable[[], _Result]) -> _Result:
+        """Do work that grows with the body. For a large one, a thread does it, for as long as the caller waits."""
+        if self._body_bytes <= LARGE_BYTES:
+            return work()
+        results = []
+
+        async def run() -> None:
+            results.append(await spare_the_loop(work, is_small=False))
+
+        with self._admission.admit() as permit:
+            permit.hold(self._body_bytes)
+            await self.until_disconnect(run())
+        if not results:
+            self.trace.end(Outcome.CANCELLED)
+            raise HttpError(HTTPStatus.BAD_REQUEST, "the caller has left")
+        return results.pop()
 
     async def _receive_part(self) -> Mapping[str, Any]:
         try:

@@ -89,7 +89,7 @@ class HttpFront:
                 exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
             exchange.trace.check_id()
             if is_crowded and exchange.method in _POST:
-                await exchange.read_bytes()  # Closing on an unread body would reset the connection, and lose the reply.
+                await exchange.read_body()  # Closing on an unread body would reset the connection, and lose the reply.
                 raise OutOfFilesError.at(file_limit())
             await self._find_handler(exchange)(exchange)
         except ServingError as error:
@@ -111,8 +111,8 @@ class HttpFront:
     async def _run_or_forward(self, api: Api, run: _FieldsHandler, exchange: Exchange) -> None:
         """Outside servers know these APIs themselves, and get the request whole. For our own workers, it runs here."""
         exchange.field_names = api.field_names
-        body = await exchange.read_bytes()
-        fields = skim_object(body)
+        body = await exchange.read_body()
+        fields = await exchange.digest(partial(skim_object, body))
         with typed_fields():
             name = msgspec.convert(fields, ModelField).model or ""
         exchange.trace.model = self._router.name_of(name)

@@ -17,16 +17,13 @@ from google.protobuf.message import DecodeError
 from warmroute_index.memo import Memo
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.intake.prompts import cache_key
-from warmroute_router.limits import SMALL_BYTES, read_varint
+from warmroute_router.limits import LARGE_BYTES, SMALL_BYTES, read_varint
 from warmroute_router.request import PackedIds
 from warmroute_router.tenants import Tenant
 
 STRETCH_BYTES = 4096
 MAX_BYTES = 2**25
 """For each front end: 3 to 5 million tokens."""
-
-_LONGEST_JSON_BYTES = 2**21
-"""A longer request would push out too much."""
 
 _JSON_START = re.compile(rb'"prompt": ?\[\d')
 _PROTOBUF_TAGS = (0x0A, 0x12, 0x0A)
@@ -67,9 +64,7 @@ class JsonLifter:
 
     def lift(self, body: bytes, tenant: Tenant) -> tuple[dict[str, Any], PackedIds] | None:
         """The body's fields, with some text for a prompt, and the ids."""
-        if not STRETCH_BYTES < len(body) < _LONGEST_JSON_BYTES or not (
-            found := _JSON_START.search(body, 0, STRETCH_BYTES)
-        ):
+        if not STRETCH_BYTES < len(body) < LARGE_BYTES or not (found := _JSON_START.search(body, 0, STRETCH_BYTES)):
             return None
         start, end = found.end() - 1, body.find(b"]", found.end())
         if not body[end - 1 : end].isdigit():

@@ -12,12 +12,13 @@ from warmroute_proto.replies import to_json
 from warmroute_router.apis import bodies
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.completions import read_completion
-from warmroute_router.apis.fields import decode_object, read_as, supported_fields, typed_fields
+from warmroute_router.apis.fields import check_body, decode_object, read_as, supported_fields, typed_fields
 from warmroute_router.apis.shapes import ChatShape, CompletionShape, RunningPrompt, Shape
 from warmroute_router.front.exchange import KEEP_ALIVE_SECONDS, Exchange
 from warmroute_router.front.id_prompts import JsonLifter
-from warmroute_router.request import Request
+from warmroute_router.request import PackedIds, Request
 from warmroute_router.router import Router
+from warmroute_router.tenants import Tenant
 
 MODELS_PATH = "/v1/models"
 
@@ -33,11 +34,13 @@ class OpenAiRoutes:
         self._started_at = int(time.time())
 
     async def completions(self, exchange: Exchange) -> None:
-        text = await exchange.read_body()
-        fields, token_ids = self._id_lifter.lift(text, exchange.tenant) or (decode_object(text), None)
+        fields, token_ids = await exchange.digest(partial(self._decode, await exchange.read_body(), exchange.tenant))
         name = read_as(bodies.ModelField, fields).model or ""
         exchange.trace.model = self._router.name_of(name)
-        body, request = read_completion(fields, token_ids, is_for_servers=self._router.pick(name).takes_server_fields)
+        is_for_servers = self._router.pick(name).takes_server_fields
+        body, request = await exchange.digest(
+            partial(read_completion, fields, token_ids, is_for_servers=is_for_servers)
+        )
         if len(request.prompts) == 1:
             exchange.field_names = {"prompt[0]": "prompt"}
         shape_for = partial(CompletionShape, self._router.name_of(name), body)
@@ -47,7 +50,7 @@ class OpenAiRoutes:
         fields = supported_fields(given)
         body = read_as(bodies.ChatBody, fields)
         with typed_fields():
-            chat = bodies.chat_of(fields)
+            chat = await exchange.digest(partial(bodies.chat_of, fields))
         if body.max_completion_tokens is not None:
             exchange.field_names = {**exchange.field_names, "max_tokens": "max_completion_tokens"}
         if body.top_logprobs:
@@ -67,6 +70,11 @@ class OpenAiRoutes:
             await exchange.respond(to_json(cards[name]))
         else:
             raise UnknownModelError(f"{quote(name)} is not served here", field="model")
+
+    def _decode(self, text: bytes, tenant: Tenant) -> tuple[Fields, PackedIds | None]:
+        """The lifter takes no body so large that this runs on a thread."""
+        check_body(text)
+        return self._id_lifter.lift(text, tenant) or (decode_object(text, ids_field="prompt"), None)
 
     def _card(self, name: str, parent: str | None) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._started_at, "owned_by": "warmroute"}

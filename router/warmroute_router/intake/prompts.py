@@ -150,11 +150,10 @@ class Intake:
             return self._token_ids(field, text, key)
         return self._token_ids(field, content or (), key, add_special_tokens)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
+    def detokenize(self, token_ids: Sequence[int] | PackedIds) -> str:
         if self.tokenizer.is_missing:
             raise InvalidRequestError(f"{MISSING}; ask one of its servers", field="token_ids")
-        self._token_ids("token_ids", token_ids)
-        return self.tokenizer.decode(token_ids)
+        return self.tokenizer.decode_packed(self._token_ids("token_ids", token_ids))
 
     def model_names(self, members: Sequence[Member]) -> list[str]:
         """Ours for the base model, then those of vLLM servers."""
@@ -187,7 +186,7 @@ class Intake:
             )
         return replace(
             prompt,
-            echo=(text or self.tokenizer.decode(unpack_ids(token_ids))) if request.echoes_text else "",
+            echo=(text or self.tokenizer.decode_packed(token_ids)) if request.echoes_text else "",
             score_from=None if sampling.logprobs is None else max(score_from, 1),  # Nothing predicts a first token.
         )
 
@@ -249,7 +248,7 @@ class Intake:
         if isinstance(content, PackedIds):
             _check_request_tokens(count_ids(content.token_ids))
             if content.largest >= self._vocab_size:
-                raise self._unknown_id_error(field, unpack_ids(content.token_ids))
+                raise self._first_unknown_id_error(field, content.token_ids)
             return content.token_ids
         if not isinstance(content, str):
             _check_request_tokens(len(content))
@@ -270,11 +269,16 @@ class Intake:
         except TypeError:
             raise InvalidRequestError("the text holds half of a surrogate pair", field=field) from None
         if self.tokenizer.id_count > self._vocab_size and not self._are_known(token_ids):
-            raise self._unknown_id_error(field, unpack_ids(token_ids))
+            raise self._first_unknown_id_error(field, token_ids)
         return token_ids
 
     def _are_known(self, token_ids: bytes) -> bool:
         return bool(np.frombuffer(token_ids, "<u4").max(initial=0) < self._vocab_size)
+
+    def _first_unknown_id_error(self, field: str, token_ids: bytes) -> InvalidRequestError:
+        ids = np.frombuffer(token_ids, "<u4")
+        at = int((ids >= self._vocab_size).argmax())
+        return InvalidRequestError(describe_unknown_token(int(ids[at]), self._vocab_size), field=f"{field}[{at}]")
 
     def _unknown_id_error(self, field: str, token_ids: Sequence[int]) -> InvalidRequestError:
         at, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < self._vocab_size)

@@ -36,7 +36,7 @@ from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.previews import Steps, take_turn
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.placement.worker_state import WorkerState
-from warmroute_router.request import Prompt, Request
+from warmroute_router.request import PackedIds, Prompt, Request
 from warmroute_router.tenants import Tenant
 
 
@@ -137,8 +137,8 @@ class ServedModel:
         request = await self._with_servers_ids(request)
         return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        is_short = len(token_ids) <= SMALL_CHARACTERS
+    async def detokenize(self, token_ids: Sequence[int] | PackedIds) -> str:
+        is_short = not isinstance(token_ids, PackedIds) and len(token_ids) <= SMALL_CHARACTERS
         return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=is_short)
 
     def status(self, tenant: Tenant | None) -> Status:

@@ -1,7 +1,10 @@
 """The router's one use of the tokenizer library."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
@@ -17,6 +20,11 @@ _NORMALIZER_SHRINKAGE = 3
 _SLICE_CHARACTERS = 2**17
 _USUAL_TOKEN_CHARACTERS = 6
 """Few texts that fit have more than this for each token, so few are tokenized twice."""
+
+SLICE_TOKENS = 8192
+_CUT_TRIES = 64
+_NEAR_TOKENS = 12
+"""As byte tokens, these make whole characters of any one size."""
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -74,11 +82,40 @@ class TextTokenizer:
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
         return text
 
+    def decode_packed(self, token_ids: bytes) -> str:
+        """In slices, since the library takes a hundred bytes for each id, and lets no other thread run."""
+        ids = np.frombuffer(token_ids, "<u4")
+        texts: list[str] = []
+        start = 0
+        for end in (*self._find_cuts(ids), len(ids)):
+            stop_if_abandoned()
+            texts.append((self._decode_on if start else self.decode)(ids[start:end].tolist()))
+            start = end
+        return "".join(texts)
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
         if token_id not in self._token_bytes:
             self._token_bytes[token_id] = self._find_bytes(token_id)
         return self._token_bytes[token_id]
+
+    def _decode_on(self, token_ids: Sequence[int]) -> str:
+        """Behind another token, so that a leading space is kept."""
+        return self.decode([*self._lead_ids, *token_ids])[len(self.decode(self._lead_ids)) :]
+
+    def _find_cuts(self, ids: NDArray[np.uint32]) -> Iterator[int]:
+        """Places where a cut changes no text. One between whole characters is best, if there is any."""
+        for first in range(SLICE_TOKENS, len(ids) - _CUT_TRIES, SLICE_TOKENS):
+            harmless = []
+            for at in range(first, first + _CUT_TRIES):
+                near = ids[at - _NEAR_TOKENS : at + _NEAR_TOKENS].tolist()
+                before = self.decode(near[:_NEAR_TOKENS])
+                after = self._decode_on(near[_NEAR_TOKENS:])
+                if before + after == self.decode(near):
+                    harmless.append(at)
+                    if "\ufffd" not in before[-1:] + after[:1]:
+                        break
+            yield from harmless[-1:]
 
     def _find_wrapping(self) -> tuple[bytes, bytes] | None:
         """The special ids that go before and behind a text, if that is all that adding them does."""
@@ -89,8 +126,7 @@ class TextTokenizer:
         return pack_ids(wrapped.ids[: inner[0]]), pack_ids(wrapped.ids[inner[-1] + 1 :])
 
     def _find_bytes(self, token_id: int) -> bytes:
-        # Behind another token, so that a leading space is kept.
-        text = self.decode([*self._lead_ids, token_id])[len(self.decode(self._lead_ids)) :]
+        text = self._decode_on([token_id])
         if "\ufffd" in text:
             entry = self._tokenizer.id_to_token(token_id) or ""
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", entry):
