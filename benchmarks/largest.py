@@ -18,12 +18,11 @@ import click
 import grpc
 from costs.replies import check
 from costs.rounds import p99
-from largest_inputs.inputs import CONTEXT_TOKENS, GRPC, INPUTS, Input
-from largest_inputs.workers import CLUSTER, HEAVY_WORKERS, STEADY_MODEL, STEP_SECONDS, running_workers
+from largest_inputs.inputs import GRPC, INPUTS, Input
+from largest_inputs.workers import CLUSTER, HEAVY_WORKERS, STEADY_MODEL, STEP_SECONDS, running_workers, write_model
 from limits import memory_mib, until_workers
 from rig import verdict
 
-from tests.support.chat import write_chat_model
 from tests.support.commands import FREE_PORTS, Command
 from tests.support.redis_process import RedisProcess
 from tests.support.waiting import until
@@ -43,7 +42,7 @@ async def follow_stream(http: aiohttp.ClientSession, moments: list[float]) -> No
     body = {"model": STEADY_MODEL, "prompt": "Hello", "max_tokens": 10**5, "ignore_eos": True, "stream": True}
     async with http.post(
         "/v1/completions", json=body | {"return_token_ids": True}
-    ) as reply:  # Else half a character would be a gap.
+    ) as reply:  # Else a special token is a gap.
         async for _ in reply.content.iter_any():
             moments.append(time.perf_counter())
 
@@ -109,7 +108,7 @@ def main(names: tuple[str, ...]) -> None:
     gc.disable()  # A pause in the callers would look like a slow router.
     met = []
     with tempfile.TemporaryDirectory() as folder, RedisProcess() as redis:
-        model, _ = write_chat_model(Path(folder), max_position_embeddings=CONTEXT_TOKENS)
+        model = write_model(Path(folder))
         flags = ("--redis", redis.url, "--cluster", CLUSTER, "--usage-log", Path(folder, "usage"), *FREE_PORTS)
         with running_workers(model, redis.url):
             for name in names or INPUTS:

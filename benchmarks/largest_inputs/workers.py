@@ -5,6 +5,7 @@ then the router.
 """
 
 import asyncio
+import json
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 import uvloop
 
 from largest_inputs.inputs import CONTEXT_TOKENS, MODEL
+from tests.support.chat import write_chat_model
 from tests.support.cluster import QUICK
 from tests.support.models import write_simulated_adapter
 from warmroute_proto.link.jobs import Speeds
@@ -27,6 +29,18 @@ HEAVY_WORKERS = 32
 
 _STEADY = Speeds(STEP_SECONDS, prefill_token_seconds=1e-7, prefill_pair_seconds=0, decode_context_seconds=0)
 _LOWEST_PRIORITY = 19
+
+
+def write_model(folder: Path) -> str:
+    """Every token is whole characters. Half a one would be held back, and so make the usual gap look longer."""
+    model, tokenizer = write_chat_model(folder, max_position_embeddings=CONTEXT_TOKENS)
+    settings = json.loads(tokenizer.to_str())
+    settings["model"]["vocab"] = {
+        entry if "\ufffd" not in tokenizer.decode([number]) else f"byte{number}": number
+        for entry, number in settings["model"]["vocab"].items()
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(settings))
+    return model
 
 
 @contextmanager

@@ -22,7 +22,8 @@ class Slice(NamedTuple):
     """In the whole text."""
     depths: NDArray[np.int32]
     """Just after each mark."""
-    quotes: int
+    quotes: NDArray[np.intp]
+    """The places of those that open or close a string."""
 
     @property
     def is_opening(self) -> NDArray[np.bool_]:
@@ -45,8 +46,8 @@ def slices_of(text: bytes) -> Iterator[Slice]:
             is_outside = (np.logical_xor.accumulate(is_quote) == is_in_string) & ~is_quote
             marks = marks[is_outside]
             depths = depth + np.cumsum(_DEPTH_CHANGE[marks], dtype=np.int32)
-            quotes = int(np.count_nonzero(is_quote))
+            quotes = start + places[is_quote]
             yield Slice(marks, start + places[is_outside], depths, quotes)
-            is_in_string ^= quotes % 2 == 1
+            is_in_string ^= len(quotes) % 2 == 1
             depth = int(depths[-1]) if len(depths) else depth
         start += len(part) + part.endswith(b"\\")  # What a last backslash escapes is no mark.

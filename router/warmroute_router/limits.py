@@ -3,6 +3,8 @@
 Parsed, a few megabytes of brackets would take gigabytes and seconds, and two bytes of protobuf can take a hundred.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from google.protobuf.descriptor import Descriptor
 
@@ -50,7 +52,7 @@ def _check_in_slices(text: bytes) -> None:
     quotes = containers = commas = 0
     for part in slices_of(text):
         stop_if_abandoned()
-        quotes += part.quotes
+        quotes += len(part.quotes)
         containers += int(np.count_nonzero(part.is_opening))
         commas += int(np.count_nonzero(part.marks == COMMA))
         if quotes // 2 + containers > MAX_ITEMS:
@@ -64,9 +66,12 @@ def _check_in_slices(text: bytes) -> None:
 MAX_FIELDS = 2**19
 MAX_PACKED_BYTES = 2**25
 """For lists of numbers, such as token ids."""
+MAX_NUMBERS = MAX_VALUES + 2**11
+"""In those lists: all the tokens that a request may have, and its stop tokens. Parsed, each takes 16 bytes."""
 SMALL_BYTES = 2 * MAX_FIELDS
 """No message of this size can be past a limit."""
 
+_PART_BYTES = 2**17
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -74,9 +79,10 @@ def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
     """Raises ValueError. Bytes that are no such message may pass."""
     if len(data) <= SMALL_BYTES:
         return
-    fields = packed_bytes = 0
+    fields = packed_bytes = numbers = 0
     messages = [(descriptor, 0, len(data))]
     while messages:
+        stop_if_abandoned()
         descriptor, at, end = messages.pop()
         while at < end:
             if (fields := fields + 1) > MAX_FIELDS:
@@ -92,11 +98,33 @@ def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
                     messages.append((field.message_type, at, min(at + value, end)))
                 elif field and field.is_packed:
                     packed_bytes += value
+                    numbers += _count_varints(memoryview(data)[at : at + value])
                 at += value
             elif tag & 7 != _VARINT:
                 raise ValueError("it is not protobuf 3")
     if packed_bytes > MAX_PACKED_BYTES:
         raise ValueError(f"its lists of ids take more than {MAX_PACKED_BYTES} bytes")
+    if numbers > MAX_NUMBERS:
+        raise ValueError(f"a request may have {MAX_VALUES} tokens in all")
+
+
+def cut_between_fields(data: bytes) -> Iterator[bytes]:
+    """Parts that parse to the same message when merged in order. For bytes that are within the limits."""
+    start = at = 0
+    while at < len(data):
+        tag, at = read_varint(data, at)
+        if tag & 7 in (_FIXED64, _FIXED32):
+            at += 8 if tag & 7 == _FIXED64 else 4
+        else:
+            value, at = read_varint(data, at)
+            at += value if tag & 7 == _SIZED else 0
+        if at - start >= _PART_BYTES or at >= len(data):
+            yield data[start:at]
+            start = at
+
+
+def _count_varints(packed: memoryview) -> int:
+    return int(np.count_nonzero(np.frombuffer(packed, np.uint8) < 0x80))
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:

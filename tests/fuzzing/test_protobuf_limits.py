@@ -3,10 +3,13 @@
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from tests.support.fuzzing import any_text, spoilt
+from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router import limits
+from warmroute_router.front import grpc_requests
 
 SPLINTERS = [
     b"\x0a\x00",
@@ -45,30 +48,35 @@ def list_fields(data, descriptor):
             yield from list_fields(given.data, field.message_type)
 
 
-def is_refused(data):
+def parsed(data):
     try:
-        limits.check_protobuf_limits(data, pb.GenerateRequest.DESCRIPTOR)
-    except ValueError:
-        return True
-    return False
+        return grpc_requests.message_parser(pb.GenerateRequest.DESCRIPTOR)(data).SerializeToString(deterministic=True)
+    except InvalidRequestError:
+        return None
+
+
+def count_numbers(packed):
+    return len(pb.TokenIds.FromString(BytesValue(value=packed).SerializeToString()).ids)
 
 
 def test_protobuf_limits(cases, monkeypatch):
-    monkeypatch.setattr(limits, "SMALL_BYTES", 0)
-    monkeypatch.setattr(limits, "MAX_FIELDS", 0)
-    monkeypatch.setattr(limits, "MAX_PACKED_BYTES", 0)
+    for name in ("SMALL_BYTES", "MAX_FIELDS", "MAX_PACKED_BYTES", "MAX_NUMBERS", "_PART_BYTES"):
+        monkeypatch.setattr(limits, name, 0)
+    monkeypatch.setattr(grpc_requests, "SMALL_BYTES", 0)
     for rng in cases:
+        limits._PART_BYTES = rng.choice([1, 30])
         data = spoilt(rng, any_request(rng) + rng.choice([b"", any_request(rng)]), SPLINTERS)
         try:
-            pb.GenerateRequest.FromString(data)
+            whole = pb.GenerateRequest.FromString(data)
         except DecodeError:
-            limits.MAX_FIELDS = 1000
-            is_refused(data)  # Either answer will do, but no other error.
+            limits.MAX_FIELDS = limits.MAX_PACKED_BYTES = limits.MAX_NUMBERS = 10_000
+            assert parsed(data) is None, data
             continue
         fields = list(list_fields(data, pb.GenerateRequest.DESCRIPTOR))
-        packed_bytes = sum(len(given.data) for given, field in fields if field and field.is_packed)
-        limits.MAX_FIELDS = max(len(fields) + rng.choice([-1, 0, 0, 1]), 0)
-        limits.MAX_PACKED_BYTES = max(packed_bytes + rng.choice([-1, 0, 0, 1]), 0)
+        lists = [given.data for given, field in fields if field and field.is_packed]
+        sizes = (len(fields), sum(map(len, lists)), sum(map(count_numbers, lists)))
+        most = [max(size + rng.choice([-1, 0, 0, 0, 1]), 0) for size in sizes]
+        limits.MAX_FIELDS, limits.MAX_PACKED_BYTES, limits.MAX_NUMBERS = most
         has_group = any(given.wire_type == GROUP for given, _ in fields)
-        is_past = len(fields) > limits.MAX_FIELDS or packed_bytes > limits.MAX_PACKED_BYTES
-        assert is_refused(data) == (is_past or has_group), data
+        is_refused = has_group or any(size > limit for size, limit in zip(sizes, most, strict=True))
+        assert parsed(data) == (None if is_refused else whole.SerializeToString(deterministic=True)), data

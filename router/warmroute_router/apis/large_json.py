@@ -12,11 +12,14 @@ The text is cut before commas. Each piece is made whole by opening and closing w
 import re
 import secrets
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from warmroute_router import json_slices
+from warmroute_router.apis.long_strings import LongStrings
 from warmroute_router.errands import stop_if_abandoned
 from warmroute_router.json_slices import COMMA, OPEN_ARRAY, Slice, slices_of
 
@@ -34,13 +37,9 @@ def decode_in_pieces(text: bytes, after_piece: Callable[[dict[str, Any]], None])
     open_containers: list[_Container] = []
     start = 0
     open_at_start = b""
-    for end, open_at_end in _cuts(text):
+    for end, open_at_end, long_spans in _cuts(text):
         stop_if_abandoned()
-        opening = _opening(open_at_start)
-        try:
-            piece = _OBJECT.decode(b"".join([opening, memoryview(text)[start:end], _closing(open_at_end)]))
-        except msgspec.DecodeError as error:
-            raise ValueError(_with_place_moved(str(error), start - len(opening))) from None
+        piece = _decode_piece(text, _opening(open_at_start), [start, *long_spans, end], _closing(open_at_end))
         left_open = _take_ends(piece, len(open_at_end))
         merged_into = _merge(piece, open_containers)
         open_containers = [merged_into.get(id(container), container) for container in left_open]
@@ -51,15 +50,36 @@ def decode_in_pieces(text: bytes, after_piece: Callable[[dict[str, Any]], None])
     return whole
 
 
-def _cuts(text: bytes) -> Iterator[tuple[int, bytes]]:
-    """Where each piece ends, and the brackets that are open there."""
+def _decode_piece(text: bytes, opening: bytes, bounds: list[int], closing: bytes) -> dict[str, Any]:
+    """`bounds` are the piece's own, with those of each long string in between."""
+    strings = LongStrings()
+    parts = [opening]
+    for number, (start, end) in enumerate(pairwise(bounds)):
+        parts.append(strings.take(text, start, end) if number % 2 else text[start:end])
+    try:
+        piece: dict[str, Any] = strings.put_back(_OBJECT.decode(b"".join([*parts, closing])))
+    except msgspec.DecodeError as error:
+        raise ValueError(re.sub(r"\(byte \d+\)", f"(between bytes {bounds[0]} and {bounds[-1]})", str(error))) from None
+    return piece
+
+
+def _cuts(text: bytes) -> Iterator[tuple[int, bytes, list[int]]]:
+    """Where each piece ends, the brackets that are open there, and the bounds of its long strings."""
     brackets = b""
+    long_spans: list[int] = []
+    quotes = last_quote = 0
     for part in slices_of(text):
+        if len(part.quotes):
+            if quotes % 2 and part.quotes[0] - last_quote > json_slices.SLICE_BYTES:
+                long_spans += [last_quote + 1, int(part.quotes[0])]
+            quotes += len(part.quotes)
+            last_quote = int(part.quotes[-1])
         commas = np.flatnonzero((part.marks == COMMA) & (part.depths > 0))
         if len(commas) and (open_there := _open_after(part, commas[-1] + 1, brackets)):
-            yield int(part.places[commas[-1]]), open_there
+            yield int(part.places[commas[-1]]), open_there, long_spans
+            long_spans = []
         brackets = _open_after(part, len(part.marks), brackets)
-    yield len(text), b""
+    yield len(text), b"", long_spans
 
 
 def _open_after(part: Slice, count: int, open_before: bytes) -> bytes:
@@ -110,7 +130,3 @@ def _merge(piece: _Container, open_containers: list[_Container]) -> dict[int, _C
             container.update(piece)
         piece = inner
     return merged_into
-
-
-def _with_place_moved(problem: str, offset: int) -> str:
-    return re.sub(r"(?<=\(byte )\d+", lambda place: str(int(place[0]) + offset), problem)

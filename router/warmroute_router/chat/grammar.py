@@ -16,8 +16,7 @@ from warmroute_router.chat.xml_grammar import parameter_rules
 from warmroute_router.dialects import CallFormat, Dialect
 from warmroute_router.request import Thinking
 
-MAX_GRAMMAR_CHARACTERS = 3 * MAX_SCHEMA_BYTES + 2**20
-"""One schema always fits."""
+MAX_GRAMMAR_CHARACTERS = 2 * MAX_SCHEMA_BYTES
 
 _ANY_TEXT = "/(?s:.*)/"
 

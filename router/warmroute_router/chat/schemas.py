@@ -17,7 +17,7 @@ MAX_SCHEMA_DEPTH = 1000
 """llguidance follows `$ref`s by native recursion. Some thousands of levels overflow the stack and end the process."""
 
 MAX_SCHEMA_BYTES = 2**23
-"""Its grammar can be several times as large, and goes to a worker with every prompt."""
+"""Its grammar goes to a worker with every prompt."""
 
 _LOWEST_NUMBER = -(2**63) + 2**10
 """llguidance negates a bound in 64 bits. For the next lower float it then recurses until the process ends."""
@@ -26,7 +26,7 @@ _LOWEST_NUMBER = -(2**63) + 2**10
 def json_rule(schema: Mapping[str, Any], field: str) -> str:
     """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
     try:
-        text = json.dumps({**safe_schema(schema, field), "x-guidance": _JSON_STYLE})
+        text = json.dumps({**safe_schema(schema, field), "x-guidance": _JSON_STYLE}, ensure_ascii=False)
         problem = find_fault(LLMatcher.grammar_from_json_schema(text))
     except (ValueError, RecursionError) as error:
         problem = str(error)

@@ -12,8 +12,9 @@ from google.protobuf.message_factory import GetMessageClass
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.replies import ToolCall, from_message
 from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_router.errands import stop_if_abandoned
 from warmroute_router.intake.prompts import MAX_CHOICES
-from warmroute_router.limits import check_json_limits, check_protobuf_limits
+from warmroute_router.limits import SMALL_BYTES, check_json_limits, check_protobuf_limits, cut_between_fields
 from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions
 from warmroute_router.tenants import Tenant
 
@@ -24,7 +25,12 @@ def message_parser(descriptor: Descriptor) -> Callable[[bytes], Any]:
     def parse(data: bytes) -> Any:
         try:
             check_protobuf_limits(data, descriptor)
-            return kind.FromString(data)
+            if len(data) <= SMALL_BYTES:
+                return kind.FromString(data)
+            message = kind()
+            for part in cut_between_fields(data):  # The parser lets no other thread run.
+                message.MergeFromString(part)
+            return message
         except (ValueError, DecodeError) as error:
             raise InvalidRequestError(f"the request is not a usable {descriptor.name}: {error}") from None
 
@@ -49,14 +55,18 @@ def decode_prompts(prompts: Sequence[pb.Prompt], before: Sequence[Content] = ())
     return [*before, *map(_decode_prompt, range(len(before), count), prompts or ())]
 
 
+def decode_ids(given: Sequence[int]) -> Sequence[int] | PackedIds:
+    """Through NumPy, no id becomes a Python object. One that does not fit is left for the intake to name."""
+    return PackedIds.narrow(np.asarray(given, np.int64).view(np.uint64)) or given
+
+
 def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
+    stop_if_abandoned()
     match prompt.WhichOneof("content"):
         case "text":
             return prompt.text
         case "token_ids":
-            # Through NumPy, no id becomes a Python object. One that does not fit is left for the intake to name.
-            given = prompt.token_ids.ids
-            return PackedIds.narrow(np.asarray(given, np.int64).view(np.uint64)) or given
+            return decode_ids(prompt.token_ids.ids)
         case "chat":
             return _decode_chat(f"prompts[{number}].chat", prompt.chat)
     return None

@@ -18,9 +18,10 @@ from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.front.access import Access
 from warmroute_router.front.errors import meaning_of
-from warmroute_router.front.grpc_requests import decode_prompts, decode_request, message_parser
+from warmroute_router.front.grpc_requests import decode_ids, decode_prompts, decode_request, message_parser
 from warmroute_router.front.id_prompts import ProtobufLifter
 from warmroute_router.front.overview import Overview
+from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace
@@ -31,6 +32,13 @@ from warmroute_router.tenants import Tenant
 _SERVICE = pb.DESCRIPTOR.services_by_name["Router"]
 SERVICE_NAME = _SERVICE.full_name
 _RECORDED_METHODS = (f"/{SERVICE_NAME}/Generate", f"/{SERVICE_NAME}/GenerateStream")
+_INLINE_BYTES = 2**16
+_CONVERTERS: dict[str, Callable[[Any, Tenant], Any]] = {
+    **dict.fromkeys(("Generate", "GenerateStream", "Explain"), decode_request),
+    "Tokenize": lambda message, _: Request(decode_prompts(message.prompts), model=message.model),
+    **dict.fromkeys(("GetStatus", "Detokenize"), lambda message, _: message),
+}
+"""By method, what makes its handler's argument of its message."""
 
 Metadata = tuple[tuple[str, str], ...]
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -119,7 +127,16 @@ class _RouterService:
         serve = getattr(self, method.name)
         parse = message_parser(method.input_type)
         is_recorded = route in _RECORDED_METHODS
-        read = partial(self._read_request, parse) if is_recorded else lambda data, _: parse(data)
+        convert = _CONVERTERS[method.name]
+
+        async def read(data: bytes, tenant: Tenant) -> Any:
+            if is_recorded and (lifted := self._id_lifter.lift(data, tenant)):
+                return decode_request(lifted[0], tenant, lifted[1])
+            if len(data) <= _INLINE_BYTES:
+                return convert(parse(data), tenant)
+            with self._router.admission.admit() as permit:
+                permit.hold(len(data))
+                return await spare_the_loop(lambda: convert(parse(data), tenant), is_small=False)
 
         async def handle(data: bytes, context: _Context) -> Any:
             headers = context.invocation_metadata() or ()
@@ -128,7 +145,7 @@ class _RouterService:
                     context.set_trailing_metadata(((ID_HEADER, trace.id), *self._trailers))
                     trace.tenant = self._access.identify(headers)
                     trace.check_id()
-                    reply = await serve(read(data, trace.tenant), context, trace)
+                    reply = await serve(await read(data, trace.tenant), context, trace)
                 except ServingError as error:
                     trace.end(meaning_of(error).outcome)
                     code = meaning_of(error).grpc_code
@@ -140,10 +157,6 @@ class _RouterService:
 
         return handle
 
-    def _read_request(self, parse: Callable[[bytes], pb.GenerateRequest], data: bytes, tenant: Tenant) -> Request:
-        message, first_prompt = self._id_lifter.lift(data, tenant) or (parse(data), None)
-        return decode_request(message, tenant, first_prompt)
-
     async def Generate(self, request: Request, context: _Context, trace: Trace) -> pb.GenerateResponse:
         with await self._router.generate(request, trace) as reply:
             return await reply.render(to_message, await reply.whole(), pb.GenerateResponse)
@@ -153,20 +166,23 @@ class _RouterService:
             async for chunk in reply.chunks():
                 await _write(context, await reply.render(to_message, chunk, pb.GenerateResponse), trace)
 
-    async def Explain(self, request: pb.ExplainRequest, context: _Context, trace: Trace) -> pb.ExplainResponse:
-        assert trace.tenant is not None
-        return to_message(await self._router.explain(decode_request(request, trace.tenant)), pb.ExplainResponse)
+    async def Explain(self, request: Request, context: _Context, trace: Trace) -> pb.ExplainResponse:
+        explanation = await self._router.explain(request)
+        is_small = len(explanation.prompts) == 1
+        return await spare_the_loop(lambda: to_message(explanation, pb.ExplainResponse), is_small=is_small)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context, trace: Trace) -> pb.GetStatusResponse:
         assert trace.tenant is not None
         return to_message(await Overview(self._router).status(trace.tenant), pb.GetStatusResponse)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context, trace: Trace) -> pb.TokenizeResponse:
-        prompts = await self._router.tokenize(Request(decode_prompts(request.prompts), model=request.model))
+    async def Tokenize(self, request: Request, context: _Context, trace: Trace) -> pb.TokenizeResponse:
+        prompts = await self._router.tokenize(request)
         return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context, trace: Trace) -> pb.DetokenizeResponse:
-        return pb.DetokenizeResponse(text=await self._router.pick(request.model).detokenize(request.token_ids))
+        return pb.DetokenizeResponse(
+            text=await self._router.pick(request.model).detokenize(decode_ids(request.token_ids))
+        )
 
 
 async def _write(context: _Context, message: pb.GenerateResponse, trace: Trace) -> None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from warmroute_index.members import Member
 from warmroute_proto.errors import InvalidRequestError
+from warmroute_router.apis.bodies import Priority
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import typed_fields
 from warmroute_router.apis.forwarded import CHAT, Api
@@ -28,7 +29,7 @@ class Settings(msgspec.Struct):
     stream_options: _StreamOptions | None = None
     return_token_ids: bool | None = None
     n: int | None = None
-    priority: int | None = None
+    priority: Priority | None = None
     max_completion_tokens: int | None = None
     max_output_tokens: int | None = None
     max_tokens: int | None = None

@@ -10,6 +10,7 @@ from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status, Totals
+from warmroute_proto.token_ids import count_ids
 from warmroute_router.admission import Permit
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.asking import Asker
@@ -38,6 +39,10 @@ from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import PackedIds, Prompt, Request
 from warmroute_router.tenants import Tenant
+
+_INLINE_CHOICES = 512
+_LOOKUP_PROMPTS = 256
+_LOOKUP_TOKENS = 2**18
 
 
 class ServedModel:
@@ -90,10 +95,17 @@ class ServedModel:
         matches, _ = await self._look_up(prompts, chains)
         permit.hold(sum([len(prompt.token_ids) for prompt in prompts]))
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
-        reply = Reply(
-            prompts, self.tokenizer, accounts, is_streamed=request.is_streamed, may_be_refused=self.has_outside_servers
-        )
-        return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
+        may_be_refused = self.has_outside_servers
+
+        def set_up() -> RequestRun[Reply]:
+            reply = Reply(
+                prompts, self.tokenizer, accounts, is_streamed=request.is_streamed, may_be_refused=may_be_refused
+            )
+            return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
+
+        if len(prompts) * prompts[0].samples <= _INLINE_CHOICES:
+            return set_up()
+        return await spare_the_loop(set_up, is_small=False)
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
         permit.hold(len(request.body))
@@ -138,8 +150,8 @@ class ServedModel:
         return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
 
     async def detokenize(self, token_ids: Sequence[int] | PackedIds) -> str:
-        is_short = not isinstance(token_ids, PackedIds) and len(token_ids) <= SMALL_CHARACTERS
-        return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=is_short)
+        count = count_ids(token_ids.token_ids) if isinstance(token_ids, PackedIds) else len(token_ids)
+        return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=count <= SMALL_CHARACTERS)
 
     def status(self, tenant: Tenant | None) -> Status:
         totals = self.totals[tenant.name] if tenant else sum(self.totals.values(), Counter[str]())
@@ -183,9 +195,22 @@ class ServedModel:
         """The flag tells whether the index answered."""
         if self.fleet.index_reachable:
             began_at = time.monotonic()
-            matches = await look_up(self._store, prompts, chains)
+            matches = await (look_up if len(prompts) == 1 else _look_up_in_parts)(self._store, prompts, chains)
             self._metrics.lookups.add(time.monotonic() - began_at)
             if matches is not None:
                 return matches, True
         self._metrics.failed_lookups += 1
         return [Match(prompt_chains, is_answered=False) for prompt_chains in chains], False
+
+
+async def _look_up_in_parts(store: IndexStore, prompts: list[Prompt], chains: list[Chains]) -> list[Match] | None:
+    """One long lookup would hold up both this process and Redis."""
+    size = min(max(_LOOKUP_TOKENS // max([prompt.tokens for prompt in prompts]), 1), _LOOKUP_PROMPTS)
+    matches: list[Match] = []
+    for start in range(0, len(prompts), size):
+        found = await look_up(store, prompts[start : start + size], chains[start : start + size])
+        if found is None:
+            return None
+        matches += found
+        await asyncio.sleep(0)  # Prompts without a whole block need no answer, and so no wait.
+    return matches

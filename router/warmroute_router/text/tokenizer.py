@@ -23,8 +23,9 @@ _USUAL_TOKEN_CHARACTERS = 6
 
 SLICE_TOKENS = 8192
 _CUT_TRIES = 64
-_NEAR_TOKENS = 12
-"""As byte tokens, these make whole characters of any one size."""
+_NEAR_TOKENS = 8
+_MAX_CHARACTER_BYTES = 4
+_REPLACEMENT = "\ufffd"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -104,18 +105,24 @@ class TextTokenizer:
         return self.decode([*self._lead_ids, *token_ids])[len(self.decode(self._lead_ids)) :]
 
     def _find_cuts(self, ids: NDArray[np.uint32]) -> Iterator[int]:
-        """Places where a cut changes no text. One between whole characters is best, if there is any."""
-        for first in range(SLICE_TOKENS, len(ids) - _CUT_TRIES, SLICE_TOKENS):
-            harmless = []
+        """Places where a cut changes no text. One before a whole character is best, if there is any."""
+        for first in range(SLICE_TOKENS, len(ids) - _CUT_TRIES - _NEAR_TOKENS, SLICE_TOKENS):
+            among_rubbish = []
             for at in range(first, first + _CUT_TRIES):
-                near = ids[at - _NEAR_TOKENS : at + _NEAR_TOKENS].tolist()
-                before = self.decode(near[:_NEAR_TOKENS])
-                after = self._decode_on(near[_NEAR_TOKENS:])
-                if before + after == self.decode(near):
-                    harmless.append(at)
-                    if "\ufffd" not in before[-1:] + after[:1]:
-                        break
-            yield from harmless[-1:]
+                before = ids[at - _NEAR_TOKENS : at].tolist()
+                after = ids[at : at + _NEAR_TOKENS].tolist()
+                near = self.decode(before + after)
+                is_harmless = self.decode(before) + self._decode_on(after) == near
+                if (is_harmless or _REPLACEMENT in near) and self._starts_a_character(after):
+                    yield at
+                    break
+                among_rubbish += [at] * is_harmless
+            else:
+                yield from among_rubbish[:1]
+
+    def _starts_a_character(self, token_ids: list[int]) -> bool:
+        firsts = (self._decode_on(token_ids[:count])[:1] for count in range(1, _MAX_CHARACTER_BYTES + 1))
+        return any(first not in ("", _REPLACEMENT) for first in firsts)
 
     def _find_wrapping(self) -> tuple[bytes, bytes] | None:
         """The special ids that go before and behind a text, if that is all that adding them does."""
@@ -127,7 +134,7 @@ class TextTokenizer:
 
     def _find_bytes(self, token_id: int) -> bytes:
         text = self._decode_on([token_id])
-        if "\ufffd" in text:
+        if _REPLACEMENT in text:
             entry = self._tokenizer.id_to_token(token_id) or ""
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", entry):
                 return bytes.fromhex(fallback[1])
