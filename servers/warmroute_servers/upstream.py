@@ -4,13 +4,15 @@ import asyncio
 import ssl
 import time
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import msgspec
 
+from warmroute_host.open_files import RESERVE_FOR_REFUSALS, file_limit, has_files_beyond, is_for_lack_of_files
 from warmroute_host.tls import describe_failure, https_context
-from warmroute_proto.errors import UpstreamError, one_line
+from warmroute_proto.errors import OutOfFilesError, UpstreamError, one_line
 from warmroute_servers.backend import HttpCall, Server
 from warmroute_servers.connection import Connection, Head, Reader
 
@@ -18,6 +20,7 @@ _IDLE_SECONDS = 3.0
 """vLLM closes a connection after 5 idle seconds."""
 _CONNECT_SECONDS = 5.0
 _ASK_SECONDS = 10.0
+_NO_FILES_SECONDS = 0.1
 
 
 class ServerLostError(Exception):
@@ -26,6 +29,11 @@ class ServerLostError(Exception):
 
 class ServerLateError(ServerLostError):
     """No answer came in time, though the server may well be serving others."""
+
+
+class CallReader(Reader, Protocol):
+    def on_unsent(self, error: OutOfFilesError) -> None:
+        """The server never heard of the call."""
 
 
 class Upstream:
@@ -49,7 +57,7 @@ class Upstream:
         self._is_closed = True
         self._close_idle()
 
-    def call(self, call: HttpCall, reader: Reader) -> "RunningCall":
+    def call(self, call: HttpCall, reader: CallReader) -> "RunningCall":
         """POST if there is a body. The reader hears nothing before this returns."""
         target, body, headers = call
         own_headers = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
@@ -61,15 +69,21 @@ class Upstream:
     async def ask(
         self, target: str, fields: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
     ) -> bytes:
-        """A whole reply, in bounded time. Raises ServerLostError and UpstreamError."""
+        """A whole reply, in bounded time once a file can be opened. Raises ServerLostError and UpstreamError."""
+        call = HttpCall(target, b"" if fields is None else msgspec.json.encode(fields), headers or {})
+        while True:
+            with suppress(OutOfFilesError):  # Any error here would be held against the server.
+                return await self._ask_once(call)
+            await asyncio.sleep(_NO_FILES_SECONDS)
+
+    async def _ask_once(self, question: HttpCall) -> bytes:
         reply = _WholeReply()
-        body = b"" if fields is None else msgspec.json.encode(fields)
-        call = self.call(HttpCall(target, body, headers or {}), reply)
+        call = self.call(question, reply)
         try:
             async with asyncio.timeout(_ASK_SECONDS):
                 await reply.ended.wait()
         except TimeoutError:
-            raise ServerLateError(f"no answer to {target} in {_ASK_SECONDS:g} s") from None
+            raise ServerLateError(f"no answer to {question.target} in {_ASK_SECONDS:g} s") from None
         finally:
             call.cancel()
         body = reply.body()
@@ -110,7 +124,7 @@ class Upstream:
 class RunningCall:
     """A server may close an idle connection just as we write to it. The request then goes again, on a new one."""
 
-    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: Reader) -> None:
+    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: CallReader) -> None:
         self._upstream = upstream
         self._request = (head, body)
         self._reader = reader
@@ -145,6 +159,10 @@ class RunningCall:
             self._connecting = asyncio.create_task(self._send_on_new_connection())
 
     async def _send_on_new_connection(self) -> None:
+        is_job = not isinstance(self._reader, _WholeReply)
+        if is_job and not has_files_beyond(RESERVE_FOR_REFUSALS):
+            self._reader.on_unsent(OutOfFilesError.at(file_limit()))
+            return
         try:
             self._connection = await self._upstream.connect()
         except TimeoutError:
@@ -154,7 +172,10 @@ class RunningCall:
             cure = "check its name and --server-tls-ca" if is_distrust else "if it has no TLS, write http://"
             self._reader.on_lost(f"{describe_failure(error)}; {cure}")
         except (OSError, UnicodeError) as error:
-            self._reader.on_lost(one_line(error))
+            if is_for_lack_of_files(error):
+                self._reader.on_unsent(OutOfFilesError.at(file_limit()))
+            else:
+                self._reader.on_lost(one_line(error))
         else:
             self._connection.send(*self._request, self)
 
@@ -164,11 +185,11 @@ class _WholeReply:
         self.ended = asyncio.Event()
         self._status = 0
         self._pieces: list[bytes] = []
-        self._problem = ""
+        self._error: Exception | None = None
 
     def body(self) -> bytes:
-        if self._problem:
-            raise ServerLostError(self._problem)
+        if self._error:
+            raise self._error
         body = b"".join(self._pieces)
         if self._status != 200:
             raise UpstreamError.from_body(body, self._status)
@@ -184,5 +205,9 @@ class _WholeReply:
         self.ended.set()
 
     def on_lost(self, problem: str) -> None:
-        self._problem = problem
+        self._error = ServerLostError(problem)
+        self.ended.set()
+
+    def on_unsent(self, error: OutOfFilesError) -> None:
+        self._error = error
         self.ended.set()

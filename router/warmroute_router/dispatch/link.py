@@ -20,8 +20,6 @@ from warmroute_router.request import Prompt
 
 _GREETING_SECONDS = 5.0
 _SILENT_SECONDS = 5
-_MAX_FRAME_BYTES = 2**30
-"""The scores of a long prompt come in few messages."""
 
 _FINISH_SECONDS = 5
 """How long jobs may stay on a draining worker. Most end by then, and moving one repeats its prefill."""
@@ -161,7 +159,7 @@ async def open_link(address: str, secret: str = "", authorities: bytes = b"") ->
     """Over TLS, if there are `authorities` to trust. Raises LinkError."""
     loop = asyncio.get_running_loop()
     tls = link_context(authorities) if authorities else None
-    channel = Channel(wire.TO_ROUTER, max_frame_bytes=_MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
+    channel = Channel(wire.TO_ROUTER, max_frame_bytes=wire.MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
     try:
         try:
             async with asyncio.timeout(_GREETING_SECONDS):

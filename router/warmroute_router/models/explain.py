@@ -49,6 +49,8 @@ def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
         return "prefix caching is off on this worker"
     if prompt.tokens < member.layout.hash_unit_tokens:
         return f"the prompt is shorter than one block of {member.layout.hash_unit_tokens} tokens"
+    if offer.guessed_tokens and not index_answered:
+        return f"the index did not answer, but this worker was sent the first {offer.matched_tokens} tokens"
     if offer.guessed_tokens:
         return f"the index has missed events of this worker, which was sent the first {offer.matched_tokens} tokens"
     if not index_answered:

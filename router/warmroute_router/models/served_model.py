@@ -1,5 +1,6 @@
 """One model, with all that is its own: intake, index, placer, fleet and dispatcher. A request's stages meet here."""
 
+import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.replies import Explanation, Status, Totals
+from warmroute_proto.token_ids import count_ids
 from warmroute_router.admission import Permit
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.asking import Asker
@@ -22,7 +24,7 @@ from warmroute_router.dispatch.runs import RequestRun
 from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
 from warmroute_router.intake.server_fields import take_server_fields
-from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, spare_the_loop
+from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, may_need_grammar, spare_the_loop
 from warmroute_router.models.borrowing import refuse_what_needs_a_tokenizer, with_text_tokenized
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.forwarding import Forwarding
@@ -34,10 +36,15 @@ from warmroute_router.output.relay import Relay
 from warmroute_router.output.reply import Reply
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.policies import POLICIES
+from warmroute_router.placement.previews import Steps, take_turn
 from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
-from warmroute_router.request import Prompt, Request
+from warmroute_router.request import PackedIds, Prompt, Request
 from warmroute_router.tenants import Tenant
+
+_INLINE_CHOICES = 512
+_LOOKUP_PROMPTS = 256
+_LOOKUP_TOKENS = 2**18
 
 
 class ServedModel:
@@ -90,10 +97,17 @@ class ServedModel:
         matches, _ = await self._look_up(prompts, chains)
         permit.hold(sum([len(prompt.token_ids) for prompt in prompts]))
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
-        reply = Reply(
-            prompts, self.tokenizer, accounts, is_streamed=request.is_streamed, may_be_refused=self.has_outside_servers
-        )
-        return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
+        may_be_refused = self.has_outside_servers
+
+        def set_up() -> RequestRun[Reply]:
+            reply = Reply(
+                prompts, self.tokenizer, accounts, is_streamed=request.is_streamed, may_be_refused=may_be_refused
+            )
+            return RequestRun(self._dispatcher, self.fleet, matches, reply, accounts)
+
+        if len(prompts) * prompts[0].samples <= _INLINE_CHOICES:
+            return set_up()
+        return await spare_the_loop(set_up, is_small=False)
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
         permit.hold(len(request.body))
@@ -115,26 +129,32 @@ class ServedModel:
         else:
             prompts, chains = await self._prepare(request)
         matches, answered = await self._look_up(prompts, chains)
-        for standard in sorted(Standard, reverse=True):
-            tickets = [Ticket(prompt, match, standard=standard) for prompt, match in zip(prompts, matches, strict=True)]
-            previews = self._placer.preview(tickets, time.monotonic())
-            if all(chosen for _, chosen in previews.values()):
-                break
+        standard = self._best_standard()
+        tickets = [Ticket(prompt, match, standard=standard) for prompt, match in zip(prompts, matches, strict=True)]
+        rehearsal = self._placer.rehearsal(time.monotonic())
         explanations = []
-        for ticket in tickets:
-            offers, chosen = previews[ticket]
-            if chosen is None:
-                raise UnavailableError(self.fleet.describe_lack_of_workers())
-            explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
+
+        def explain_each() -> Steps:
+            yield from rehearsal.steps(tickets)
+            for ticket in tickets:
+                offers, chosen = rehearsal.previews.pop(ticket)
+                if chosen is None:
+                    raise UnavailableError(self.fleet.describe_lack_of_workers())
+                explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
+                yield len(offers)
+
+        steps = explain_each()
+        while not take_turn(steps):  # noqa: ASYNC110
+            await asyncio.sleep(0)
         return Explanation(self._config.policy, explanations)
 
     async def tokenize(self, request: Request) -> list[list[int]]:
         request = await self._with_servers_ids(request)
         return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        is_short = len(token_ids) <= SMALL_CHARACTERS
-        return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=is_short)
+    async def detokenize(self, token_ids: Sequence[int] | PackedIds) -> str:
+        count = count_ids(token_ids.token_ids) if isinstance(token_ids, PackedIds) else len(token_ids)
+        return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=count <= SMALL_CHARACTERS)
 
     def status(self, tenant: Tenant | None) -> Status:
         totals = self.totals[tenant.name] if tenant else sum(self.totals.values(), Counter[str]())
@@ -158,7 +178,9 @@ class ServedModel:
             prompts = self._intake.prepare(request, members)
             return prompts, self._hash_for(members, prompts)
 
-        return await spare_the_loop(compute, is_small=is_small(request))
+        if is_small(request):
+            return compute()
+        return await spare_the_loop(compute, is_small=False, has_grammar=may_need_grammar(request))
 
     async def _with_servers_ids(self, request: Request) -> Request:
         """Text that only a server can tokenize is replaced by its ids."""
@@ -172,11 +194,16 @@ class ServedModel:
         kinds = {kind for member in members if (kind := member.chain_kinds.get(prompts[0].adapter))}
         return [self._hasher.hash(prompt, kinds) for prompt in prompts]
 
+    def _best_standard(self) -> Standard:
+        """That some worker meets now."""
+        met = (standard for standard in Standard for worker in self.workers if worker.meets(standard))
+        return max(met, default=Standard.WELL)
+
     async def _look_up(self, prompts: list[Prompt], chains: list[Chains]) -> tuple[list[Match], bool]:
         """The flag tells whether the index answered."""
         if self.fleet.index_reachable:
             began_at = time.monotonic()
-            matches = await look_up(self._store, prompts, chains)
+            matches = await (look_up if len(prompts) == 1 else _look_up_in_parts)(self._store, prompts, chains)
             self._metrics.lookups.add(time.monotonic() - began_at)
             if matches is not None:
                 if self.fleet.is_index_refilling:  # What was sent where then counts beside its answer.
@@ -184,3 +211,16 @@ class ServedModel:
                 return matches, True
         self._metrics.failed_lookups += 1
         return [Match(prompt_chains, is_answered=False) for prompt_chains in chains], False
+
+
+async def _look_up_in_parts(store: IndexStore, prompts: list[Prompt], chains: list[Chains]) -> list[Match] | None:
+    """One long lookup would hold up both this process and Redis."""
+    size = min(max(_LOOKUP_TOKENS // max([prompt.tokens for prompt in prompts]), 1), _LOOKUP_PROMPTS)
+    matches: list[Match] = []
+    for start in range(0, len(prompts), size):
+        found = await look_up(store, prompts[start : start + size], chains[start : start + size])
+        if found is None:
+            return None
+        matches += found
+        await asyncio.sleep(0)  # Prompts without a whole block need no answer, and so no wait.
+    return matches
