@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute_index.members import Member
+from warmroute_proto.errors import InvalidRequestError, ServingError
 from warmroute_proto.link.jobs import Forward, Sampling
 from warmroute_proto.link.outline import outline_of
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
@@ -53,6 +54,13 @@ class Draft(NamedTuple):
     by_outline: ForwardedPrompt
     rendering: Rendering
     room_tokens: int
+
+    def find_excess(self) -> ServingError | None:
+        """The server's refusal of a prompt that is sure to be too long."""
+        tokens = len(self.rendering.token_ids) // ID_BYTES
+        if not self.rendering.is_exact or tokens <= self.room_tokens:
+            return None
+        return InvalidRequestError(f"the prompt has {tokens} tokens, and the servers have room for {self.room_tokens}")
 
     def settle(self) -> ForwardedPrompt:
         """Placed by its ids if those are exact by now. Raises HttpError."""

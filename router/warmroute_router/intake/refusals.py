@@ -54,7 +54,7 @@ def refuse_named_media(recalled: Fields, key: str) -> None:
 def _names_media(item: object) -> bool:
     lists = [item.get("content"), item.get("output")] if isinstance(item, dict) else []
     parts = [part for parts in lists if isinstance(parts, list) for part in parts if isinstance(part, dict)]
-    return any(part.get("uuid") is not None and "text" not in str(part.get("type")) for part in parts)
+    return any(part.get("uuid") is not None for part in parts)  # With one, vLLM passes over a part's type.
 
 
 def least_version_for(api: Api, key: str) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class Prepared(NamedTuple):
     chains: list[Chains]
     trial: Trial
     failure: ServingError | None
-    """Why servers that were asked for the ids did not give them."""
+    """Why servers that were asked for the ids did not give them, or would refuse them."""
 
     def raise_if_refused(self) -> None:
         """For a caller who does not run the request, and so would not hear that the server refuses it."""
@@ -58,7 +58,7 @@ class Forwarding:
             if isinstance(answer, ServerIds):
                 draft.rendering.take(answer)
             forwarded = draft.settle()
-            failure = answer if isinstance(answer, ServingError) else None
+            failure = answer if isinstance(answer, ServingError) else draft.find_excess()
             return Prepared(forwarded, self._hash_for(members, [forwarded.prompt]), draft.rendering.trial, failure)
 
         begun = await spare_the_loop(begin, is_small=request.is_small)

@@ -23,6 +23,10 @@ class Bill:
         if self._resumption is None:
             self._offer = offer
 
+    def void(self) -> None:
+        """The server has refused the request after all."""
+        self._offer = None
+
     def carry_over(self, sequel: Sequel, reported: ServerUsage | None) -> Resumption:
         """Fix the prompt's counts as they were on the first server.
 

@@ -65,6 +65,7 @@ class Relay:
         self._accounts = accounts
         self._bill = Bill(forwarded)
         self._answer = _Answer.AWAITED
+        self._is_sent = False
         self._has_streamed = False
         self._sequel: Sequel | None = None  # Of the last remainder.
         self._whole_usage: ServerUsage | None = None
@@ -76,6 +77,7 @@ class Relay:
 
     def begin(self, prompt_index: int, offer: Offer) -> None:
         self._offer = offer
+        self._is_sent = True
         self._answer = _Answer.AWAITED
         self._head = Relayed(b"")
         self._whole = bytearray()
@@ -134,6 +136,8 @@ class Relay:
     def close(self) -> Usage:
         """A reply that did not reach its end is billed for what the caller was sent."""
         stream = self.stream
+        if self._is_sent and not self._head.status and not self._ending.done():  # The server may be well into it.
+            self._bill.start_on(self._offer)
         has_ended = self._ending.done() and not self._ending.result()
         if has_ended and (usage := self._whole_usage or stream.usage):
             return self._bill.settle(usage, self._accounts)
@@ -204,6 +208,8 @@ class Relay:
         self._has_streamed |= is_stream
         if head.status == HTTPStatus.OK:
             self._bill.start_on(self._offer)
+        elif not self._has_streamed:
+            self._bill.void()
 
     def _beat(self) -> None:
         if not self.stream.is_holding:

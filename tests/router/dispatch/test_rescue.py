@@ -163,6 +163,49 @@ async def test_a_stream_that_stops_short_on_a_living_server_goes_on_or_ends_in_a
     assert record["completion_tokens"] == sent.count(b'"content"')
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("api", PATHS)
+async def test_a_warm_request_that_is_left_during_its_prefill_keeps_its_length_and_prediction(
+    rig, api, is_streamed, monkeypatch
+):
+    monkeypatch.setattr("warmroute_workers.bridge.jobs.RankJobs.queued_seconds", lambda _: 60)
+    await rig.start("a")
+    await rig.ask(api, 1)
+    gate = rig.cluster.workers["a"].gate
+    gate.close()
+    call = asyncio.create_task(rig.ask(api, question=QUESTION + "Why? " * 20, stream=is_streamed))
+    await until(lambda: gate.is_blocking)
+    call.cancel()
+    first, left = await read_records(rig.log, 2)
+    (prompt,) = left["prompts"]
+    assert (left["outcome"], left["is_estimate"], prompt["worker"]) == ("cancelled", True, "a")
+    assert (prompt["prompt_tokens"], left["completion_tokens"]) == (first["prompt_tokens"] + 100, 0)
+    assert prompt["predicted_cached_tokens"] > 100
+
+
+async def test_a_refused_request_is_not_billed_though_its_prefill_seemed_over(rig):
+    async def refuse_late(*_):
+        await until(lambda: rig.router.workers["w"].queued_prefill_tokens == 0)
+        return aiohttp.web.json_response({"error": {"message": "too long"}}, status=400)
+
+    server = await ScriptedServer().start()
+    server.on_request = refuse_late
+    await add_bridge(rig.cluster, "w", server)
+    await rig.start()
+    await rig.ask("chat")
+    (record,) = await read_records(rig.log, 1)
+    assert (record["outcome"], record["prompts"]) == ("invalid", [])
+    assert (await scrape(rig.router)).token_sums == (0, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["messages", "input"])
+async def test_a_chat_that_is_too_long_is_not_explained_as_if_it_would_run(rig, name):
+    await rig.start("a")
+    fields = {name: [{"role": "user", "content": "Why? " * 4000}]}
+    async with aiohttp.request("POST", f"{rig.router.running.http_url}/explain", json=fields) as reply:
+        assert (reply.status, "room" in await reply.text()) == (400, True)
+
+
 async def test_replies_log_and_metrics_agree_over_500_requests_with_hang_ups_and_kills(rig):
     rng = random.Random(0)
     numbers = iter(range(500))

@@ -60,5 +60,6 @@ async def test_a_tenant_cannot_name_media_that_a_server_keeps_for_all(cluster, p
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     assert await status_for({**image, "uuid": "scan-1"}, cache_salt="mine") == 400
     assert await status_for({"image_url": None, "uuid": "scan-1"}, cache_salt="mine") == 400
+    assert await status_for({**image, "type": "text", "text": "x", "uuid": "scan-1"}, cache_salt="mine") == 400
     assert await status_for({**image, "uuid": "scan-1"}) == 200
     assert await status_for(image, cache_salt="mine") == 200

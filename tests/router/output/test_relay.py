@@ -1,5 +1,6 @@
 """Streams that real vLLM 0.32 sent, on their way through the relay, with their server lost at every event."""
 
+import json
 import random
 
 import pytest
@@ -8,6 +9,8 @@ from tests.support.cut_streams import CASES, SETUPS, Case, Tape, Trial
 from tests.support.sdk_streams import PATHS, assemble, events_of
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.link.sse import frame_events
+from warmroute_router.output.streams.chat import ChatStream
+from warmroute_router.request import Relaying
 
 SCHEMA = {"type": "json_schema", "name": "s", "schema": {}}
 IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/png;base64,"}]}
@@ -103,6 +106,11 @@ async def test_a_server_that_starts_afresh_is_found_out(api):
         ("chat", {"response_format": {"type": "json_object"}}, "enforced output"),
         ("chat", {"tool_choice": "required"}, "a forced tool call"),
         ("chat", {"echo": True}, "echo"),
+        ("chat", {"stop": ["END OF LIST"], "include_stop_str_in_output": True}, "include_stop_str_in_output"),
+        ("chat", {"bad_words": ["a b"]}, "bad_words"),
+        ("chat", {"repetition_detection": {"min_count": 2}}, "repetition_detection"),
+        ("chat", {"thinking_token_budget": 0}, "thinking_token_budget"),
+        ("responses", {"vllm_xargs": {"a": 1}}, "vllm_xargs"),
         ("chat", {"include_reasoning": False}, "hidden reasoning"),
         ("responses", {"text": {"format": SCHEMA}}, "enforced output"),
         ("responses", {"input": [IMAGE]}, "images"),
@@ -139,3 +147,11 @@ async def test_a_long_tool_call_is_bridged_by_events_that_the_packages_pass_over
     sent, _ = await case.run(piece_bytes=lambda: 200)
     assert beat in sent
     assert case.comparable(assemble(api, sent)) == case.comparable(assemble(api, case.first_answer))
+
+
+def test_all_tokens_of_a_held_call_count_once_it_is_sent():
+    stream = ChatStream(Relaying("chat", True, 2))
+    for token_ids, finish_reason in (([5, 6], None), ([7], None), ([8], "tool_calls")):
+        choice = {"index": 0, "delta": {"tool_calls": [{}]}, "token_ids": token_ids, "finish_reason": finish_reason}
+        stream.take(b"data: " + json.dumps({"choices": [choice]}).encode())
+    assert list(stream.said.token_ids) == [5, 6, 7, 8]

@@ -31,6 +31,11 @@ class Asked(Struct):
     logprobs: bool | None = None
     stop: Any = None
     stop_sequences: Any = None
+    include_stop_str_in_output: bool | None = None
+    bad_words: Any = None
+    repetition_detection: Any = None
+    thinking_token_budget: int | None = None
+    vllm_xargs: Any = None
     thinking: dict[str, Any] | None = None
     min_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -56,6 +61,11 @@ class Asked(Struct):
             "enforced output": self.structured_outputs or any(each and each.type != "text" for each in formats),
             "a forced tool call": choice not in (None, "auto", "none"),
             "echo": self.echo,
+            "include_stop_str_in_output": self.include_stop_str_in_output and self.stop,
+            "bad_words": self.bad_words,
+            "repetition_detection": self.repetition_detection,
+            "thinking_token_budget": self.thinking_token_budget is not None,
+            "vllm_xargs": self.vllm_xargs,
             "hidden reasoning": self.include_reasoning is False,
             "logprobs": "message.output_text.logprobs" in (self.include or ()),
         }

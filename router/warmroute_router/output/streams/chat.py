@@ -60,7 +60,7 @@ class ChatStream(Stream):
         super()._forget_attempt()
         self._unsent_ids: list[int] = []
         self._finished_choices: set[int] = set()
-        self._calls: dict[int, list[bytes]] = {}  # By the choice, where there are several.
+        self._calls: dict[int, list[tuple[bytes, list[int]]]] = {}  # By the choice, where there are several.
 
     def _new_splice(self, resumption: Resumption | None) -> Splice:
         if resumption:
@@ -132,10 +132,12 @@ class ChatStream(Stream):
     def _take_one_of_many(self, event: bytes, choice: _Choice) -> bytes:
         """No choice waits for another's tool call."""
         if choice.delta.tool_calls or choice.index in self._calls:
-            self._calls.setdefault(choice.index, []).append(event)
+            self._calls.setdefault(choice.index, []).append((event, choice.token_ids or []))
             if not choice.finish_reason:
                 return b""
-            event = b"\n\n".join(self._calls.pop(choice.index))
+            held = self._calls.pop(choice.index)
+            event = b"\n\n".join([each for each, _ in held])
+            self._unsent_ids += [token for _, token_ids in held[:-1] for token in token_ids]
         self.bar = "several choices"
         self.said.token_ids.extend([*self._unsent_ids, *(choice.token_ids or ())])
         self._unsent_ids.clear()

@@ -63,8 +63,6 @@ class Transcript:
             return len(self.token_ids) or sum(len(pieces) for _, pieces in self._parts)
         if self.token_ids or not self:
             return len(self.token_ids)
-        if tokenizer.is_missing:
-            return sum([len(pieces) for _, pieces in self._parts])
         return len(tokenizer.encode(self._text(), add_special_tokens=False))
 
     def match_ids(self, tokenizer: TextTokenizer) -> Tokens | None:
