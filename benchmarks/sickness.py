@@ -172,9 +172,9 @@ async def slow_down(model: str, router: str) -> tuple[float, float]:
 
 async def compare_prices(model: str) -> bool:
     wait, share = await slow_down(model, "warmroute")
-    plain_wait, _ = await slow_down(model, "pricing all alike")
+    plain_wait, plain_share = await slow_down(model, "pricing all alike")
     is_faster = verdict("Mean time to first token, against pricing all alike", [wait / plain_wait], 1)
-    return verdict("Work for the server at half speed", [100 * share], 25, "%") and is_faster
+    return verdict("The slow server's share, against the same", [share / plain_share], 0.75) and is_faster
 
 
 @click.command(help=__doc__)

@@ -201,7 +201,7 @@ async def test_a_refused_request_is_not_billed_though_its_prefill_seemed_over(ri
 @pytest.mark.parametrize("name", ["messages", "input"])
 async def test_a_chat_that_is_too_long_is_not_explained_as_if_it_would_run(rig, name):
     await rig.start("a")
-    fields = {name: [{"role": "user", "content": "Why? " * 4000}]}
+    fields = {name: [{"role": "user", "content": "Why? " * 7000}]}
     async with aiohttp.request("POST", f"{rig.router.running.http_url}/explain", json=fields) as reply:
         assert (reply.status, "room" in await reply.text()) == (400, True)
 
