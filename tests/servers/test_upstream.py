@@ -1,6 +1,7 @@
 """The HTTP client, against servers that write exactly the bytes that a test gives them."""
 
 import asyncio
+import resource
 import ssl
 from contextlib import asynccontextmanager, closing
 
@@ -125,3 +126,14 @@ async def test_an_https_url_for_a_server_without_tls_is_named():
     async with serving([b"HTTP/1.1 400 Bad Request\r\n\r\n"]) as (upstream, _):
         with pytest.raises(ServerLostError, match="if it has no TLS, write http://"):
             await Upstream(Server(upstream.server.url.replace("http", "https"))).ask("/a")
+
+
+async def test_a_question_waits_out_a_lack_of_open_files_which_is_no_fault_of_the_server(monkeypatch):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(upstream_module, "file_limit", lambda: resource.setrlimit(resource.RLIMIT_NOFILE, usual))
+    async with serving([WHOLE]) as (upstream, _):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))  # Until the lack has been noticed.
+        try:
+            assert await upstream.ask("/a") == b"hello"
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual)

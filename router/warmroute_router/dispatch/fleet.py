@@ -16,7 +16,9 @@ from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.link import JobTaker, RefusedError, WorkerLink, open_link
+from warmroute_router.dispatch.rotation import Rotation
 from warmroute_router.dispatch.servers import DirectServers
+from warmroute_router.observing.metrics import Metrics
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.text.tokenizer import TextTokenizer
@@ -38,6 +40,7 @@ class Fleet:
         store: IndexStore,
         placer: Placer,
         tokenizer: TextTokenizer,
+        metrics: Metrics,
         on_opening: Callable[[], None],
     ) -> None:
         """`on_opening` is called when a waiting prompt may have somewhere new to go, or nowhere any more."""
@@ -45,6 +48,7 @@ class Fleet:
         self.known_members: list[Member] = []
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
+        self.rotation = Rotation(self.links, placer, metrics, on_opening)
         self._refilled_at = 0.0
         self._store = store
         self._placer = placer
@@ -77,6 +81,7 @@ class Fleet:
         self._chores = [
             asyncio.create_task(keep_running("the search for workers", self._discover_forever)),
             asyncio.create_task(keep_running("sweeping the index", self._sweep_forever)),
+            asyncio.create_task(keep_running("the review of workers' health", self.rotation.review_forever)),
         ]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LINKS_SECONDS):
@@ -95,7 +100,8 @@ class Fleet:
         await self._change.wait()
 
     def describe_lack_of_workers(self) -> str:
-        problem = next(iter(self._problems.values()), None)
+        reasons = [f"worker {each.member.name!r}: {each.health.reason}" for each in self.links if each.health.is_out]
+        problem = next(iter([*reasons, *self._problems.values()]), None)
         return f"no worker of cluster {self._cluster!r} can serve now" + (f" ({problem})" if problem else "")
 
     async def _discover_forever(self) -> NoReturn:

@@ -20,8 +20,6 @@ from warmroute_router.request import Prompt
 
 _GREETING_SECONDS = 5.0
 _SILENT_SECONDS = 5
-_MAX_FRAME_BYTES = 2**30
-"""The scores of a long prompt come in few messages."""
 
 _FINISH_SECONDS = 5
 """How long jobs may stay on a draining worker. Most end by then, and moving one repeats its prefill."""
@@ -39,6 +37,9 @@ class JobListener(Protocol):
     def on_worker_draining(self) -> None:
         """Move the job to another worker, if it can go on there exactly. This is asked again each second."""
 
+    def on_worker_stalled(self) -> None:
+        """Move the job, unless its output still flows. This is asked again for as long as the worker is stalled."""
+
 
 class OutputListener(JobListener, Protocol):
     @property
@@ -52,6 +53,8 @@ class JobTaker(Protocol):
     def submit(self, prompt: Prompt, samples: tuple[Sample, ...], listener: OutputListener) -> int: ...
 
     def forget(self, job_id: int, *, cancel: bool) -> None: ...
+
+    def tell_of_stall(self) -> None: ...
 
 
 def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
@@ -137,6 +140,11 @@ class WorkerLink:
             if listener := self._listeners.pop(job_id, None):
                 listener.on_worker_lost()
 
+    def tell_of_stall(self) -> None:
+        for job_id in list(self._listeners):
+            if listener := self._listeners.get(job_id):
+                listener.on_worker_stalled()
+
     async def _move_jobs(self) -> None:
         await asyncio.sleep(_FINISH_SECONDS)
         while True:
@@ -151,7 +159,7 @@ async def open_link(address: str, secret: str = "", authorities: bytes = b"") ->
     """Over TLS, if there are `authorities` to trust. Raises LinkError."""
     loop = asyncio.get_running_loop()
     tls = link_context(authorities) if authorities else None
-    channel = Channel(wire.TO_ROUTER, max_frame_bytes=_MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
+    channel = Channel(wire.TO_ROUTER, max_frame_bytes=wire.MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
     try:
         try:
             async with asyncio.timeout(_GREETING_SECONDS):

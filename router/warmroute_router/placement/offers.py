@@ -10,7 +10,7 @@ Rules:
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -18,8 +18,9 @@ from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.members import Member
 from warmroute_proto.link.fit import Fit
 from warmroute_proto.replies import Price
-from warmroute_router.placement.pricing import Demand, FleetSpeeds, Supply, price
+from warmroute_router.placement.pricing import Demand, Supply, price
 from warmroute_router.placement.sent_chains import common_units
+from warmroute_router.placement.speeds import FleetSpeeds
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt
@@ -98,7 +99,7 @@ class Candidate:
         if is_able is None:
             fit = self.ticket.prompt.fit_on(worker.member, self.ticket.delivered_tokens)
             is_able = self._is_able[worker] = fit >= self._least_fit
-        return is_able and (self.ticket.takes_any or worker.is_fit_for(self.ticket))
+        return is_able and worker.is_fit_for(self.ticket)
 
     def can_use_any(self, workers: Iterable[WorkerState]) -> bool:
         return any(map(self.can_use, workers))
@@ -126,6 +127,7 @@ class PricingRound:
         self.members = members
         self.now = now
         self.speeds = dict(zip(workers, speeds.each, strict=True))
+        self._fleet_speeds = speeds
         self._typical = speeds.typical
         self._ahead_seconds: dict[WorkerState, float] = {}
         self._ahead_tokens: dict[WorkerState, int] = {}
@@ -135,6 +137,9 @@ class PricingRound:
             own_sequences += worker.own_load.sequences
             others_sequences += worker.report.others.sequences
         self._own_share = own_sequences / (own_sequences + others_sequences)
+
+    def for_copies(self, copies: Mapping[WorkerState, WorkerState]) -> "PricingRound":
+        return PricingRound([copies[worker] for worker in self.workers], self.members, self._fleet_speeds, self.now)
 
     def count_ahead(self, worker: WorkerState, prefill_seconds: float, tokens: int) -> None:
         """Note a prompt that waits at the router for this worker. Later offers queue behind it."""
