@@ -88,7 +88,8 @@ async def measure(model: str, kind: str, routers: int, down_seconds: float) -> b
             await cluster.close()
     before = traffic.hit_rate("before")
     down = traffic.hit_rate("down")
-    label = f"{kind}, {routers} router{'s' * (routers > 1)}: a hit rate of {down:.1%} without Redis, against {before:.1%}"
+    setup = f"{kind}, {routers} router{'s' * (routers > 1)}"
+    label = f"{setup}: a hit rate of {down:.1%} without Redis, against {before:.1%}"
     return verdict(label, [down / before], TARGET, at_least=True)
 
 

@@ -62,7 +62,7 @@ async def test_a_worker_that_left_is_no_cause_for_a_warning_while_redis_still_li
     client = await cluster.start(1)
     service, callers = cluster.workers["worker-0"].running.service, []
     admit = service._admit
-    monkeypatch.setattr(service, "_admit", lambda channel: callers.append(channel) or admit(channel))
+    monkeypatch.setattr(service, "_admit", lambda *caller: callers.append(caller) or admit(*caller))
     with monkeypatch.context() as patch:
         patch.setattr(service.publisher, "stop", lambda: until(lambda: len(callers) > 1))
         await service.drain(60)
