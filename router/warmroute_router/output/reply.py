@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from warmroute_proto.errors import EngineError, ServingError, SlowReaderError
 from warmroute_proto.link.jobs import Delta, Update
 from warmroute_proto.replies import Choice, Generation, GenerationChunk, Usage
+from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.output.choices import ChoiceBuilder, PromptOutput
 from warmroute_router.output.delivery import CannotResume, Delivery, Remainder
 from warmroute_router.output.interface import Accounts
@@ -172,7 +173,7 @@ class Reply:
 
     async def render(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Call a function of the choices that were last read, on a thread if they are large."""
-        return await asyncio.to_thread(function, *arguments) if self._is_large else function(*arguments)
+        return await _on_thread(function, *arguments) if self._is_large else function(*arguments)
 
     async def _take(self) -> list[Choice]:
         unread = self._unread
@@ -182,7 +183,7 @@ class Reply:
         for key, deltas in unread.items():
             entries += self._builders[key].count_entries(deltas)
         self._is_large = entries > _INLINE_ENTRIES
-        return await asyncio.to_thread(self._build, unread) if self._is_large else self._build(unread)
+        return await _on_thread(self._build, unread) if self._is_large else self._build(unread)
 
     def _build(self, unread: dict[_SampleKey, list[Delta]]) -> list[Choice]:
         return [self._builders[key].build(unread[key]) for key in sorted(unread)]
@@ -195,6 +196,10 @@ class Reply:
         self._raise_if_failed()
         assert isinstance(self._outcome, Usage)
         return self._outcome
+
+
+async def _on_thread(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    return await spare_the_loop(lambda: function(*arguments), is_small=False)
 
 
 def _usage_of(deliveries: list[Delivery]) -> Usage:
