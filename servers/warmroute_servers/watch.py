@@ -2,10 +2,11 @@
 
 Rules:
 
-- A rank that owes answers must show signs of work. A new job's first token is one. So is a change in its metrics, if
-  they also account for the jobs that wait.
+- A rank that owes answers must show signs of work. A new job's first token is one. So is a change in its metrics or its
+  cache, unless the metrics fail to account for the jobs that wait.
 - Without one, it is sent a trial of one token. It hangs if that stays unanswered for well over the time that its
-  prompts should take, since a server in one long step looks just like a hung one.
+  prompts should take, since a server in one long step looks just like a hung one. If it sends no events and only its
+  metrics are late, the verdict waits for them.
 - Once it hangs, only an answer clears it.
 - A working rank that keeps showing fewer requests than it has long owed has lost some, as behind a broken proxy. It
   counts as hung for a moment, so that they move.
@@ -19,7 +20,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from warmroute_proto.errors import UpstreamError
-from warmroute_proto.link.jobs import Ailment, Gauges
+from warmroute_proto.link.jobs import Ailment, Gauges, Speeds
 from warmroute_servers.backend import Reading
 from warmroute_servers.speed_meter import SpeedMeter
 from warmroute_servers.upstream import ServerLostError
@@ -30,6 +31,7 @@ _OLD_JOB_SECONDS = 30.0
 """Before that, a server may still be fetching a request's images."""
 _SHORTFALLS = 3
 """One may only mean that a reply is on its way."""
+_LATE_METRICS_SECONDS = 25.0
 _PREFILL_MARGIN = 3
 _STEP_TOKENS = 16_384
 """The most that one step takes of several prompts."""
@@ -42,6 +44,7 @@ _HUNG = Ailment("it takes requests and does not answer them")
 
 class WatchedJob(Protocol):
     began_at: float
+    prompt_tokens: int
     prefill_tokens: int
     """Those that the server is not yet known to have computed."""
     is_pinned: bool
@@ -57,6 +60,9 @@ class RankWatch:
         self._try_engine = try_engine
         self._find_usual_rate = find_usual_rate
         self._reading = Reading()
+        self._read_at = -math.inf
+        self._healthy_at = -math.inf
+        self._sends_events = False
         self._pinned_tokens = 0
         self._computed_tokens = 0  # Since the last reading.
         self._has_moved = False
@@ -66,7 +72,7 @@ class RankWatch:
         self._quiet_since = time.monotonic()
         self._trial: asyncio.Task[None] | None = None
         self._tried_at = 0.0
-        self._tokens_ahead: list[int] = []
+        self._tokens_ahead: list[float] = []
 
     @property
     def gauges(self) -> Gauges:
@@ -83,6 +89,7 @@ class RankWatch:
     def take(self, reading: Reading, cache_tokens: int, jobs: Collection[WatchedJob]) -> None:
         last = self._reading
         self._reading = reading
+        self._read_at = time.monotonic()
         if (reading.totals, reading.pinned_share) != (last.totals, last.pinned_share):
             self._has_moved = True
             self._look_for_lost_jobs(jobs)
@@ -90,6 +97,13 @@ class RankWatch:
         prefill_tokens = self._computed_tokens + sum(job.prefill_tokens for job in jobs)
         self._computed_tokens = 0
         self.meter.take(reading, cache_tokens, prefill_tokens, time.monotonic())
+
+    def note_health(self) -> None:
+        self._healthy_at = time.monotonic()
+
+    def note_events(self) -> None:
+        self._sends_events = True
+        self._has_moved = True
 
     def note_work(self, job: WatchedJob) -> None:
         """The job's prompt has been computed, or its reply has ended."""
@@ -102,7 +116,11 @@ class RankWatch:
     def examine(self, jobs: Collection[WatchedJob]) -> None:
         """Call this about once a second, whether or not readings come."""
         now = time.monotonic()
-        is_working = self._has_moved and self._accounts_for(len(jobs))
+        is_reading_late = _QUIET_SECONDS < self._healthy_at - self._read_at < _LATE_METRICS_SECONDS
+        if is_reading_late:
+            is_working = self._has_moved or not self._sends_events
+        else:
+            is_working = self._has_moved and self._accounts_for(len(jobs))
         self._has_moved = False
         if self._is_hung or self._reading.is_asleep:
             self.meter.forget()
@@ -111,7 +129,7 @@ class RankWatch:
         elif self._trial:
             self._is_hung |= now - self._tried_at > _TRIAL_SECONDS + self._step_seconds()
         elif now - self._quiet_since >= _QUIET_SECONDS:
-            self._tokens_ahead = [job.prefill_tokens for job in jobs]
+            self._tokens_ahead = [_weigh_prefill(job) for job in jobs]
             self._tried_at = now
             self._trial = asyncio.create_task(self._try_until_answered())
 
@@ -155,3 +173,9 @@ class RankWatch:
             else:
                 self._clear()
                 return
+
+
+def _weigh_prefill(job: WatchedJob) -> float:
+    """In tokens at a prompt's start. Later ones attend to more, and so take longer."""
+    seconds = Speeds().prefill_seconds(job.prompt_tokens - job.prefill_tokens, job.prompt_tokens)
+    return seconds / Speeds.prefill_token_seconds

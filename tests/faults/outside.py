@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import random
+import re
 import string
 import sys
 from collections import Counter
@@ -104,7 +105,11 @@ class OutsideCluster:
         await until(is_whole, seconds=90)
 
     def records(self):
-        return [json.loads(line) for log in self.logs for line in log.read_text().splitlines()]
+        """Those of the usage logs, rotated or not, and those that went to the error log instead."""
+        files = [file for log in self.logs for file in log.parent.glob(f"{log.name}*")]
+        lines = [line for file in files for line in file.read_text().splitlines()]
+        diverted = [line for router in self.routers for line in re.findall(r" record=(.*)", router.command.stderr)]
+        return list(map(json.loads, lines + diverted))
 
 
 class ChatLoad:

@@ -36,6 +36,20 @@ async def restart_mirrors(cluster, *_):
     await cluster.mirrors.start()
 
 
+async def block_usage_log(cluster, rng, seconds):
+    log = rng.choice(cluster.logs)
+    for router in cluster.routers:  # Or one might make a new file in between.
+        router.signal(signal.SIGSTOP)
+    log.rename(f"{log}.{rng.random()}")
+    log.mkdir()
+    for router in cluster.routers:
+        router.signal(signal.SIGCONT)
+    await asyncio.sleep(seconds)
+    log.rmdir()
+    await until(log.is_file)
+
+
+OTHER_FAULTS = [*REDIS_FAULTS, restart_mirrors, block_usage_log]
 QUICK_FAULTS = [
     *(partial(ail, status=status) for status in (500, 503, 429)),
     partial(ail, is_asleep=True),
@@ -62,9 +76,9 @@ async def test_no_chat_fails_or_differs_and_each_has_one_record(tmp_path, pytest
             while done < faults:
                 goal = max(len(load.usages) + 20, requests * done // (faults + 6))
                 await until(lambda goal=goal: load.has_done(goal), seconds=180)
-                # Two servers fail at a time, and with them Redis or the mirrors.
+                # Two servers fail at a time, and with them Redis, the mirrors or a usage log.
                 seconds = rng.choice([0.5, 2, 7, 12]) if is_long else 2.5
-                running = [rng.choice([*REDIS_FAULTS, restart_mirrors])(cluster, rng, seconds)]
+                running = [rng.choice(OTHER_FAULTS)(cluster, rng, seconds)]
                 for server in rng.sample(cluster.servers, 2):
                     pool = SERVER_FAULTS if is_long else QUICK_FAULTS
                     kinds = kinds or rng.sample(pool, len(pool))

@@ -11,6 +11,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextvars import Context
 from typing import NoReturn
 
 from warmroute_router.dispatch.link import JobTaker
@@ -69,7 +70,8 @@ class Rotation:
         worker.health.keep_out(cause, reason, now)
 
     def _announce(self, worker: WorkerState, cause: Cause, reason: str) -> None:
-        logger.warning("worker %r gets no work for now: %s", worker.member.name, reason)
+        # In a context of its own, or the line would carry the id of some request.
+        Context().run(logger.warning, "worker %r gets no work for now: %s", worker.member.name, reason)
         self._metrics.ejections[cause.value] += 1
         self._placer.place_anew(worker)
         self._on_change()

@@ -4,8 +4,8 @@ Nothing here awaits, so between two events each prompt is in one of the states b
 to its prompts, and from those to the dispatcher, the links and the output. What comes back is a callback.
 """
 
-import asyncio
 import math
+import time
 from collections.abc import Callable
 from enum import Enum, auto
 from http import HTTPStatus
@@ -19,23 +19,19 @@ from warmroute_proto.link.jobs import Update
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.link import JobTaker
-from warmroute_router.dispatch.retries import find_refusal
+from warmroute_router.dispatch.retries import Faults, find_refusal
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts, Output
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.tickets import Match, Standard, Ticket
-from warmroute_router.placement.worker_state import WorkerState
-from warmroute_router.request import Prompt
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
 
-_BLAME_SECONDS = 1.0
-"""A server that has kept a prompt for so long has taken it. Refusals come sooner, and a whole reply may come late."""
 _SILENT_SECONDS = 2.0
 _HOPELESS_SECONDS = 30.0
-"""How long a stream that cannot move waits on a stalled server."""
+"""How long a stream that cannot move waits on a stalled server, and a prompt on the second that hangs."""
 
 _Output = TypeVar("_Output", bound=Output)
 
@@ -107,11 +103,9 @@ class _PromptRun:
         self._state = _State.WAITING
         self._job: tuple[JobTaker, int] | None = None
         self._attempts = 0
-        self._retries = 0
         self._last_fault = ""
-        self._failed_at: list[WorkerState] = []  # Since its last answer.
-        self._unproven_faults: dict[WorkerState, str] = {}
-        self._blaming: asyncio.TimerHandle | None = None
+        self._faults = Faults(fleet, dispatcher.retries)
+        self._stays_until = -math.inf
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._output = output
@@ -119,7 +113,6 @@ class _PromptRun:
         self._index = index
         self._trace = trace
         self._on_end = on_end
-        dispatcher.retries.note_prompt()
 
     def begin(self, offer: Offer | None) -> None:
         if offer:
@@ -130,8 +123,7 @@ class _PromptRun:
             offer.worker.note_sent(self.ticket)
             link = self._fleet.links[offer.worker]
             self._job = link, link.submit(self.ticket.prompt, self._samples, self)
-            if self._unproven_faults:
-                self._blaming = asyncio.get_running_loop().call_later(_BLAME_SECONDS, self._blame)
+            self._faults.note_sent(offer.worker)
         elif self.ticket.standard and not all(worker.is_fit_for(self.ticket) for worker in self._fleet.links):
             self._queue(replace(self.ticket, standard=Standard(self.ticket.standard - 1)))
         elif self._attempts:
@@ -145,8 +137,7 @@ class _PromptRun:
             return
         self._state = _State.STOPPED
         self._dispatcher.withdraw(self.ticket)
-        if self._blaming:
-            self._blaming.cancel()
+        self._faults.note_stopped()
         if self._job:
             link, job_id = self._job
             link.forget(job_id, cancel=cancel)
@@ -161,8 +152,6 @@ class _PromptRun:
         if update.deltas and self._state is _State.PREFILLING:
             self._state = _State.DECODING
             self._dispatcher.note_first_token(self.ticket)
-            if not self.ticket.prompt.forward:  # The end of a forwarded request's prefill may be a guess.
-                self._note_answer()
         if update.ran_at and (offer := self._dispatcher.hand_over(self.ticket, update.ran_at)):
             self._output.correct_offer(offer)
         try:
@@ -171,9 +160,8 @@ class _PromptRun:
             self._on_error(error)
             return
         if is_finished:
-            is_refusal = update.relayed and update.relayed.status >= HTTPStatus.BAD_REQUEST
-            if self.ticket.prompt.forward and not is_refusal:
-                self._note_answer()
+            if not update.relayed or update.relayed.status < HTTPStatus.BAD_REQUEST:
+                self._faults.note_answer(self._worker)
             self._trace.were_ids_stored = update.were_ids_stored
             self.stop(cancel=False)
             self._on_end(None)
@@ -188,12 +176,17 @@ class _PromptRun:
             self._move(rest)
 
     def on_worker_stalled(self) -> None:
+        now = time.monotonic()
         silent_seconds = self._trace.silent_seconds(self._index)
-        if silent_seconds < _SILENT_SECONDS or not self._has_elsewhere_to_go(self.ticket.prompt):
+        if silent_seconds < _SILENT_SECONDS or now < self._stays_until:
+            return
+        if not self._faults.find_untried(self.ticket.prompt):
             return
         rest = self._output.remainder(self._index)
-        can_move = isinstance(rest, Remainder) and self._has_elsewhere_to_go(rest.prompt)
+        can_move = isinstance(rest, Remainder) and self._faults.find_untried(rest.prompt)
         if (can_move and self._attempts < MAX_ATTEMPTS) or _HOPELESS_SECONDS < silent_seconds < math.inf:
+            if not self._worker.health.is_asleep:  # It may be this prompt that takes so long.
+                self._stays_until = now + _HOPELESS_SECONDS
             self._last_fault = self._worker.health.reason
             self.stop(cancel=True)
             self._rescue()
@@ -204,50 +197,28 @@ class _PromptRun:
 
     def _on_error(self, error: ServingError) -> None:
         """A reply may break off while its server still seems well, as when that is about to die."""
-        if isinstance(error, UnavailableError):
-            self._last_fault = error.problem
-            self._note_fault(error.problem)
-            self.stop(cancel=True)
+        if not isinstance(error, UnavailableError):
+            self._on_end(error)
+            return
+        self._last_fault = error.problem
+        self._faults.note_fault(self._worker, error.problem)
+        self.stop(cancel=True)
+        if self._faults.pay_for_retry(self.ticket.prompt):
             self._rescue()
         else:
-            self._on_end(error)
+            self._give_up("its server failed, as all others have of late")
 
     def _retry(self, fault: str) -> bool:
         """Move a prompt that was refused. If this returns False, the caller gets the refusal."""
-        self._note_fault(fault)
+        self._faults.note_fault(self._worker, fault)
         rest = self._output.remainder(self._index)
         if isinstance(rest, CannotResume) or self._attempts == MAX_ATTEMPTS:
             return False
-        if not self._has_elsewhere_to_go(rest.prompt) or not self._dispatcher.retries.take():
+        if not self._faults.find_untried(rest.prompt) or not self._faults.pay_for_retry(rest.prompt):
             return False
-        self._retries += 1
         self.stop(cancel=True)
         self._move(rest)
         return True
-
-    def _has_elsewhere_to_go(self, prompt: Prompt) -> bool:
-        others = (worker for worker in self._fleet.links if worker not in self._failed_at and not worker.health.is_out)
-        return any(prompt.fit_on(worker.member) > Fit.NONE for worker in others)
-
-    def _note_fault(self, fault: str) -> None:
-        self._failed_at.append(self._worker)
-        if self._worker.health.cause:  # It gets no benefit of the doubt.
-            self._fleet.rotation.blame(self._worker, fault)
-        else:
-            self._unproven_faults[self._worker] = fault
-
-    def _note_answer(self) -> None:
-        self._worker.health.note_answer()
-        if self._failed_at:
-            self._blame()
-            self._failed_at.clear()
-            self._dispatcher.retries.give_back(self._retries)
-            self._retries = 0
-
-    def _blame(self) -> None:
-        self._unproven_faults.pop(self._worker, None)
-        while self._unproven_faults:
-            self._fleet.rotation.blame(*self._unproven_faults.popitem())
 
     def _rescue(self) -> None:
         rest = self._output.remainder(self._index)
@@ -265,8 +236,7 @@ class _PromptRun:
             return
         self._state = _State.WAITING
         self._samples = rest.samples
-        failed_at = tuple(worker.member.address for worker in self._failed_at)
-        self._queue(Ticket(rest.prompt, self.ticket.match, rest.delivered_tokens, failed_at))
+        self._queue(Ticket(rest.prompt, self.ticket.match, rest.delivered_tokens, self._faults.addresses))
 
     def _queue(self, ticket: Ticket) -> None:
         self.ticket = ticket

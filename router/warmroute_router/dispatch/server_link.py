@@ -23,7 +23,7 @@ from warmroute_proto.link.wire import ServerAddress
 from warmroute_proto.token_ids import count_ids
 from warmroute_router.dispatch.link import OutputListener, WorkerLink, job_of
 from warmroute_router.request import Prompt
-from warmroute_servers.backend import Server
+from warmroute_servers.backend import Reading, Server
 from warmroute_servers.caller import Caller
 from warmroute_servers.kinds import BACKENDS
 from warmroute_servers.upstream import ServerLostError, Upstream
@@ -86,8 +86,8 @@ class ServerLink:
     async def read_metrics(self) -> None:
         with suppress(ServerLostError):
             readings = [reading for _, reading in sorted((await self._backend.read_ranks()).items())]
-            for reading in readings[self.address.rank or 0 :][:1]:
-                self.watch.take(reading, self.member.cache_tokens, self._jobs.values())
+            reading = next(iter(readings[self.address.rank or 0 :]), Reading())
+            self.watch.take(reading, self.member.cache_tokens, self._jobs.values())
 
     def examine(self) -> Gauges:
         self.watch.examine(self._jobs.values())
@@ -107,6 +107,7 @@ class ServerLink:
             return f"this router cannot reach {label}: {error}"
         except UpstreamError as error:
             return f"{label} answers with status {error.status}"
+        self.watch.note_health()
         return None
 
     async def _check_server(self) -> None:
@@ -135,7 +136,7 @@ class _Job:
         self._is_released = False
         self.is_pinned = link.address.rank is None or not submit.forward
         self.began_at = time.monotonic()
-        self.prefill_tokens = count_ids(submit.prompt)
+        self.prompt_tokens = self.prefill_tokens = count_ids(submit.prompt)
         self.on_output = listener.on_update
         self.pass_on = listener.pass_on
         self.on_worker_draining = listener.on_worker_draining

@@ -10,7 +10,7 @@ mirror can tell that it still runs the same model.
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -143,10 +143,8 @@ class DirectServers:
         logger.warning("%r: %s", server.worker.member.name, _UNWATCHED_NOTE)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._examine_forever(server))
-            while True:
-                await server.link.caller.check_server()
-                await server.link.read_metrics()
-                await asyncio.sleep(_PROBE_SECONDS)
+            tasks.create_task(_repeat(server.link.read_metrics))
+            tasks.create_task(_repeat(server.link.caller.check_server))
 
     async def _examine_forever(self, server: _Server) -> None:
         """Apart from the probes, which a hung server holds up."""
@@ -182,3 +180,9 @@ class DirectServers:
             self._roster.withdraw(server.worker)
             server.link.close()
             server.begin(None)
+
+
+async def _repeat(probe: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await probe()
+        await asyncio.sleep(_PROBE_SECONDS)

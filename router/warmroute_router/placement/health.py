@@ -31,6 +31,8 @@ class Health:
         self.cause: Cause | None = None
         """None while it is well."""
         self.reason = ""
+        self.failed_at = -math.inf
+        """When it last failed a prompt, whether or not that was held against it."""
         self._strikes = 0
         self._rest_seconds = _FIRST_REST_SECONDS
         self._out_until = -math.inf

@@ -27,7 +27,9 @@ class Standard(IntEnum):
 
     AWAKE = 0
     ANSWERING = 1
-    WELL = 2
+    UNTRIED = 2
+    """It answers, and has not failed this prompt."""
+    WELL = 3
 
 
 class Ticket(Struct, frozen=True, eq=False):

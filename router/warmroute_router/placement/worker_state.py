@@ -103,13 +103,13 @@ class WorkerState:
 
     def is_fit_for(self, ticket: Ticket) -> bool:
         """Whether it is well enough, and has not failed this very prompt."""
-        has_failed = ticket.standard is Standard.WELL and self.member.address in ticket.failed_at
+        has_failed = ticket.standard >= Standard.UNTRIED and self.member.address in ticket.failed_at
         return not has_failed and self.meets(ticket.standard)
 
     def meets(self, standard: Standard) -> bool:
         if standard is Standard.WELL:
             return len(self.prefills) < self.health.allowed_prompts
-        return not (self.health.is_stalled if standard is Standard.ANSWERING else self.health.is_asleep)
+        return not (self.health.is_asleep if standard is Standard.AWAKE else self.health.is_stalled)
 
     def take_report(self, report: Report) -> bool:
         """Returns whether the worker has lost load or gained room, which matters to waiting prompts."""

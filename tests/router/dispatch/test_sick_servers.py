@@ -10,7 +10,7 @@ from aiohttp import web
 
 from tests.support.chat import write_chat_model
 from tests.support.observing import scrape
-from tests.support.vllm import ScriptedServer, add_bridge, completion_stream
+from tests.support.vllm import ScriptedServer, add_bridge, completion_stream, open_event_stream
 from tests.support.waiting import until
 from warmroute_router.placement.health import Cause, Health
 
@@ -51,6 +51,13 @@ class Fleet:
 
     async def _answer(self, name, request, fields):
         status = 500 if "poison" in json.dumps(fields) else self.statuses[name]
+        if status == "reset":
+            request.transport.abort()
+            return web.Response()
+        if status == "break":
+            stream = await open_event_stream(request, {"choices": [{"index": 0, "text": "", "token_ids": [7]}]})
+            request.transport.close()
+            return stream
         if status != 200:
             return web.json_response({"error": {"message": "no"}}, status=status, headers={"Retry-After": "7"})
         return completion_stream([7], 0) if request.path == PATHS[0] else web.json_response({"choices": []})
@@ -120,7 +127,7 @@ async def test_an_overload_of_all_servers_is_passed_on_and_hardly_added_to(fleet
 
 
 async def test_a_server_is_taken_out_before_the_long_replies_of_the_others_end(fleet, monkeypatch):
-    monkeypatch.setattr("warmroute_router.dispatch.runs._BLAME_SECONDS", 0.01)
+    monkeypatch.setattr("warmroute_router.dispatch.retries._BLAME_SECONDS", 0.01)
     await fleet.start(a=500, b=200)
     release = asyncio.Event()
 
@@ -136,7 +143,7 @@ async def test_a_server_is_taken_out_before_the_long_replies_of_the_others_end(f
 
 
 async def test_the_last_well_server_stays_though_all_fail_slowly(fleet, monkeypatch):
-    monkeypatch.setattr("warmroute_router.dispatch.runs._BLAME_SECONDS", 0)
+    monkeypatch.setattr("warmroute_router.dispatch.retries._BLAME_SECONDS", 0)
     await fleet.start(a=504, b=504, c=504)
 
     async def time_out(*_):
@@ -147,6 +154,33 @@ async def test_the_last_well_server_stays_though_all_fail_slowly(fleet, monkeypa
         server.on_request = time_out
     assert await fleet.ask_many(20) == {504}
     assert "serving" in {worker.state for worker in fleet.router.workers.values()}
+
+
+async def test_a_list_longer_than_the_budget_outlives_one_sick_server(fleet, monkeypatch):
+    monkeypatch.setattr("warmroute_router.dispatch.retries._MOST_SAVED_RETRIES", 1)
+    await fleet.start(a=503, b=200, c=200)
+    assert (await fleet.ask(1, prompt=[f"{number} boats" for number in range(60)])).status == 200
+    assert fleet.attempts("a") > 5
+
+
+async def test_a_resting_server_gets_what_the_others_refuse(fleet):
+    await fleet.start(a=500, b=200, c=200)
+    await fleet.ask_many(20)
+    fleet.statuses.update(a=200, b=500, c=500)
+    assert await fleet.ask_many(10) == {200}
+
+
+async def test_broken_connections_on_all_servers_are_retried_within_the_budget(fleet, monkeypatch):
+    monkeypatch.setattr("warmroute_router.dispatch.retries._MOST_SAVED_RETRIES", 1)
+    await fleet.start(a="reset", b="reset", c="reset")
+    assert await fleet.ask_many(20) == {503}
+    assert (await scrape(fleet.router))["failovers_total"] <= 2 + 1 + 2
+
+
+async def test_a_server_that_breaks_every_stream_after_a_token_is_taken_out(fleet):
+    await fleet.start(a="break", b=200)
+    assert {(await fleet.ask(1, max_tokens=2)).status for _ in range(12)} == {200}
+    assert (fleet.attempts("a"), fleet.router.workers["a"].state) == (3, "ailing")
 
 
 def test_each_relapse_doubles_the_rest_and_a_recovery_is_gradual():

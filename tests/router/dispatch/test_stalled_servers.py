@@ -12,6 +12,7 @@ from tests.support.waiting import until
 from warmroute import RequestError
 from warmroute.lab.stand_in.ailments import Ailment
 from warmroute_proto.link.jobs import Speeds
+from warmroute_workers.cache.scheduler import StepLimits
 
 HUNG = "it takes requests and does not answer them"
 
@@ -122,6 +123,13 @@ async def test_a_long_prefill_in_one_step_is_no_hang(cluster):
     assert (samples["failovers_total"], samples["ejections_total", "hung"]) == (0, 0)
 
 
+async def test_a_prefill_far_longer_than_expected_moves_only_once(cluster, monkeypatch):
+    monkeypatch.setattr("warmroute_servers.watch._UNTIMED_TOKENS_PER_SECOND", 1e6)
+    router = await start(cluster, speeds=Speeds(2e-4, 1e-3, 0, 0))
+    await served_by(router, 0, tokens=900)
+    assert (await scrape(router))["failovers_total"] == 1
+
+
 async def test_when_all_servers_sleep_a_request_is_refused_and_when_all_hang_it_waits(cluster):
     router = await start(cluster)
 
@@ -152,6 +160,21 @@ async def test_late_metrics_end_no_stream(cluster, monkeypatch):
     assert (await scrape(router))["failovers_total"] == 0
 
 
+@pytest.mark.parametrize("sign", ["health beside late metrics", "events"])
+async def test_a_full_server_whose_metrics_show_nothing_is_no_hung_one(cluster, monkeypatch, sign):
+    monkeypatch.setattr("warmroute_servers.watch._QUIET_SECONDS", 0.2)
+    monkeypatch.setattr("warmroute_servers.watch._UNTIMED_TOKENS_PER_SECOND", 1e6)
+    monkeypatch.setattr("warmroute_workers.loading.SIMULATED_LIMITS", StepLimits(tokens=8192, sequences=1))
+    if sign == "events":
+        monkeypatch.setattr("warmroute_servers.vllm.backend.VllmBackend.read_ranks", lambda _: asyncio.sleep(0, {}))
+    settings = {} if sign == "events" else {"events_port": None}
+    worker = await add_vllm(cluster, "a", speeds=replace(QUICK, step_seconds=4e-3), server=settings)
+    router = await cluster.add_router()
+    ail(worker, metrics_seconds=60 * (sign != "events"))
+    await served_by(router, 0, max_tokens=250)
+    assert (await scrape(router))["ejections_total", "hung"] == 0
+
+
 async def test_a_server_that_crawls_is_taken_out_until_its_timings_have_faded(cluster, monkeypatch):
     router = await start(cluster, speeds=replace(QUICK, step_seconds=1e-3))
     monkeypatch.setattr("warmroute_servers.watch._TRIAL_SECONDS", 60)
@@ -167,3 +190,30 @@ async def test_a_server_that_crawls_is_taken_out_until_its_timings_have_faded(cl
     ail(cluster.workers["a"])
     monkeypatch.setattr("warmroute_servers.speed_meter.SPEED_FADE_SECONDS", 0.3)
     await until(lambda: has_state("serving"))
+
+
+async def test_a_built_in_worker_that_was_frozen_for_one_step_gets_an_even_share_again(cluster, monkeypatch):
+    monkeypatch.setattr("warmroute_router.placement.placer._SPEEDS_SECONDS", 0)
+
+    def time_by_the_model(core):
+        core.elapsed = []
+        core.runner._elapse = core.elapsed.append
+        core._clock = lambda: sum(core.elapsed)
+
+    for name in "ab":
+        await cluster.add_worker(name, speeds=Speeds(0.01, 1e-3, 0, 0), adjust=time_by_the_model)
+    router = await cluster.add_router()
+    for label in range(12):
+        await served_by(router, label, tokens=300)
+    runner = cluster.workers["a"].core.runner
+    usual = runner._elapse
+
+    def freeze(seconds):
+        runner._elapse = usual
+        usual(seconds + 20)
+
+    runner._elapse = freeze
+    while runner._elapse is freeze:
+        await served_by(router, label := label + 1, tokens=300)
+    names = [await served_by(router, label, tokens=300) for label in range(100, 120)]
+    assert names.count("a") == 10

@@ -15,7 +15,7 @@ from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Capability, Member, ModelMarks, RenderingMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
-from warmroute_servers.backend import Backend, ServerFacts
+from warmroute_servers.backend import Backend, Reading, ServerFacts
 from warmroute_servers.caller import Caller
 from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstream
 from warmroute_servers.watch import RankWatch
@@ -226,6 +226,8 @@ class Bridge:
     async def _poll(self, *, discovering: bool = False) -> None:
         try:
             await self._backend.check_health()
+            for worker in self.workers.values():
+                worker.jobs.watch.note_health()
             if discovering or self._state is not _ServerState.UP:
                 await self._rediscover()
         except _FAULTS as error:
@@ -248,9 +250,9 @@ class Bridge:
 
     async def _read(self) -> None:
         with suppress(*_FAULTS):  # Only its health says whether it is up.
-            for rank, reading in (await self._backend.read_ranks()).items():
-                if worker := self.workers.get(rank):
-                    worker.jobs.take_reading(reading)
+            readings = await self._backend.read_ranks()
+            for rank, worker in self.workers.items():
+                worker.jobs.take_reading(readings.get(rank, Reading()))
 
     async def _examine_forever(self) -> NoReturn:
         """Apart from the polls, which a hung server holds up."""

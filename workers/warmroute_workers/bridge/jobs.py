@@ -41,6 +41,7 @@ class RankJobs:
         self._jobs: dict[tuple[int, int], _Job] = {}
         self._loads: dict[int, Load] = {}
         self._gauges = cache.gauges
+        self._heard_batches = 0
 
     def send(self, owner: int, commands: list[Command]) -> None:
         for command in commands:
@@ -69,6 +70,9 @@ class RankJobs:
         self._report_gauges()
 
     def examine(self) -> None:
+        if self.cache.heard_batches != self._heard_batches:
+            self._heard_batches = self.cache.heard_batches
+            self.watch.note_events()
         self.watch.examine(self._engine_jobs())
         self._report_gauges()
 
@@ -127,6 +131,7 @@ class _Job:
         self._ranks = rank.ranks_by_path.get(forward.target.partition("?")[0], []) if forward else []
         self.is_pinned = len(self._ranks) < 2
         self.began_at = time.monotonic()
+        self.prompt_tokens = tokens
         self.prefill_tokens = max(tokens - held_tokens, 0)
         """Unlike the load, this does not end by an estimate."""
         self.add_load(Load(samples, self.prefill_tokens, samples * tokens))

@@ -63,6 +63,7 @@ class _Awaited(NamedTuple):
 class RankCache:
     def __init__(self, service: WorkerService, rank: RankFacts, backend: Backend, on_break: Callable[[], None]) -> None:
         self.server_gauges = Gauges()
+        self.heard_batches = 0
         self._service = service
         self._backend = backend
         self._on_break = on_break
@@ -198,6 +199,7 @@ class RankCache:
             self._on_news(Break.GAP)
 
     def _on_news(self, news: list[Event] | Break) -> None:
+        self.heard_batches += 1
         counts = replace(self._counts)
         try:
             changes = self._translator.start_over() if isinstance(news, Break) else self._translator.translate(news)
