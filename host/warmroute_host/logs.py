@@ -58,6 +58,7 @@ class _SpoolHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._spool = spool_of(STANDARD_ERROR)
+        self._output_spool = spool_of(STANDARD_OUTPUT)
         self._dropped_lines = 0
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -74,8 +75,8 @@ class _SpoolHandler(logging.Handler):
 
     def flush(self) -> None:
         self._tell_of_dropped_lines()
-        for descriptor in (STANDARD_OUTPUT, STANDARD_ERROR):
-            spool_of(descriptor).flush(_FLUSH_SECONDS)
+        for spool in (self._output_spool, self._spool):
+            spool.flush(_FLUSH_SECONDS)
 
     def _tell_of_dropped_lines(self) -> None:
         if count := self._dropped_lines:

@@ -148,9 +148,9 @@ async def test_the_work_on_many_prompts_ends_when_their_caller_leaves(router, mo
 
 async def test_many_prompts_are_all_answered_and_found_again(router):
     prompts = [[10 + at % 1000, 10 + at // 1000, *range(300, 318)] for at in range(600)]
-    for cached_tokens in (0, 16):
-        usage = (await router.client.generate(prompts, max_tokens=1)).usage
-        assert [(p.cached_tokens, p.predicted_cached_tokens) for p in usage.prompts] == [(cached_tokens,) * 2] * 600
+    await router.client.generate(prompts[:200], max_tokens=1)
+    usage = (await router.client.generate(prompts, max_tokens=1)).usage
+    assert [(p.cached_tokens, p.predicted_cached_tokens) for p in usage.prompts] == [(16, 16)] * 200 + [(0, 0)] * 400
 
 
 @pytest.mark.parametrize("make", [toy_tokenizer, piece_tokenizer])

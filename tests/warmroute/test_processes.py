@@ -1,9 +1,12 @@
 """Several router processes behind the same ports, with the test as their parent."""
 
 import asyncio
+import os
+import re
 import signal
 import socket
 import sys
+from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -140,6 +143,18 @@ async def test_one_client_takes_turns_over_the_processes(start, capfd, monkeypat
     monkeypatch.setattr("warmroute.client_channels._CONNECTIONS_PER_PROCESS", 20)  # So that luck plays no part.
     monkeypatch.setattr("warmroute.local.routers.logs_are_json", lambda: True)
     routers, _ = await start()
+
+    def served():
+        """capfd has put a file there. Emptying it, as `readouterr` does, could lose a line that is being written."""
+        return Counter(re.findall(r'a request ended", "process": "(\d)"', os.pread(2, 2**24, 0).decode()))
+
+    async def served_after(call, count):
+        total = served().total() + count
+        for _ in range(count):
+            await call()
+        await until(lambda: served().total() == total)
+        return served()
+
     with Client(routers.grpc_address, api_key="a") as plain, Client(routers.grpc_address, api_key="a") as streaming:
         async with (
             AsyncClient(routers.grpc_address, api_key="a") as waiting,
@@ -151,13 +166,8 @@ async def test_one_client_takes_turns_over_the_processes(start, capfd, monkeypat
                 lambda: waiting.generate("hi", max_tokens=1),
                 lambda: collect(waiting_stream.stream("hi", max_tokens=1)),
             ):
-                for _ in range(40):
-                    await call()
-                capfd.readouterr()
-                for _ in range(20):
-                    await call()
-                log = capfd.readouterr().err
-                assert [log.count(f'"process": "{number}"') for number in (0, 1)] == [10, 10]
+                before = await served_after(call, 40)
+                assert await served_after(call, 20) - before == {"0": 10, "1": 10}
 
 
 async def test_a_worker_counts_only_once_every_process_can_use_it(cluster, monkeypatch):
