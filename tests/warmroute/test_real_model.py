@@ -117,14 +117,14 @@ async def test_logprobs_match_plain_transformers_cold_and_warm(served, client, r
 
 def test_adapters_equal_peft_and_share_a_batch_with_the_base_model(served, reference):
     (ids,) = served.grpc.tokenize("Adapters: " + TEXT)
-    expected = {SMOL: reference.greedy(ids, 8)}
+    expected = {SMOL_NAME: reference.greedy(ids, 8)}
     for name in "xy":
         tuned = peft.PeftModel.from_pretrained(Reference(SMOL, "cpu").model, served.adapters[name])
         expected[name] = tuned.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, len(ids) :].tolist()
     assert len(set(map(tuple, expected.values()))) == 3
 
     with openai.OpenAI(base_url=served.url, api_key="unused") as client, ThreadPoolExecutor() as threads:
-        assert [card.id for card in client.models.list()] == [SMOL, "toy", "x", "y"]
+        assert [card.id for card in client.models.list()] == [SMOL_NAME, "toy", "x", "y"]
 
         def ask(model):
             options = {
@@ -144,7 +144,7 @@ def test_penalties_bias_and_seeds_reach_the_model(served):
     with openai.OpenAI(base_url=served.url, api_key="unused") as client:
 
         def text(**options):
-            options = {"model": SMOL, "prompt": "1," * 6, "max_tokens": 12, "temperature": 0, **options}
+            options = {"model": SMOL_NAME, "prompt": "1," * 6, "max_tokens": 12, "temperature": 0, **options}
             return "".join(chunk.choices[0].text for chunk in client.completions.create(stream=True, **options))
 
         ((one,),) = served.grpc.tokenize(" one")
@@ -177,7 +177,7 @@ def test_structured_output_and_forced_tools(served):
         is_in_europe: bool
 
     question = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
-    common = {"model": SMOL, "messages": question, "temperature": 0, "max_completion_tokens": 80}
+    common = {"model": SMOL_NAME, "messages": question, "temperature": 0, "max_completion_tokens": 80}
     with openai.OpenAI(base_url=served.url, api_key="unused") as client:
         assert (
             client.chat.completions.parse(response_format=Capital, **common).choices[0].message.parsed.city == "Paris"
