@@ -104,10 +104,11 @@ async def test_a_job_larger_than_any_request_leaves_the_link_up(cluster):
         pump.cancel()
 
 
-@pytest.mark.parametrize("schemas", [[PATTERNS], [combinations(8)] * 100], ids=["one", "together"])
+@pytest.mark.parametrize("schemas", [[PATTERNS], [combinations(9)] * 400], ids=["one", "together"])
 async def test_costly_tools_are_refused(router, schemas):
     status, reply = await post(router, "/v1/chat/completions", messages=HELLO, tools=strict_tools(*schemas))
-    assert (status, "takes too long to compile" in reply["error"]["message"]) == (400, True)
+    assert status == 400
+    assert "takes too long to compile" in reply["error"]["message"]
 
 
 async def test_the_check_of_a_grammar_ends_when_its_caller_leaves(router, monkeypatch):

@@ -18,6 +18,7 @@ from warmroute_host.logs import JsonFormatter, PlainFormatter
 from warmroute_proto.errors import StartError
 from warmroute_proto.v1 import router_pb2, router_pb2_grpc
 from warmroute_router.observing.metrics import Timings
+from warmroute_router.output.relay import Relay
 from warmroute_router.tenants import ApiKey
 
 ENDLESS = {"max_tokens": 30_000, **GREEDY}
@@ -224,6 +225,14 @@ async def test_a_forwarded_stream_that_ends_in_an_error_is_not_ok(cluster, log, 
 
 
 async def test_a_forwarded_stream_that_is_read_too_slowly_counts_as_cancelled(cluster, log, tmp_path, monkeypatch):
+    events = Relay.events
+
+    async def read_late(relay, shortcut):
+        await until(relay._ending.done)
+        async for piece in events(relay, shortcut):
+            yield piece
+
+    monkeypatch.setattr(Relay, "events", read_late)
     monkeypatch.setattr("warmroute_router.output.relay.MAX_UNREAD_BYTES", 0)
     cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=4096)
     await add_vllm(cluster, "w")
