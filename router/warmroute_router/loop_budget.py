@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
+from warmroute_host.garbage import postpone_full_collections
 from warmroute_proto.token_ids import count_ids
 from warmroute_router.errands import Errand, current_errand
 from warmroute_router.request import Chat, Content, PackedIds, Request
@@ -75,6 +76,7 @@ def _note_long(errand: Errand) -> None:
     """The loop needs Python's lock anew for each event. Each time, a busy thread would keep it waiting for 5 ms."""
     _long_errands.add(errand)
     sys.setswitchinterval(_QUICK_SWITCH_SECONDS)
+    postpone_full_collections()
 
 
 def _note_over(errand: Errand) -> None:

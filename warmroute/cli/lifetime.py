@@ -1,7 +1,6 @@
 """Runs a long command until it ends or is told to."""
 
 import asyncio
-import gc
 import logging
 import signal
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import click
 import uvloop
 
+from warmroute_host.garbage import exempt_what_exists
 from warmroute_host.logs import configure_logs, exit_now, flush_logs, logs_are_json
 from warmroute_host.open_files import raise_file_limit
 from warmroute_host.spool import STANDARD_ERROR, STANDARD_OUTPUT, spool_of, wait_until_writable
@@ -42,7 +42,7 @@ class Lifetime:
 
     def start_serving(self, drain: Callable[[], Awaitable[None]] | None) -> None:
         self.drain = drain
-        gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
+        exempt_what_exists()
 
 
 def run_until_signalled(

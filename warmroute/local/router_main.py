@@ -5,7 +5,6 @@ when the line closes, and drains first after SIGTERM.
 """
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -18,6 +17,7 @@ import uvloop
 from warmroute.local.line import Line
 from warmroute.local.links import wait_for_links
 from warmroute.local.router_messages import AwaitLinks, Start, TellFigures
+from warmroute_host.garbage import exempt_what_exists
 from warmroute_host.logs import configure_logs, exit_now
 from warmroute_proto.errors import StartError, UnavailableError
 from warmroute_router.front.overview import FigureTeller
@@ -69,7 +69,7 @@ class _RouterProcess:
         self._running = await self._stack.enter_async_context(run_router(start.config, share))
         self._teller = FigureTeller(self._running.router)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: asyncio.create_task(self._drain()))
-        gc.freeze()  # A full collection would otherwise walk every imported module, and stall all streams.
+        exempt_what_exists()
         return len(self._running.router.model.fleet.links)
 
     async def _drain(self) -> None:
