@@ -98,6 +98,7 @@ INPUTS = {
     "fields": Input(
         "524,288 protobuf fields", GRPC, lambda: _empty_messages(limits.MAX_FIELDS // 2 - _ROOM), _TOO_LONG
     ),
+    "messages": Input("131,072 messages over gRPC", GRPC, lambda: _empty_messages(CONTEXT_TOKENS), _TOO_LONG),
     "tokens": Input(
         "8,388,608 tokens over gRPC",
         GRPC,

@@ -18,6 +18,8 @@ from warmroute_router.dialects import Dialect
 from warmroute_router.tenants import Tenant
 from warmroute_servers.vllm.versions import is_older
 
+COMMON_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 class SamplingOptions(Struct, frozen=True):
     """Unchecked. None asks for the default. router.proto documents the fields, and `Sampling` the last three."""

@@ -166,3 +166,19 @@ def test_ids_decode_in_slices_as_they_do_whole(make, tmp_path, monkeypatch):
     for ids in samples:
         assert len(list(ours._find_cuts(memoryview(pack_ids(ids)).cast("I")))) >= len(ids) // 200
         assert ours.decode_packed(pack_ids(ids)) == library.decode(ids, skip_special_tokens=False)
+
+
+async def test_a_chat_with_more_messages_than_the_context_has_tokens_is_not_rendered(router):
+    for path in ("/v1/chat/completions", "/tokenize"):
+        status, reply = await post(router, path, messages=[{"role": "user", "content": ""}] * 70_000)
+        assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+        assert "70000 messages exceed the model's context of 4096 tokens" in reply["error"]["message"]
+
+
+async def test_many_prompts_of_ids_are_read_as_a_few_are(router):
+    prompts = [prompt(number % 3, 5) for number in range(600)]
+    _, reply = await post(router, "/v1/completions", prompt=prompts, max_tokens=1, **GREEDY)
+    _, few = await post(router, "/v1/completions", prompt=prompts[:3], max_tokens=1, **GREEDY)
+    assert [choice["text"] for choice in reply["choices"]] == [choice["text"] for choice in few["choices"]] * 200
+    status, reply = await post(router, "/v1/completions", prompt=[*prompts, [5, -1]])
+    assert (status, reply["error"]["param"]) == (400, "prompt[600][1]")

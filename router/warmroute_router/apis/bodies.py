@@ -7,7 +7,7 @@ import msgspec
 
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_proto.replies import ToolCall
-from warmroute_router.apis.id_runs import joined
+from warmroute_router.apis.id_runs import joined, pack_end
 from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions, Truncation
 
 _COMPLETION_TOKENS = 16
@@ -258,6 +258,8 @@ def _split_prompts(prompt: str | list[Any]) -> list[Content]:
     items = [prompt] if isinstance(prompt, str) or (prompt and not isinstance(prompt[0], str | list)) else prompt
     prompts: list[Content] = []
     for number, item in enumerate(items):
+        if items is prompt and isinstance(item, list):
+            pack_end(item)  # In place, since the body's fields live as long as the request.
         content = joined(item)
         is_read = isinstance(content, str | PackedIds)
         try:

@@ -27,10 +27,10 @@ class RunPacker:
         if isinstance(items[0], list):
             for inner in items[self._whole_lists :]:
                 if isinstance(inner, list):
-                    _pack_end(inner)
+                    pack_end(inner)
             self._whole_lists = len(items) - 1
         else:
-            _pack_end(items)
+            pack_end(items)
 
 
 def joined(items: Any) -> Any:
@@ -48,7 +48,7 @@ def _count_runs(items: list[Any]) -> int:
     return next((at for at, item in enumerate(items) if not isinstance(item, PackedIds)), len(items))
 
 
-def _pack_end(items: list[Any]) -> None:
+def pack_end(items: list[Any]) -> None:
     """Once something else stands among the ids, the list is left to grow, and its reader names the fault."""
     count = _count_runs(items)
     if len(items) - count <= json_slices.SLICE_BYTES and set(map(type, end := items[count:])) == {int}:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher
 
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.chat.checking import find_fault
@@ -27,7 +26,7 @@ def json_rule(schema: Mapping[str, Any], field: str) -> str:
     """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
     try:
         text = json.dumps({**safe_schema(schema, field), "x-guidance": _JSON_STYLE}, ensure_ascii=False)
-        problem = find_fault(LLMatcher.grammar_from_json_schema(text))
+        problem = find_fault(f'{{"grammars": [{{"json_schema": {text}}}]}}')
     except (ValueError, RecursionError) as error:
         problem = str(error)
     if problem:

@@ -22,9 +22,7 @@ from warmroute_router.chat.jinja import Entry, Renderer
 from warmroute_router.chat.printing import JsonPrinter
 from warmroute_router.dialects import CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, dialect_of, mentions
 from warmroute_router.repeats import RepeatedCall
-from warmroute_router.request import Chat, Message, Thinking
-
-_COMMON_ROLES = ("system", "developer", "user", "assistant", "tool")
+from warmroute_router.request import COMMON_ROLES, Chat, Message, Thinking
 
 # These are arguments of the renderer. A caller who could set them could run a template of their own.
 _RESERVED_KWARGS = {
@@ -65,7 +63,7 @@ class ChatTemplate:
             self._renderer = Renderer(self._printer)
         self._sources_with_short_ids = set(filter(_NINE_CHARACTER_IDS.search, self._sources.values()))
         self._plain_roles = {  # Those that a template gets as they are.
-            source: {role for role in _COMMON_ROLES if _with_known_role(source, 0, Message(role)).role == role}
+            source: {role for role in COMMON_ROLES if _with_known_role(source, 0, Message(role)).role == role}
             for source in self._sources.values()
         }
         self._abilities = {
@@ -167,9 +165,9 @@ def _with_known_role(source: str, number: int, message: Message) -> Message:
     """A template may drop a role that it does not know without a word."""
     if any(f"{mark}{message.role}{mark}" in source for mark in "'\"") and message.role:
         return message
-    if message.role not in _COMMON_ROLES:
+    if message.role not in COMMON_ROLES:
         raise InvalidRequestError(
-            f"{quote(message.role)} is not one of {', '.join(_COMMON_ROLES)}", field=f"messages[{number}].role"
+            f"{quote(message.role)} is not one of {', '.join(COMMON_ROLES)}", field=f"messages[{number}].role"
         )
     return replace(message, role="system") if message.role == "developer" else message
 

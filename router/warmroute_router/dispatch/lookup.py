@@ -1,6 +1,7 @@
 """Asks the index about a request's prompts, all at once."""
 
 import logging
+from collections.abc import Mapping
 
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.store import Answer, IndexStore, Query
@@ -11,6 +12,8 @@ from warmroute_router.request import Prompt
 logger = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 1.0
+_NO_UNITS: Mapping[bytes, int] = {}
+"""Shared, since a request may have thousands of prompts."""
 
 
 async def look_up(store: IndexStore, prompts: list[Prompt], chains: list[Chains]) -> list[Match] | None:
@@ -41,4 +44,4 @@ def _match(chains: Chains, numbers: list[int], answers: list[Answer]) -> Match:
     for number in numbers:
         matched_units.update(answers[number].matched_units.items())
         resume_units.update(answers[number].resume_units.items())
-    return Match(chains, matched_units, resume_units)
+    return Match(chains, matched_units or _NO_UNITS, resume_units or _NO_UNITS)

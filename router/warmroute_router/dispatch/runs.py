@@ -46,8 +46,9 @@ class RequestRun(Generic[_Output]):
         self._output = output
         self._accounts = accounts
         self._unfinished = len(matches)
+        on_end = self._on_prompt_end
         self._runs = [
-            _PromptRun(dispatcher, fleet, output, index, match, accounts.trace, self._on_prompt_end)
+            _PromptRun(dispatcher, fleet, output, index, match, accounts.trace, on_end)
             for index, match in enumerate(matches)
         ]
 
@@ -109,10 +110,13 @@ class _PromptRun:
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._output = output
-        self.pass_on = output.pass_on
         self._index = index
         self._trace = trace
         self._on_end = on_end
+
+    @property
+    def pass_on(self) -> Callable[[bytes], bool]:
+        return self._output.pass_on
 
     def begin(self, offer: Offer | None) -> None:
         if offer:

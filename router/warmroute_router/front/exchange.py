@@ -86,9 +86,9 @@ class Exchange:
         self._body_bytes = len(body)
         return body
 
-    async def digest(self, work: Callable[[], _Result]) -> _Result:
+    async def digest(self, work: Callable[[], _Result], *, is_long: bool = False) -> _Result:
         """Do work that grows with the body. For a large one, a thread does it, for as long as the caller waits."""
-        if self._body_bytes <= LARGE_BYTES:
+        if self._body_bytes <= LARGE_BYTES and not is_long:
             return work()
         results = []
 

@@ -15,8 +15,10 @@ from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.errands import stop_if_abandoned
 from warmroute_router.intake.prompts import MAX_CHOICES
 from warmroute_router.limits import SMALL_BYTES, check_json_limits, check_protobuf_limits, cut_between_fields
-from warmroute_router.request import Chat, Content, Message, PackedIds, Request, SamplingOptions
+from warmroute_router.request import COMMON_ROLES, Chat, Content, Message, PackedIds, Request, SamplingOptions
 from warmroute_router.tenants import Tenant
+
+_ROLES = {role: role for role in COMMON_ROLES}
 
 
 def message_parser(descriptor: Descriptor) -> Callable[[bytes], Any]:
@@ -74,17 +76,7 @@ def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
 
 def _decode_chat(field: str, chat: pb.Chat) -> Chat:
     return Chat(
-        messages=[
-            Message(
-                m.role,
-                m.content,
-                m.name,
-                m.reasoning,
-                [from_message(c, ToolCall) for c in m.tool_calls],
-                m.tool_call_id,
-            )
-            for m in chat.messages
-        ],
+        messages=[_decode_message(message) for message in chat.messages],
         tools=[_json_object(f"{field}.tools[{number}]", tool) for number, tool in enumerate(chat.tools)],
         tool_choice=chat.tool_choice or "auto",
         tool_name=chat.tool_name,
@@ -94,6 +86,13 @@ def _decode_chat(field: str, chat: pb.Chat) -> Chat:
         add_generation_prompt=chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
         continue_final_message=chat.continue_final_message,
     )
+
+
+def _decode_message(message: pb.Message) -> Message:
+    """Equal roles and absent calls take no room of their own."""
+    calls = tuple(from_message(call, ToolCall) for call in message.tool_calls)
+    role = _ROLES.get(message.role, message.role)
+    return Message(role, message.content, message.name, message.reasoning, calls, message.tool_call_id)
 
 
 def _json_object(field: str, text: str) -> dict[str, Any]:

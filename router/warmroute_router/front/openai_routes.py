@@ -21,6 +21,7 @@ from warmroute_router.router import Router
 from warmroute_router.tenants import Tenant
 
 MODELS_PATH = "/v1/models"
+_INLINE_PROMPTS = 512
 
 ShapeMaker = Callable[[Sequence[RunningPrompt]], Shape]
 
@@ -38,9 +39,8 @@ class OpenAiRoutes:
         name = read_as(bodies.ModelField, fields).model or ""
         exchange.trace.model = self._router.name_of(name)
         is_for_servers = self._router.pick(name).takes_server_fields
-        body, request = await exchange.digest(
-            partial(read_completion, fields, token_ids, is_for_servers=is_for_servers)
-        )
+        read = partial(read_completion, fields, token_ids, is_for_servers=is_for_servers)
+        body, request = await exchange.digest(read, is_long=_has_many_prompts(fields))
         if len(request.prompts) == 1:
             exchange.field_names = {"prompt[0]": "prompt"}
         shape_for = partial(CompletionShape, self._router.name_of(name), body)
@@ -79,6 +79,11 @@ class OpenAiRoutes:
     def _card(self, name: str, parent: str | None) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._started_at, "owned_by": "warmroute"}
         return {**card, "parent": parent, "max_model_len": self._router.pick(name).context_tokens}
+
+
+def _has_many_prompts(fields: Fields) -> bool:
+    prompt = fields.get("prompt")
+    return isinstance(prompt, list) and len(prompt) > _INLINE_PROMPTS and isinstance(prompt[0], list)
 
 
 async def answer(

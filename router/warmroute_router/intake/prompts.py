@@ -47,6 +47,8 @@ MAX_CHOICES = 16_384
 MAX_REQUEST_TOKENS = 2**23
 """In all prompts of one request."""
 
+_FEW_MESSAGES = 2**16
+
 
 class Intake:
     """Checks, renders and tokenizes the requests of one model.
@@ -143,6 +145,7 @@ class Intake:
         """One prompt's ids. Text is remembered under the cache key, if one is given. vLLM never `fits` a chat."""
         field = _field_of(number, content)
         if isinstance(content, Chat):
+            self._check_message_count(field, content)
             with _within(field):
                 if fits:
                     tool_rules(content)
@@ -202,6 +205,7 @@ class Intake:
     def _prepare_chat(
         self, field: str, chat: Chat, key: str, sampling: Sampling, schema_rule: str | None, is_hybrid: bool
     ) -> Prompt:
+        self._check_message_count(field, chat)
         with _within(field):
             tools = tool_rules(chat)
             text = self._template.render(chat)
@@ -229,6 +233,13 @@ class Intake:
             ),
             grammar_field="sampling.json_schema" if schema_rule else f"{field}.tools",
         )
+
+    def _check_message_count(self, field: str, chat: Chat) -> None:
+        """Rendering takes hundreds of bytes for a message, even for an empty one."""
+        count = len(chat.messages)
+        if count > _FEW_MESSAGES and count > (context_tokens := self.context_on(self._workers())):
+            problem = f"{count} messages exceed the model's context of {context_tokens} tokens"
+            raise PromptTooLongError(problem, field=field)
 
     def _tokens_before(self, ending: str, token_ids: bytes) -> int:
         """How many of the ids hold nothing of the text's `ending`. If it shares a token, at least one fewer."""
