@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import aiohttp
 import psutil
@@ -21,7 +22,7 @@ from tests.support.observing import read_records
 from tests.support.ports import free_port
 from tests.support.vllm import ScriptedServer, completion_stream
 from tests.support.waiting import until
-from warmroute_host.open_files import raise_file_limit
+from warmroute_host.open_files import RESERVE_FOR_UPKEEP, raise_file_limit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limits")
 
@@ -95,6 +96,31 @@ async def test_more_requests_than_open_files_are_served_or_refused_and_all_recor
 
             await until(serves_a_new_caller)
         assert "WARNING" not in serve.stderr
+
+
+async def test_callers_wait_for_open_files_and_take_none_of_the_reserve(held_server, toy_model):
+    held_server.gate.set()
+    with Command("serve", toy_model, "--server", held_server.url, *FREE_PORTS) as serve:
+        url = await url_of(serve)
+        cap_open_files(serve, 256)
+        process = psutil.Process(serve.process.pid)
+        silent = [(await asyncio.open_connection("127.0.0.1", urlsplit(url).port))[1] for _ in range(300)]
+
+        def count_accepted():
+            ports = {each.raddr.port for each in process.net_connections("tcp") if each.raddr}
+            return sum(writer.get_extra_info("sockname")[1] in ports for writer in silent)
+
+        async with session(url) as http:
+            call = asyncio.ensure_future(complete(http))
+            await until(lambda: process.num_fds() >= 256 - RESERVE_FOR_UPKEEP)
+            for _ in range(12):
+                accepted = count_accepted()
+                silent.pop(0).close()
+                await until(lambda accepted=accepted: count_accepted() >= accepted)
+            assert process.num_fds() <= 256 - RESERVE_FOR_UPKEEP + 6
+            for writer in silent:
+                writer.close()
+            assert await call in (200, 429)
 
 
 async def test_a_bridge_without_open_files_refuses_and_does_not_blame_its_server(held_server, cluster):

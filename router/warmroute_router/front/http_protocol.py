@@ -1,17 +1,11 @@
-"""uvicorn's HTTP/1.1, with bounds on heads and connections, and mended so that an offer of an upgrade loses no body.
+"""uvicorn's HTTP/1.1, with a bound on heads, and mended so that an offer of an upgrade loses no body.
 
 `curl --http2` and Java's client offer HTTP/2 with each plain request. A server may pass over the offer, but uvicorn's
 parser takes all that follows the head for the new protocol. So such a head is parsed again, without the offer.
 """
 
-import asyncio
-from collections.abc import Callable
-from typing import Any
-
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-from warmroute_host.open_files import RESERVE_FOR_REFUSALS, lies_in_reserve
 
 MAX_HEAD_BYTES = 2**19
 
@@ -22,18 +16,7 @@ CROWDED = "is_crowded"
 class HttpProtocol(HttpToolsProtocol):
     """It uses private parts of uvicorn, whose version pyproject.toml bounds."""
 
-    def __init__(self, on_crowded: Callable[[int], None], **settings: Any) -> None:
-        """`on_crowded` gets the descriptor of a connection that took one of the last open files."""
-        super().__init__(**settings)
-        self._on_crowded = on_crowded
-        self._head_bytes = 0
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        own_socket = transport.get_extra_info("socket")
-        if own_socket and lies_in_reserve(own_socket.fileno(), RESERVE_FOR_REFUSALS):
-            self.app_state = {CROWDED: True}
-            self._on_crowded(own_socket.fileno())
+    _head_bytes = 0
 
     def close_if_idle(self, seconds: float) -> None:
         timer = self.timeout_keep_alive_task

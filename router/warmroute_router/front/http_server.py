@@ -1,18 +1,17 @@
-"""The HTTP port. When open files run short, new connections wait in the kernel's queue instead of being cut off."""
+"""The HTTP port. When open files run short, idle connections give way to new ones."""
 
 import asyncio
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 
 import uvicorn
 
 from warmroute_host.chores import keep_running
-from warmroute_host.open_files import RESERVE_FOR_UPKEEP, has_files_beyond, lies_in_reserve
 from warmroute_router.config import RouterConfig
+from warmroute_router.front.acceptor import Acceptor
 from warmroute_router.front.http_app import HttpFront
-from warmroute_router.front.http_protocol import HttpProtocol
+from warmroute_router.front.http_protocol import CROWDED, HttpProtocol
 
 _IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that none reuses a connection just as we close it."""
@@ -26,7 +25,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 front,
-                http=partial(HttpProtocol, on_crowded=self._note_crowd),  # type: ignore[arg-type]
+                http=HttpProtocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -40,26 +39,26 @@ class HttpServer(uvicorn.Server):
         )
         self._listener = socket.socket(fileno=http_socket.detach())
         self._is_crowded = False
-        self._serving = asyncio.create_task(self.serve([self._listener]))
+        self._serving = asyncio.create_task(self.serve())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """On a copy of the listener, which can be closed while the port stays open."""
-        await super().startup([self._listener.dup()])
+        await super().startup([])
+        self._acceptor = Acceptor(self._listener, self._protocol_for, self.config.ssl)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.close()
+        await super().shutdown()
 
     async def main_loop(self) -> None:
         await keep_running("the HTTP server's clock", super().main_loop)
 
     async def on_tick(self, counter: int) -> bool:
-        if self._is_crowded:
+        if self._is_crowded or self._acceptor.is_paused:
             self._is_crowded = False
             for connection in list(self.server_state.connections):
                 assert isinstance(connection, HttpProtocol)
                 connection.close_if_idle(_IDLE_WHEN_CROWDED_SECONDS)
-        if not self.servers:
-            self._is_crowded = True
-            if has_files_beyond(RESERVE_FOR_UPKEEP):
-                with suppress(OSError):
-                    await self.startup()
+        self._acceptor.resume_if_there_is_room()
         return await super().on_tick(counter)
 
     @contextmanager
@@ -76,7 +75,6 @@ class HttpServer(uvicorn.Server):
             connection.transport.abort()
         await asyncio.shield(self._serving)
 
-    def _note_crowd(self, descriptor: int) -> None:
-        self._is_crowded = True
-        if self.servers and lies_in_reserve(descriptor, RESERVE_FOR_UPKEEP):
-            self.servers.pop().close()
+    def _protocol_for(self, is_crowded: bool) -> HttpProtocol:
+        self._is_crowded |= is_crowded
+        return HttpProtocol(self.config, self.server_state, {CROWDED: True} if is_crowded else {})
