@@ -26,6 +26,7 @@ from warmroute_workers.config import EngineConfig
 
 USERS = 24
 _PATHS = {**PATHS, "completions": "/v1/completions"}
+_NO_FILES = ("refused for lack of open files",)
 
 
 def write_letter_model(folder):
@@ -118,6 +119,8 @@ class ChatLoad:
     def __init__(self, cluster, seed):
         self.usages = {}
         """The prompt and output tokens of each reply, by its request's id."""
+        self.refused = []
+        """The ids of requests that met a router without open files, and were sent again under a new id."""
         self.failures = Counter()
         self._cluster = cluster
         self._seed = seed
@@ -146,8 +149,13 @@ class ChatLoad:
             question = api, text, rng.choice([1, 4, 4, 16])
             if question not in self._expected:
                 self._expected[question] = await self._ask(self._cluster.reference.url, *question, False, "")
-            request_id = str(next(self._ids))
-            reply = await self._ask(rng.choice(self._cluster.urls), *question, rng.random() < 0.7, request_id)
+            is_streamed = rng.random() < 0.7
+            for url in rng.sample(self._cluster.urls, 2):
+                request_id = str(next(self._ids))
+                reply = await self._ask(url, *question, is_streamed, request_id)
+                if reply is not _NO_FILES:
+                    break
+                self.refused.append(request_id)
             if reply != self._expected[question]:
                 self.failures[f"{api}: {reply}"] += 1
             self.usages[request_id] = reply[1:]
@@ -162,6 +170,8 @@ class ChatLoad:
             fields["stream_options"] = {"include_usage": True}
         async with self._cluster.http.post(url + _PATHS[api], json=fields, headers={"x-request-id": request_id}) as got:
             body = await got.read()
+        if got.status == 429 and b"open files" in body:
+            return _NO_FILES
         if got.status != 200 or b'"error":{' in body or b"event: error" in body:
             return (body[-300:].decode(),)
         return _read_stream(events_of(body)) if is_streamed else _read_whole(json.loads(body))

@@ -2,9 +2,12 @@
 
 import asyncio
 import random
+import resource
 import signal
 from functools import partial
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from tests.faults.outside import ChatLoad, OutsideCluster
@@ -12,6 +15,8 @@ from tests.faults.test_fault_run import REDIS_FAULTS
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(7200)
+
+FEW_FILES = 320
 
 
 async def ail(cluster, server, seconds, **ailment):
@@ -49,7 +54,21 @@ async def block_usage_log(cluster, rng, seconds):
     await until(log.is_file)
 
 
-OTHER_FAULTS = [*REDIS_FAULTS, restart_mirrors, block_usage_log]
+async def use_up_open_files(cluster, rng, seconds):
+    """Callers that connect and say nothing take all that one router has."""
+    url, router = rng.choice(list(zip(cluster.urls, cluster.routers, strict=True)))
+    process = psutil.Process(router.command.process.pid)
+    usual = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (FEW_FILES, usual[1]))
+    port = urlsplit(url).port
+    silent = [await asyncio.open_connection("127.0.0.1", port) for _ in range(FEW_FILES)]
+    await asyncio.sleep(seconds)
+    for _, writer in silent:
+        writer.close()
+    process.rlimit(resource.RLIMIT_NOFILE, usual)
+
+
+OTHER_FAULTS = [*REDIS_FAULTS, restart_mirrors, block_usage_log, use_up_open_files]
 QUICK_FAULTS = [
     *(partial(ail, status=status) for status in (500, 503, 429)),
     partial(ail, is_asleep=True),
@@ -76,7 +95,7 @@ async def test_no_chat_fails_or_differs_and_each_has_one_record(tmp_path, pytest
             while done < faults:
                 goal = max(len(load.usages) + 20, requests * done // (faults + 6))
                 await until(lambda goal=goal: load.has_done(goal), seconds=180)
-                # Two servers fail at a time, and with them Redis, the mirrors or a usage log.
+                # Two servers fail at a time, and with them Redis, the mirrors, a usage log or a router's open files.
                 seconds = rng.choice([0.5, 2, 7, 12]) if is_long else 2.5
                 running = [rng.choice(OTHER_FAULTS)(cluster, rng, seconds)]
                 for server in rng.sample(cluster.servers, 2):
@@ -95,11 +114,14 @@ async def test_no_chat_fails_or_differs_and_each_has_one_record(tmp_path, pytest
 
         await until(is_settled)
         assert not load.failures
-        await until(lambda: len(cluster.records()) >= len(load.usages))
+        await until(lambda: len(cluster.records()) >= len(load.usages) + len(load.refused))
         records = cluster.records()
+    assert sorted(each["id"] for each in records if each["outcome"] == "overloaded") == sorted(load.refused)
+    records = [each for each in records if each["outcome"] != "overloaded"]
     assert len(records) == len(load.usages)
     assert {each["id"]: (each["prompt_tokens"], each["completion_tokens"]) for each in records} == load.usages
     assert {each["outcome"] for each in records} == {"ok"}
     moved = sum(each["failovers"] > 0 for each in records)
     assert moved
     print(f"seed {seed}: {len(records)} requests, of which {moved} moved, and {done} faults")
+    print(f"{len(load.refused)} were first refused by a router without open files")
