@@ -9,7 +9,7 @@ import http.client
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,7 +19,7 @@ import grpc
 from costs.replies import check
 from costs.rounds import p99
 from largest_inputs.inputs import GRPC, INPUTS, Input
-from largest_inputs.workers import CLUSTER, HEAVY_WORKERS, STEADY_MODEL, STEP_SECONDS, running_workers, write_model
+from largest_inputs.workers import CLUSTER, STEADY_MODEL, STEP_SECONDS, running_workers, write_model
 from limits import memory_mib, until_workers
 from rig import verdict
 
@@ -64,12 +64,12 @@ def send(given: Input, data: bytes, url: str, grpc_address: str) -> str:
     return "" if reply.status == http.client.OK else text.decode()
 
 
-async def measure(given: Input, data: bytes, router: Command) -> list[bool]:
+async def measure(given: Input, data: bytes, router: Command, workers: int) -> list[bool]:
     grpc_address = router.grpc_address()
     url = router.wait_for(r"OpenAI +(\S+)/v1")[1]
     pid = router.process.pid
     async with AsyncClient(grpc_address) as client:
-        await until_workers(client, 1 + HEAVY_WORKERS)
+        await until_workers(client, workers)
     streams: list[list[float]] = [[] for _ in range(STREAMS)]
     async with aiohttp.ClientSession(url) as http:
         readers = [asyncio.create_task(follow_stream(http, moments)) for moments in streams]
@@ -107,13 +107,15 @@ async def measure(given: Input, data: bytes, router: Command) -> list[bool]:
 def main(names: tuple[str, ...]) -> None:
     gc.disable()  # A pause in the callers would look like a slow router.
     met = []
-    with tempfile.TemporaryDirectory() as folder, RedisProcess() as redis:
-        model = write_model(Path(folder))
-        flags = ("--redis", redis.url, "--cluster", CLUSTER, "--usage-log", Path(folder, "usage"), *FREE_PORTS)
-        with running_workers(model, redis.url):
-            for name in names or INPUTS:
-                with Command("router", model, *flags) as router:
-                    met += asyncio.run(measure(INPUTS[name], INPUTS[name].make(), router))
+    inputs = [INPUTS[name] for name in names or INPUTS]
+    for is_forwarded, group in groupby(inputs, lambda given: given.is_forwarded):
+        with tempfile.TemporaryDirectory() as folder, RedisProcess() as redis:
+            model = write_model(Path(folder))
+            flags = ("--redis", redis.url, "--cluster", CLUSTER, "--usage-log", Path(folder, "usage"), *FREE_PORTS)
+            with running_workers(model, redis.url, is_forwarded=is_forwarded) as workers:
+                for given in group:
+                    with Command("router", model, *flags) as router:
+                        met += asyncio.run(measure(given, given.make(), router, workers))
     sys.exit(0 if all(met) else 1)
 
 

@@ -32,6 +32,7 @@ class Input(NamedTuple):
     make: Callable[[], bytes]
     refusal: str = ""
     """Words of the error that it must get, if it passes its own limit and then fails another."""
+    is_forwarded: bool = False
 
 
 def _body(**fields: object) -> bytes:
@@ -80,6 +81,22 @@ def _empty_messages(count: int) -> bytes:
     return _message([{"chat": {"messages": [{"role": "user"}] * count}}])
 
 
+def _forwarded(label: str, make_messages: Callable[[], object]) -> Input:
+    """A streamed chat, which the router must encode again."""
+    return Input(f"{label}, for vLLM", CHAT, lambda: _body(messages=make_messages(), stream=True), is_forwarded=True)
+
+
+def _image() -> object:
+    url = "data:image/png;base64," + "A" * (_FORWARDED_BYTES - 2**20)
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+
+def _turns(count: int, characters: int) -> object:
+    text = _text(characters)
+    return [{"role": ("user", "assistant")[at % 2], "content": f"{at}{text}"} for at in range(count)]
+
+
+_FORWARDED_BYTES = 60 * 2**20
 _TOO_LONG = "context"
 _NO_GRAMMARS = "simulated workers"
 
@@ -122,4 +139,7 @@ INPUTS = {
     "schema": Input(
         "A schema of 8 MiB", COMPLETION, lambda: _body(prompt="Hello", response_format=_largest_schema()), _NO_GRAMMARS
     ),
+    "image": _forwarded("A chat with an image", _image),
+    "turns": _forwarded("A chat of 209,000 messages", lambda: _turns(limits.MAX_ITEMS // 5 - _ROOM, 0)),
+    "texts": _forwarded("A chat of 1,000 long messages", lambda: _turns(1000, _FORWARDED_BYTES // 1024)),
 }

@@ -139,7 +139,7 @@ class ScriptedServer:
 
     async def start(self):
         await self._open_sockets()
-        application = web.Application()
+        application = web.Application(client_max_size=2**27)
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.01, handler_cancellation=True)
         await self._runner.setup()
