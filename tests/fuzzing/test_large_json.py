@@ -1,4 +1,7 @@
-"""A body that is decoded in pieces must equal one that msgspec decodes whole. Here every body counts as large."""
+"""A body that is decoded in pieces must equal one that msgspec decodes whole, and likewise when encoded.
+
+Here every body counts as large.
+"""
 
 import msgspec
 
@@ -8,6 +11,7 @@ from warmroute_router import json_slices
 from warmroute_router.apis import fields
 from warmroute_router.apis.fields import HttpError, decode_object
 from warmroute_router.apis.id_runs import joined
+from warmroute_router.apis.large_encoding import encode_in_pieces
 from warmroute_router.request import PackedIds
 
 REFUSED = object()
@@ -47,3 +51,5 @@ def test_large_json(cases, monkeypatch):
         except HttpError:
             ours = REFUSED
         assert repr(ours) == repr(expected), body
+        if expected is not REFUSED:
+            assert encode_in_pieces(expected) == msgspec.json.encode(expected), body

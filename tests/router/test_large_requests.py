@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from tests.support.chat import write_chat_model
 from tests.support.cluster import GREEDY, prompt
 from tests.support.models import piece_tokenizer, toy_tokenizer, write_description
-from tests.support.vllm import add_vllm
+from tests.support.vllm import ScriptedServer, add_bridge, add_vllm
 from tests.support.waiting import until
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.link.jobs import Sample, Sampling
@@ -182,3 +183,21 @@ async def test_many_prompts_of_ids_are_read_as_a_few_are(router):
     assert [choice["text"] for choice in reply["choices"]] == [choice["text"] for choice in few["choices"]] * 200
     status, reply = await post(router, "/v1/completions", prompt=[*prompts, [5, -1]])
     assert (status, reply["error"]["param"]) == (400, "prompt[600][1]")
+
+
+async def test_a_huge_chat_reaches_its_server_whole_and_under_its_name_and_is_not_rendered(cluster, tmp_path):
+    cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=4096)
+    server = await ScriptedServer().start()
+
+    async def answer(*_):
+        return web.json_response({})
+
+    server.on_request = answer
+    await add_bridge(cluster, "w", server)
+    router = await cluster.add_router()
+    for characters, questions in [(2**23 + 1, 0), (5, 1)]:
+        messages = [{"role": "user", "content": "é" * characters}]
+        await post(router, "/v1/chat/completions", messages=messages, cache_salt="secret")
+        _, fields = server.requests[-1]
+        assert (fields["model"], fields["messages"] == messages, len(server.questions)) == ("m", True, questions)
+        assert fields["cache_salt"] != "secret"

@@ -59,7 +59,7 @@ class Forward(Value, frozen=True):
     body: bytes
     headers: tuple[tuple[str, str], ...] = ()
     model: str = ""
-    """As the caller named it."""
+    """As the body names it."""
     unused: str = ""
     """Keeps the later fields in their places."""
     token_ids: bytes | None = None

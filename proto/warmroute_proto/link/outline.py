@@ -23,6 +23,7 @@ _MESSAGE_STEP_BYTES = 32 * ID_BYTES
 """A message is padded to a multiple of this, so that with the usual block sizes even a short one has a hash."""
 _MEDIA_BYTES = 512 * ID_BYTES
 """The length of an image's data says nothing about its tokens."""
+_SLICE_CHARACTERS = 2**17
 _MAX_VALUES = 2**16
 """An outline ends with the part that reaches this many values. A body can hold millions that no template prints."""
 
@@ -39,10 +40,12 @@ def outline_of(fields: Mapping[str, Any], max_tokens: int, read_each: ReadEach =
     """`read_each` applies a function to each message or tool, and may remember what it gave."""
     texts = []
     values_left = _MAX_VALUES
+    bytes_left = max_tokens * ID_BYTES
     for text, values in _parts(fields, read_each):
         texts.append(text)
         values_left -= values
-        if values_left <= 0:
+        bytes_left -= len(text)
+        if values_left <= 0 or bytes_left <= 0:
             break
     # The last id of a prompt never counts towards a hit.
     return b"".join([*texts, bytes(ID_BYTES)])[: max_tokens * ID_BYTES]
@@ -87,12 +90,20 @@ def _read_part(whole: object) -> _Part:
         elif isinstance(value, list):
             pending += [(key, item) for item in reversed(value[:room])]
         elif isinstance(value, str) and (key in ("data", "url", "image_url", "file_data")):
-            texts.append(hashlib.shake_128(value.encode()).digest(min(len(value), _MEDIA_BYTES)))
+            texts.append(_digest_media(value))
         elif value is not None:
             text = str(value)
             if text := text.partition("\n")[2] if text.startswith(BILLING_LINE) else text:
                 texts.append(text.encode())
     return _padded(texts, values)
+
+
+def _digest_media(text: str) -> bytes:
+    """A slice at a time, so that other threads can run."""
+    digest = hashlib.shake_128()
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        digest.update(text[start : start + _SLICE_CHARACTERS].encode())
+    return digest.digest(min(len(text), _MEDIA_BYTES))
 
 
 def _padded(texts: Iterable[bytes], values: int) -> _Part:

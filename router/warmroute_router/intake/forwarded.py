@@ -17,7 +17,7 @@ from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError
 from warmroute_router.apis.forwarded import CHAT, Api
 from warmroute_router.apis.known_items import read_each
-from warmroute_router.intake.outgoing import read_settings, write_body
+from warmroute_router.intake.outgoing import name_on_servers, read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
 from warmroute_router.intake.refusals import least_version_for, refuse_named_media, refuse_what_is_unsafe
 from warmroute_router.intake.rendering import Rendering, Scope
@@ -27,6 +27,8 @@ from warmroute_router.tenants import Tenant
 
 _MAX_JOB_BYTES = MAX_MESSAGE_BYTES - 2 * 2**20
 """A job shares its message to the worker with others."""
+_MAX_RENDERED_BYTES = 2**24
+"""Millions of tokens. A larger body is mostly media, or else too long to run."""
 
 
 class ForwardedRequest(Struct, frozen=True):
@@ -89,12 +91,14 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
 
     ways = frozenset([member.way_of_rendering for member in members])
     scope = Scope(request.tenant.name, key, ways, all(member.rendering.shares_tokenizer for member in members))
-    rendering = Rendering(api, recalled, intake, scope)
+    rendering = Rendering(api, recalled, intake, scope, is_huge=len(request.body) > _MAX_RENDERED_BYTES)
     room_tokens = max(member.max_sequence_tokens for member in members) - 1
     outline_tokens = room_tokens if api.to_chat else 0
     outline = outline_of(recalled, outline_tokens, read_each)
 
-    body, relaying = write_body(api, request.body, request.fields, known, key, members)
+    adapter = intake.adapter_of(request.model, members)
+    model = adapter or name_on_servers(request.model, members)
+    body, relaying = write_body(api, request.body, request.fields, known, key, members, model)
     _check_size(body, outline)
     target = f"{api.path}?{request.query}" if request.query else api.path
     wanted_tokens = known.output_limit or room_tokens
@@ -105,9 +109,9 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
         cache_key=key,
         skips_cache=api is CHAT and _scores_its_prompt(request.fields),
         least_version=least_version_for(api, key),
-        adapter=intake.adapter_of(request.model, members),
+        adapter=adapter,
         priority=known.priority or 0,
-        forward=Forward(target, body, request.headers, request.model, token_ids=b"", outline_tokens=outline_tokens),
+        forward=Forward(target, body, request.headers, model, token_ids=b"", outline_tokens=outline_tokens),
     )
     return Draft(ForwardedPrompt(prompt, bool(outline_tokens), relaying), rendering, room_tokens)
 

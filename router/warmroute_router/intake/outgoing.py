@@ -11,7 +11,9 @@ from warmroute_router.apis.bodies import Priority
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import typed_fields
 from warmroute_router.apis.forwarded import CHAT, Api
+from warmroute_router.apis.large_encoding import encode_in_pieces
 from warmroute_router.intake.sampling import MAX_SAMPLES
+from warmroute_router.limits import LARGE_BYTES
 from warmroute_router.request import Relaying
 
 _RUNNING_CACHED_VERSION = (0, 35)
@@ -48,18 +50,27 @@ def read_settings(fields: Fields) -> Settings:
     return settings
 
 
+def name_on_servers(given: str, members: Sequence[Member]) -> str:
+    """For the base model. A server with yet another name gets the body rewritten once more, on the event loop."""
+    names = [name for member in members for name in member.served_names]
+    return names[0] if names and given not in names else given
+
+
 def write_body(
-    api: Api, given: bytes, fields: Fields, settings: Settings, key: str, members: Sequence[Member]
+    api: Api, given: bytes, fields: Fields, settings: Settings, key: str, members: Sequence[Member], model: str = ""
 ) -> tuple[bytes, Relaying]:
     """The caller's salt stays here, and the cache key goes in its place. Skimmed items are only copied."""
     relaying = Relaying(api.name, bool(settings.stream), max(settings.n or 1, 1))
     added: dict[str, object] = {"cache_salt": key} if key else {}
+    if model and model != fields.get("model"):
+        added["model"] = model
     if api is CHAT and settings.stream:
         relaying, added = _ask_for_counts(relaying, added, settings, members)
     if not (added or "cache_salt" in fields) and given.startswith(b"{"):
         return given, relaying
     sent = {name: value for name, value in fields.items() if name != "cache_salt"}
-    return msgspec.json.encode(sent | added), relaying
+    encode = encode_in_pieces if len(given) > LARGE_BYTES else msgspec.json.encode
+    return encode(sent | added), relaying
 
 
 def _ask_for_counts(

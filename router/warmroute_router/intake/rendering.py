@@ -47,15 +47,15 @@ class Scope(NamedTuple):
 class Rendering:
     """The ids of one request, as far as they are known."""
 
-    def __init__(self, api: Api, fields: Fields, intake: Intake, scope: Scope) -> None:
-        """`fields` are recalled. Raises HttpError."""
+    def __init__(self, api: Api, fields: Fields, intake: Intake, scope: Scope, *, is_huge: bool) -> None:
+        """`fields` are recalled. A huge request is neither rendered nor asked about. Raises HttpError."""
         self._api = api
         self._fields = fields
         self._intake = intake
         self._findings = intake.findings
         self._scope = scope
-        self._fingerprint = fingerprint_of(api.path, fields) if api.to_chat else None
-        self._own_ids = self._render(fields)
+        self._fingerprint = fingerprint_of(api.path, fields) if api.to_chat and not is_huge else None
+        self._own_ids = b"" if is_huge else self._render(fields)
         self._claims: list[Claim] = []  # Those that stand or fall with `token_ids`.
         self.token_ids = self._own_ids
         """Packed. If they are not exact, they are a guess, or empty."""
