@@ -1,7 +1,7 @@
 """Keeps Python's full collections of garbage, during which no stream moves, short and rare."""
 
 import gc
-import time
+import threading
 
 _POSTPONED_SECONDS = 10.0
 _NEVER = 2**30
@@ -20,12 +20,7 @@ def postpone_full_collections() -> None:
     young, middle, old = gc.get_threshold()
     if old == _NEVER:
         return
-    ends_at = time.monotonic() + _POSTPONED_SECONDS
-
-    def end_if_due(*_: object) -> None:
-        if time.monotonic() >= ends_at:
-            gc.set_threshold(young, middle, old)
-            gc.callbacks.remove(end_if_due)
-
     gc.set_threshold(young, middle, _NEVER)
-    gc.callbacks.append(end_if_due)
+    ending = threading.Timer(_POSTPONED_SECONDS, gc.set_threshold, (young, middle, old))
+    ending.daemon = True
+    ending.start()

@@ -14,6 +14,8 @@ from contextlib import suppress
 RESERVE_FOR_REFUSALS = 64
 RESERVE_FOR_UPKEEP = 32
 
+_ROOMY_FILES = 256
+"""Under a lower limit the reserves shrink with it, or no caller could connect at all."""
 _ENOUGH_FILES = 2**20
 """Some systems allow any number, and a program that we start may go through them all."""
 
@@ -32,7 +34,8 @@ def file_limit() -> int:
 
 
 def lies_in_reserve(descriptor: int, reserve: int) -> bool:
-    return 0 < file_limit() <= descriptor + reserve
+    limit = file_limit()
+    return 0 < limit <= descriptor + reserve * min(limit / _ROOMY_FILES, 1)
 
 
 def has_files_beyond(reserve: int) -> bool:

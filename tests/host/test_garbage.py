@@ -1,5 +1,6 @@
 import gc
-import time
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,31 +8,36 @@ from warmroute_host import garbage
 
 
 @pytest.fixture
-def generations(monkeypatch):
-    """Of each collection so far. The clock stands still."""
-    monkeypatch.setattr(time, "monotonic", lambda: float("inf"))
-    gc.collect()  # This ends any postponement that another test has left.
-    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
-    seen = []
-    gc.callbacks.append(note := lambda _, info: seen.append(info["generation"]))
-    yield seen
-    gc.callbacks.remove(note)
+def endings(monkeypatch):
+    """Each makes the time of one postponement run out."""
+    for thread in threading.enumerate():  # Other tests may have left one.
+        if isinstance(thread, threading.Timer) and thread.function is gc.set_threshold:
+            thread.cancel()
+            gc.set_threshold(*thread.args)
+    started = []
+
+    def timer(_seconds, end, arguments):
+        return SimpleNamespace(start=lambda: started.append(lambda: end(*arguments)))
+
+    monkeypatch.setattr(threading, "Timer", timer)
+    return started
 
 
-def make_many_objects():
+def collected_generations():
     """Python makes a full collection only after the heap has grown by a quarter."""
-    return [[] for _ in range(len(gc.get_objects()) // 2 + 500_000)]
+    seen = set()
+    gc.callbacks.append(note := lambda _, info: seen.add(info["generation"]))
+    kept = [[] for _ in range(len(gc.get_objects()) // 2 + 500_000)]
+    gc.callbacks.remove(note)
+    del kept
+    return seen
 
 
-def test_full_collections_wait_for_a_bounded_time_however_often_they_are_postponed(generations, monkeypatch):
-    usual = gc.get_threshold()
-    garbage.postpone_full_collections()
-    kept = [make_many_objects()]
-    assert set(generations) == {0, 1}
-
-    monkeypatch.setattr(time, "monotonic", lambda: 9.0)
-    garbage.postpone_full_collections()
-    monkeypatch.setattr(time, "monotonic", lambda: 11.0)
-    kept.append(make_many_objects())
-    assert 2 in generations
-    assert gc.get_threshold() == usual
+def test_each_postponement_holds_full_collections_back_and_none_is_extended(endings):
+    for _ in range(2):
+        garbage.postpone_full_collections()
+        assert collected_generations() == {0, 1}
+        garbage.postpone_full_collections()
+        endings.pop()()
+        assert not endings
+    assert collected_generations() == {0, 1, 2}

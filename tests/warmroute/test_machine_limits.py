@@ -106,21 +106,31 @@ async def test_callers_wait_for_open_files_and_take_none_of_the_reserve(held_ser
         process = psutil.Process(serve.process.pid)
         silent = [(await asyncio.open_connection("127.0.0.1", urlsplit(url).port))[1] for _ in range(300)]
 
-        def count_accepted():
-            ports = {each.raddr.port for each in process.net_connections("tcp") if each.raddr}
-            return sum(writer.get_extra_info("sockname")[1] in ports for writer in silent)
+        ports = {writer.get_extra_info("sockname")[1] for writer in silent}
+
+        def accepted():
+            return ports & {each.raddr.port for each in process.net_connections("tcp") if each.raddr}
 
         async with session(url) as http:
             call = asyncio.ensure_future(complete(http))
             await until(lambda: process.num_fds() >= 256 - RESERVE_FOR_UPKEEP)
             for _ in range(12):
-                accepted = count_accepted()
-                silent.pop(0).close()
-                await until(lambda accepted=accepted: count_accepted() >= accepted)
+                before = accepted()
+                for _ in range(5):  # The router's own polls may take some of these files.
+                    silent.pop(0).close()
+                await until(lambda before=before: accepted() - before)
             assert process.num_fds() <= 256 - RESERVE_FOR_UPKEEP + 6
             for writer in silent:
                 writer.close()
             assert await call in (200, 429)
+
+
+async def test_a_caller_is_answered_even_under_a_tiny_limit(held_server, toy_model):
+    held_server.gate.set()
+    with Command("serve", toy_model, "--server", held_server.url, *FREE_PORTS) as serve:
+        async with session(await url_of(serve)) as http:
+            cap_open_files(serve, 64)
+            assert await asyncio.wait_for(complete(http), 20) in (200, 429)
 
 
 async def test_a_bridge_without_open_files_refuses_and_does_not_blame_its_server(held_server, cluster):
