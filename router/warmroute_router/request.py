@@ -166,6 +166,8 @@ class Prompt(Struct, frozen=True):
     """Whether the server makes the output's text, for want of a tokenizer here."""
     is_resumed: bool = False
     """Whether `forward` carries on a reply that another server began."""
+    is_moved: bool = False
+    """Whether it was on another worker before."""
     skips_cache: bool = False
     """Whether all of it must run, as on vLLM once any of it is scored."""
     least_version: tuple[int, ...] = ()

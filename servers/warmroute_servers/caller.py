@@ -95,7 +95,7 @@ class CalledJob:
         self._ending: asyncio.Task[None] | None = None
 
     def call(self, call: HttpCall, reader: CallReader) -> None:
-        self._calls.append(self._caller.upstream.call(call, reader))
+        self._calls.append(self._caller.upstream.call(call, reader, is_new_work=not self.submit.is_moved))
         self.open_calls += 1
 
     def cancel(self) -> None:

@@ -57,14 +57,17 @@ class Upstream:
         self._is_closed = True
         self._close_idle()
 
-    def call(self, call: HttpCall, reader: CallReader) -> "RunningCall":
-        """POST if there is a body. The reader hears nothing before this returns."""
+    def call(self, call: HttpCall, reader: CallReader, *, is_new_work: bool = False) -> "RunningCall":
+        """POST if there is a body. The reader hears nothing before this returns.
+
+        New work leaves the last open files alone. A job that has moved may take one, as it has just closed one.
+        """
         target, body, headers = call
         own_headers = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         if body:
             own_headers += f"Content-Length: {len(body)}\r\n"
         head = f"{'POST' if body else 'GET'} {self._path}{target} HTTP/1.1\r\n{self._headers}{own_headers}\r\n"
-        return RunningCall(self, head.encode(), body, reader)
+        return RunningCall(self, head.encode(), body, reader, is_new_work)
 
     async def ask(
         self, target: str, fields: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
@@ -124,7 +127,8 @@ class Upstream:
 class RunningCall:
     """A server may close an idle connection just as we write to it. The request then goes again, on a new one."""
 
-    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: CallReader) -> None:
+    def __init__(self, upstream: Upstream, head: bytes, body: bytes, reader: CallReader, is_new_work: bool) -> None:
+        self._is_new_work = is_new_work
         self._upstream = upstream
         self._request = (head, body)
         self._reader = reader
@@ -159,8 +163,7 @@ class RunningCall:
             self._connecting = asyncio.create_task(self._send_on_new_connection())
 
     async def _send_on_new_connection(self) -> None:
-        is_job = not isinstance(self._reader, _WholeReply)
-        if is_job and not has_files_beyond(RESERVE_FOR_REFUSALS):
+        if self._is_new_work and not has_files_beyond(RESERVE_FOR_REFUSALS):
             self._reader.on_unsent(OutOfFilesError.at(file_limit()))
             return
         try:

@@ -97,6 +97,8 @@ class Submit(Value, frozen=True, tag=True):
     """Whether the caller chose the seed. If not, an outside server draws its own."""
     priority: int = 0
     """For an outside server's own queue."""
+    is_moved: bool = False
+    """Whether it was on another worker before."""
 
 
 class Cancel(Value, frozen=True, tag=True):

@@ -240,7 +240,8 @@ class _PromptRun:
             return
         self._state = _State.WAITING
         self._samples = rest.samples
-        self._queue(Ticket(rest.prompt, self.ticket.match, rest.delivered_tokens, self._faults.addresses))
+        prompt = replace(rest.prompt, is_moved=True)
+        self._queue(Ticket(prompt, self.ticket.match, rest.delivered_tokens, self._faults.addresses))
 
     def _queue(self, ticket: Ticket) -> None:
         self.ticket = ticket

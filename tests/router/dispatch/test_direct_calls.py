@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from tests.support.chat import write_chat_model
 from tests.support.cluster import GREEDY, QUICK, prompt
@@ -14,6 +15,7 @@ from tests.support.commands import FREE_PORTS, Command
 from tests.support.ports import free_port
 from tests.support.vllm import ScriptedServer, StandIn, add_bridge, add_vllm, completion_stream, open_event_stream
 from tests.support.waiting import until
+from warmroute import RequestError
 from warmroute.lab.stand_in.server import StandInConfig
 from warmroute_servers.backend import FixedServers, Server
 from warmroute_workers.bridge.config import BridgeConfig
@@ -303,3 +305,22 @@ async def test_a_caller_who_pipelines_a_request_and_leaves_cuts_no_other_stream(
             text = await other.text()
     assert text.endswith("data: [DONE]\n\n")
     assert '"error"' not in text
+
+
+async def test_a_request_moves_even_when_new_ones_are_refused_for_lack_of_open_files(cluster, monkeypatch):
+    async def answer(request, _fields):
+        if sum(len(server.requests) for server in servers) > 1:
+            return completion_stream([7], 0)
+        monkeypatch.setattr("warmroute_servers.upstream.has_files_beyond", lambda _: False)
+        monkeypatch.setattr("warmroute_servers.upstream.Upstream.take_idle", lambda _: None)
+        return web.Response(status=503)
+
+    servers = [await ScriptedServer().start() for _ in range(2)]
+    for name, server in zip("ab", servers, strict=True):
+        server.on_request = answer
+        await add_bridge(cluster, name, server)
+    router = await cluster.add_router()
+    await router.client.generate("hi", max_tokens=1)
+    assert [len(server.requests) for server in servers] == [1, 1]
+    with pytest.raises(RequestError, match="open files"):
+        await router.client.generate("hi", max_tokens=1)
