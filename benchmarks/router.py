@@ -86,14 +86,17 @@ async def run_row(name: str, row: Row, stage: Stage) -> bool:
     help="What an agent's turn adds, on average. Turns keep their mean length.",
 )
 @click.option("--serve-flags", default="", help="More flags for `warmroute serve`.")
-def main(names: tuple[str, ...], rounds: int, template: str, new_tokens: int, serve_flags: str) -> None:
+@click.option("--scale-out", is_flag=True, help="Open the servers' /render routes, which vllm-router then calls.")
+def main(
+    names: tuple[str, ...], rounds: int, template: str, new_tokens: int, serve_flags: str, scale_out: bool
+) -> None:
     groups = choose_groups(names)
     if not shutil.which("vllm-router"):
         raise click.ClickException("vllm-router must be on PATH; `make bench BENCHMARKS=router` sees to that")
     gc.disable()  # A pause in the callers would look like a slow router.
     with model_folder(template) as model:
         texts = Texts(Tokenizer.from_file(f"{model}/tokenizer.json"))
-        settings = Settings(model, texts, rounds, new_tokens, tuple(shlex.split(serve_flags)))
+        settings = Settings(model, texts, rounds, new_tokens, tuple(shlex.split(serve_flags)), scale_out)
         missed = [name for rows in groups for name in uvloop.run(run_group(rows, settings))]
     if missed:
         sys.exit(f"These rows failed or missed a target: {', '.join(missed)}")

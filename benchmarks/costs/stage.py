@@ -40,6 +40,8 @@ class Settings:
     step_tokens: int
     """How much an agent's turn adds, on average."""
     serve_flags: tuple[str, ...]
+    scale_out: bool
+    """Whether the servers have `/render` routes. vllm-router then asks them for each chat's token ids."""
 
 
 class Stage:
@@ -67,7 +69,8 @@ class Stage:
             return
         flags = {"block_size": BLOCK_TOKENS, "kv_cache_tokens": cache_tokens, "step_seconds": step_seconds}
         commands = [server.command(self.settings.model, **flags, **_FREE_WORK) for server in self.servers]
-        await self._run([[*command, "--remember-text"] for command in commands], [each.url for each in self.servers])
+        switches = ["--remember-text"] if self.settings.scale_out else ["--remember-text", "--no-scale-out"]
+        await self._run([[*command, *switches] for command in commands], [each.url for each in self.servers])
         self._has_servers = True
 
     async def start_ours(self, *flags: str) -> Contender:
