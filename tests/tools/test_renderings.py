@@ -1,8 +1,11 @@
 """With real templates, a router must place every turn by the very ids that vLLM's own renderer gave it."""
 
+import json
+
 import aiohttp
 import pytest
 
+from tests.support.agent_turns import MEMBER
 from tests.support.renderings import (
     CHAT,
     FAMILIES,
@@ -18,9 +21,15 @@ from tests.support.renderings import (
 from tests.support.vllm import add_vllm
 from warmroute.lab.stand_in import conversations
 from warmroute.lab.stand_in.prompts import PromptReader
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
-from warmroute_proto.token_ids import unpack_ids
-from warmroute_router.intake.forwarded import Draft
+from warmroute_proto.token_ids import pack_ids, unpack_ids
+from warmroute_router.apis.forwarded import APIS
+from warmroute_router.apis.skimming import skim_object
+from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.prompts import Intake
+from warmroute_router.intake.rendering import ServerIds
+from warmroute_router.tenants import Tenant
 
 PATH_OF = {conversations.read_chat: CHAT, conversations.read_response: RESPONSES, conversations.read_message: MESSAGES}
 
@@ -74,3 +83,20 @@ async def test_every_turn_is_placed_by_vllms_ids_and_predicted_exactly(
                     assert usage["predicted_cached_tokens"] == usage["cached_tokens"]
                     hits.append(usage["cached_tokens"])
     assert sum(hit > 0 for hit in hits) >= 20
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5", "GLM-4.7", "Nemotron 3"])
+def test_an_agents_effort_and_instructions_leave_no_need_to_ask_twice(tmp_path, name, path):
+    intake = Intake(Checkpoint.open(write_family(tmp_path, FAMILIES[name])), ())
+    fields = list(turns_of(path, 0))[2]
+    body = json.dumps(fields).encode()
+    vllms_ids = pack_ids(load_recording()[name][f"{path} {key_of(fields)}"])
+
+    def render():
+        request = ForwardedRequest(APIS[path], "", (), body, skim_object(body), "", Tenant("", ""))
+        return prepare_forwarded(request, intake, [MEMBER]).rendering
+
+    render().take(ServerIds(vllms_ids, is_sure=True))
+    again = render()
+    assert (again.needs_asking, again.token_ids) == (False, vllms_ids)

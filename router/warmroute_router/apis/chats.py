@@ -5,6 +5,7 @@ A request's messages and tools are each read by themselves, so that a later turn
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -19,6 +20,8 @@ from warmroute_router.repeats import Repeated, as_repeated
 from warmroute_router.request import Chat, Message
 
 Fields = dict[str, Any]
+
+_INSTRUCTIONS = ("system", "developer")
 
 
 class _Block(msgspec.Struct):
@@ -80,6 +83,7 @@ class _MessagesBody(msgspec.Struct):
     system: str | list[Any] = ""
     tools: list[Any] = []
     output_config: _Effort = msgspec.field(default_factory=_Effort)
+    thinking: Fields = {}
     chat_template_kwargs: Fields = {}
 
 
@@ -93,7 +97,9 @@ def chat_of_completion(fields: Fields) -> Chat:
     body = msgspec.convert(fields, _CompletionBody)
     settings = chat_of({**fields, "messages": [], "tools": [], "tool_choice": "auto"})
     messages = list(read_each(_read_chat_message, body.messages))
-    return replace(settings, messages=messages, tools=list(read_each(_read_chat_tool, body.tools)))
+    tools = list(read_each(_read_chat_tool, body.tools))
+    template_kwargs = _with_effort(settings.template_kwargs, settings.reasoning_effort)
+    return replace(settings, messages=messages, tools=tools, template_kwargs=template_kwargs, reasoning_effort="")
 
 
 def chat_of_response(fields: Fields) -> Chat:
@@ -112,19 +118,36 @@ def chat_of_response(fields: Fields) -> Chat:
             turn_parts.clear()
         if part:
             turn_parts.add(part)
-    return _chat(messages, body.tools, body.reasoning, body.chat_template_kwargs)
+    return _chat(messages, body.tools, body.reasoning.effort, body.chat_template_kwargs)
 
 
 def chat_of_message(fields: Fields) -> Chat:
     body = msgspec.convert(fields, _MessagesBody)
     turns = [{"role": "system", "content": body.system}, *body.messages]
     messages = [message for own in read_each(_read_turn, turns) for message in own]
-    return _chat(messages, body.tools, body.output_config, body.chat_template_kwargs)
+    effort = "none" if body.thinking.get("type") == "disabled" else body.output_config.effort
+    return _chat(messages, body.tools, effort, body.chat_template_kwargs)
 
 
-def _chat(messages: list[Message], functions: list[Any], effort: _Effort, template_kwargs: Fields) -> Chat:
+def with_instructions_first(chat: Chat) -> Chat:
+    """As one system message. vLLM does that for a template which takes no other, and agents send several."""
+    texts = [message.content for message in chat.messages if message.role in _INSTRUCTIONS]
+    if len(texts) < 2:
+        raise InvalidRequestError("it has no instructions to gather", field="messages")
+    others = [message for message in chat.messages if message.role not in _INSTRUCTIONS]
+    return replace(chat, messages=[Message("system", "\n\n".join(texts)), *others])
+
+
+def _chat(messages: list[Message], functions: list[Any], effort: str | None, template_kwargs: Fields) -> Chat:
     tools = [tool for tool in read_each(_read_function, functions) if tool]
-    return Chat(messages, tools, template_kwargs=template_kwargs, reasoning_effort=effort.effort or "")
+    return Chat(messages, tools, template_kwargs=_with_effort(template_kwargs, effort))
+
+
+def _with_effort(template_kwargs: Mapping[str, Any], effort: str | None) -> Mapping[str, Any]:
+    """vLLM hands an effort to every template, whereas our own workers refuse one that the template lacks."""
+    if not effort:
+        return template_kwargs
+    return {"enable_thinking": effort != "none", **template_kwargs, "reasoning_effort": effort}
 
 
 def _read_chat_tool(item: object) -> Fields:

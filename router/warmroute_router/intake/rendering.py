@@ -21,11 +21,12 @@ from msgspec.structs import replace
 
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.token_ids import ID_BYTES, count_ids
-from warmroute_router.apis.chats import Fields
+from warmroute_router.apis.chats import Fields, with_instructions_first
 from warmroute_router.apis.fingerprints import Fingerprint, cuts_long_prompts, fingerprint_of
 from warmroute_router.apis.forwarded import Api
 from warmroute_router.intake.findings import Claim, Correction, Trial
 from warmroute_router.intake.prompts import Intake
+from warmroute_router.request import Chat
 
 
 class ServerIds(NamedTuple):
@@ -135,8 +136,13 @@ class Rendering:
                 chat = self._api.to_chat({name: value for name, value in fields.items() if value is not None})
                 if not opens_answer:
                     chat = replace(chat, add_generation_prompt=False, continue_final_message=False)
-                return self._intake.pack(0, chat, self._scope.cache_key, add_special_tokens=False, fits=False)
+                with suppress(InvalidRequestError):
+                    return self._pack(chat)
+                return self._pack(with_instructions_first(chat))
         return b""
+
+    def _pack(self, chat: Chat) -> bytes:
+        return self._intake.pack(0, chat, self._scope.cache_key, add_special_tokens=False, fits=False)
 
 
 def _correction_from(own_ids: bytes, server_ids: bytes) -> Correction:
