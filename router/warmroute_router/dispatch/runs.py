@@ -28,6 +28,8 @@ from warmroute_router.placement.tickets import Match, Standard, Ticket
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
+_MAX_RETRIES = 2
+"""After refusals, which are counted apart."""
 
 _SILENT_SECONDS = 2.0
 _HOPELESS_SECONDS = 30.0
@@ -104,6 +106,7 @@ class _PromptRun:
         self._state = _State.WAITING
         self._job: tuple[JobTaker, int] | None = None
         self._attempts = 0
+        self._retries = 0
         self._last_fault = ""
         self._faults = Faults(fleet, dispatcher.retries)
         self._stays_until = -math.inf
@@ -216,10 +219,12 @@ class _PromptRun:
         """Move a prompt that was refused. If this returns False, the caller gets the refusal."""
         self._faults.note_fault(self._worker, fault)
         rest = self._output.remainder(self._index)
-        if isinstance(rest, CannotResume) or self._attempts == MAX_ATTEMPTS:
+        if isinstance(rest, CannotResume) or self._retries == _MAX_RETRIES:
             return False
         if not self._faults.find_untried(rest.prompt) or not self._faults.pay_for_retry(rest.prompt):
             return False
+        self._retries += 1
+        self._attempts -= 1
         self.stop(cancel=True)
         self._move(rest)
         return True

@@ -163,6 +163,20 @@ async def test_a_list_longer_than_the_budget_outlives_one_sick_server(fleet, mon
     assert fleet.attempts("a") > 5
 
 
+async def test_refusals_and_lost_calls_are_counted_apart(fleet):
+    await fleet.start(**dict.fromkeys("abcde", 200))
+    outcomes = iter(["break", "break", 500, 503, 200])
+
+    async def answer(request, fields):
+        fleet.statuses["a"] = next(outcomes)
+        return await fleet._answer("a", request, fields)
+
+    for server in fleet.servers.values():
+        server.on_request = answer
+    assert (await fleet.ask(1, max_tokens=3)).status == 200
+    assert fleet.attempts() == 5
+
+
 async def test_a_resting_server_gets_what_the_others_refuse(fleet):
     await fleet.start(a=500, b=200, c=200)
     await fleet.ask_many(20)
