@@ -18,7 +18,8 @@ from warmroute_router.dialects import Dialect
 from warmroute_router.tenants import Tenant
 from warmroute_servers.vllm.versions import is_older
 
-COMMON_ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTION_ROLES = ("system", "developer")
+COMMON_ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
 
 
 class SamplingOptions(Struct, frozen=True):

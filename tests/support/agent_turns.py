@@ -14,9 +14,13 @@ MEMBER = SimpleNamespace(
 )
 
 
-def forwarded(intake, api, body, tenant=""):
+def draft_of(intake, api, body, tenant=""):
     request = ForwardedRequest(api, "", (), body, skim_object(body), "", Tenant(tenant, tenant))
-    return prepare_forwarded(request, intake, [MEMBER]).settle().prompt
+    return prepare_forwarded(request, intake, [MEMBER])
+
+
+def forwarded(intake, api, body, tenant=""):
+    return draft_of(intake, api, body, tenant).settle().prompt
 
 
 class Conversation:

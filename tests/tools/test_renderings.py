@@ -5,7 +5,7 @@ import json
 import aiohttp
 import pytest
 
-from tests.support.agent_turns import MEMBER
+from tests.support.agent_turns import draft_of
 from tests.support.renderings import (
     CHAT,
     FAMILIES,
@@ -25,11 +25,9 @@ from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.token_ids import pack_ids, unpack_ids
 from warmroute_router.apis.forwarded import APIS
-from warmroute_router.apis.skimming import skim_object
-from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.forwarded import Draft
 from warmroute_router.intake.prompts import Intake
 from warmroute_router.intake.rendering import ServerIds
-from warmroute_router.tenants import Tenant
 
 PATH_OF = {conversations.read_chat: CHAT, conversations.read_response: RESPONSES, conversations.read_message: MESSAGES}
 
@@ -92,11 +90,6 @@ def test_an_agents_effort_and_instructions_leave_no_need_to_ask_twice(tmp_path, 
     fields = list(turns_of(path, 0))[2]
     body = json.dumps(fields).encode()
     vllms_ids = pack_ids(load_recording()[name][f"{path} {key_of(fields)}"])
-
-    def render():
-        request = ForwardedRequest(APIS[path], "", (), body, skim_object(body), "", Tenant("", ""))
-        return prepare_forwarded(request, intake, [MEMBER]).rendering
-
-    render().take(ServerIds(vllms_ids, is_sure=True))
-    again = render()
+    draft_of(intake, APIS[path], body).rendering.take(ServerIds(vllms_ids, is_sure=True))
+    again = draft_of(intake, APIS[path], body).rendering
     assert (again.needs_asking, again.token_ids) == (False, vllms_ids)

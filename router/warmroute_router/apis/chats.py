@@ -17,11 +17,9 @@ from warmroute_proto.replies import ToolCall
 from warmroute_router.apis.bodies import chat_of, message_of
 from warmroute_router.apis.known_items import read_each
 from warmroute_router.repeats import Repeated, as_repeated
-from warmroute_router.request import Chat, Message
+from warmroute_router.request import INSTRUCTION_ROLES, Chat, Message
 
 Fields = dict[str, Any]
-
-_INSTRUCTIONS = ("system", "developer")
 
 
 class _Block(msgspec.Struct):
@@ -131,10 +129,10 @@ def chat_of_message(fields: Fields) -> Chat:
 
 def with_instructions_first(chat: Chat) -> Chat:
     """As one system message. vLLM does that for a template which takes no other, and agents send several."""
-    texts = [message.content for message in chat.messages if message.role in _INSTRUCTIONS]
+    texts = [message.content for message in chat.messages if message.role in INSTRUCTION_ROLES]
     if len(texts) < 2:
         raise InvalidRequestError("it has no instructions to gather", field="messages")
-    others = [message for message in chat.messages if message.role not in _INSTRUCTIONS]
+    others = [message for message in chat.messages if message.role not in INSTRUCTION_ROLES]
     return replace(chat, messages=[Message("system", "\n\n".join(texts)), *others])
 
 

@@ -15,6 +15,7 @@ import msgspec
 from warmroute_proto.link.outline import BILLING_LINE
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.known_items import read_each
+from warmroute_router.request import INSTRUCTION_ROLES
 
 Features = frozenset[Hashable]
 
@@ -39,7 +40,6 @@ _MEDIA_KEYS = frozenset(
         *("prompt_embeds", "file", "file_id", "file_url", "file_data", "source"),
     )
 )
-_SYSTEM_ROLES = ("system", "developer")
 _print_json = json.JSONEncoder(ensure_ascii=False).encode
 _MAX_ITEMS = 2**14
 _MAX_ITEM_VALUES = 2**12
@@ -72,14 +72,16 @@ class Fingerprint(NamedTuple):
     def later_items(self) -> int:
         """How many items follow the *opening*, which is all before the assistant's first turn."""
         roles = (kind.role for kind in self.kinds)
-        opening = next((at for at, role in enumerate(roles) if role not in (*_SYSTEM_ROLES, "user")), len(self.kinds))
+        opening = next(
+            (at for at, role in enumerate(roles) if role not in (*INSTRUCTION_ROLES, "user")), len(self.kinds)
+        )
         return len(self.kinds) - opening
 
     def split(self) -> tuple[int, Features]:
         """The opening word for word, and the features of the rest. Servers may move any system message to the front."""
         end = len(self.kinds) - self.later_items
         pairs = zip(self.items[end:], self.kinds[end:], strict=True)
-        moved = [item for item, kind in pairs if kind.role in _SYSTEM_ROLES]
+        moved = [item for item, kind in pairs if kind.role in INSTRUCTION_ROLES]
         return hash((end, *read_each(_digest, self.items[:end] + moved))), _features_of(self.kinds[end:])
 
 

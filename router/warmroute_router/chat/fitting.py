@@ -11,10 +11,10 @@ from itertools import groupby
 from typing import Any
 
 from warmroute_router.chat.jinja import Entry
+from warmroute_router.request import INSTRUCTION_ROLES
 
 Render = Callable[[list[Entry], list[Any] | None], str]
 
-_INSTRUCTIONS = ("system", "developer")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _FUNCTION = {"name": "f", "description": "", "parameters": _NO_PARAMETERS}
 _NUMBERED = {"type": "object", "properties": {"n": {"type": "integer", "enum": [1], "default": 1}}}
@@ -149,14 +149,14 @@ def _fit_instructions(entries: list[Entry], can: Abilities) -> list[Entry]:
     leading, rest = entries[:count], entries[count:]
     if not can.later_instructions:
         leading = _join(leading, lambda *_: True)
-        rest = [entry | {"role": "user"} if entry["role"] in _INSTRUCTIONS else entry for entry in rest]
+        rest = [entry | {"role": "user"} if entry["role"] in INSTRUCTION_ROLES else entry for entry in rest]
     if not can.instruction or not (rest or can.no_user):
         leading = [entry | {"role": "user"} for entry in leading]
     return leading + rest
 
 
 def _count_leading_instructions(entries: list[Entry]) -> int:
-    return next((place for place, entry in enumerate(entries) if entry["role"] not in _INSTRUCTIONS), len(entries))
+    return next((place for place, entry in enumerate(entries) if entry["role"] not in INSTRUCTION_ROLES), len(entries))
 
 
 def _is_empty_answer(entry: Entry) -> bool:

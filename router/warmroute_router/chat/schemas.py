@@ -26,6 +26,7 @@ def json_rule(schema: Mapping[str, Any], field: str) -> str:
     """Raises InvalidRequestError for a schema that is wrong, or that uses a keyword which cannot be enforced."""
     try:
         text = json.dumps({**safe_schema(schema, field), "x-guidance": _JSON_STYLE}, ensure_ascii=False)
+        # LLMatcher.grammar_from_json_schema writes the same, but holds up other threads for a large schema.
         problem = find_fault(f'{{"grammars": [{{"json_schema": {text}}}]}}')
     except (ValueError, RecursionError) as error:
         problem = str(error)
