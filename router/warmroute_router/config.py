@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from warmroute_host.settings import Settings
 from warmroute_host.sockets import join_address
 from warmroute_router.tenants import ApiKey
 
@@ -39,6 +40,8 @@ class RouterConfig:
     """Of the web pages that may call from a browser, as browsers write them. "*" stands for all."""
     cluster_authorities: bytes = field(default=b"", repr=False)
     """Certificates in DER. With any, workers are called only over TLS, and need one that these have signed."""
+    settings: Settings = field(default_factory=Settings)
+    """Of the config file."""
 
     @property
     def grpc_address(self) -> str:

@@ -1,5 +1,6 @@
 """The way in for every front end: it admits a request, and picks the model that serves it."""
 
+from warmroute_host.settings import Settings
 from warmroute_proto.errors import UnknownModelError, quote
 from warmroute_proto.replies import Explanation, Status
 from warmroute_router.admission import Admission
@@ -30,6 +31,9 @@ class Router:
     @property
     def is_ready(self) -> bool:
         return bool(self.model.workers) and not self.is_draining
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
 
     def start_draining(self) -> None:
         self.is_draining = True

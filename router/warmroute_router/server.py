@@ -54,6 +54,8 @@ class RunningRouter:
     router: Router
     drain: Callable[[float], Awaitable[None]]
     """Take no new call, and wait for the others, for at most this many seconds."""
+    reconfigure: Callable[[RouterConfig], None]
+    """Take up what may change while it runs, such as the settings."""
 
     @property
     def grpc_address(self) -> str:
@@ -106,7 +108,11 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
             router.start_draining()
             await asyncio.gather(server.stop(seconds), http.stop(seconds))
 
-        yield RunningRouter(config, router, drain)
+        def reconfigure(changed: RouterConfig) -> None:
+            router.configure(changed.settings)
+
+        reconfigure(config)
+        yield RunningRouter(config, router, drain, reconfigure)
 
 
 def check_settings(config: RouterConfig) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, Protocol
 import msgspec
 from tokenizers import Tokenizer
 
+from warmroute_host.settings import Role
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
 from warmroute_index.members import ModelMarks, RenderingMarks
@@ -26,6 +27,9 @@ class Server:
     draft_mode: DraftMode = DraftMode.NONE
     authorities: bytes = field(default=b"", repr=False)
     """The certificates to trust for an https:// URL, in DER. Empty for the system's."""
+    role: Role = Role.BOTH
+    p2p_port: int | None = None
+    """Where peers pull its KV from. The server does not say."""
 
 
 class ServerSource(Protocol):

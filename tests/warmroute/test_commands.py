@@ -130,6 +130,8 @@ def test_serve_has_few_flags_none_required_and_each_with_its_variable():
     _, *flags = main.commands["serve"].params
     since_the_first_release = {"--server", "--processes", "--allowed-origin", "--server-tls-ca"}
     since_the_first_release |= {"--cluster-tls-cert", "--cluster-tls-key", "--cluster-tls-ca"}
+    since_the_first_release |= {"--config", "--prefill-server", "--no-pulls"}
+    since_the_first_release |= {"--host-cache-gib", "--disk-cache", "--disk-cache-gib"}
     assert len({flag.opts[0] for flag in flags} - since_the_first_release) < 35
     for flag in flags:
         assert not flag.required

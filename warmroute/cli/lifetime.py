@@ -11,6 +11,7 @@ from typing import Any
 import click
 import uvloop
 
+from warmroute_host.following import Follower
 from warmroute_host.garbage import exempt_what_exists
 from warmroute_host.logs import configure_logs, exit_now, flush_logs, logs_are_json
 from warmroute_host.open_files import raise_file_limit
@@ -39,6 +40,8 @@ class Lifetime:
         self.log_format = log_format
         self.drain: Callable[[], Awaitable[None]] | None = None
         """What SIGTERM awaits before the command stops."""
+        self.follower = Follower()
+        """Of the files that SIGHUP has it read again."""
 
     def start_serving(self, drain: Callable[[], Awaitable[None]] | None) -> None:
         self.drain = drain
@@ -62,6 +65,9 @@ def run_until_signalled(
         stop = cache(task.cancel)  # Only the first call cancels.
 
         def on_signal(number: int) -> None:
+            if number == signal.SIGHUP and lifetime:
+                lifetime.follower.read_again()
+                return
             received.append(number)
             if received == [signal.SIGTERM] and lifetime and lifetime.drain:
                 asyncio.ensure_future(lifetime.drain()).add_done_callback(lambda _: stop())
@@ -69,7 +75,8 @@ def run_until_signalled(
                 stop()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            is_ignored = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN  # As under nohup.
+            if lifetime or not is_ignored:
                 asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         await asyncio.wait([task])
         if task.cancelled():

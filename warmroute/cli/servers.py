@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from warmroute.cli import flags
+from warmroute.cli.config_file import config_flag
 from warmroute.cli.lifetime import Lifetime, announce, progress, run_until_signalled
 from warmroute.cli.tls_flags import (
     check_own_links,
@@ -62,6 +63,7 @@ class _CommandWithHeadings(click.Command):
 @flags.engine_flags
 @vllm_flags
 @flags.naming_flags
+@config_flag
 @flags.redis_flag(required=False)
 @flags.secret_flag
 @cluster_authority_flag
@@ -84,7 +86,7 @@ def serve(**given: Any) -> None:
         async with run_bridged_cluster(_router_config(given), FixedServers(servers), progress, certificate) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             _announce(cluster.router, shows_redis=not given["redis_url"])
-            await cluster.bridges.watch()
+            await asyncio.gather(cluster.bridges.watch(), _follow_files(given, lifetime, cluster.router))
 
     async def run() -> None:
         from warmroute.local.cluster import run_local_cluster
@@ -95,7 +97,7 @@ def serve(**given: Any) -> None:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             shows_redis = not (given["redis_url"] or given["ray"])
             _announce(cluster.router, shows_redis=shows_redis, simulated=given["simulated"])
-            await cluster.pool.watch(progress)
+            await asyncio.gather(cluster.pool.watch(progress), _follow_files(given, lifetime, cluster.router))
 
     run_until_signalled(run_in_front_of_vllm() if servers else run(), signal_is_success=True, lifetime=lifetime)
 
@@ -110,6 +112,7 @@ def serve(**given: Any) -> None:
 @flags.drain_flag
 @flags.log_flag
 @flags.naming_flags
+@config_flag
 def router(**given: Any) -> None:
     """Run one router. Any number may share a Redis.
 
@@ -124,7 +127,7 @@ def router(**given: Any) -> None:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
             progress(f"Workers in cluster {running.config.cluster!r} so far: {running.workers_at_start}")
             _announce(running)
-            await asyncio.Future()
+            await asyncio.gather(asyncio.Future(), _follow_files(given, lifetime, running))
 
     run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
 
@@ -188,6 +191,10 @@ def worker(**given: Any) -> None:
     run_until_signalled(run_as_bridge() if servers else run(), signal_is_success=True, lifetime=lifetime)
 
 
+async def _follow_files(given: dict[str, Any], lifetime: Lifetime, routers: "Routers") -> None:
+    await given["config"].follow(lifetime.follower, lambda settings: routers.reconfigure(settings=settings))
+
+
 def _announce_worker(member: Member) -> None:
     progress(member.describe())
     announce(f"Serving cluster {member.cluster!r} at {member.address}")
@@ -241,6 +248,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         revision=given["revision"],
         processes=given["processes"],
         drain_seconds=given["drain_seconds"],
+        settings=given["config"].settings,
     )
 
 

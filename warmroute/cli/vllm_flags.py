@@ -1,6 +1,6 @@
 """The flags that put `serve` and `worker` in front of vLLM servers."""
 
-import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,6 +9,7 @@ from click.core import ParameterSource
 
 from warmroute.cli.flags import flag, together
 from warmroute.cli.tls_flags import read_authority_file
+from warmroute_host.server_urls import check_endpoint, clean_server_url
 from warmroute_host.sockets import is_loopback, join_address
 from warmroute_index.layout import DraftMode
 from warmroute_servers.backend import Server
@@ -21,31 +22,23 @@ _FOR_OUR_ENGINES = {
 }
 
 
+def _cleaned(clean: Callable[[str], str], values: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return tuple(map(clean, values))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def _check_urls(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    urls = tuple(value.rstrip("/").removesuffix("/v1") for value in values)
+    urls = _cleaned(clean_server_url, values)
     for url in urls:
-        if "@" in url:
-            raise click.BadParameter("a URL cannot hold credentials; set WARMROUTE_VLLM_API_KEY")
-        if re.search(r"[,;](https?://|$)", url):
-            raise click.BadParameter("repeat the flag for each URL, or separate them with spaces in the variable")
-        try:
-            parts = urlsplit(url)
-            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_valid = False
-        if not is_valid or not url.isascii() or re.search(r"[\s?#]", url):
-            raise click.BadParameter(f"{url!r} is not a URL such as http://127.0.0.1:8001")
         if urls.count(url) > 1:
             raise click.BadParameter(f"{url} is given twice")
     return urls
 
 
 def _check_endpoints(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    for value in values:
-        match = re.fullmatch(r"tcp://(?:[\w.*-]+|\[[\w:.]+\]):(\d{1,5})|ipc://.+", value, re.ASCII)
-        if not match or not 0 < int(match[1] or 1) < 2**16:
-            raise click.BadParameter(f"{value!r} is not an endpoint such as tcp://127.0.0.1:5557")
-    return values
+    return _cleaned(check_endpoint, values)
 
 
 def _check_key(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str:

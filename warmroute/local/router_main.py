@@ -16,7 +16,7 @@ import uvloop
 
 from warmroute.local.line import Line
 from warmroute.local.links import wait_for_links
-from warmroute.local.router_messages import AwaitLinks, Start, TellFigures
+from warmroute.local.router_messages import AwaitLinks, Reconfigure, Start, TellFigures
 from warmroute_host.garbage import exempt_what_exists
 from warmroute_host.logs import configure_logs, exit_now
 from warmroute_proto.errors import StartError, UnavailableError
@@ -47,11 +47,14 @@ class _RouterProcess:
         if serving.done():
             serving.result()  # A crash is shown, and the parent starts another process.
 
-    async def _answer(self, question: Start | AwaitLinks | TellFigures) -> object:
+    async def _answer(self, question: Start | Reconfigure | AwaitLinks | TellFigures) -> object:
         try:
             match question:
                 case Start():
                     return await self._start(question)
+                case Reconfigure(config):
+                    self._running.reconfigure(config)
+                    return None
                 case AwaitLinks(members):
                     await wait_for_links(self._running, members)
                     return None

@@ -17,6 +17,11 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Reconfigure:
+    config: RouterConfig
+
+
+@dataclass(frozen=True)
 class AwaitLinks:
     """Answered once the router can use these workers, or else with a StartError."""
 

@@ -10,15 +10,16 @@ import sys
 from asyncio.subprocess import Process
 from collections.abc import Awaitable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warmroute.local.child import run_child_on_socket
 from warmroute.local.line import Line
-from warmroute.local.router_messages import AwaitLinks, Start, TellFigures
+from warmroute.local.router_messages import AwaitLinks, Reconfigure, Start, TellFigures
 from warmroute.local.tally import Tally
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
+from warmroute_router.config import RouterConfig
 from warmroute_router.observing.figures import Figures
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,11 @@ class RouterProcesses:
         """Raises StartError."""
         await asyncio.gather(*(_ask(child.line, AwaitLinks(members)) for child in self._serving.values()))
 
+    async def reconfigure(self, config: RouterConfig) -> None:
+        """A process that starts later gets it too."""
+        self._start = replace(self._start, config=config)
+        await asyncio.gather(*(_in_time(child.line.ask(Reconfigure(config))) for child in self._serving.values()))
+
     async def drain(self, seconds: float) -> None:
         self._is_draining = True
         for child in self._serving.values():
@@ -96,13 +102,16 @@ class RouterProcesses:
         async with run_child_on_socket(*_COMMAND, str(number)) as (process, reader, writer):
             line = Line(reader, writer)
             serving = asyncio.create_task(line.serve(self._gather_figures))
-            workers = await _ask(line, self._start)
+            start = self._start
+            workers = await _ask(line, start)
             if workers is None:
                 raise StartError("a router process ended while it was starting")
             if not first_start.done():
                 first_start.set_result(workers)
             self._serving[number] = _Child(process, line)
             try:
+                if start is not self._start:
+                    await line.ask(Reconfigure(self._start.config))
                 await self._watch(number, serving)
             finally:
                 del self._serving[number]
@@ -136,10 +145,10 @@ class RouterProcesses:
         return bool(figures)
 
 
-async def _in_time(poll: Awaitable[bool]) -> bool:
+async def _in_time(poll: Awaitable[object]) -> bool:
     """A late poll is left to finish, since a process tells its counts only once."""
     with suppress(TimeoutError):
-        return await asyncio.wait_for(asyncio.shield(poll), _ANSWER_SECONDS)
+        return bool(await asyncio.wait_for(asyncio.shield(poll), _ANSWER_SECONDS))
     return False
 
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from warmroute.local.links import wait_for_links
 from warmroute.local.router_messages import Start
@@ -17,7 +18,7 @@ from warmroute_router.config import RouterConfig
 from warmroute_router.server import GRPC_PURPOSE, HTTP_PURPOSE, check_settings, find_model, run_router, warn_if_open
 
 
-@dataclass(frozen=True)
+@dataclass
 class Routers:
     config: RouterConfig
     """With the ports that were taken."""
@@ -26,6 +27,12 @@ class Routers:
     """Until every process can use each of these workers. Raises StartError."""
     drain: Callable[[float], Awaitable[None]]
     """Take no new call, and wait for the others, for at most this many seconds."""
+    _take_config: Callable[[RouterConfig], Awaitable[None]]
+
+    async def reconfigure(self, **changes: Any) -> None:
+        """Change these fields of the config, in every process."""
+        self.config = replace(self.config, **changes)
+        await self._take_config(self.config)
 
     @property
     def grpc_address(self) -> str:
@@ -44,8 +51,12 @@ def run_routers(config: RouterConfig) -> AbstractAsyncContextManager[Routers]:
 @asynccontextmanager
 async def _run_here(config: RouterConfig) -> AsyncIterator[Routers]:
     async with run_router(config) as running:
+
+        async def take_config(changed: RouterConfig) -> None:
+            running.reconfigure(changed)
+
         workers = len(running.router.model.fleet.links)
-        yield Routers(running.config, workers, partial(wait_for_links, running), running.drain)
+        yield Routers(running.config, workers, partial(wait_for_links, running), running.drain, take_config)
 
 
 @asynccontextmanager
@@ -62,4 +73,4 @@ async def _run_in_children(config: RouterConfig) -> AsyncIterator[Routers]:
         stack.push_async_callback(processes.stop)
         workers = await processes.start()
         warn_if_open(config)
-        yield Routers(config, workers, processes.wait_for_links, processes.drain)
+        yield Routers(config, workers, processes.wait_for_links, processes.drain, processes.reconfigure)
