@@ -10,7 +10,7 @@ from tests.support.redis_process import answers
 from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute.local import redis_server
-from warmroute_index.ledger import Ledger
+from warmroute_index.ledger import Ledgers
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import EngineError
 from warmroute_router.dispatch.fleet import Fleet
@@ -36,7 +36,7 @@ def break_once(monkeypatch):
 
 async def test_a_worker_whose_publisher_crashes_stops(cluster, break_once, caplog):
     worker = await cluster.add_worker("w")
-    break_once(Ledger, "next_batch")
+    break_once(Ledgers, "next_batch")
     await until(worker.running.service.crash.done)
     with pytest.raises(EngineError, match="w: publishing to the index crashed: a bug"):
         await worker.running.watch()
@@ -44,7 +44,8 @@ async def test_a_worker_whose_publisher_crashes_stops(cluster, break_once, caplo
 
 
 @pytest.mark.parametrize(
-    ("place", "task"), [((Ledger, "next_batch"), "publishing to the index"), ((Sequencer, "on_live"), "reading the KV")]
+    ("place", "task"),
+    [((Ledgers, "next_batch"), "publishing to the index"), ((Sequencer, "on_live"), "reading the KV")],
 )
 async def test_a_mirror_whose_task_crashes_starts_again_and_knows_the_cache(cluster, break_once, caplog, place, task):
     await add_vllm(cluster, "w")

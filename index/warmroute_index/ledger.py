@@ -10,7 +10,7 @@ Rules:
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import groupby
 from operator import attrgetter
@@ -22,6 +22,7 @@ from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.resume_points import ResumePoints
+from warmroute_index.tiers import View, Views
 
 
 class EntryKind(Enum):
@@ -40,9 +41,12 @@ class Batch:
     items: tuple[bytes, ...]
     """Index keys. A point has its tag behind its key."""
     kind: EntryKind = EntryKind.CHAIN
+    view: View = View.DEVICE
 
 
 class Ledger:
+    """Of one view. It takes no notice of an event's tier."""
+
     def __init__(self, layout: Layout) -> None:
         self._published_group = layout.chain_group
         self._entries_are_units = layout.is_plain and layout.groups[0].block_tokens == layout.hash_unit_tokens
@@ -65,11 +69,13 @@ class Ledger:
                 for group, of_group in groupby(alike, attrgetter("group")):
                     self._record_entries(group, kind is BlockStored, of_group)
 
-    def next_batch(self, max_items: int) -> Batch | None:
+    def next_batch(self, max_items: int, *, only_removals: bool = False) -> Batch | None:
         """Take the next batch, which from now on counts as sent."""
         self.settle()
         kinds = self._differences.items()
-        queues = [(False, k, d.removals) for k, d in reversed(kinds)] + [(True, k, d.stores) for k, d in kinds]
+        queues = [(False, kind, difference.removals) for kind, difference in reversed(kinds)]
+        if not only_removals:
+            queues += [(True, kind, difference.stores) for kind, difference in kinds]
         for is_store, kind, unsent in queues:
             if items := unsent.take(max_items):
                 return Batch(is_store, items, kind)
@@ -135,6 +141,34 @@ class Ledger:
         if self._points:
             for digest in changed:
                 self._points.note_chain(digest)
+
+
+class Ledgers:
+    """A ledger for each view of a worker's tiers."""
+
+    def __init__(self, layout: Layout, views: Views) -> None:
+        self._views = views
+        self._ledgers = {view: Ledger(layout) for view in views}
+
+    def record(self, events: list[CacheEvent]) -> None:
+        for view, tiers in self._views.items():
+            self._ledgers[view].record(*[event for event in events if event.tier in tiers])
+            self._ledgers[view].settle()
+
+    def next_batch(self, max_items: int) -> Batch | None:
+        """No store goes before any view's removals, which a full Redis still takes."""
+        for only_removals in (True, False):
+            for view, ledger in self._ledgers.items():
+                if batch := ledger.next_batch(max_items, only_removals=only_removals):
+                    return replace(batch, view=view)
+        return None
+
+    def take_back(self, stores: Batch) -> None:
+        self._ledgers[stores.view].take_back(stores)
+
+    def forget_sent(self) -> None:
+        for ledger in self._ledgers.values():
+            ledger.forget_sent()
 
 
 def _add_to(chain: Chain, entries: Iterable[BlockStored]) -> list[bytes]:

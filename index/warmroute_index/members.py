@@ -11,6 +11,7 @@ from typing import NewType, Self
 import msgspec
 
 from warmroute_index.layout import Layout
+from warmroute_index.tiers import Tier, TierSpace, View, Views, views_of
 
 WorkerId = NewType("WorkerId", bytes)
 """Stands for one unbroken history of index writes. A worker draws a new one whenever it must start over."""
@@ -33,6 +34,8 @@ class Capability(StrEnum):
     GRAMMAR = "grammar"
     FORWARD = "forward"
     SERVER_FIELDS = "server_fields"
+    PULL = "pull"
+    """It can take a prompt's KV from the peer that a job names."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,32 @@ class Member:
     """Whether its server runs a chat from given token ids, and so can carry on another server's reply."""
     uses_tls: bool = False
     """This only explains a mismatch. A router's own settings decide how it calls."""
+    tiers: tuple[TierSpace, ...] = ()
+    """Those beside its device. Events of any other tier are ignored."""
+    kv_token_bytes: int = 0
+    """What the KV of one token takes, in all layers. 0 if that is not known."""
+    kv_digest: str = ""
+    """Workers can exchange KV only if this and their layouts are equal. Empty if it can exchange none."""
+    pull_address: str = ""
+    """Where peers pull from it, as HOST:PORT. Empty if they cannot."""
+    offered_tiers: tuple[Tier, ...] = ()
+    """Those that it serves pulls from."""
+
+    @cached_property
+    def views(self) -> Views:
+        """The unions of its tiers that the index holds."""
+        return views_of(self.tiers, self.offered_tiers)
+
+    @cached_property
+    def offered_view(self) -> View | None:
+        """The view that tells what a peer can pull from it."""
+        offered = set(self.offered_tiers) & set().union(*self.views.values())
+        return next((view for view, tiers in self.views.items() if tiers == offered), None)
+
+    def can_pull_from(self, peer: Self) -> bool:
+        if Capability.PULL not in self.capabilities or not peer.pull_address or peer.offered_view is None:
+            return False
+        return bool(self.kv_digest) and self.kv_digest == peer.kv_digest and self.layout == peer.layout
 
     @cached_property
     def max_sequence_tokens(self) -> int:
@@ -129,7 +158,7 @@ class Member:
     @cached_property
     def kind(self) -> Self:
         """This record, less all that only tells one worker from another."""
-        return replace(self, name="", address="", device="", notes=(), marks=ModelMarks())
+        return replace(self, name="", address="", device="", pull_address="", notes=(), marks=ModelMarks())
 
     @cached_property
     def way_of_rendering(self) -> tuple[tuple[int, ...], RenderingMarks]:

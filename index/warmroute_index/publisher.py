@@ -22,9 +22,10 @@ from typing import NoReturn
 
 from warmroute_index.errors import HistoryLostError, IndexFullError, IndexStoreError, IndexUnreachableError
 from warmroute_index.events import BlockRemoved, CacheEvent
-from warmroute_index.ledger import Batch, Ledger
+from warmroute_index.ledger import Batch, Ledgers
 from warmroute_index.members import Member, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
+from warmroute_index.tiers import Tier
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Publisher:
         self._member = member
         self._on_new_id = on_new_id
         self._heartbeat_seconds = heartbeat_seconds
-        self._ledger = Ledger(member.layout)
+        self._ledger = Ledgers(member.layout, member.views)
         self._sequence = 0
         self._needs_new_ledger = self._needs_new_id = False
         self._joined_at = 0.0
@@ -99,8 +100,8 @@ class Publisher:
             self._changed.set()
 
     def describe(self, member: Member) -> None:
-        """Use this record from the next join on. Under another layout, all that was recorded is void."""
-        if member.layout != self._member.layout:
+        """Use this record from the next join on. Under another layout or other tiers, all that was recorded is void."""
+        if member.layout != self._member.layout or member.views != self._member.views:
             self.start_over()
         self._member = member
 
@@ -157,11 +158,12 @@ class Publisher:
 
     def _take_in_queued(self) -> None:
         if self._needs_new_ledger:
-            self._ledger, self._needs_new_ledger, self._needs_new_id = Ledger(self._member.layout), False, True
-        self._ledger.record(*self._queued)
-        self.removed_blocks += [*map(type, self._queued)].count(BlockRemoved)
+            self._ledger = Ledgers(self._member.layout, self._member.views)
+            self._needs_new_ledger = False
+            self._needs_new_id = True
+        self._ledger.record(self._queued)
+        self.removed_blocks += [event.tier for event in self._queued if type(event) is BlockRemoved].count(Tier.DEVICE)
         self._queued.clear()
-        self._ledger.settle()
 
     async def _send(self, batch: Batch) -> None:
         assert self.worker_id is not None

@@ -20,6 +20,7 @@ from warmroute_index.members import WORKER_ID_BYTES, Member, WorkerId
 from warmroute_index.pipe import CALL_SECONDS, Pipe, RefusedError
 from warmroute_index.refusals import describe_refusal
 from warmroute_index.sentinel import SENTINEL_FORM, SentinelPipe, is_sentinel_url
+from warmroute_index.tiers import view_id
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Query(Struct, frozen=True):
 
 
 class Answer(NamedTuple):
-    """By worker, in hash units. It may name retired ids, and says nothing reliable about those."""
+    """By `view_id`, in hash units. It may name retired ids, and says nothing reliable about those."""
 
     matched_units: dict[WorkerId, int]
     """How far full attention holds the prompt."""
@@ -132,7 +133,8 @@ class IndexStore:
         Raises HistoryLostError and IndexFullError.
         """
         script = "store" if batch.is_store else "remove"
-        arguments = worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value
+        holder = view_id(worker_id, batch.view)
+        arguments = worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value, holder
         if not await self._run(script, *arguments):
             raise HistoryLostError(f"the index lacks what came before batch {sequence}")
 

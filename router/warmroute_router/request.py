@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from warmroute_index.members import Capability, Member
 from warmroute_proto.link.fit import Fit, fit_of
-from warmroute_proto.link.jobs import Forward, Sampling
+from warmroute_proto.link.jobs import Forward, Pull, Sampling
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.dialects import Dialect
@@ -173,6 +173,8 @@ class Prompt(Struct, frozen=True):
     """Whether all of it must run, as on vLLM once any of it is scored."""
     least_version: tuple[int, ...] = ()
     """Of an outside server that may run it."""
+    pull: Pull | None = None
+    """Set by placement, for one attempt."""
 
     @property
     def tokens(self) -> int:

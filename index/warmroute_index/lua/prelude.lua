@@ -3,7 +3,7 @@
 -- entries: "<key>"          -> the ids of the workers whose full-attention chain has this 8-byte key of a hash unit
 --          "p<key>"         -> those with a resume point there, each followed by its 8-byte tag
 --          "m<key>"         -> those with a resume point in the stretch of units that starts there
---          Holders stand end to end, sorted by id.
+--          Holders stand end to end, sorted by id. Each view of a worker's tiers has an id of its own: see tiers.py.
 -- members: "record:<id>"    -> the member record, as JSON
 --          "lease:<id>"     -> when the lease ends, in ms by Redis's clock
 --          "sequence:<id>"  -> the number of the last batch applied
@@ -73,9 +73,10 @@ local function split_at(holders, id, size)
 end
 
 -- Applies one batch exactly once. ARGV: worker id, batch number, lease in ms, the keys end to end, each with its
--- tag if it has one, and the prefix of their fields. Returns 0 if an earlier batch is missing, and 1 otherwise.
+-- tag if it has one, the prefix of their fields, and the id of the view that holds them. Returns 0 if an earlier
+-- batch is missing, and 1 otherwise.
 local function apply_batch(is_store)
-  local id, sequence, items, prefix = ARGV[1], tonumber(ARGV[2]), ARGV[4], ARGV[5]
+  local id, sequence, items, prefix, holder = ARGV[1], tonumber(ARGV[2]), ARGV[4], ARGV[5], ARGV[6]
   local last = last_sequence(id)
   if not last or sequence > last + 1 then return 0 end
   if sequence <= last then return 1 end
@@ -88,10 +89,10 @@ local function apply_batch(is_store)
     for i = 1, prefix == '' and 0 or count do fields[i] = prefix .. fields[i] end
     local found, changed, emptied, n = redis.call('HMGET', ENTRIES, unpack(fields, 1, count)), {}, {}, 0
     for i = 1, count do
-      local value, others = is_store and id or '', found[i]
-      if is_store and tag > 0 then value = id .. string.sub(items, first + i * size - tag, first + i * size - 1) end
+      local value, others = is_store and holder or '', found[i]
+      if is_store and tag > 0 then value = holder .. string.sub(items, first + i * size - tag, first + i * size - 1) end
       if others then
-        local before, after = split_at(others, id, ID_BYTES + tag)
+        local before, after = split_at(others, holder, ID_BYTES + tag)
         value = before .. value .. after
       end
       if value == '' then

@@ -73,6 +73,15 @@ class Forward(Value, frozen=True):
         return prompt if self.token_ids is None else self.token_ids
 
 
+class Pull(Value, frozen=True):
+    """A peer to take the start of a prompt's KV from. If that fails, the worker computes it."""
+
+    address: str
+    """The peer's `Member.pull_address`."""
+    tokens: int
+    """The hit that the router expects once the pull is done. The worker asks only for what it lacks."""
+
+
 class Submit(Value, frozen=True, tag=True):
     job_id: int
     prompt: bytes
@@ -99,6 +108,8 @@ class Submit(Value, frozen=True, tag=True):
     """For an outside server's own queue."""
     is_moved: bool = False
     """Whether it was on another worker before."""
+    pull: Pull | None = None
+    """Only for a worker with `Capability.PULL`."""
 
 
 class Cancel(Value, frozen=True, tag=True):
@@ -130,6 +141,8 @@ class Count(Value, frozen=True):
 
     cached_tokens: int | None
     """None if the worker cannot know."""
+    loaded_tokens: int | None = None
+    """The part of those that came from host memory, a disk or a peer. None if the worker cannot know."""
 
 
 class Score(Value, frozen=True):
@@ -256,6 +269,19 @@ class Ailment(Value, frozen=True):
     is_asleep: bool = False
 
 
+class TierGauges(Value, frozen=True):
+    """Of one place that a worker loads KV from. Routers learn its speed from how the totals grow."""
+
+    source: str
+    """One of "host", "disk" and "peer"."""
+    used_tokens: int | None = None
+    """None for peers, and if it is not known."""
+    loaded_tokens: int = 0
+    """Since the worker started."""
+    load_seconds: float = 0.0
+    """What loading those took. If it stays 0, routers judge the speed by first tokens."""
+
+
 class Gauges(Value, frozen=True):
     used_tokens: int = 0
     pinned_tokens: int = 0
@@ -275,6 +301,7 @@ class Gauges(Value, frozen=True):
     """Of an outside server, in place of `speeds`: its times over those of `Speeds()`. 0 if not timed of late."""
     decode_slowness: float = 0.0
     ailment: Ailment | None = None
+    tiers: tuple[TierGauges, ...] = ()
 
 
 class Report(Value, frozen=True, tag=True):

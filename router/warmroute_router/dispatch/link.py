@@ -71,6 +71,7 @@ def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
         is_seeded=prompt.is_seeded,
         priority=prompt.priority,
         is_moved=prompt.is_moved,
+        pull=prompt.pull,
     )
 
 

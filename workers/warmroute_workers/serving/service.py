@@ -173,7 +173,7 @@ class WorkerService:
 
 def _as_listed(member: Member) -> Member:
     """An outside server's URL stays out of Redis."""
-    return replace(member, device="") if member.forwards else member
+    return replace(member, device="", pull_address="") if member.forwards else member
 
 
 def _refuse(channel: Channel[wire.ToWorker], reason: str) -> None:
