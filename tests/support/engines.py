@@ -36,13 +36,15 @@ def make_core(
     draft_tokens=0,
     ngrams=False,
     runs_ahead=None,
+    make_loader=lambda cache: None,
 ):
     runner = runner or SimulatedRunner(TOY_VOCAB_SIZE, context_tokens, Speeds(), elapse=lambda _: None)
     layout = layout or Layout.full_attention(block_tokens)
     cache = CacheManager(layout, budget or Budget(blocks, (1,) * len(layout.groups)), prefix_caching=prefix_caching)
     if runs_ahead is None:
         runs_ahead = hasattr(runner, "limits") and runner.limits.runs_ahead
-    scheduler = Scheduler(cache, StepLimits(step_tokens, min(step_tokens, 16), runs_ahead), draft_tokens)
+    limits = StepLimits(step_tokens, min(step_tokens, 16), runs_ahead)
+    scheduler = Scheduler(cache, limits, draft_tokens, make_loader(cache))
     return EngineCore(
         scheduler, runner, detokenizer, grammars, adapters, ngrams=NgramDrafter(draft_tokens) if ngrams else None
     )
@@ -51,6 +53,7 @@ def make_core(
 @dataclass
 class Result:
     counts: list = field(default_factory=list)
+    loaded_tokens: int | None = None
     samples: dict = field(default_factory=lambda: defaultdict(list))
     scores: dict = field(default_factory=lambda: defaultdict(list))
     prompt_scores: list = field(default_factory=list)
@@ -86,6 +89,7 @@ class Driver:
         adapter="",
         score_from=None,
         generation_prompt_at=0,
+        pull=None,
         **sampling,
     ):
         samples = samples or tuple(Sample(index) for index in range(n))
@@ -98,6 +102,7 @@ class Driver:
             adapter,
             score_from,
             generation_prompt_at,
+            pull=pull,
         )
         self.results.append(Result())
         self.core.submit(0, submit)
@@ -112,6 +117,8 @@ class Driver:
             assert not result.ended
             result.ended, result.error = ends_job, update.error
             result.counts += [update.count.cached_tokens] if update.count else []
+            if update.count:
+                result.loaded_tokens = update.count.loaded_tokens
             assert not (update.prompt_scores and result.samples), "output overtook the prompt's scores"
             result.prompt_scores += update.prompt_scores
             for delta in update.deltas:

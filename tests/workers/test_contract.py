@@ -170,10 +170,10 @@ async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(requ
         scored = await peer.run([5, 6, 7], logprobs=2, score_from=1)
         held = await peer.run([5], grammar="start: <[7]> <[9]>")
     if worker.member.engine == "simulated":
-        assert worker.member.capabilities == frozenset()
+        assert worker.member.capabilities - {"pull"} == frozenset()
         assert scored.error.status == held.error.status == 400
     else:
-        assert worker.member.capabilities - {"forward", "server_fields"} == {"logprobs", "grammar"}
+        assert worker.member.capabilities - {"forward", "server_fields", "pull"} == {"logprobs", "grammar"}
         assert [score.top[0][0] for score in scored.scores] == scored.token_ids[0]
         assert [len(score.top) for score in scored.prompt_scores] == [2, 2]
         assert (held.token_ids, held.finish_reasons) == ({0: [7, 9]}, {0: "stop"})

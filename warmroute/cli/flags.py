@@ -1,6 +1,7 @@
 """The flags that commands share. Each can also be set by a variable: --grpc-port by WARMROUTE_GRPC_PORT."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +15,13 @@ from warmroute_host.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
 from warmroute_router.placement.policies import POLICIES
 from warmroute_router.tenants import SEPARATOR_RULE, ApiKey
+from warmroute_workers.config import EngineConfig
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 PORT = click.IntRange(0, 65535)
+_MAX_CACHE_GIB = 2**20
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _COMMENT_RULE = "a word that starts with # begins a comment, up to the end of its line"
@@ -218,6 +221,24 @@ engine_flags = together(
         "--kv-cache-tokens",
         type=click.IntRange(min=1),
         help="The size of each worker's KV cache.  [default: what the device's memory allows]",
+    ),
+    flag(
+        "--host-cache-gib",
+        type=Number(0, _MAX_CACHE_GIB),
+        default=0,
+        help="Keep the blocks that each worker evicts in this much host memory. May be a fraction.",
+    ),
+    flag(
+        "--disk-cache",
+        metavar="DIR",
+        default="",
+        callback=lambda _context, _parameter, path: path and os.path.abspath(os.path.expanduser(path)),
+        help="Keep blocks in this folder too, where they survive a restart. Workers may share it.",
+    ),
+    flag(
+        "--disk-cache-gib",
+        type=Number(0, _MAX_CACHE_GIB, min_open=True),
+        help=f"The most that each worker keeps there.  [default: {EngineConfig.disk_cache_gib:g}]",
     ),
     flag("--no-prefix-caching", is_flag=True, help="Compute every prompt in full."),
     flag(

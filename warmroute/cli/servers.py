@@ -142,6 +142,7 @@ def router(**given: Any) -> None:
 @flags.engine_flags
 @vllm_flags
 @flags.secret_flag
+@cluster_authority_flag
 @cluster_certificate_flags
 @flags.drain_flag
 @flags.log_flag
@@ -182,6 +183,7 @@ def worker(**given: Any) -> None:
             port=given["port"],
             cluster_secret=given["cluster_secret"],
             certificate=certificate,
+            peer_authorities=given["cluster_tls_ca"],
         )
         async with run_worker(config, progress=progress) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
@@ -258,6 +260,10 @@ def _engine_config(given: dict[str, Any]) -> EngineConfig:
             raise StartError(f"--lora {name}: that is the base model's name")
     if given["draft_cache"] and given["draft"] in (None, "", NGRAM):
         raise StartError("--draft-cache needs an EAGLE head: give one with --draft")
+    if given["disk_cache_gib"] and not given["disk_cache"]:
+        raise StartError("--disk-cache-gib needs a folder: give one with --disk-cache")
+    if given["no_prefix_caching"] and (given["host_cache_gib"] or given["disk_cache"]):
+        raise StartError("--no-prefix-caching leaves nothing to keep in --host-cache-gib or --disk-cache")
     return EngineConfig(
         model=given["model"],
         simulated=given["simulated"],
@@ -267,6 +273,9 @@ def _engine_config(given: dict[str, Any]) -> EngineConfig:
         hash_unit_tokens=given["hash_unit"],
         cache_tokens=given["kv_cache_tokens"],
         prefix_caching=not given["no_prefix_caching"],
+        host_cache_gib=given["host_cache_gib"],
+        disk_cache=given["disk_cache"],
+        disk_cache_gib=given["disk_cache_gib"] or EngineConfig.disk_cache_gib,
         adapters=given["adapters"],
         draft=given["draft"] or "",
         draft_tokens=given["draft_tokens"],

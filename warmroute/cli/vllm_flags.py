@@ -19,6 +19,7 @@ _FOR_VLLM = {"vllm_events", "vllm_replay", "vllm_api_key", "server_tls_ca", "tok
 _FOR_OUR_ENGINES = {
     *("workers", "ray", "device", "simulated", "dtype", "adapters", "draft", "draft_tokens"),
     *("block_size", "hash_unit", "kv_cache_tokens", "no_prefix_caching"),
+    *("host_cache_gib", "disk_cache", "disk_cache_gib"),
 }
 
 

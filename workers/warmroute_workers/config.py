@@ -21,6 +21,11 @@ class EngineConfig:
     cache_tokens: int | None = None
     """None takes what the device's memory allows."""
     prefix_caching: bool = True
+    host_cache_gib: float = 0.0
+    """Host memory for the blocks that the device evicts. 0 for none."""
+    disk_cache: str = ""
+    """The folder of the disk cache, as an absolute path. Empty for none."""
+    disk_cache_gib: float = 20.0
     adapters: tuple[tuple[str, str], ...] = ()
     """The name and the folder of each PEFT LoRA adapter."""
     draft: str = ""
@@ -53,6 +58,8 @@ class WorkerConfig:
     """Empty admits every caller, which only a worker on loopback may do."""
     certificate: CertificateFiles | None = None
     """With one, routers are answered only over TLS."""
+    peer_authorities: bytes = b""
+    """The certificates to trust when pulling from peers, in DER. Empty takes those in `certificate`'s file."""
 
 
 @dataclass(frozen=True)

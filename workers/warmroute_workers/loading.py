@@ -9,20 +9,33 @@ from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.members import Adapter
 from warmroute_proto.errors import StartError, one_line
 from warmroute_workers.cache.budget import Budget
+from warmroute_workers.cache.loader import Loader
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler
+from warmroute_workers.cache.tiers import KvMemory
 from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.core.engine_core import EngineCore, Runner
 from warmroute_workers.core.ngram import NgramDrafter
-from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS, SIMULATED_LIMITS, SimulatedRunner
+from warmroute_workers.core.simulated import (
+    SIMULATED_CACHE_TOKENS,
+    SIMULATED_LIMITS,
+    SIMULATED_TOKEN_BYTES,
+    SimulatedMemory,
+    SimulatedRunner,
+)
+from warmroute_workers.disk.folder import make_root
 from warmroute_workers.model_files.adapters import open_adapters
 from warmroute_workers.model_files.downloads import plan_model
 from warmroute_workers.text.grammar import GrammarCompiler
+from warmroute_workers.tiering import digest_kv, open_tiers
 
 logger = logging.getLogger(__name__)
 
 _SIMULATED_STATE_TOKENS = 512
 """A simulated recurrent state takes the memory of this many tokens of attention."""
+
+_LANDING_STEPS = 4
+"""Loads may copy this many full steps' worth of KV between two steps, which takes less time than one of them."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,7 @@ class LoadedEngine:
     device: str
     model_digest: str
     tokenizer_digest: str
+    kv_digest: str
 
 
 def load_engine(config: EngineConfig) -> LoadedEngine:
@@ -39,6 +53,8 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     cache_tokens = config.cache_tokens or (SIMULATED_CACHE_TOKENS if config.simulated else None)
     if cache_tokens is not None and cache_tokens < config.block_tokens:
         raise StartError(f"--kv-cache-tokens {cache_tokens} is less than one block of {config.block_tokens}")
+    if config.disk_cache:
+        make_root(config.disk_cache)
     plan = plan_model(config)
     if config.hash_unit_tokens not in (None, plan.layout.hash_unit_tokens):
         logger.warning(
@@ -50,9 +66,11 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     checkpoint = Checkpoint.open(config.model, weights=not config.simulated)
     tokenizer = checkpoint.load_tokenizer()
     runner: Runner
+    memory: KvMemory
     if config.simulated:
         runner = SimulatedRunner(checkpoint.vocab_size, checkpoint.context_tokens, config.speeds)
         budget = _simulated_budget(plan.layout, config.cache_tokens or SIMULATED_CACHE_TOKENS)
+        memory = _simulated_memory(plan.layout)
         # The digest keeps made-up tokens out of a cluster of real workers.
         digest = f"simulated-{checkpoint.config_digest()}"
         limits, kind, device = SIMULATED_LIMITS, "simulated", "none"
@@ -61,19 +79,28 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
 
         runner = TorchRunner(checkpoint, config, plan, adapter_files)
         budget = runner.budget
+        memory = runner.memory
         limits, kind, device, digest = runner.limits, "torch", str(runner.device), checkpoint.weights_digest()
 
     cache = CacheManager(plan.layout, budget, prefix_caching=config.prefix_caching)
     grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
     adapters = tuple(Adapter(files.name, files.digest) for files in adapter_files)
-    scheduler = Scheduler(cache, limits, config.draft_tokens if config.draft else 0)
+    kv_digest = digest_kv(digest, plan.layout, memory) if config.prefix_caching else ""
+    tiers = open_tiers(config, cache, memory, kv_digest)
+    loader = Loader(cache, tiers, _LANDING_STEPS * limits.tokens) if config.prefix_caching else None
+    scheduler = Scheduler(cache, limits, config.draft_tokens if config.draft else 0, loader)
     ngrams = NgramDrafter(config.draft_tokens) if config.draft == NGRAM else None
     core = EngineCore(scheduler, runner, Detokenizer(tokenizer), grammars, adapters, ngrams=ngrams)
     try:
         core.warm_up()
     except Exception as error:
         raise StartError(f"model {config.model!r} does not run on {device}: {one_line(error)}") from error
-    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer))
+    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer), kv_digest)
+
+
+def _simulated_memory(layout: Layout) -> SimulatedMemory:
+    attention_groups = sum(group.kind is not GroupKind.RECURRENT for group in layout.groups)
+    return SimulatedMemory(layout.scheduler_block_tokens * SIMULATED_TOKEN_BYTES // attention_groups)
 
 
 def _simulated_budget(layout: Layout, tokens: int) -> Budget:

@@ -4,15 +4,19 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
-from warmroute_index.members import Member
+from warmroute_host.tls import read_authorities
+from warmroute_index.members import Capability, Member
+from warmroute_index.tiers import Tier, TierSpace
+from warmroute_workers.cache.tiers import Tiers
 from warmroute_workers.config import EngineConfig, WorkerConfig
 from warmroute_workers.core.engine_thread import EngineThread
 from warmroute_workers.loading import LoadedEngine, load_engine
 from warmroute_workers.serving.endpoint import Endpoint, open_endpoint
+from warmroute_workers.serving.peers import PeerLinks
 from warmroute_workers.serving.service import WorkerService
 
 
@@ -49,10 +53,19 @@ async def run_worker(
         await in_background(lambda: Checkpoint.open(config.engine.model))
         progress(f"Loading {config.engine.model}")
         engine = await in_background(lambda: load(config.engine))
-        service = WorkerService(_describe(config, engine, endpoint), endpoint.store, config.cluster_secret)
+        member = _describe(config, engine, endpoint)
+        if loader := engine.core.loader:
+            member = _with_tiers(member, loader.tiers, engine.kv_digest)
+            for store in loader.tiers.stores:
+                stack.push_async_callback(in_background, store.close)
+            peers = PeerLinks(member, loader.tiers.block_bytes, config.cluster_secret, _peer_authorities(config))
+            stack.push_async_callback(peers.close)
+            loader.peers = peers
+        service = WorkerService(member, endpoint.store, config.cluster_secret)
         service.on_progress(engine.core.take_progress())
         thread = EngineThread(engine.core, service.on_progress)
         stack.push_async_callback(thread.stop)
+        service.on_fetch = thread.fetch
         await stack.enter_async_context(endpoint.serve(service, thread))
         yield RunningWorker(service.member, service, thread)
 
@@ -75,3 +88,21 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) ->
         capabilities=engine.core.runner.capabilities,
         uses_tls=bool(endpoint.identity),
     )
+
+
+def _with_tiers(member: Member, tiers: Tiers, kv_digest: str) -> Member:
+    spaces = tuple(TierSpace(store.tier, store.capacity_bytes // tiers.token_bytes) for store in tiers.stores)
+    return replace(
+        member,
+        capabilities=member.capabilities | {Capability.PULL.value},
+        tiers=spaces,
+        kv_token_bytes=tiers.token_bytes,
+        kv_digest=kv_digest,
+        pull_address=member.address,
+        offered_tiers=(Tier.DEVICE, *(space.tier for space in spaces)),
+    )
+
+
+def _peer_authorities(config: WorkerConfig) -> bytes:
+    """Workers mostly share one certificate, and then need no other. Raises StartError."""
+    return config.peer_authorities or (read_authorities(config.certificate.cert) if config.certificate else b"")

@@ -4,6 +4,8 @@
 2. The worker sends a `Greeting`.
 3. Commands go one way, and news the other, until either end closes. A worker may give a `Refusal` first, at any point.
 
+A worker that pulls KV calls its peer as a router would, and sends `Fetch` in place of commands.
+
 A *frame* is a length, in four bytes with the lowest first, and then a MessagePack array of messages. A message is an
 array of its class's name and its fields. Routers and workers of two releases may meet, so a new field goes last and
 has a default.
@@ -93,8 +95,27 @@ class Refusal(Value, frozen=True, tag=True):
     reason: str
 
 
-ToWorker = Hello | Proof | Submit | Cancel | Note
-ToRouter = Hello | Greeting | Change | Refusal | Report | Update
+class WantedEntry(Value, frozen=True):
+    group: int
+    digests: tuple[bytes, ...]
+    """The entry's last hash, and then those of longer entries in its block, which serve as well."""
+
+
+class Fetch(Value, frozen=True, tag=True):
+    """Asks for KV. Answers may come in any order."""
+
+    number: int
+    entries: tuple[WantedEntry, ...]
+
+
+class Fetched(Value, frozen=True, tag=True):
+    number: int
+    payloads: list[bytearray]
+    """The bytes of each entry's block, up to the first entry that the worker lacks."""
+
+
+ToWorker = Hello | Proof | Submit | Cancel | Note | Fetch
+ToRouter = Hello | Greeting | Change | Refusal | Report | Update | Fetched
 
 
 def _encode_error(error: object) -> tuple[str, str, int]:

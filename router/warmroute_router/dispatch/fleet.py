@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from warmroute_host.chores import keep_running
+from warmroute_host.links import RefusedError
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
@@ -15,7 +16,7 @@ from warmroute_proto.errors import one_line
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
-from warmroute_router.dispatch.link import JobTaker, RefusedError, WorkerLink, open_link
+from warmroute_router.dispatch.link import JobTaker, WorkerLink, open_link
 from warmroute_router.dispatch.rotation import Rotation
 from warmroute_router.dispatch.servers import DirectServers
 from warmroute_router.observing.metrics import Metrics

@@ -2,31 +2,20 @@
 
 import asyncio
 import itertools
-import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
 from warmroute_host.chores import keep_running
-from warmroute_host.sockets import is_loopback, split_address
-from warmroute_host.tls import describe_failure, link_context
+from warmroute_host.links import as_error, call_worker, read_member
 from warmroute_index.members import Member
-from warmroute_proto.errors import one_line
 from warmroute_proto.link import wire
-from warmroute_proto.link.channel import Channel, LinkError
-from warmroute_proto.link.handshake import Handshake, new_challenge
+from warmroute_proto.link.channel import Channel
 from warmroute_proto.link.jobs import Cancel, Note, Report, Sample, Submit, Update
 from warmroute_router.request import Prompt
 
-_GREETING_SECONDS = 5.0
-_SILENT_SECONDS = 5
-
 _FINISH_SECONDS = 5
 """How long jobs may stay on a draining worker. Most end by then, and moving one repeats its prefill."""
-
-
-class RefusedError(LinkError):
-    """The worker is there, and cannot be used."""
 
 
 class JobListener(Protocol):
@@ -76,8 +65,8 @@ def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
 
 
 class WorkerLink:
-    def __init__(self, channel: Channel[wire.ToRouter], greeting: wire.Greeting) -> None:
-        self.member = _read_member(greeting.member)
+    def __init__(self, channel: Channel[wire.ToRouter], greeting: wire.Greeting, member: Member) -> None:
+        self.member = member
         self.first_report = greeting.report
         self.server = greeting.server
         self.is_draining = False
@@ -119,13 +108,13 @@ class WorkerLink:
                 elif isinstance(message, Report):
                     on_report(message)
                 elif isinstance(message, wire.Change):
-                    self.member = _read_member(message.member)
+                    self.member = read_member(message.member)
                     if message.is_draining and not self.is_draining:
                         self.is_draining = True
                         on_draining()
                         movers.append(asyncio.create_task(keep_running("moving jobs", self._move_jobs)))
                 else:
-                    raise _as_error(message)
+                    raise as_error(message)
             if self.is_draining and not self._listeners:
                 self._channel.close()
 
@@ -159,57 +148,5 @@ class WorkerLink:
 @asynccontextmanager
 async def open_link(address: str, secret: str = "", authorities: bytes = b"") -> AsyncIterator[WorkerLink]:
     """Over TLS, if there are `authorities` to trust. Raises LinkError."""
-    loop = asyncio.get_running_loop()
-    tls = link_context(authorities) if authorities else None
-    channel = Channel(wire.TO_ROUTER, max_frame_bytes=wire.MAX_FRAME_BYTES, patience_seconds=_SILENT_SECONDS)
-    try:
-        try:
-            async with asyncio.timeout(_GREETING_SECONDS):
-                transport, _ = await loop.create_connection(lambda: channel, *split_address(address), ssl=tls)
-                certificate = _certificate_of(transport)
-                link = WorkerLink(channel, await _await_greeting(channel, address, secret, certificate))
-        except ssl.SSLError as error:
-            cause = describe_failure(error)
-            raise LinkError(f"its TLS does not fit this router's --cluster-tls-ca ({cause})") from None
-        except (OSError, ValueError) as error:
-            raise LinkError(f"no greeting from a worker ({one_line(error)})") from None
-        yield link
-    finally:
-        channel.close()
-
-
-def _certificate_of(transport: asyncio.BaseTransport) -> bytes:
-    """The peer's, in DER. Empty without TLS."""
-    session = transport.get_extra_info("ssl_object")
-    return session.getpeercert(binary_form=True) if session else b""
-
-
-async def _await_greeting(
-    channel: Channel[wire.ToRouter], address: str, secret: str, certificate: bytes
-) -> wire.Greeting:
-    """A worker without the secret is used only on loopback: anyone who can write to Redis can list one."""
-    channel.send(wire.Hello(challenge := new_challenge() if secret else ""))
-    answer = await channel.receive()
-    theirs = answer.challenge if secret and isinstance(answer, wire.Hello) else ""
-    handshake = Handshake(secret, address, challenge, theirs, certificate)
-    if theirs:
-        channel.send(wire.Proof(handshake.proof("router")))
-        answer = await channel.receive()
-    if not isinstance(answer, wire.Greeting):
-        raise _as_error(answer)
-    if (theirs or (secret and not is_loopback(address))) and not handshake.is_proved("worker", answer.proof):
-        raise LinkError("it does not have this router's --cluster-secret")
-    return answer
-
-
-def _read_member(record: bytes) -> Member:
-    try:
-        return Member.from_json(record)
-    except ValueError as error:
-        raise LinkError(f"its record cannot be read ({one_line(error)})") from None
-
-
-def _as_error(message: wire.ToRouter) -> LinkError:
-    if isinstance(message, wire.Refusal):
-        return RefusedError(message.reason)
-    return LinkError(f"it sent {type(message).__name__} out of turn")
+    async with call_worker(address, secret, authorities, caller="router") as (channel, greeting, member):
+        yield WorkerLink(channel, greeting, member)

@@ -18,12 +18,13 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from warmroute_host.chores import keep_running
+from warmroute_host.links import RefusedError
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Member
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Load, Report
 from warmroute_proto.link.wire import ServerAddress
-from warmroute_router.dispatch.link import RefusedError, WorkerLink
+from warmroute_router.dispatch.link import WorkerLink
 from warmroute_router.dispatch.server_link import ServerLink
 from warmroute_router.placement.worker_state import WorkerState
 

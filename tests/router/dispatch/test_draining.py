@@ -119,7 +119,7 @@ async def test_a_worker_whose_engine_hangs_gives_up_and_its_prompts_move(cluster
 
 
 async def test_a_worker_that_falls_silent_counts_as_lost(cluster, monkeypatch, caplog):
-    monkeypatch.setattr("warmroute_router.dispatch.link._SILENT_SECONDS", 3)
+    monkeypatch.setattr("warmroute_host.links._SILENT_SECONDS", 3)
     client = await cluster.start(2)
     call, expected = await stalled_stream(cluster, client)
     for channel in cluster.workers["worker-0"].running.service._channels.values():

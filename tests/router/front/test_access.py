@@ -185,7 +185,7 @@ async def test_a_router_with_a_secret_uses_a_worker_without_one_on_loopback_only
     address = (await cluster.add_worker("w")).member.address
     async with open_link(address, "s3cret") as link:
         assert link.member.name == "w"
-    monkeypatch.setattr("warmroute_router.dispatch.link.is_loopback", lambda _: False)
+    monkeypatch.setattr("warmroute_host.links.is_loopback", lambda _: False)
     with pytest.raises(LinkError, match="does not have this router's --cluster-secret"):
         async with open_link(address, "s3cret"):
             pass

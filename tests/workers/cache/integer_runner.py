@@ -1,5 +1,6 @@
 """A runner for any layout that keeps checksums in place of tensors, and fails on reading a wrong one."""
 
+import pickle
 import zlib
 from itertools import accumulate
 
@@ -28,6 +29,7 @@ class IntegerRunner:
 
     vocab_size, context_tokens = 2000, 8192
     capabilities = frozenset({"logprobs"})
+    page_bytes = 1000
 
     def __init__(self, layout, rng=None):
         self.layout = layout
@@ -56,6 +58,12 @@ class IntegerRunner:
                 right = continuation(chunk.sequence.token_ids + tokens, 4)
                 chunk.sequence.draft_ids = tuple(token if self._rng.random() < 0.7 else 303 for token in right)
         return new_tokens
+
+    def read_block(self, block):
+        return memoryview(pickle.dumps([self._pages.get(page, {}) for page in block]))
+
+    def write_block(self, block, payload):
+        self._pages.update(zip(block, pickle.loads(payload), strict=True))
 
     def _verify(self, chunk):
         if not chunk.draws_token:

@@ -188,7 +188,7 @@ def test_16_bit_types_are_as_close_to_float32_as_in_plain_transformers(model_typ
 def test_the_default_cache_takes_what_memory_allows(device, tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path)
     if device == "cpu":
-        monkeypatch.setattr(devices, "_free_host_bytes", lambda: 4 * 2**30)
+        monkeypatch.setattr(devices, "free_memory_bytes", lambda: 4 * 2**30)
     # A worker's share is of the whole GPU, since others may be loading beside it.
     free = devices.free_bytes(torch.device(device)) if device == "cpu" else torch.cuda.mem_get_info()[1]
     core = load_engine(EngineConfig(folder, device=device, dtype="float32", memory_share=0.5)).core

@@ -5,16 +5,26 @@ start of one (a partial entry), or for a recurrent state.
 """
 
 from collections import Counter
+from typing import Protocol
 
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
-from warmroute_index.layout import Layout
+from warmroute_index.layout import GroupKind, Layout
 from warmroute_workers.cache.pool import Block, BlockName, BlockPool
 from warmroute_workers.cache.sequence import Sequence
+
+
+class Watcher(Protocol):
+    """May copy the block during either call."""
+
+    def note_named(self, entry: BlockStored, block: Block) -> None: ...
+
+    def note_evicted(self, name: BlockName, block: Block) -> None: ...
 
 
 class Catalog:
     def __init__(self, layout: Layout, total_pages: int) -> None:
         self.pool = BlockPool(total_pages, self._note_eviction)
+        self.watcher: Watcher | None = None
         self._layout = layout
         self._unit = layout.hash_unit_tokens
         self._events: list[CacheEvent] = []
@@ -31,11 +41,16 @@ class Catalog:
 
     def find_covering(self, sequence: Sequence, group: int, end: int) -> Block:
         """A block with the sequence's KV up to `end` at least. The hit rule must have found one."""
-        last = min(end + -end % self._layout.groups[group].block_tokens, len(sequence.digests) * self._unit)
-        for entry_end in range(end, last + 1, self._unit):
-            if block := self.find(sequence, group, entry_end):
+        for digest in self.covering_digests(sequence, group, end):
+            if block := self.pool.find((group, digest)):
                 return block
         raise AssertionError("the hit needs a block that is not cached")
+
+    def covering_digests(self, sequence: Sequence, group: int, end: int) -> list[bytes]:
+        """Of the entry at `end`, and of the longer ones in its block. No other state can stand in for a state."""
+        cache_group = self._layout.groups[group]
+        last = end if cache_group.kind is GroupKind.RECURRENT else end + -end % cache_group.block_tokens
+        return sequence.digests[end // self._unit - 1 : last // self._unit]
 
     def matched_tokens(self, sequence: Sequence, hit: int) -> int:
         """How far full attention holds the sequence's prefix, whether or not it could resume there."""
@@ -52,21 +67,28 @@ class Catalog:
 
     def offer(self, sequence: Sequence, group: int, end: int, block: Block) -> Block:
         """Make `block` the entry at `end`, unless there is one. Returns the block that has the name."""
-        digests, stop = sequence.digests, end // self._unit
-        name = group, digests[stop - 1]
+        name = group, sequence.digests[end // self._unit - 1]
         if twin := self.pool.find(name):
             return twin
         self.pool.name(block, name)
-        block_tokens = self._layout.groups[group].block_tokens
-        start = (end - 1) // block_tokens * block_tokens // self._unit
-        span = tuple(digests[start:stop])
-        self._events.append(BlockStored(span, digests[start - 1] if start else None, group, end))
+        entry = self.describe(sequence, group, end)
+        self._events.append(entry)
         if self._layout.partial_hits and group == self._layout.chain_group:
-            self._spans[name] = span
-            self._spanned_units.update(span)
+            self._spans[name] = entry.digests
+            self._spanned_units.update(entry.digests)
+        if self.watcher:
+            self.watcher.note_named(entry, block)
         return block
 
-    def _note_eviction(self, name: BlockName) -> None:
+    def describe(self, sequence: Sequence, group: int, end: int) -> BlockStored:
+        digests = sequence.digests
+        block_tokens = self._layout.groups[group].block_tokens
+        start = (end - 1) // block_tokens * block_tokens // self._unit
+        return BlockStored(tuple(digests[start : end // self._unit]), digests[start - 1] if start else None, group, end)
+
+    def _note_eviction(self, name: BlockName, block: Block) -> None:
+        if self.watcher:
+            self.watcher.note_evicted(name, block)
         self._events.append(BlockRemoved(name[1], name[0]))
         for digest in self._spans.pop(name, ()):
             self._spanned_units[digest] -= 1

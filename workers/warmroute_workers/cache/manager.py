@@ -13,6 +13,9 @@ from warmroute_workers.cache.pool import Block
 from warmroute_workers.cache.retention import Retention
 from warmroute_workers.cache.sequence import Sequence
 
+_GroupHit = tuple[list[Block], Block | None]
+"""The start of a group's table, and the block to copy behind it."""
+
 
 class CacheManager:
     def __init__(self, layout: Layout, budget: Budget, *, prefix_caching: bool = True) -> None:
@@ -22,7 +25,7 @@ class CacheManager:
         self.catalog = Catalog(layout, budget.total_pages)
         self.pool = self.catalog.pool
         self.retention = Retention(layout, budget, self.catalog) if prefix_caching and not layout.is_plain else None
-        self._block_pages = budget.block_pages
+        self.block_pages = budget.block_pages
         self.is_simple = layout == Layout.full_attention(layout.hash_unit_tokens)
         """Whether there is one full-attention group, with a hash for each block and no draft layers."""
         groups = list(enumerate(layout.groups))
@@ -55,21 +58,14 @@ class CacheManager:
     def admit(self, sequence: Sequence, hit: int, tokens: int, step_tokens: int) -> bool:
         """Pin the blocks of the hit, if the cache also has room to reach `tokens` in steps of `step_tokens`."""
         found = [self._blocks_of_hit(sequence, number, hit) for number in range(len(self.layout.groups))]
-        shared = [block for table, source in found for block in (*table, source) if block]
-        pages = sum(len(block) for block in shared if not self.pool.is_pinned(block))
-        for group, block_pages, (table, _) in zip(self.layout.groups, self._block_pages, found, strict=True):
-            blocks = 1 if group.kind is GroupKind.RECURRENT else -(-tokens // group.block_tokens) - len(table)
-            if group.window_tokens:
-                blocks = min(blocks, (group.window_tokens + step_tokens) // group.block_tokens + 2)
-            pages += blocks * block_pages
-        if pages > self.pool.available_pages:
+        if self._pages_to_pin(found, tokens, step_tokens) > self.pool.available_pages:
             return False
 
-        for block in shared:
+        for block in _shared_blocks(found):
             self.pool.pin(block)
         if self.retention:
             self.retention.begin(sequence, hit)
-        for group, block_pages, (table, source) in zip(self.layout.groups, self._block_pages, found, strict=True):
+        for group, block_pages, (table, source) in zip(self.layout.groups, self.block_pages, found, strict=True):
             if source or group.kind is GroupKind.RECURRENT:
                 table.append(self.pool.allocate(block_pages))
             if source:
@@ -78,12 +74,17 @@ class CacheManager:
         sequence.unchanged_blocks = 0
         return True
 
+    def pages_to_admit(self, sequence: Sequence, hit: int, tokens: int, step_tokens: int) -> int:
+        """How many must be available for `admit` to succeed."""
+        found = [self._blocks_of_hit(sequence, number, hit) for number in range(len(self.layout.groups))]
+        return self._pages_to_pin(found, tokens, step_tokens)
+
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give the sequence blocks for its first `tokens`, all or none."""
         if self.is_simple and tokens <= len(sequence.block_tables[0]) * self.layout.hash_unit_tokens:
             return True
         missing = [
-            (table, blocks, self._block_pages[number])
+            (table, blocks, self.block_pages[number])
             for number, group in self._attention
             if (blocks := -(-tokens // group.block_tokens) - len(table := sequence.block_tables[number])) > 0
         ]
@@ -125,8 +126,16 @@ class CacheManager:
             self.pool.release(block)
         sequence.block_tables, sequence.computed_tokens = [], 0
 
-    def _blocks_of_hit(self, sequence: Sequence, number: int, hit: int) -> tuple[list[Block], Block | None]:
-        """The start of a group's table, and the block to copy behind it."""
+    def _pages_to_pin(self, found: list[_GroupHit], tokens: int, step_tokens: int) -> int:
+        pages = sum(len(block) for block in _shared_blocks(found) if not self.pool.is_pinned(block))
+        for group, block_pages, (table, _) in zip(self.layout.groups, self.block_pages, found, strict=True):
+            blocks = 1 if group.kind is GroupKind.RECURRENT else -(-tokens // group.block_tokens) - len(table)
+            if group.window_tokens:
+                blocks = min(blocks, (group.window_tokens + step_tokens) // group.block_tokens + 2)
+            pages += blocks * block_pages
+        return pages
+
+    def _blocks_of_hit(self, sequence: Sequence, number: int, hit: int) -> _GroupHit:
         group, covering = self.layout.groups[number], self.catalog.find_covering
         if not hit:
             return [], None
@@ -157,3 +166,7 @@ class CacheManager:
         for source, _ in sequence.copies:
             self.pool.release(source)
         sequence.copies = ()
+
+
+def _shared_blocks(found: list[_GroupHit]) -> list[Block]:
+    return [block for table, source in found for block in (*table, source) if block]

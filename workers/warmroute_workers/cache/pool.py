@@ -22,9 +22,12 @@ BlockName = tuple[int, bytes]
 
 
 class BlockPool:
-    def __init__(self, total_pages: int, on_evict: Callable[[BlockName], None]) -> None:
+    def __init__(self, total_pages: int, on_evict: Callable[[BlockName, Block], None]) -> None:
+        """`on_evict` hears of each name of an evicted block, while its pages still hold its KV."""
         self.total_pages = total_pages
         self.pinned_pages = 0
+        self.on_idle: Callable[[BlockName, Block], None] | None = None
+        """Hears of each name of a block that has lost its last pin."""
         self._on_evict = on_evict
         # Pages from this number up have never been used, so a huge pool costs nothing at first.
         self._first_unused = 0
@@ -41,6 +44,9 @@ class BlockPool:
     @property
     def available_pages(self) -> int:
         return self.total_pages - self.pinned_pages
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
 
     def find(self, name: BlockName) -> Block | None:
         return self._by_name.get(name)
@@ -72,7 +78,7 @@ class BlockPool:
         self._empty += idle
         for name in self._names.pop(idle):
             del self._by_name[name]
-            self._on_evict(name)
+            self._on_evict(name, idle)
 
     def name(self, block: Block, name: BlockName) -> None:
         self._by_name[name] = block
@@ -101,5 +107,8 @@ class BlockPool:
         self.pinned_pages -= len(block)
         if block in self._names:
             self._idle[block] = None
+            if self.on_idle:
+                for name in self._names[block]:
+                    self.on_idle(name, block)
         else:
             self._empty += block

@@ -9,6 +9,8 @@ Rules:
 - A sequence whose prefix is being computed for another one stays in the queue, and then hits it. The other
   keeps a window or a state where the two part. It learns of that place as soon as both are here, since a long
   prefill leaves no step to the queue until it is past.
+- A sequence whose prefix lies in host memory, on the disk or with a peer keeps its place in the queue while the loader
+  fetches that. Others pass it.
 - Drafts ride with their sequence's last token, as far as the step has tokens to spare.
 - While one sample scores its prompt, its siblings stay in the queue, so that no output overtakes the scores.
 - For a runner that can run ahead, a step that only decodes comes with a *promise*: each sequence has the slot for
@@ -22,6 +24,7 @@ from itertools import product
 
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import DraftMode
+from warmroute_workers.cache.loader import Loader, Readiness
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.sequence import Chunk, Sequence
 
@@ -42,10 +45,13 @@ class StepLimits:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, limits: StepLimits, draft_tokens: int = 0) -> None:
+    def __init__(
+        self, cache: CacheManager, limits: StepLimits, draft_tokens: int = 0, loader: Loader | None = None
+    ) -> None:
         """`draft_tokens` is the most that one step verifies for a sequence."""
         self.cache = cache
         self.limits = limits
+        self.loader = loader
         self.draft_tokens = draft_tokens
         # After a step, a draft head writes the KV of the new token and of its own guesses.
         self._head_tokens = 0 if cache.layout.draft_mode is DraftMode.NONE else draft_tokens + 1
@@ -72,10 +78,14 @@ class Scheduler:
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
         self._patience_steps = 0
+        if self.loader:
+            self.loader.forget(sequence)
         self.cache.release(sequence)
 
     def schedule(self) -> list[Chunk]:
         """Plan a step. Every chunk has its blocks; call `cache.advance` for each once it has run."""
+        if self.loader and self.loader.advance():
+            self._patience_steps = 0
         chunks: list[Chunk] = []
         budget, preemptions = self.limits.tokens, self.preemptions
         for number, sequence in enumerate(list(self._running), start=1):
@@ -143,13 +153,19 @@ class Scheduler:
         for sequence in self._waiting:
             if not budget or len(self._running) == self.limits.sequences:
                 break
-            if sequence.awaits_scorer:
+            if sequence.awaits_scorer or (self.loader and self.loader.holds_back(sequence)):
                 continue
             hit = self.cache.hit_tokens(sequence)
             if in_progress and self._waits_for_prefix(sequence, hit, in_progress):
                 continue
             tokens = self._reserved_end(sequence, len(sequence.token_ids))
-            if not self.cache.admit(sequence, hit, tokens, self.limits.tokens + self._head_tokens):
+            step_tokens = self.limits.tokens + self._head_tokens
+            readiness = self.loader.prepare(sequence, hit, tokens, step_tokens) if self.loader else Readiness.READY
+            if readiness is Readiness.LOADING:
+                continue
+            if readiness is Readiness.LOADED:
+                hit = self.cache.hit_tokens(sequence)
+            if readiness is Readiness.NO_ROOM or not self.cache.admit(sequence, hit, tokens, step_tokens):
                 break
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = hit

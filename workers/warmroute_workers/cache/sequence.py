@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warmroute_index.hashing import ROOT, Encoding, chain
 from warmroute_index.layout import Layout
-from warmroute_proto.link.jobs import Sampling, Score
+from warmroute_proto.link.jobs import Pull, Sampling, Score
 from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.cache.pool import Block
 
@@ -33,6 +33,10 @@ class Sequence:
     """How many tokens have KV in those blocks, whether it came from the cache or from running them."""
     cached_tokens: int | None = None
     """The hit at first admission. Preemption does not change it."""
+    loaded_tokens: int = 0
+    """How far loads have raised its hit."""
+    pull: Pull | None = None
+    """The peer to ask for its prefix. None once it has been asked."""
     adapter: str = ""
     """The digest of its adapter, which `encoding` covers too."""
     draws_tokens: bool = True

@@ -65,6 +65,7 @@ class EngineCore:
     ) -> None:
         self.scheduler = scheduler
         self.cache = scheduler.cache
+        self.loader = scheduler.loader
         self.runner = runner
         self.adapters = adapters
         self.warm_up_seconds = 0.0
@@ -82,10 +83,16 @@ class EngineCore:
         self._outgoing: list[Outgoing] = []
         self._meter = SpeedMeter()
         self._last_ran_at = clock()
+        self._has_run = False
 
     @property
     def is_idle(self) -> bool:
         return self.scheduler.is_idle
+
+    @property
+    def awaits_loads(self) -> bool:
+        """Whether the last step had nothing to run, and the next would have nothing before a source delivers."""
+        return not self._has_run and self.loader is not None and self.loader.awaits_sources
 
     def warm_up(self) -> None:
         """Run a throwaway prompt. It shows a broken model at start, and gives routers a rough speed."""
@@ -113,7 +120,9 @@ class EngineCore:
         first, *siblings = outputs
         if submit.score_from is not None and submit.score_from < first.prompt_tokens:
             first.score_from = submit.score_from
-        prefill_tokens = len(first.token_ids) - self.cache.hit_tokens(first)
+        first.pull = submit.pull  # Its siblings wait for what it fetches.
+        hit = self.cache.hit_tokens(first)
+        prefill_tokens = len(first.token_ids) - (self.loader.expected_hit(first, hit) if self.loader else hit)
         layout = self.cache.layout
         prompt_units = (first.prompt_tokens - layout.lookahead_tokens) // layout.hash_unit_tokens
         for sibling in siblings:
@@ -140,6 +149,7 @@ class EngineCore:
     def step(self) -> None:
         """Raises only if the engine is broken for good, as a GPU is after a device fault."""
         chunks = self.scheduler.schedule()
+        self._has_run = bool(chunks)
         if not chunks:
             return
         try:
@@ -148,6 +158,8 @@ class EngineCore:
             logger.exception("a step failed")
             for job in dict.fromkeys(self._job_of[chunk.sequence] for chunk in chunks):
                 self._fail(job, EngineError(f"the engine failed: {one_line(error)}"))
+            if self.loader:  # The trial below needs their room. They will begin again.
+                self.loader.forget_all()
             # A worker that fails every step has no load, and would attract every prompt. It has to go.
             self.warm_up()
         else:
@@ -169,9 +181,13 @@ class EngineCore:
             drafted_tokens=tuple(self._drafted_tokens),
             accepted_tokens=tuple(self._accepted_tokens),
             speeds=self._meter.speeds,
+            tiers=self.loader.gauges if self.loader else (),
         )
         loads = {owner: Load(*total) for owner, total in totals.items()}
-        return Progress(outgoing, self.cache.take_events(), loads, gauges)
+        events = self.cache.take_events()
+        if self.loader:
+            events += self.loader.tiers.take_events()
+        return Progress(outgoing, events, loads, gauges)
 
     def _open_samples(self, submit: Submit) -> dict[Sequence, SequenceOutput]:
         """Raises InvalidRequestError."""
@@ -214,7 +230,8 @@ class EngineCore:
             sequence, job = chunk.sequence, self._job_of[chunk.sequence]
             if not job.counted:
                 # The first sample speaks for the prompt. Its siblings hit blocks that it has just paid for.
-                job.counted, counts[job] = True, Count(sequence.cached_tokens)
+                job.counted = True
+                counts[job] = Count(sequence.cached_tokens, min(sequence.loaded_tokens, sequence.cached_tokens or 0))
             if job.prefill_tokens:
                 job.prefill_tokens = len(sequence.token_ids) - chunk.end
             if sequence.prompt_scores:

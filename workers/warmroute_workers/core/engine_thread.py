@@ -3,11 +3,14 @@
 import asyncio
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
+from typing import cast
 
 from warmroute_host.chores import keep_running
 from warmroute_proto.errors import EngineError
 from warmroute_proto.link.jobs import Cancel, Command, Submit
+from warmroute_proto.link.wire import Fetch, Fetched
 from warmroute_workers.core.engine_core import EngineCore
 from warmroute_workers.progress import Progress
 
@@ -32,6 +35,8 @@ class EngineThread:
         self._turns = 0
         self._is_in_turn = False
         self._watchdog = asyncio.create_task(keep_running("the engine's watchdog", self._watch_for_hang))
+        if core.loader:
+            core.loader.wake_by(self._wake)
         threading.Thread(target=self._main, name="engine", daemon=True).start()
 
     def send(self, owner: int, commands: list[Command]) -> None:
@@ -47,12 +52,27 @@ class EngineThread:
     def cancel_all(self, owner: int) -> None:
         self._inbox.put(lambda: self._core.cancel_all(owner))
 
+    def fetch(self, fetch: Fetch, send: Callable[[Fetched], None]) -> None:
+        """Answer a peer."""
+
+        def answer(payloads: list[memoryview]) -> None:
+            with suppress(RuntimeError):  # A disk may answer after the event loop has closed.
+                self._loop.call_soon_threadsafe(send, Fetched(fetch.number, cast(list[bytearray], payloads)))
+
+        if loader := self._core.loader:
+            self._inbox.put(lambda: loader.tiers.export(fetch.entries, answer))
+        else:
+            answer([])
+
     async def stop(self) -> None:
         """Wait for the current step, and run no more."""
         self._stopping = True
-        self._inbox.put(lambda: None)
+        self._wake()
         await asyncio.wait([self.ended])
         self._watchdog.cancel()
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
 
     async def _watch_for_hang(self) -> None:
         """By ticks and not by the clock, so that a paused process is not taken for a hung one."""
@@ -80,7 +100,8 @@ class EngineThread:
 
     def _turn(self) -> None:
         self._is_in_turn = False
-        command = self._inbox.get() if self._core.is_idle or not self._inbox.empty() else None
+        must_wait = self._core.is_idle or self._core.awaits_loads
+        command = self._inbox.get() if must_wait or not self._inbox.empty() else None
         self._turns += 1
         self._is_in_turn = True
         if command:

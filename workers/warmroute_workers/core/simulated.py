@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from warmroute_proto.link.jobs import Speeds
 from warmroute_proto.token_ids import pack_ids
+from warmroute_workers.cache.pool import Block
 from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk, Sequence
 from warmroute_workers.core.draws import draw_key
@@ -14,11 +15,32 @@ from warmroute_workers.core.speed_meter import count_work
 
 SIMULATED_CACHE_TOKENS = 430_000
 SIMULATED_LIMITS = StepLimits(tokens=8192, sequences=1024)
+SIMULATED_TOKEN_BYTES = 2**17
+"""What tiers count for a token's KV: that of an 8B model."""
+
+SIMULATED_PAYLOAD_BYTES = 16
+"""What a block really takes in a tier."""
 
 
 def step_seconds(speeds: Speeds, chunks: list[Chunk]) -> float:
     draft_tokens = sum(len(chunk.drafts) for chunk in chunks)
     return count_work(chunks).seconds(speeds) + draft_tokens * speeds.prefill_token_seconds
+
+
+class SimulatedMemory:
+    """Has no KV, so its blocks are all alike."""
+
+    kv_format = "simulated"
+
+    def __init__(self, page_bytes: int) -> None:
+        self.page_bytes = page_bytes
+        self._payload = memoryview(bytes(SIMULATED_PAYLOAD_BYTES))
+
+    def read_block(self, _block: Block, /) -> memoryview:
+        return self._payload
+
+    def write_block(self, _block: Block, _payload: memoryview, /) -> None:
+        pass
 
 
 class SimulatedRunner:

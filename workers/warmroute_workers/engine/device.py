@@ -5,13 +5,12 @@ import mmap
 import os
 import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
 
-import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 
 from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.memory import free_memory_bytes
 from warmroute_proto.errors import StartError, one_line
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -19,8 +18,6 @@ _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.flo
 _GPU_FILL = 0.9
 _CPU_FILL = 0.5
 """A CPU shares its memory with everything else on the machine."""
-
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def has_gpu() -> bool:
@@ -84,7 +81,7 @@ def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
 def default_cache_bytes(device: torch.device, share: float, step_bytes: int) -> int:
     """What a worker with loaded weights can give its cache, if a step needs `step_bytes` on top."""
     if device.type == "cpu":
-        return int(_free_host_bytes() * _CPU_FILL * share) - step_bytes
+        return int(free_memory_bytes() * _CPU_FILL * share) - step_bytes
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     unused_share = total * _GPU_FILL * share - torch.cuda.memory_reserved(device)
@@ -92,7 +89,7 @@ def default_cache_bytes(device: torch.device, share: float, step_bytes: int) -> 
 
 
 def free_bytes(device: torch.device) -> int:
-    return _free_host_bytes() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+    return free_memory_bytes() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -104,12 +101,3 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         with suppress(OSError):
             pages.madvise(huge_pages)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
-
-
-def _free_host_bytes() -> int:
-    """In a container the machine's free memory says too much, so its limit counts as well."""
-    free: int = psutil.virtual_memory().available
-    for path in _CGROUP_LIMITS:
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free

@@ -102,7 +102,7 @@ class Pages:
         self._planes = self.memory.unbind()
         self._head_rows = self.memory.flatten(1, 3).unbind()
         # As integers, so that the halves of a float32 state are never taken for 16-bit floats.
-        self._page_bits = self.memory.view(geometry.planes, total_pages, -1).view(torch.int32)
+        self.page_bits = self.memory.view(geometry.planes, total_pages, -1).view(torch.int32)
         self.cells = self.memory.view(-1, geometry.cell_slots * math.prod(geometry.kv_shape)).view(torch.float32)
 
         self.lane_cells = geometry.block_tokens // geometry.cell_slots
@@ -126,7 +126,7 @@ class Pages:
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """Each holds the pages of a block."""
-        self._page_bits.index_copy_(1, targets, self._page_bits.index_select(1, sources))
+        self.page_bits.index_copy_(1, targets, self.page_bits.index_select(1, sources))
 
     def write_kv(self, place: KvPlace, slots: Sequence[Tensor], key_value: Tensor) -> None:
         if place.shape == self.geometry.kv_shape:

@@ -16,6 +16,7 @@ from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
+from warmroute_workers.engine.block_copies import BlockCopies
 from warmroute_workers.engine.eagle.drafter import Drafter
 from warmroute_workers.engine.eagle.files import open_head
 from warmroute_workers.engine.eagle.head import load_head
@@ -99,6 +100,7 @@ class TorchRunner:
         if config.cache_tokens:  # A size that was asked for is taken now, not page by page under load.
             self._pages.memory.zero_()
 
+        self.memory = BlockCopies(self._pages, head_files.digest() if head_files else "")
         self.forward = Forward(model, self._pages)
         if has_gpu_kernels(self.device):
             self._use_kernels(config, plan.layout)

@@ -30,6 +30,8 @@ class WorkerService:
     def __init__(self, member: Member, store: IndexStore, secret: str = "") -> None:
         self.offer_server: Callable[[], wire.ServerAddress | None] = lambda: None
         """What a router is told to call itself."""
+        self.on_fetch: Callable[[wire.Fetch, Callable[[wire.Fetched], None]], None] = _fetch_nothing
+        """Takes a peer's request for KV, and the way to answer it."""
         self._secret = secret
         self._is_draining = False
         self._no_routers = asyncio.Event()
@@ -126,6 +128,10 @@ class WorkerService:
         def take(messages: list[wire.ToWorker]) -> None:
             if commands := [message for message in messages if isinstance(message, Command)]:
                 self.engine.send(owner, commands)
+            if len(commands) < len(messages):
+                for message in messages:
+                    if isinstance(message, wire.Fetch):
+                        self.on_fetch(message, channel.send)
 
         channel.send(wire.Greeting(self.member.to_json(), told_report, proof, self.offer_server()))
         channel.before_write, channel.max_frame_bytes = tell_changes, wire.MAX_FRAME_BYTES
@@ -169,6 +175,10 @@ class WorkerService:
         for item in outgoing:
             if channel := self._channels.get(item.owner):
                 channel.send(item.update)
+
+
+def _fetch_nothing(fetch: wire.Fetch, send: Callable[[wire.Fetched], None]) -> None:
+    send(wire.Fetched(fetch.number, []))
 
 
 def _as_listed(member: Member) -> Member:

@@ -3,6 +3,7 @@
 The tensors say which kind a head is, since EAGLE's own checkpoints all call themselves `LlamaForCausalLM`.
 """
 
+import hashlib
 import json
 import pickle
 import re
@@ -23,6 +24,7 @@ from warmroute_workers.model_files.downloads import HEAD_PICKLES, HEAD_SAFETENSO
 _LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+_DIGEST_SAMPLES = 4099
 
 _RENAMES = {r"^model\.": "", r"^(midlayer|transformer)\.": "layers.0.", r"^fusion_fc\.": "fc."}
 _TRAINING_TENSORS = re.compile(r"t2d|mask_hidden|verifier_.*|.*\.inv_freq")
@@ -82,6 +84,14 @@ class HeadFiles:
     is_eagle3: bool
     taps: tuple[int, ...]
     """The model's layers whose inputs the head reads. With none, it reads the last hidden state."""
+
+    def digest(self) -> str:
+        """Tells heads apart, by their settings and evenly spread samples of each tensor."""
+        digest = hashlib.sha256(msgspec.json.encode((self.settings, self.taps)))
+        for _, tensor in sorted(self.tensors.items()):
+            values = tensor.detach().flatten()
+            digest.update(values[:: max(1, len(values) // _DIGEST_SAMPLES)].double().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
 
 def open_head(source: str, target: Checkpoint, target_layers: int) -> HeadFiles:

@@ -1,0 +1,1 @@
+"""The cache of KV on a disk."""

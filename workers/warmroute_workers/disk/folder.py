@@ -1,0 +1,209 @@
+"""One worker's part of a `--disk-cache` folder, and the file that each entry has there.
+
+Workers that share the folder each lock a subfolder, `kv-0`, `kv-1` and so on, which only their user can enter. Its
+`mark` file names the KV in it, so a worker that starts again finds one of its own kind, whatever it is called.
+
+An entry's file is named by its cache group and its hash, and holds:
+
+    format | mark | header's length | header's CRC-32 | payload's CRC-32 | header | payload
+
+The header is the entry's `BlockStored`, in MessagePack. The mark is a hash of all that shapes the payload: the model,
+its draft head, the dtype and the layout. A file that differs in any of these, or in its length, is no entry.
+"""
+
+import errno
+import fcntl
+import hashlib
+import itertools
+import os
+import re
+import stat
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+import msgspec
+import numpy as np
+
+from warmroute_index.events import BlockStored
+from warmroute_proto.errors import StartError
+from warmroute_workers.cache.pool import BlockName
+from warmroute_workers.cache.stores import name_of
+
+FORMAT = b"wrkv0001"
+"""Raise this when a file's bytes change their meaning."""
+
+_PREFIX = struct.Struct("<8s16sIII")
+_MAX_HEADER_BYTES = 2**20
+_HEADER = msgspec.msgpack.Decoder(BlockStored)
+_ENTRY_FILE = re.compile(r"\d+-[0-9a-f]+\.kv")
+_SUBFOLDER = re.compile(r"kv-\d+")
+_MARK_FILE = "mark"
+_SECTOR_BYTES = 4096
+
+
+class DamagedError(OSError):
+    """A file is not what was written for this cache."""
+
+
+class _Claim(NamedTuple):
+    folder: int
+    mark_file: int
+    """Holds the lock."""
+
+    def close(self) -> None:
+        os.close(self.mark_file)
+        os.close(self.folder)
+
+
+def file_bytes(payload_bytes: int, digests: int) -> int:
+    """The most that an entry with this many hashes takes on the disk."""
+    header_bytes = 96 + 34 * digests
+    return -(-(_PREFIX.size + header_bytes + payload_bytes) // _SECTOR_BYTES) * _SECTOR_BYTES
+
+
+def make_root(root: str) -> None:
+    """Raises StartError."""
+    with _explaining(root):
+        if os.path.lexists(root) and not os.path.isdir(root):
+            raise StartError(f"--disk-cache {root} is not a folder")
+        Path(root).mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+class Folder:
+    """Its methods may run on several threads at once, and raise OSError."""
+
+    def __init__(self, path: str, claim: _Claim, mark: bytes, payload_bytes: tuple[int, ...]) -> None:
+        self.path = path
+        self._claim = claim
+        self._mark = mark
+        self._payload_bytes = payload_bytes
+
+    @classmethod
+    def claim(cls, root: str, kv_digest: str, payload_bytes: tuple[int, ...]) -> Self:
+        """Lock a free subfolder: one with this kind of KV, else any, else a new one. Raises StartError."""
+        mark = hashlib.sha256(FORMAT + kv_digest.encode()).digest()[:16]
+        make_root(root)
+        with _explaining(root):
+            known = sorted(filter(_SUBFOLDER.fullmatch, os.listdir(root)))
+            alike = [name for name in known if _read_mark(Path(root, name)) == mark.hex()]
+            for name in itertools.chain(alike, (f"kv-{number}" for number in itertools.count())):
+                if claim := _try_to_claim(os.path.join(root, name)):
+                    break
+            assert claim
+            with suppress(OSError):  # A full disk can still be read.
+                os.pwrite(claim.mark_file, mark.hex().encode(), 0)
+        return cls(os.path.join(root, name), claim, mark, payload_bytes)
+
+    def close(self) -> None:
+        self._claim.close()
+
+    def scan(self) -> list[tuple[BlockStored, float]]:
+        """Each entry, with when it was written. Files that are named like entries, but are none, are deleted."""
+        entries = []
+        for file_name in filter(_ENTRY_FILE.fullmatch, os.listdir(self._claim.folder)):
+            try:
+                with self._open(file_name, "rb") as file:
+                    entry, _ = self._read_header(file, file_name)
+                    entries.append((entry, os.fstat(file.fileno()).st_mtime))
+            except OSError:
+                self._unlink(file_name)
+        return entries
+
+    def read(self, name: BlockName) -> memoryview:
+        with self._open(_file_name(name), "rb") as file:
+            entry, checksum = self._read_header(file, _file_name(name))
+            payload = np.empty(self._payload_bytes[entry.group], np.uint8).data
+            if file.readinto(payload) != len(payload) or zlib.crc32(payload) != checksum:  # type: ignore[attr-defined]
+                raise DamagedError("its checksum is wrong")
+        return payload
+
+    def write(self, entry: BlockStored, payload: memoryview) -> None:
+        """Nothing is synced. A file that a crash has torn fails its checks."""
+        header = msgspec.msgpack.encode(entry)
+        prefix = _PREFIX.pack(FORMAT, self._mark, len(header), zlib.crc32(header), zlib.crc32(payload))
+        with self._open(_file_name(name_of(entry)), "wb") as file:
+            file.write(prefix + header)
+            file.write(payload)
+
+    def delete(self, name: BlockName) -> None:
+        """This does not raise."""
+        self._unlink(_file_name(name))
+
+    def _unlink(self, file_name: str) -> None:
+        with suppress(OSError):
+            os.unlink(file_name, dir_fd=self._claim.folder)
+
+    def _open(self, file_name: str, mode: str) -> BinaryIO:
+        def opener(path: str, flags: int) -> int:
+            return os.open(path, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._claim.folder)
+
+        return open(file_name, mode, opener=opener)  # type: ignore[return-value]
+
+    def _read_header(self, file: BinaryIO, file_name: str) -> tuple[BlockStored, int]:
+        """Returns the entry and its payload's checksum."""
+        prefix = file.read(_PREFIX.size)
+        if len(prefix) < _PREFIX.size:
+            raise DamagedError("it is cut short")
+        file_format, mark, header_bytes, header_checksum, payload_checksum = _PREFIX.unpack(prefix)
+        if file_format != FORMAT or mark != self._mark:
+            raise DamagedError("it is of another format or model")
+        header = file.read(min(header_bytes, _MAX_HEADER_BYTES))
+        if not header or zlib.crc32(header) != header_checksum:
+            raise DamagedError("its header's checksum is wrong")
+        entry = _HEADER.decode(header)
+        if _file_name(name_of(entry)) != file_name:
+            raise DamagedError("it holds another entry")
+        if os.fstat(file.fileno()).st_size != file.tell() + self._payload_bytes[entry.group]:
+            raise DamagedError("its length is wrong")
+        return entry, payload_checksum
+
+
+def _file_name(name: BlockName) -> str:
+    group, digest = name
+    return f"{group}-{digest.hex()}.kv"
+
+
+def _read_mark(subfolder: Path) -> str:
+    try:
+        return (subfolder / _MARK_FILE).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _try_to_claim(path: str) -> _Claim | None:
+    """None if it is in use, or is not a folder of this user's. Raises OSError if it cannot be made."""
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        if not _is_own_folder(os.lstat(path)):
+            return None
+    with ExitStack() as stack:
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        stack.callback(os.close, folder)
+        if not _is_own_folder(os.fstat(folder)):
+            raise PermissionError(errno.EPERM, "what is made there belongs to another user, so it is not private")
+        os.fchmod(folder, 0o700)  # A volume's owner may have opened it to a group.
+        mark_file = os.open(_MARK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+        stack.callback(os.close, mark_file)
+        try:
+            fcntl.flock(mark_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        stack.pop_all()
+    return _Claim(folder, mark_file)
+
+
+def _is_own_folder(status: os.stat_result) -> bool:
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+
+
+@contextmanager
+def _explaining(root: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartError(f"cannot use --disk-cache {root}: {error.strerror}") from None
