@@ -117,6 +117,8 @@ class Member:
     rendering: RenderingMarks = RenderingMarks()
     notes: tuple[str, ...] = ()
     """What its server lacks, and the cure."""
+    hints: tuple[str, ...] = ()
+    """How its server could be given a larger cache."""
     version: tuple[int, ...] = ()
     """Its server's major and minor version. Empty if that is unknown."""
     resumes_replies: bool = False
@@ -158,7 +160,7 @@ class Member:
     @cached_property
     def kind(self) -> Self:
         """This record, less all that only tells one worker from another."""
-        return replace(self, name="", address="", device="", pull_address="", notes=(), marks=ModelMarks())
+        return replace(self, name="", address="", device="", pull_address="", notes=(), hints=(), marks=ModelMarks())
 
     @cached_property
     def way_of_rendering(self) -> tuple[tuple[int, ...], RenderingMarks]:

@@ -119,6 +119,7 @@ class VllmStatus:
     malformed_events: int
     ignored_events: int
     notes: list[str]
+    hints: list[str]
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
@@ -11,7 +12,8 @@ from warmroute_host.settings import Role
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
 from warmroute_index.members import ModelMarks, RenderingMarks
-from warmroute_proto.link.jobs import Forward, Submit, Update
+from warmroute_index.tiers import Tier
+from warmroute_proto.link.jobs import Forward, Pull, Submit, Update
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,16 @@ class CacheSettings(NamedTuple):
     """The step in which hits can end inside a block, if they can."""
     draft_mode: DraftMode = DraftMode.NONE
     """What the user says. Events show a lookahead, but never the drop."""
+    tiers: frozenset[Tier] = frozenset()
+    """Those beside the main cache that it is known to have. Events may show more."""
+
+
+class Pulls(NamedTuple):
+    """Of a rank that can take KV from its peers."""
+
+    kv_digest: str
+    address: str = ""
+    """Where peers pull from its host memory. Empty if that is not known."""
 
 
 class RankFacts(NamedTuple):
@@ -68,6 +80,8 @@ class RankFacts(NamedTuple):
     cache_tokens: int
     prefix_caching: bool
     source: EventSource | None
+    pulls: Pulls | None = None
+    kv_token_bytes: int = 0
 
 
 class ServerFacts(NamedTuple):
@@ -85,6 +99,9 @@ class ServerFacts(NamedTuple):
     resumes_replies: bool = False
     """Only a probe shows this. See `Backend.find_bar_to_resuming`."""
     is_asleep: bool = False
+    tier_hints: Mapping[Tier, str] = MappingProxyType({})
+    """How to turn each tier on."""
+    pull_hint: str = ""
 
 
 class Totals(NamedTuple):
@@ -97,6 +114,14 @@ class Totals(NamedTuple):
     token_gaps: float = 0.0
     """How often a sequence has gone from one output to the next."""
     token_gap_seconds: float = 0.0
+    host_tokens: float = 0.0
+    """Loaded from host memory. The next two pass through it, but do not count here."""
+    disk_tokens: float = 0.0
+    peer_tokens: float = 0.0
+    load_seconds: float = 0.0
+    """From host memory to the main cache, for all three."""
+    disk_seconds: float = 0.0
+    """From the disk to host memory."""
 
     def since(self, earlier: "Totals") -> "Totals | None":
         """None if the counting has started again."""
@@ -114,11 +139,15 @@ class Reading(NamedTuple):
     waiting: int | None = None
     """Requests in its queue. None if it does not say."""
     is_asleep: bool = False
+    deferred: int = 0
+    """Those in its queue that wait for something else than room, such as a pull."""
 
 
 BlockName = int | bytes
 """A server's hash of a block. Its algorithm, seed and inputs vary by deployment, so it only serves as a name."""
 _GroupIndex = Annotated[int, msgspec.Meta(ge=0, lt=256)]
+_TIERS = {"CPU": Tier.HOST, "STORAGE": Tier.DISK}
+"""Mooncake's "cpu" is not among them. Its pool evicts without a word, and serves all servers alike."""
 
 
 class _Event(msgspec.Struct, gc=False, kw_only=True):
@@ -131,6 +160,13 @@ class _Event(msgspec.Struct, gc=False, kw_only=True):
     @property
     def is_in_main_cache(self) -> bool:
         return self.medium in ("GPU", None) and self.locality != "REMOTE" and self.ownership is None
+
+    @property
+    def tier(self) -> Tier | None:
+        """Of an event beside the main cache. None if its copies cannot be followed."""
+        tier = _TIERS.get(self.medium or "")
+        is_anothers = self.ownership is not None or (self.locality == "REMOTE" and tier is Tier.HOST)
+        return None if is_anothers else tier
 
 
 class Stored(_Event, tag="BlockStored"):
@@ -148,6 +184,11 @@ class Stored(_Event, tag="BlockStored"):
     @property
     def is_sparse(self) -> bool:
         return len(self.block_hashes) * self.block_size < len(self.token_ids)
+
+    @property
+    def has_names_of_its_own(self) -> bool:
+        """Of a tier's store, such as LMCache's. vLLM's own have either no tokens, or their group's kind."""
+        return bool(self.token_ids) and self.kv_cache_spec_kind is None
 
 
 class Removed(_Event, tag="BlockRemoved"):
@@ -255,4 +296,4 @@ class Backend(Protocol):
         self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer
     ) -> Completion: ...
 
-    def forward(self, forward: Forward, model: str, rank: int | None) -> HttpCall: ...
+    def forward(self, forward: Forward, model: str, rank: int | None, pull: Pull | None) -> HttpCall: ...

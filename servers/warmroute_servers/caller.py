@@ -70,7 +70,7 @@ class Caller:
         submit = job.submit
         if submit.forward:
             model = _model_for(submit, member, wanted=submit.forward.model)
-            job.call(self.backend.forward(submit.forward, model, self.rank), _ForwardReader(job))
+            job.call(self.backend.forward(submit.forward, model, self.rank, submit.pull), _ForwardReader(job))
             return
         detokenizer = self.detokenizer
         if submit.sampling.keep_special_tokens:

@@ -7,7 +7,7 @@ work only ever lengthens a timing, so a low one of the last few stands.
 import math
 from collections import deque
 
-from warmroute_proto.link.jobs import SPEED_FADE_SECONDS, Speeds
+from warmroute_proto.link.jobs import SPEED_FADE_SECONDS, Speeds, TierGauges
 from warmroute_servers.backend import Reading, Totals
 
 _USUAL = Speeds()
@@ -40,8 +40,40 @@ class _Timings:
         return sorted(self._ratios)[count // 4] if count >= _LEAST_TIMINGS else 0.0
 
 
+class _Loads:
+    """A server times a load as it ends, but counts its tokens only later. So seconds wait for their tokens."""
+
+    def __init__(self) -> None:
+        self._tokens = dict.fromkeys(("host", "disk", "peer"), 0.0)
+        self._seconds = dict.fromkeys(self._tokens, 0.0)
+        self._load_seconds = 0.0
+        self._disk_seconds = 0.0
+
+    @property
+    def gauges(self) -> tuple[TierGauges, ...]:
+        """Of the sources that have been used."""
+        used = {source: round(tokens) for source, tokens in self._tokens.items() if tokens}
+        return tuple(TierGauges(source, None, tokens, self._seconds[source]) for source, tokens in used.items())
+
+    def take(self, gained: Totals) -> None:
+        """A pull's own time is not told, so its last leg is left out too."""
+        self._load_seconds += gained.load_seconds
+        self._disk_seconds += gained.disk_seconds
+        self._tokens["host"] += gained.host_tokens
+        self._tokens["disk"] += gained.disk_tokens
+        self._tokens["peer"] += gained.peer_tokens
+        if tokens := gained.host_tokens + gained.disk_tokens + gained.peer_tokens:
+            self._seconds["host"] += self._load_seconds * gained.host_tokens / tokens
+            self._seconds["disk"] += self._load_seconds * gained.disk_tokens / tokens
+            self._load_seconds = 0.0
+        if gained.disk_tokens:
+            self._seconds["disk"] += self._disk_seconds
+            self._disk_seconds = 0.0
+
+
 class SpeedMeter:
     def __init__(self) -> None:
+        self.loads = _Loads()
         self.prefill = _Timings()
         self.decode = _Timings()
         self._last: Reading | None = None
@@ -67,6 +99,7 @@ class SpeedMeter:
             self._rated_tokens = reading.totals.computed_tokens
             self._rated_seconds = reading.totals.prefill_seconds
             return
+        self.loads.take(gained)
         self.prefill.fade(now)
         self.decode.fade(now)
         if gained.prefill_seconds:

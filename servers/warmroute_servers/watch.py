@@ -84,7 +84,12 @@ class RankWatch:
             prefill_slowness=self.meter.prefill.slowness,
             decode_slowness=self.meter.decode.slowness,
             ailment=_ASLEEP if self._reading.is_asleep else _HUNG if is_hung else None,
+            tiers=self.meter.loads.gauges,
         )
+
+    @property
+    def has_deferred_jobs(self) -> bool:
+        return self._reading.deferred > 0
 
     def take(self, reading: Reading, cache_tokens: int, jobs: Collection[WatchedJob]) -> None:
         last = self._reading

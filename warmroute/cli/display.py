@@ -51,6 +51,8 @@ def show_status(status: Status) -> None:
         click.echo(f"\nWaiting at this router: {status.waiting_prompts:,} prompts")
     if remarks := [f"{worker.name}: {remark}" for worker in status.workers for remark in _remarks(worker)]:
         click.echo("\n" + "\n".join(map(_printable, remarks)))
+    if hints := [*_hints(status.workers)]:
+        click.echo("\n" + "\n".join(map(_printable, hints)))
     if status.adapters:
         click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
     totals = status.totals
@@ -110,6 +112,16 @@ def _remarks(worker: WorkerStatus) -> Iterator[str]:
     yield from server.notes
     if server.malformed_events or server.ignored_events:
         yield f"skipped {server.malformed_events:,} malformed events, and {server.ignored_events:,} of other tiers"
+
+
+def _hints(workers: list[WorkerStatus]) -> Iterator[str]:
+    """Each once, since servers are mostly started alike."""
+    names: dict[str, list[str]] = {}
+    for worker in workers:
+        for hint in worker.vllm.hints if worker.vllm else ():
+            names.setdefault(hint, []).append(worker.name)
+    for hint, whose in names.items():
+        yield f"{'All servers' if len(whose) == len(workers) > 1 else ', '.join(whose)}: {hint}"
 
 
 def _show_usage(usage: Usage) -> None:

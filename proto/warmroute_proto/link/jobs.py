@@ -194,6 +194,8 @@ class Update(Value, frozen=True, tag=True):
     """An outside server's JSON for the server field of that name. It comes with the last deltas."""
     retry_after: int | None = None
     """The seconds for which a server that refuses the job asks to be left alone."""
+    is_pull_stalled: bool = False
+    """Whether the job waits for a pull that does not come. It stays there until the router moves it."""
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:

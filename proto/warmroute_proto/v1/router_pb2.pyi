@@ -314,18 +314,20 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ..., vllm: _Optional[_Union[VllmStatus, _Mapping]] = ..., state: _Optional[str] = ..., state_reason: _Optional[str] = ...) -> None: ...
 
 class VllmStatus(_message.Message):
-    __slots__ = ("cache_known_from", "placed_by_messages", "malformed_events", "ignored_events", "notes")
+    __slots__ = ("cache_known_from", "placed_by_messages", "malformed_events", "ignored_events", "notes", "hints")
     CACHE_KNOWN_FROM_FIELD_NUMBER: _ClassVar[int]
     PLACED_BY_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     MALFORMED_EVENTS_FIELD_NUMBER: _ClassVar[int]
     IGNORED_EVENTS_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    HINTS_FIELD_NUMBER: _ClassVar[int]
     cache_known_from: str
     placed_by_messages: _containers.RepeatedScalarFieldContainer[str]
     malformed_events: int
     ignored_events: int
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, cache_known_from: _Optional[str] = ..., placed_by_messages: _Optional[_Iterable[str]] = ..., malformed_events: _Optional[int] = ..., ignored_events: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    hints: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, cache_known_from: _Optional[str] = ..., placed_by_messages: _Optional[_Iterable[str]] = ..., malformed_events: _Optional[int] = ..., ignored_events: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., hints: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DraftStatus(_message.Message):
     __slots__ = ("method", "cache_mode", "drafted_tokens", "accepted_tokens", "acceptance_rate", "mean_acceptance_length", "acceptance_per_position")

@@ -153,6 +153,9 @@ class _PromptRun:
     def on_update(self, update: Update) -> None:
         if (status := find_refusal(update)) and self._retry(f"it answered with status {status}"):
             return
+        if update.is_pull_stalled:
+            self._start_over()
+            return
         if update.error:
             self._on_error(self._as_callers_error(update.error, update))
             return
@@ -228,6 +231,14 @@ class _PromptRun:
         self.stop(cancel=True)
         self._move(rest)
         return True
+
+    def _start_over(self) -> None:
+        """Place a prompt again whose worker is well. That worker takes no pulls by now."""
+        rest = self._output.remainder(self._index)
+        if isinstance(rest, Remainder) and rest.samples:
+            self._attempts -= 1
+            self.stop(cancel=True)
+            self._move(rest)
 
     def _rescue(self) -> None:
         rest = self._output.remainder(self._index)

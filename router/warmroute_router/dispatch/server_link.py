@@ -190,7 +190,10 @@ class _Job:
 
     def on_update(self, update: Update) -> None:
         """From the mirror: a delta once a forwarded request's prefill is over, and none once the job is published."""
-        if update.deltas:
+        if update.is_pull_stalled:
+            if not self._held:
+                self._listener.on_update(update)
+        elif update.deltas:
             self._listener.on_update(update)
         else:
             self._release(update.were_ids_stored)

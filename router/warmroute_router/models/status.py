@@ -43,6 +43,7 @@ def _describe_server(worker: WorkerState) -> VllmStatus:
         malformed_events=gauges.malformed_events,
         ignored_events=gauges.ignored_events,
         notes=[*member.notes, *sorted(worker.notes)],
+        hints=list(member.hints),
     )
 
 

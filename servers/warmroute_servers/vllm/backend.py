@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.errors import UpstreamError
-from warmroute_proto.link.jobs import Forward, Submit
+from warmroute_proto.link.jobs import Forward, Pull, Submit
 from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import CacheSettings, EventSource, HttpCall, RankFacts, Reading, ServerFacts
 from warmroute_servers.id_lists import IdLists
@@ -22,6 +22,7 @@ from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
 from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids, sample_text
+from warmroute_servers.vllm.tiers import TIER_HINTS, find_pulls, hint_at_pulls, order_pull
 from warmroute_servers.vllm.versions import version_notes
 
 _TOKENIZED_TEXT = "Größe: 12,345 tokens\n\n  def f(x): return x  # 서울"
@@ -77,6 +78,7 @@ class VllmBackend:
         release = tuple(map(int, re.findall(r"\d+", version)[:2]))
         is_too_old = (0, 0) < release < _OLDEST_VERSION
 
+        server = self._upstream.server
         ranks = {}
         numbers = sorted(publishers or metrics or [0])
         for place, rank in enumerate(numbers):
@@ -84,9 +86,11 @@ class VllmBackend:
             shown = metrics.get(rank) or next(iter(metrics.values()), RankMetrics())
             cache_tokens = shown.cache_tokens(len(numbers)) or _ASSUMED_CACHE_CONTEXTS * context_tokens
             block_tokens = shown.block_tokens or _USUAL_BLOCK_TOKENS
-            settings = CacheSettings(block_tokens, shown.hash_unit_tokens, self._upstream.server.draft_mode)
+            settings = CacheSettings(block_tokens, shown.hash_unit_tokens, server.draft_mode, shown.tiers)
             # vLLM does not start unless one whole context fits, whatever its count of tokens says on a hybrid.
-            ranks[rank] = RankFacts(settings, max(cache_tokens, context_tokens), shown.prefix_caching, source)
+            cache_tokens = max(cache_tokens, context_tokens)
+            pulls = find_pulls(server, shown, version, rank)
+            ranks[rank] = RankFacts(settings, cache_tokens, shown.prefix_caching, source, pulls, shown.kv_token_bytes)
 
         first = ranks[numbers[0]]
         notes = version_notes(release)
@@ -120,7 +124,11 @@ class VllmBackend:
         names = tuple(card.id for card in bases)
         label = f"{', '.join(map(repr, names))} (from {bases[0].root or 'an unknown place'})"
         facts = ServerFacts(names, label, adapters, context_tokens, ranks, notes, release, unranked_paths)
-        return facts._replace(is_asleep=any(shown.reading.is_asleep for shown in metrics.values()))
+        return facts._replace(
+            is_asleep=any(shown.reading.is_asleep for shown in metrics.values()),
+            tier_hints=TIER_HINTS,
+            pull_hint=hint_at_pulls(server, next(iter(metrics.values()), RankMetrics())),
+        )
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
         model = facts.names[0]
@@ -188,11 +196,15 @@ class VllmBackend:
     ) -> VllmCompletion:
         return VllmCompletion(submit, model, _rank_headers(rank), context_tokens, detokenizer, self._id_lists)
 
-    def forward(self, forward: Forward, model: str, rank: int | None) -> HttpCall:
+    def forward(self, forward: Forward, model: str, rank: int | None, pull: Pull | None) -> HttpCall:
         body = forward.body
-        if forward.model != model:
-            fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-            body = msgspec.json.encode({**fields, "model": model})
+        if forward.model != model or pull:
+            fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+            fields["model"] = model
+            if pull:  # A reply that is carried on has its ids in the same field.
+                given = msgspec.json.decode(fields.get("kv_transfer_params", b"null")) or {}
+                fields["kv_transfer_params"] = given | order_pull(pull)
+            body = msgspec.json.encode(fields)
         return HttpCall(forward.target, body, dict(forward.headers) | _rank_headers(rank))
 
     async def _ask_health(self) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from warmroute_proto.link.jobs import Sample, Sampling, Submit
 from warmroute_proto.token_ids import count_ids
 from warmroute_servers.id_lists import IdLists
+from warmroute_servers.vllm.tiers import order_pull
 
 _MAX_STOP_STRINGS = 4
 _MAX_STOP_TOKENS = 128
@@ -79,6 +80,8 @@ class CompletionBodies:
             fields["stream_options"] = {"include_usage": True}
         if submit.cache_key:
             fields["cache_salt"] = submit.cache_key
+        if submit.pull:
+            fields["kv_transfer_params"] = order_pull(submit.pull)
         if submit.priority:
             fields["priority"] = max(-_PRIORITY_BOUND, min(submit.priority, _PRIORITY_BOUND - 1))
         return fields

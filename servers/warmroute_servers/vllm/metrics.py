@@ -9,6 +9,7 @@ from functools import lru_cache
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from warmroute_index.tiers import Tier
 from warmroute_servers.backend import Reading, Totals
 
 _SETTINGS = "vllm:cache_config_info"
@@ -17,6 +18,11 @@ _PREEMPTIONS = "vllm:num_preemptions_total"
 _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
 _AWAKE = "vllm:engine_sleep_state"
+_CACHED = "vllm:prompt_tokens_cached_by_source_total"
+_READ_SECONDS = "vllm:kv_offload_tiering_read_time_total"
+_HOST_USAGE = "vllm:kv_offload_cpu_cache_usage_perc"
+_TIER_JOBS = "vllm:kv_offload_tiering_active_promotion_jobs"
+_TIER_TYPES = {"fs": "storage", "obj": "storage"}
 _TOTALS = (
     "vllm:request_prefill_time_seconds_count",
     "vllm:request_prompt_tokens_sum",
@@ -24,9 +30,15 @@ _TOTALS = (
     "vllm:request_prefill_time_seconds_sum",
     "vllm:inter_token_latency_seconds_count",
     "vllm:inter_token_latency_seconds_sum",
+    f"{_CACHED}:host",
+    f"{_CACHED}:disk",
+    f"{_CACHED}:p2p",
+    "vllm:kv_offload_load_time_total",
+    f"{_READ_SECONDS}:storage",
 )
-"""In the order of `Totals`."""
+"""In the order of `Totals`. A value that has a source, a reason or a tier is kept under its name and that."""
 _USED = (_SETTINGS, _USAGE, _PREEMPTIONS, _RUNNING, _WAITING, _AWAKE, *_TOTALS)
+_USED_OF_TIERS = (_CACHED, _READ_SECONDS, _HOST_USAGE, _TIER_JOBS)
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,21 @@ class RankMetrics:
         return self.settings.get("enable_prefix_caching") != "False"
 
     @property
+    def tiers(self) -> frozenset[Tier]:
+        shown = {Tier.HOST: _HOST_USAGE, Tier.DISK: f"{_TIER_JOBS}:storage"}
+        return frozenset(tier for tier, name in shown.items() if name in self.values)
+
+    @property
+    def has_p2p_tier(self) -> bool:
+        return f"{_TIER_JOBS}:p2p" in self.values
+
+    @property
+    def kv_token_bytes(self) -> int:
+        """0 unless the cache's size was given in bytes."""
+        tokens = self._count("kv_cache_size_tokens")
+        return (self._count("kv_cache_memory_bytes") or 0) // tokens if tokens else 0
+
+    @property
     def reading(self) -> Reading:
         values = self.values
         return Reading(
@@ -57,6 +84,7 @@ class RankMetrics:
             running=int(values.get(_RUNNING, 0)),
             waiting=int(values[_WAITING]) if _WAITING in values else None,
             is_asleep=values.get(_AWAKE) == 0,
+            deferred=int(values.get(f"{_WAITING}_by_reason:deferred", 0)),
         )
 
     def cache_tokens(self, ranks: int) -> int:
@@ -73,15 +101,22 @@ def parse_metrics(text: str) -> dict[int, RankMetrics]:
     """By data-parallel rank."""
     ranks: defaultdict[int, RankMetrics] = defaultdict(RankMetrics)
     for line in text.splitlines():
-        if line.startswith(_USED):
+        if line.startswith(_USED) or line.startswith(_USED_OF_TIERS):
             with suppress(ValueError):
                 sample = _read_sample(line)
                 rank = ranks[int(sample.labels.get("engine") or 0)]
                 if sample.name == _SETTINGS:
                     rank.settings.update(sample.labels)
                 elif 0 <= sample.value < math.inf and sample.labels.get("sleep_state", "awake") == "awake":
-                    rank.values[sample.name] = sample.value
+                    rank.values[_key_of(sample)] = sample.value
     return dict(ranks)
+
+
+def _key_of(sample: Sample) -> str:
+    """A tier's label is its place and its type, as in "1:fs"."""
+    labels = sample.labels
+    kind = labels.get("source") or labels.get("reason") or labels.get("tier", "").rpartition(":")[2]
+    return f"{sample.name}:{_TIER_TYPES.get(kind, kind)}" if kind else sample.name
 
 
 @lru_cache(maxsize=1024)

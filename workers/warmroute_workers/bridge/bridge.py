@@ -150,7 +150,7 @@ class Bridge:
             prefix_caching=own.prefix_caching,
             engine=self._backend.name.lower(),
             device=self._url,
-            capabilities=frozenset(Capability),
+            capabilities=frozenset(Capability) - {Capability.PULL},
             uses_tls=bool(endpoint.identity),
         )
         service = WorkerService(member, endpoint.store, config.cluster_secret)

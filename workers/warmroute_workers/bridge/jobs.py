@@ -3,6 +3,8 @@
 A router that calls the server itself says in notes how far each job has got. For any other router the job is relayed.
 
 On some routes a server chooses the rank itself. The rank that stores the prompt's blocks is then the one that runs it.
+
+A server may wait for a pull without end. Once computing the prompt would have been over, the router is told to move it.
 """
 
 import asyncio
@@ -26,6 +28,7 @@ from warmroute_workers.progress import Outgoing, Progress
 from warmroute_workers.serving.service import WorkerService
 
 _UNTIMED_TOKENS_PER_SECOND = 10_000.0
+_PULL_SECONDS = 3.0
 _STRAYS = -1
 """Owns the load of jobs that were sent to another rank. No router counts those as its own."""
 
@@ -84,9 +87,9 @@ class RankJobs:
         self._loads = {owner: load for owner, load in loads.items() if load.sequences}
         self.report()
 
-    def queued_seconds(self) -> float:
+    def queued_seconds(self, more_tokens: int = 0) -> float:
         """Until every prompt that was sent will have been computed."""
-        tokens = sum([load.prefill_tokens for load in self._loads.values()])
+        tokens = sum([load.prefill_tokens for load in self._loads.values()]) + more_tokens
         return tokens / (self._gauges.prefill_tokens_per_second or _UNTIMED_TOKENS_PER_SECOND)
 
     def _engine_jobs(self) -> list["_Job"]:
@@ -134,7 +137,8 @@ class _Job:
         self.prompt_tokens = tokens
         self.prefill_tokens = max(tokens - held_tokens, 0)
         """Unlike the load, this does not end by an estimate."""
-        self.add_load(Load(samples, self.prefill_tokens, samples * tokens))
+        unpulled_tokens = max(tokens - submit.pull.tokens, 0) if submit.pull else tokens
+        self.add_load(Load(samples, min(self.prefill_tokens, unpulled_tokens), samples * tokens))
         self.task = asyncio.create_task(self._follow())
         if not submit.is_called:
             self._call = rank.caller.start(submit, rank.service.member, self)
@@ -183,6 +187,8 @@ class _Job:
                 }
                 search = RankSearch({self._rank: stored, **stores}, self._move_to)
                 stack.callback(search.cancel)
+            if self._submit.pull:
+                stack.callback(asyncio.create_task(self._watch_pull(stored)).cancel)
             prefill = asyncio.create_task(self._await_prefill(stored)) if forward else None
             try:
                 last, is_answered = await self._ending
@@ -219,6 +225,15 @@ class _Job:
         if self.prefill_tokens > self._rank.cache.facts.settings.block_tokens:
             await stored.wait()
             self._rank.watch.note_work(self)
+
+    async def _watch_pull(self, stored: asyncio.Event) -> None:
+        await asyncio.sleep(_PULL_SECONDS + self._rank.queued_seconds(self.prefill_tokens))
+        while self.prefill_tokens and not stored.is_set() and not self._ending.done():
+            if self._rank.watch.has_deferred_jobs:
+                self._rank.cache.pause_pulls()
+                self.on_output(Update(self._submit.job_id, is_pull_stalled=True))
+                return
+            await asyncio.sleep(_PULL_SECONDS / 6)
 
     def _tell_prefilled(self) -> None:
         """A forwarded request has no token ids to send, so an empty delta stands for its first."""

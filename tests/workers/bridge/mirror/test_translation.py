@@ -98,9 +98,9 @@ def test_events_show_a_lookahead_and_the_drop_has_to_be_configured():
     assert [looking.hit(A), looking.hit([*A[:32], 5, 5]), dropping.hit(A)] == [32, 16, 16]
 
 
-def test_other_tiers_are_counted_and_change_nothing():
+def test_unknown_tiers_are_counted_and_change_nothing():
     cache = Cache()
-    cache.take(stored([1], A[:16]), removed(1, medium="CPU"), stored([2], B[:64], block_size=64, medium="STORAGE"))
+    cache.take(stored([1], A[:16]), removed(1, medium="TAPE"), stored([2], B[:64], block_size=64, medium="cpu"))
     cache.take({"type": "FromTheFuture"}, stored([3], A[16:32], 1, new_field=1))
     assert (cache.hit(A), cache.hit(B), cache.counts.ignored, cache.counts.malformed) == (32, 0, 2, 0)
 

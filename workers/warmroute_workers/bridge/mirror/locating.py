@@ -6,6 +6,8 @@ Rules:
   which, so its hashes are located through the group that has them already.
 - A parent that was never announced lies inside a block, or is older than the events that we have. The store is then
   located only if the prompts lately sent leave no doubt about where it belongs.
+- A chunk that a cache of its own names, as LMCache does, has no salt. It is located only where the main cache holds
+  the same tokens, and under one salt alone.
 - Blocks with an image or embeddings, and all behind them, are known but not claimed: our hashes cannot cover those.
 """
 
@@ -20,7 +22,7 @@ import msgspec
 from warmroute_index.events import BlockStored
 from warmroute_index.hashing import ROOT, Encoding, chain, packed_encoding
 from warmroute_index.layout import GroupKind, Layout
-from warmroute_proto.token_ids import ID_BYTES
+from warmroute_proto.token_ids import ID_BYTES, pack_ids
 from warmroute_servers.backend import BlockName, Stored
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts
 from warmroute_workers.bridge.mirror.sent_blocks import whole_blocks
@@ -65,19 +67,52 @@ class Locator:
             return located
         return self._sparse(event, token_ids) if event.is_sparse else self._dense(event, token_ids)
 
+    def recall(self, name: BlockName) -> Entry | None:
+        """A new entry, without hashing, if the name is known already from one that spans no less."""
+        if (known := self.find(name)) is None:
+            return None
+        if claim := known.claim:
+            units = self._units_of(claim.end_tokens)
+            if units > len(claim.digests):
+                return None
+            parent = claim.digests[-units - 1] if units < len(claim.digests) else claim.parent
+            claim = BlockStored(claim.digests[-units:], parent, self.number, claim.end_tokens)
+        return Entry(claim, known.encoding)
+
+    def locate_chunks(self, event: Stored) -> Located:
+        """Each chunk's entry is its last block, with the others as ancestors. Raises ValueError."""
+        block_tokens = self.layout.groups[self.number].block_tokens
+        blocks_each, rest = divmod(event.block_size, block_tokens)
+        is_whole = len(event.token_ids) == len(event.block_hashes) * event.block_size
+        if rest or not is_whole or not self.layout.is_plain:
+            return []
+        token_ids = pack_ids(event.token_ids)
+        found = []
+        for start in self._starts_of_chunk(event, token_ids):
+            ends = range(start.position, start.position + len(event.token_ids) + 1, block_tokens)[1:]
+            claims = self._claims_at(ends, start, token_ids)
+            if len(claims) == len(ends) and self.claims(claims[-1].digests[-1]):
+                found.append((claims, start.encoding))
+        if len(found) != 1:
+            return []
+        claims, encoding = found[0]
+        chunks = [claims[at : at + blocks_each] for at in range(0, len(claims), blocks_each)]
+        entries = [Entry(chunk[-1], encoding, ancestors=tuple(chunk[:-1])) for chunk in chunks]
+        return [*zip(event.block_hashes, entries, strict=True)]
+
+    def _starts_of_chunk(self, event: Stored, token_ids: bytes) -> list[_Start]:
+        if event.parent_block_hash is None:
+            return [_Start(0, encoding) for encoding in self.recent.encodings_of(token_ids)]
+        parent = self.find(event.parent_block_hash)
+        return [_behind(parent.claim, parent.encoding)] if parent and parent.claim else []
+
     def _as_elsewhere(self, event: Stored) -> Located:
-        """Without hashing, if every name is known already from an entry that spans no less."""
+        """If every name is known already."""
         located = []
         for name in event.block_hashes:
-            if (known := self.find(name)) is None:
+            if (entry := self.recall(name)) is None:
                 return []
-            if claim := known.claim:
-                units = self._units_of(claim.end_tokens)
-                if units > len(claim.digests):
-                    return []
-                parent = claim.digests[-units - 1] if units < len(claim.digests) else claim.parent
-                claim = BlockStored(claim.digests[-units:], parent, self.number, claim.end_tokens)
-            located.append((name, Entry(claim, known.encoding)))
+            located.append((name, entry))
         return located
 
     def _dense(self, event: Stored, token_ids: bytes) -> Located:

@@ -12,7 +12,9 @@ Rules:
 import asyncio
 import bisect
 import logging
-from collections.abc import Callable, Iterator
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import Enum
@@ -24,8 +26,9 @@ import zmq
 from warmroute_index.events import CacheEvent
 from warmroute_index.hit_rule import registration_bound
 from warmroute_index.known_chains import KnownChains
-from warmroute_index.members import Adapter, ModelMarks, RenderingMarks
-from warmroute_proto.link.jobs import Gauges
+from warmroute_index.members import Adapter, Capability, ModelMarks, RenderingMarks
+from warmroute_index.tiers import Tier, TierSpace
+from warmroute_proto.link.jobs import Gauges, TierGauges
 from warmroute_servers.backend import Backend, Event, RankFacts, ServerFacts
 from warmroute_workers.bridge.mirror.feed import EventFeed
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts, SentPrompt
@@ -41,6 +44,11 @@ _EVENT_SECONDS = 0.25
 _KNOWN_BYTES_PER_TOKEN = 16
 """Of the server's cache. That is enough for the ids and hashes of all that it holds, as prompts and as outlines."""
 _MAX_KNOWN_BYTES = 2**26
+_NO_PULLS_SECONDS = 300.0
+_STALLED_PULL = (
+    "a pull has stalled, so it takes none for five minutes; "
+    "each server's URL must spell its host just as its p2p tier does"
+)
 
 
 class _Events(Enum):
@@ -71,6 +79,9 @@ class RankCache:
         self._counts = EventCounts()
         self._awaited: dict[SentPrompt, _Awaited] = {}
         self._server_notes: list[str] = []
+        self._tier_hints: Mapping[Tier, str] = {}
+        self._pull_hint = ""
+        self._pull_stalled_at = -math.inf
         self._follow(rank)
 
     def _follow(self, facts: RankFacts) -> None:
@@ -86,17 +97,33 @@ class RankCache:
 
     @property
     def gauges(self) -> Gauges:
-        used_tokens = self._translator.used_tokens if self._events in _HEARD else self._sent.used_tokens
+        used_tokens = self._translator.used_tokens(Tier.DEVICE) if self._events in _HEARD else self._sent.used_tokens
         return msgspec.structs.replace(
             self.server_gauges,
             used_tokens=min(used_tokens, self.facts.cache_tokens),
             malformed_events=self._counts.malformed,
             ignored_events=self._counts.ignored,
+            tiers=self._tier_gauges(),
         )
+
+    def _tier_gauges(self) -> tuple[TierGauges, ...]:
+        by_source = {gauges.source: gauges for gauges in self.server_gauges.tiers}
+        for tier in self._tiers:
+            loads = by_source.get(tier) or TierGauges(tier.value)
+            by_source[tier] = msgspec.structs.replace(loads, used_tokens=self._translator.used_tokens(tier))
+        return tuple(by_source.values())
+
+    @property
+    def _tiers(self) -> list[Tier]:
+        return [tier for tier in Tier if tier in self._translator.tiers]
 
     @property
     def _is_exact(self) -> bool:
         return self._events not in (_Events.NONE, _Events.MISSING) and not self._translator.is_blind
+
+    @property
+    def _takes_pulls(self) -> bool:
+        return time.monotonic() - self._pull_stalled_at > _NO_PULLS_SECONDS
 
     async def caught_up(self) -> None:
         if self._feed:
@@ -116,6 +143,8 @@ class RankCache:
             self._follow(facts)
             self._service.publisher.start_over()
         self._server_notes = notes
+        self._tier_hints = server.tier_hints
+        self._pull_hint = server.pull_hint
         adapters = tuple(Adapter(name, name) for name in server.adapters)
         self._describe(
             context_tokens=server.context_tokens,
@@ -126,6 +155,12 @@ class RankCache:
             resumes_replies=server.resumes_replies,
             rendering=rendering,
         )
+
+    def pause_pulls(self) -> None:
+        if self._takes_pulls:
+            logger.warning("%s: %s", self._service.member.name, _STALLED_PULL)
+        self._pull_stalled_at = time.monotonic()
+        self._describe()
 
     def forget_sent(self) -> None:
         self._service.publisher.record(self._sent.clear())
@@ -139,7 +174,8 @@ class RankCache:
 
         def is_missing(end: int) -> bool:
             digest = digests[end]
-            return not (self._translator.claims(digest) or self._sent.holds(digest))
+            is_held = self._translator.claims(digest) or self._translator.copies.holds(digest)
+            return not (is_held or self._sent.holds(digest))
 
         return bisect.bisect_left(block_ends, True, key=is_missing) * layout.scheduler_block_tokens
 
@@ -201,6 +237,7 @@ class RankCache:
     def _on_news(self, news: list[Event] | Break) -> None:
         self.heard_batches += 1
         counts = replace(self._counts)
+        had_evicted = self._translator.has_evicted
         try:
             changes = self._translator.start_over() if isinstance(news, Break) else self._translator.translate(news)
         except Exception as error:  # No event may end the bridge, nor leave it with claims that it cannot vouch for.
@@ -219,10 +256,13 @@ class RankCache:
             self.forget_sent()
         self._events = _AFTER_NEWS.get(self._events, self._events)
         self._publish(changes)
+        if self._translator.has_evicted != had_evicted:
+            self._describe()
 
     def _publish(self, changes: list[CacheEvent]) -> None:
         layout = self._translator.layout
-        if layout is not self._service.member.layout and layout != self._service.member.layout:
+        member = self._service.member
+        if (layout is not member.layout and layout != member.layout) or self._spaces() != member.tiers:
             self._sent = SentBlocks(layout, self.facts.cache_tokens)
             self._describe()
         self._service.publisher.record(changes)
@@ -253,6 +293,8 @@ class RankCache:
         return prompt.digests(layout, self._known)[units - 1] if units else None
 
     def _describe(self, **changes: Any) -> None:
+        pulls = self.facts.pulls
+        capabilities = self._service.member.capabilities - {Capability.PULL}
         member = replace(
             self._service.member,
             layout=self._translator.layout,
@@ -260,9 +302,27 @@ class RankCache:
             prefix_caching=self.facts.prefix_caching,
             follows_events=self._is_exact,
             notes=(*self._server_notes, *self._own_notes()),
+            hints=tuple(filter(None, self._hints())),
+            tiers=self._spaces(),
+            capabilities=capabilities | {Capability.PULL} if pulls and self._takes_pulls else capabilities,
+            kv_token_bytes=self.facts.kv_token_bytes,
+            kv_digest=pulls.kv_digest if pulls else "",
+            pull_address=pulls.address if pulls else "",
+            offered_tiers=(Tier.HOST,) if pulls and pulls.address else (),
             **changes,
         )
         self._service.describe(member)
+
+    def _spaces(self) -> tuple[TierSpace, ...]:
+        return tuple(map(TierSpace, self._tiers))
+
+    def _hints(self) -> Iterator[str]:
+        """For the next tier that it lacks. By its first eviction, a tier that sends events has done so."""
+        translator = self._translator
+        if not self._counts.ignored and not translator.copies.chunk_tokens:  # Else it has a cache of another make.
+            present = translator.copies.heard if translator.has_evicted else translator.tiers
+            yield next((hint for tier, hint in self._tier_hints.items() if tier not in present), "")
+        yield self._pull_hint
 
     def _own_notes(self) -> Iterator[str]:
         source = self.facts.source
@@ -273,5 +333,7 @@ class RankCache:
             yield f"{problem}; check that port, or give --vllm-events"
         if source and self._feed and self._feed.replay_fails:
             yield f"its replay socket at {source.replay} does not answer; check that port, or give --vllm-replay"
+        if not self._takes_pulls:
+            yield _STALLED_PULL
         if kinds := self._translator.groups.unknown_kinds:
             yield f"predictions leave out its {', '.join(sorted(kinds))} layers, and may be too high"

@@ -56,6 +56,11 @@ class RecentPrompts:
     def is_running(self, prompt: SentPrompt) -> bool:
         return prompt in self._running
 
+    def encodings_of(self, start: bytes) -> list[Encoding]:
+        """One for each adapter and salt under which a prompt began with these packed ids."""
+        prompts = (prompt for prompt in (*self._running, *self._finished) if prompt.token_ids.startswith(start))
+        return [prompt.encoding for prompt in {(each.adapter, each.cache_key): each for each in prompts}.values()]
+
     def find(self, token_ids: bytes, adapter: str, step_tokens: int) -> Iterator[tuple[SentPrompt, int]]:
         """Each prompt that has these packed ids at a positive multiple of `step_tokens`, with that position."""
         step = step_tokens * ID_BYTES

@@ -7,7 +7,7 @@ Rules:
 - When in doubt, claim less. A lost store makes no claim untrue; a lost removal may make any untrue.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from operator import attrgetter
@@ -17,12 +17,14 @@ from msgspec.structs import replace
 
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.layout import CacheGroup, GroupKind, Layout
+from warmroute_index.tiers import Tier
 from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import BlockName, CacheSettings, Cleared, Event, Malformed, Removed, Stored
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.locating import Entry, Locator
 from warmroute_workers.bridge.mirror.multiset import Multiset
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts
+from warmroute_workers.bridge.mirror.tier_copies import TierCopies
 
 _ORIGIN = attrgetter("group_idx", "medium", "locality", "ownership")
 
@@ -32,7 +34,7 @@ class EventCounts:
     malformed: int = 0
     last_problem: str = ""
     ignored: int = 0
-    """Those of other tiers than the main cache."""
+    """Those of a tier that cannot be followed."""
     clearings: int = 0
     """How often every claim was withdrawn."""
 
@@ -43,6 +45,10 @@ class EventCounts:
 
 class Translator:
     def __init__(self, settings: CacheSettings, recent: RecentPrompts, counts: EventCounts) -> None:
+        self.copies = TierCopies()
+        self.tiers = settings.tiers
+        """Beside the main cache. The same goes for a change in these as for one in the layout."""
+        self.has_evicted = False
         self._counts = counts
         self.groups = Groups(settings)
         self.layout = self.groups.layout
@@ -56,10 +62,12 @@ class Translator:
         self._changes: list[CacheEvent] = []
         self._has_missed_sparse = False
 
-    @property
-    def used_tokens(self) -> int:
-        groups = self.layout.groups
-        return max((len(held) * groups[self._numbers[i]].block_tokens for i, held in self._entries.items()), default=0)
+    def used_tokens(self, tier: Tier) -> int:
+        used = [0]
+        for index, entries in self._entries.items():
+            blocks = len(entries) if tier is Tier.DEVICE else self.copies.count_blocks(tier, index)
+            used.append(blocks * self.layout.groups[self._numbers[index]].block_tokens)
+        return max(used)
 
     @property
     def is_blind(self) -> bool:
@@ -72,6 +80,7 @@ class Translator:
 
     def translate(self, events: Sequence[Event]) -> list[CacheEvent]:
         usable: list[tuple[Stored | Removed, bytes]] = []
+        of_tiers: list[tuple[Stored | Removed, Tier]] = []
         for event in _join_removals(events):
             if isinstance(event, Removed) and event.is_in_main_cache:
                 usable.append((event, b""))
@@ -83,6 +92,8 @@ class Translator:
                     self._counts.add_malformed(str(error))
                 else:
                     usable.append((event, token_ids))
+            elif isinstance(event, Stored | Removed) and event.tier:
+                of_tiers.append((event, event.tier))
             elif isinstance(event, Stored | Removed):
                 self._counts.ignored += 1
             else:
@@ -90,6 +101,7 @@ class Translator:
                     self._counts.add_malformed(event.problem)
                 if isinstance(event, Cleared) or event.may_remove:
                     usable.clear()
+                    of_tiers.clear()
                     self._release_all()
         if self.groups.numbers is not self._numbers and self.groups.numbers:
             self._adopt_layout()
@@ -99,11 +111,15 @@ class Translator:
             if (entries := self._entries.get(event.group_idx or 0)) is None:
                 continue
             if isinstance(event, Removed):
-                self._remove(event.block_hashes, entries)
+                self._evict(event.block_hashes, entries)
             elif event.block_hashes:
                 self._store(event, token_ids, entries)
-        changes, self._changes = self._changes, []
-        return changes
+        for event, tier in of_tiers:
+            try:
+                self.copies.take(event, tier)
+            except ValueError as error:
+                self._counts.add_malformed(str(error))
+        return self._take_changes()
 
     def start_over(self) -> list[CacheEvent]:
         """Withdraw every claim. The groups are learned anew, since the server may be another by now."""
@@ -112,6 +128,15 @@ class Translator:
         self.groups = Groups(self._settings)
         self._has_missed_sparse = False
         return self.translate(())
+
+    def _take_changes(self) -> list[CacheEvent]:
+        changes, self._changes = self._changes, []
+        changes += self.copies.take_changes()
+        if self.copies.heard <= self.tiers:
+            return changes
+        self.tiers |= self.copies.heard
+        held = [entry for entries in self._entries.values() for entry in entries.values()]
+        return [*(claim for entry in held for claim in _all_copies(entry)), *self.copies.all_claims()]
 
     def _is_full(self, index: int) -> bool:
         return index in self._numbers and self.layout.groups[self._numbers[index]].kind is GroupKind.FULL
@@ -125,10 +150,8 @@ class Translator:
             if _cut(old, old_numbers[index]) == _cut(self.layout, self._numbers[index])
         }
         self._entries = {index: kept.get(index, {}) for index in self._numbers}
-        self._locators = {
-            index: Locator(self.layout, number, self._find, self.claims, self._recent)
-            for index, number in self._numbers.items()
-        }
+        self._locators = self._make_locators(self._find)
+        self.copies.adopt(self._make_locators(self._find_in_any_tier), is_new_layout=self.layout != old)
         if self.layout == old:
             return
         self._changes, self._claimed = [], Multiset()
@@ -138,7 +161,11 @@ class Translator:
                 if entry.claim:
                     entry.claim = replace(entry.claim, group=number)
                     entry.ancestors = tuple(replace(block, group=number) for block in entry.ancestors)
-                    self._announce([*entry.ancestors, *[entry.claim] * entry.copies])
+                    self._announce(_all_copies(entry))
+
+    def _make_locators(self, find: Callable[[BlockName | None], Entry | None]) -> dict[int, Locator]:
+        numbers = self._numbers
+        return {index: Locator(self.layout, numbers[index], find, self.claims, self._recent) for index in numbers}
 
     def _announce(self, claims: list[BlockStored]) -> None:
         """All of one group."""
@@ -148,8 +175,16 @@ class Translator:
 
     def _release_all(self) -> None:
         self._counts.clearings += 1
+        self.copies.release_all()
         for entries in self._entries.values():
             self._remove([name for name, entry in reversed(entries.items()) for _ in range(entry.copies)], entries)
+
+    def _evict(self, names: list[BlockName], entries: dict[BlockName, Entry]) -> None:
+        self.has_evicted = True
+        for name in names if self.tiers else ():
+            if entry := entries.get(name):
+                self.copies.note_evicted(name, entry)
+        self._remove(names, entries)
 
     def _remove(self, names: list[BlockName], entries: dict[BlockName, Entry]) -> None:
         claims: list[BlockStored] = []
@@ -181,11 +216,17 @@ class Translator:
             if entry.claim is not None:
                 claims.append(entry.claim)
         self._announce(claims)
+        self.copies.note_stored(event.block_hashes)
 
     def _find(self, name: BlockName | None) -> Entry | None:
         """A prefix has the same name in every group. The entry with the most hashes tells the most."""
         found = [entries[name] for entries in self._entries.values() if name in entries]
         return max(found, key=_count_hashes, default=None)
+
+    def _find_in_any_tier(self, name: BlockName | None) -> Entry | None:
+        if name is None:
+            return None
+        return self._find(name) or max(self.copies.find(name), key=_count_hashes, default=None)
 
 
 def _join_removals(events: Sequence[Event]) -> list[Event]:
@@ -206,6 +247,10 @@ def _pack_tokens(event: Stored) -> bytes:
     """With the token after them, where the last hash covers that too. Raises ValueError."""
     lookahead = event.lookahead_token_ids[-1][:1] if event.lookahead_token_ids else ()
     return pack_ids(event.token_ids) + pack_ids(lookahead)
+
+
+def _all_copies(entry: Entry) -> list[BlockStored]:
+    return [*entry.ancestors, *[entry.claim] * entry.copies] if entry.claim else []
 
 
 def _count_hashes(entry: Entry) -> int:
