@@ -15,7 +15,7 @@ from warmroute_proto.link.jobs import Forward, Pull, Sampling
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.dialects import Dialect
-from warmroute_router.tenants import Tenant
+from warmroute_router.tenants import Stake, Tenant
 from warmroute_servers.vllm.versions import is_older
 
 INSTRUCTION_ROLES = ("system", "developer")
@@ -175,6 +175,8 @@ class Prompt(Struct, frozen=True):
     """Of an outside server that may run it."""
     pull: Pull | None = None
     """Set by placement, for one attempt."""
+    stake: Stake | None = None
+    """Its tenant's."""
 
     @property
     def tokens(self) -> int:

@@ -16,11 +16,24 @@ _LEAST_PADDED_CHARACTERS = 24
 
 
 @dataclass(frozen=True)
+class Stake:
+    """A tenant's place among others that want the same workers."""
+
+    account: str
+    """Keys with the same account share their turns and their limits."""
+    weight: float = 1.0
+    heeds_priorities: bool = False
+    """Whether other accounts' priorities count against its own, as they do where no tenants are configured."""
+
+
+@dataclass(frozen=True)
 class Tenant:
     name: str = ""
     """Empty if the router asks for no key."""
     cache: str = ""
     """Tenants with equal values hit each other's blocks."""
+    stake: Stake | None = field(default=None, compare=False)
+    """None if there is no other tenant."""
 
 
 @dataclass(frozen=True)

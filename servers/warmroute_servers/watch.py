@@ -22,6 +22,7 @@ from typing import Protocol
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Ailment, Gauges, Speeds
 from warmroute_servers.backend import Reading
+from warmroute_servers.slot_meter import SlotMeter
 from warmroute_servers.speed_meter import SpeedMeter
 from warmroute_servers.upstream import ServerLostError
 
@@ -57,6 +58,7 @@ class RankWatch:
     ) -> None:
         """`find_usual_rate` gives the prefill speed to assume while this rank's is unknown, or 0."""
         self.meter = SpeedMeter()
+        self._slot_meter = SlotMeter()
         self._try_engine = try_engine
         self._find_usual_rate = find_usual_rate
         self._reading = Reading()
@@ -85,6 +87,7 @@ class RankWatch:
             decode_slowness=self.meter.decode.slowness,
             ailment=_ASLEEP if self._reading.is_asleep else _HUNG if is_hung else None,
             tiers=self.meter.loads.gauges,
+            slots=self._slot_meter.slots,
         )
 
     @property
@@ -95,6 +98,7 @@ class RankWatch:
         last = self._reading
         self._reading = reading
         self._read_at = time.monotonic()
+        self._slot_meter.take(reading, self._read_at)
         if (reading.totals, reading.pinned_share) != (last.totals, last.pinned_share):
             self._has_moved = True
             self._look_for_lost_jobs(jobs)

@@ -24,8 +24,8 @@ def placement_of(names, policy="warm", **changes):
     return placement
 
 
-def ticket(token_ids, max_tokens=16, *, priority=0, kind=KIND, **held_blocks):
-    request = Prompt(pack_ids(token_ids), Sampling(max_tokens), priority=priority)
+def ticket(token_ids, max_tokens=16, *, priority=0, stake=None, kind=KIND, **held_blocks):
+    request = Prompt(pack_ids(token_ids), Sampling(max_tokens), priority=priority, stake=stake)
     units = {name.encode(): blocks for name, blocks in held_blocks.items()}
     return Ticket(request, Match(PromptHasher().hash(request, [kind]), units))
 

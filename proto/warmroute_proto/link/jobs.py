@@ -304,6 +304,8 @@ class Gauges(Value, frozen=True):
     decode_slowness: float = 0.0
     ailment: Ailment | None = None
     tiers: tuple[TierGauges, ...] = ()
+    slots: int = 0
+    """How many sequences it runs at once, as far as is known. 0 if nothing is."""
 
 
 class Report(Value, frozen=True, tag=True):

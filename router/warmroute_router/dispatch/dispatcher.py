@@ -16,6 +16,7 @@ OnAssigned = Callable[[Offer | None], None]
 class Dispatcher:
     def __init__(self, placer: Placer) -> None:
         self.retries = RetryBudget()
+        self.settle = placer.settle
         self._placer = placer
         self._waiting: dict[Ticket, OnAssigned] = {}
         self._alarm: asyncio.Handle | None = None

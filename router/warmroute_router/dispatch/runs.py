@@ -65,8 +65,10 @@ class RequestRun(Generic[_Output]):
     def __exit__(self, *_: object) -> None:
         self._accounts.permit.leave()
         self._cancel()
+        prompt = self._runs[0].ticket.prompt
         self._runs.clear()  # They point back here. Left to the collector, long prompts would pile up.
         self._accounts.trace.usage = self._output.close()
+        self._dispatcher.settle(prompt, self._accounts.trace.usage)
 
     def _on_prompt_end(self, error: ServingError | None) -> None:
         self._unfinished -= 1

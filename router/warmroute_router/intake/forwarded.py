@@ -111,6 +111,7 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
         least_version=least_version_for(api, key),
         adapter=adapter,
         priority=known.priority or 0,
+        stake=request.tenant.stake,
         forward=Forward(target, body, request.headers, model, token_ids=b"", outline_tokens=outline_tokens),
     )
     return Draft(ForwardedPrompt(prompt, bool(outline_tokens), relaying), rendering, room_tokens)

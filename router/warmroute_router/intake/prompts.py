@@ -113,6 +113,7 @@ class Intake:
                     cache_key=key,
                     adapter=adapter,
                     priority=request.priority,
+                    stake=request.tenant.stake,
                     is_seeded=options.seed is not None,
                     has_server_text=self.tokenizer.is_missing,
                     skips_cache=on_servers and (is_scored or "prompt_logprobs" in options.server_fields),

@@ -19,9 +19,10 @@ from typing import NamedTuple
 
 from warmroute_index.members import Member
 from warmroute_proto.link.jobs import Report
+from warmroute_proto.replies import Usage
 from warmroute_router.placement.bookings import Assignment, Bookings
 from warmroute_router.placement.followers import call_followers
-from warmroute_router.placement.offers import Candidate, PricingRound
+from warmroute_router.placement.offers import Candidate, Offer, PricingRound
 from warmroute_router.placement.policies import Policy
 from warmroute_router.placement.previews import (
     ORDERING_OFFERS,
@@ -37,6 +38,7 @@ from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.turns import Turns, can_start, open_at
 from warmroute_router.placement.waiting import Share, WaitingRoom
 from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.request import Prompt
 
 _RECHECK_SECONDS = 1.0
 
@@ -150,7 +152,7 @@ class Placer:
         if is_cut_short or self._batches or self._arrivals:
             self.wake_at = now
         elif self._room:
-            moments = (open_at(worker, pricing) for worker in self.workers)
+            moments = [open_at(worker, pricing) for worker in self.workers] + self._room.fairness.guards_end_at()
             self.wake_at = min([now + _RECHECK_SECONDS, *(moment for moment in moments if moment > now)])
         del self._outcome  # It would keep long prompts alive.
         return assignments
@@ -158,6 +160,7 @@ class Placer:
     def prefilled(self, ticket: Ticket, now: float) -> None:
         """Note a prompt's first token. Later calls change nothing."""
         self._bookings.prefilled(ticket, now)
+        self._room.fairness.prefilled(ticket)
 
     def release(self, ticket: Ticket, now: float) -> None:
         for tickets in self._arrivals:
@@ -166,9 +169,15 @@ class Placer:
             batch.tickets.pop(ticket, None)
         if ticket in self._room:
             self._room.leave(ticket)
+        self._room.fairness.release(ticket)
         booking = self._bookings.release(ticket, now)
         if booking and self._room and not booking.load.prefill_tokens:
             self._room.note_computed(booking.chain, booking.worker, now)
+
+    def settle(self, prompt: Prompt, usage: Usage) -> None:
+        """Charge a request's account for what it really used. `prompt` is any of its prompts."""
+        if self.workers:
+            self._room.fairness.settle(prompt, usage, self.workers[0], self._speeds.typical)
 
     def speeds_at(self, now: float) -> FleetSpeeds:
         """In the order of `workers`."""
@@ -197,12 +206,19 @@ class Placer:
         candidate = Candidate(ticket, pricing.members)
         offers = self._bookings.offers(candidate, pricing)
         offer = self._bookings.choose(ticket, offers)
-        if offer and self._policy.goes_by_price and (self._room or not can_start(ticket, offer, pricing)):
+        if offer and self._policy.goes_by_price and not self._goes_at_once(ticket, offer, pricing):
             seconds = min(pricing.prefill_seconds(ticket, other) for other in offers if other.price)
             self._room.enter(candidate, ticket.prompt.priority, pricing.now, seconds)
             entered.append(ticket)
         else:
+            self._room.fairness.charge(ticket, offer, pricing)
             assignments.append(self._bookings.book(ticket, offer, pricing))
+
+    def _goes_at_once(self, ticket: Ticket, offer: Offer, pricing: PricingRound) -> bool:
+        room = self._room
+        if not room:
+            return can_start(ticket, offer, pricing, room.fairness)
+        return room.fairness.passes_a_flood(ticket, offer) and not room.goes_by_priority(pricing.now)
 
     def _admit_in_order(self, tickets: dict[Ticket, None]) -> Steps:
         for ticket in (yield from in_own_order(list(tickets), self.workers)):

@@ -3,7 +3,12 @@
 A prompt that stays counts as queued on its cheapest worker, for the prompts behind it.
 """
 
+import math
+from collections import Counter
+from typing import NamedTuple
+
 from warmroute_router.placement.bookings import Assignment, Bookings
+from warmroute_router.placement.fairness import Fairness, slots_of
 from warmroute_router.placement.offers import Candidate, Offer, PricingRound
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.waiting import FRONT_WAITERS, Share, Waiter, WaitingRoom
@@ -17,6 +22,16 @@ _LEAST_PRICED_WAITERS = 6
 
 _MOST_SENT_FROM_SHARES = 16
 """In one walk. Thousands of one request's prompts could start at once, and sending them would stall every stream."""
+
+_LEAST_PART_SEQUENCES = 256
+"""A request's prompts enter a worker in parts of this size, or of all its slots, so that others can go between."""
+
+
+class _Claim(NamedTuple):
+    """Of the first waiter that stays for a worker. A smaller prompt may still go there, unless it is less urgent."""
+
+    account: str
+    priority: float
 
 
 class Turns:
@@ -32,21 +47,25 @@ class Turns:
         self._pricing = pricing
         self._now = pricing.now
         self._open_workers = {worker for worker in pricing.workers if open_at(worker, pricing) <= self._now}
-        # A worker that lacks room for one prompt may take a smaller one, unless that is less urgent.
-        self._least_priority: dict[WorkerState, int] = {}
+        self._claims: dict[WorkerState, _Claim] = {}
+        self._goes_by_priority = room.goes_by_priority(self._now)
 
     def call_waiters(self) -> None:
         # Pricing a prompt that stays is lost work. A long line gets less of it, so an overloaded router does less.
-        prices_left = min(max(_LEAST_PRICED_WAITERS, FRONT_WAITERS**2 // len(self._room)), FRONT_WAITERS)
-        if all(map(self._lacks_room, self._room.front(self._now, prices_left))):
+        most_prices = min(max(_LEAST_PRICED_WAITERS, FRONT_WAITERS**2 // len(self._room)), FRONT_WAITERS)
+        if all(map(self._lacks_room, self._room.front(self._now, most_prices))):
             return
-        for waiter in self._room.in_order(self._now):
-            if not prices_left or (self._pricing.workers and not self._open_workers):
+        prices = Counter[str]()
+        closed_accounts: set[str] = set()
+        for waiter in self._room.in_order(self._now, closed_accounts):
+            if self._pricing.workers and not self._open_workers:
                 break
             if isinstance(waiter.work, Share):
                 self._send_what_can_start(waiter)
             elif not self._needs_a_closed_worker(waiter.work) and not self._send_what_can_start(waiter):
-                prices_left -= 1
+                prices[waiter.account] += 1
+                if prices[waiter.account] == most_prices or prices.total() >= FRONT_WAITERS:
+                    closed_accounts.add(waiter.account)
 
     def next_of(self, waiter: Waiter) -> Assignment | None:
         """The waiter's next prompt, if it has one left, and where that would go now."""
@@ -59,6 +78,7 @@ class Turns:
         return Assignment(work.ticket, self._bookings.choose(work.ticket, offers))
 
     def send(self, waiter: Waiter, ticket: Ticket, offer: Offer | None) -> None:
+        self._room.fairness.charge(ticket, offer, self._pricing)
         self._room.leave(ticket)
         self.sent.append(self._bookings.book(ticket, offer, self._pricing))
         if offer and isinstance(waiter.work, Share):
@@ -82,18 +102,32 @@ class Turns:
         return True
 
     def _has_turn(self, waiter: Waiter, ticket: Ticket, offer: Offer) -> bool:
-        priority = waiter.priority_at(self._now)
-        if offer.worker not in self._open_workers or priority > self._least_priority.get(offer.worker, priority):
+        worker = offer.worker
+        if worker not in self._open_workers or self._is_claimed_before(waiter, ticket, worker):
             return False
-        return can_start(ticket, offer, self._pricing, is_overdue=waiter.is_overdue(self._now))
+        if isinstance(waiter.work, Share) and worker.own_load.sequences >= max(slots_of(worker), _LEAST_PART_SEQUENCES):
+            return False
+        return can_start(ticket, offer, self._pricing, self._room.fairness, is_overdue=waiter.is_overdue(self._now))
+
+    def _is_claimed_before(self, waiter: Waiter, ticket: Ticket, worker: WorkerState) -> bool:
+        claim = self._claims.get(worker)
+        if claim is None:
+            return False
+        if claim.account == waiter.account or self._goes_by_priority:
+            return waiter.priority_at(self._now) > claim.priority
+        return not self._room.fairness.is_modest(ticket, worker)
 
     def _keep_waiting(self, waiter: Waiter, ticket: Ticket, offer: Offer) -> None:
         work = waiter.work
         worker = offer.worker
         seconds = work.seconds if isinstance(work, Share) else self._pricing.prefill_seconds(ticket, offer)
         self._pricing.count_ahead(worker, seconds, worker.unpinned_tokens(ticket))
-        self._least_priority.setdefault(worker, waiter.priority_at(self._now))
-        if waiter.is_overdue(self._now):
+        claim = self._claims.setdefault(worker, _Claim(waiter.account, waiter.priority_at(self._now)))
+        if not waiter.is_overdue(self._now):
+            return
+        if ticket.prompt.stake and not self._room.fairness.is_modest(ticket, worker):
+            self._claims[worker] = claim._replace(priority=-math.inf)  # The reserve stays open.
+        else:
             self._open_workers.discard(worker)
 
     def _needs_a_closed_worker(self, candidate: Candidate) -> bool:
@@ -103,11 +137,17 @@ class Turns:
     def _lacks_room(self, waiter: Waiter) -> bool:
         """Whether it would surely stay. In a fleet that is out of memory, most walks end here."""
         work = waiter.work
-        if isinstance(work, Share) or waiter.is_overdue(self._now):
+        if isinstance(work, Share):
             return False
         work.follow(self._pricing.members)
-        return work.can_use_any(self._open_workers) and not any(
-            worker.may_have_room(work.ticket, work.holding_on(worker).predicted_tokens) for worker in self._open_workers
+        if not work.can_use_any(self._open_workers):
+            return False
+        fairness = self._room.fairness
+        workers = (worker for worker in self._open_workers if fairness.leaves_reserve(work.ticket, worker, self._now))
+        if waiter.is_overdue(self._now):
+            return not any(workers)
+        return not any(
+            worker.may_have_room(work.ticket, work.holding_on(worker).predicted_tokens) for worker in workers
         )
 
 
@@ -116,17 +156,30 @@ def open_at(worker: WorkerState, pricing: PricingRound) -> float:
     return worker.prefills.done_at - _lead_seconds(worker, pricing)
 
 
-def can_start(ticket: Ticket, offer: Offer, pricing: PricingRound, *, is_overdue: bool = False) -> bool:
+def can_start(
+    ticket: Ticket, offer: Offer, pricing: PricingRound, fairness: Fairness, *, is_overdue: bool = False
+) -> bool:
     worker = offer.worker
     if worker.prefills.done_at > pricing.now and open_at(worker, pricing) > pricing.now:
         return False
+    if not fairness.leaves_reserve(ticket, worker, pricing.now):
+        return False
     if is_overdue and not worker.prefills:  # Other routers may take every opening, so queue at the worker.
         return True
-    if worker.report.others.prefill_tokens and (
-        worker.others_prefill_seconds(pricing.speeds[worker]) > _lead_seconds(worker, pricing)
-    ):
+    if worker.report.others.sequences and _gives_way_to_other_routers(ticket, offer, pricing, fairness):
         return False
     return worker.may_have_room(ticket, offer.predicted_tokens)
+
+
+def _gives_way_to_other_routers(ticket: Ticket, offer: Offer, pricing: PricingRound, fairness: Fairness) -> bool:
+    if fairness.is_light(ticket):  # A flood at another router leaves no opening.
+        return False
+    worker = offer.worker
+    lead_seconds = _lead_seconds(worker, pricing)
+    if fairness.is_flooding(ticket) and pricing.prefill_seconds(ticket, offer) > lead_seconds:
+        # Theirs may be a light prompt, which this one would hold up by sharing its step. Ours must let them in too.
+        return bool(worker.report.others.prefill_tokens or worker.prefills)
+    return worker.others_prefill_seconds(pricing.speeds[worker]) > lead_seconds
 
 
 def _lead_seconds(worker: WorkerState, pricing: PricingRound) -> float:

@@ -6,18 +6,24 @@ Rules:
 - Within one priority, short work goes before long, which lowers the mean wait. Each waiter is *due* at its arrival
   plus a multiple of its prefill time, and the earliest due goes first. So none that comes after that can pass it.
 - A waiter rises by one priority for every `PATIENCE_SECONDS` that it is past due, so low priorities end too.
+- Each account has a line of its own in that order. Lines take turns by their positions in fairness.py, but one that has
+  been passed over for `PATIENCE_SECONDS` goes first. Lines that heed each other's priorities are as one, until a waiter
+  is overdue.
 """
 
 import heapq
 import itertools
+import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
+from warmroute_router.placement.fairness import Fairness
 from warmroute_router.placement.offers import Candidate, Offer
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.tenants import Stake
 
 PATIENCE_SECONDS = 30.0
 
@@ -26,6 +32,8 @@ FRONT_WAITERS = 32
 
 _SLACK = 20
 """A waiter lets shorter work pass for this many times its own prefill time."""
+
+_SOLE = Stake("", heeds_priorities=True)
 
 
 @dataclass(eq=False)
@@ -44,6 +52,9 @@ class Waiter:
     priority: int
     turn: tuple[float, int]
     """When it is due, and a number that keeps equals in order."""
+    account: str
+    seconds: float
+    """Its prefill, as expected when it came."""
 
     def priority_at(self, now: float) -> int:
         return self.priority - int(max(0.0, now - self.turn[0]) // PATIENCE_SECONDS)
@@ -55,11 +66,37 @@ class Waiter:
 _turn = attrgetter("turn")
 
 
+class _Line:
+    """One account's waiters."""
+
+    def __init__(self, stake: Stake) -> None:
+        self.stake = stake
+        self.by_priority: dict[int, list[Waiter]] = {}
+
+    @property
+    def due_at(self) -> float:
+        return min([waiters[0].turn[0] for waiters in self.by_priority.values()])
+
+    def add(self, waiter: Waiter) -> None:
+        insort(self.by_priority.setdefault(waiter.priority, []), waiter, key=_turn)
+
+    def remove(self, waiter: Waiter) -> None:
+        waiters = self.by_priority[waiter.priority]
+        del waiters[bisect_left(waiters, waiter.turn, key=_turn)]
+        if not waiters:
+            del self.by_priority[waiter.priority]
+
+    def in_order(self, now: float) -> Iterator[Waiter]:
+        copies = [waiters.copy() for waiters in self.by_priority.values()]
+        return iter(heapq.merge(*copies, key=lambda waiter: (waiter.priority_at(now), waiter.turn)))
+
+
 class WaitingRoom:
     """Its length is the number of prompts."""
 
     def __init__(self) -> None:
-        self._lines: dict[int, list[Waiter]] = {}
+        self.fairness = Fairness()
+        self._lines: dict[str, _Line] = {}
         self._waiters: dict[Ticket, Waiter] = {}
         self._numbers = itertools.count()
 
@@ -77,32 +114,74 @@ class WaitingRoom:
         return [work for work in works if isinstance(work, Share) and work.worker is worker]
 
     def enter(self, work: Candidate | Share, priority: int, arrived_at: float, prefill_seconds: float) -> None:
-        waiter = Waiter(work, priority, (arrived_at + _SLACK * prefill_seconds, next(self._numbers)))
-        insort(self._lines.setdefault(priority, []), waiter, key=_turn)
-        self._waiters |= dict.fromkeys(work.offers if isinstance(work, Share) else [work.ticket], waiter)
+        tickets = list(work.offers) if isinstance(work, Share) else [work.ticket]
+        stake = tickets[0].prompt.stake or _SOLE
+        turn = (arrived_at + _SLACK * prefill_seconds, next(self._numbers))
+        waiter = Waiter(work, priority, turn, stake.account, prefill_seconds)
+        line = self._lines.get(stake.account) or self._lines.setdefault(stake.account, _Line(stake))
+        line.stake = stake  # Its weight may have been changed.
+        line.add(waiter)
+        self._waiters |= dict.fromkeys(tickets, waiter)
+        self.fairness.count_waiting(stake.account, len(tickets))
 
     def leave(self, ticket: Ticket) -> None:
         """A share keeps its place until its last prompt has left."""
         waiter = self._waiters.pop(ticket)
+        self.fairness.count_waiting(waiter.account, -1)
         if isinstance(waiter.work, Share):
             del waiter.work.offers[ticket]
             if waiter.work.offers:
                 return
-        line = self._lines[waiter.priority]
-        del line[bisect_left(line, waiter.turn, key=_turn)]
-        if not line:
-            del self._lines[waiter.priority]
+        line = self._lines[waiter.account]
+        line.remove(waiter)
+        if not line.by_priority:
+            del self._lines[waiter.account]
 
-    def in_order(self, now: float) -> Iterator[Waiter]:
-        """Waiters may leave meanwhile."""
-        lines = [line.copy() for line in self._lines.values()]
-        return iter(heapq.merge(*lines, key=lambda waiter: (waiter.priority_at(now), waiter.turn)))
+    def goes_by_priority(self, now: float) -> bool:
+        """Whether priorities count between accounts now."""
+        return all(
+            line.stake.heeds_priorities and now - line.due_at < PATIENCE_SECONDS for line in self._lines.values()
+        )
+
+    def in_order(self, now: float, closed_accounts: Container[str] = ()) -> Iterator[Waiter]:
+        """Meanwhile waiters may leave, and accounts may be charged, or closed to skip the rest of their lines."""
+        if len(self._lines) == 1:
+            (line,) = self._lines.values()
+            return itertools.takewhile(lambda waiter: waiter.account not in closed_accounts, line.in_order(now))
+        return self._take_turns(now, closed_accounts)
 
     def front(self, now: float, count: int = FRONT_WAITERS) -> Iterator[Waiter]:
-        return itertools.islice(self.in_order(now), count)
+        """About `count` waiters, from the heads of all lines."""
+        for line in list(self._lines.values()):
+            yield from itertools.islice(line.in_order(now), max(1, count // len(self._lines)))
 
     def note_computed(self, chain: bytes, worker: WorkerState, now: float) -> None:
         """A prompt has ended and left its blocks. The index was asked about the waiters before that."""
         for waiter in self.front(now):
             if isinstance(waiter.work, Candidate) and worker in waiter.work.holdings:
                 waiter.work.holdings[worker].keep(chain)
+
+    def _take_turns(self, now: float, closed_accounts: Container[str]) -> Iterator[Waiter]:
+        goes_by_priority = self.goes_by_priority(now)
+        heads: list[tuple[float, tuple[float, int], Waiter, _Line, Iterator[Waiter], float]] = []
+
+        def line_up(line: _Line, rest: Iterator[Waiter], seconds_ahead: float) -> None:
+            if line.by_priority and line.stake.account not in closed_accounts and (waiter := next(rest, None)):
+                rank = waiter.priority if goes_by_priority else self._rank_of(line, seconds_ahead, now)
+                heapq.heappush(heads, (rank, waiter.turn, waiter, line, rest, seconds_ahead))
+
+        for line in self._lines.values():
+            line_up(line, line.in_order(now), 0.0)
+        while heads:
+            _, _, waiter, line, rest, seconds_ahead = heapq.heappop(heads)
+            yield waiter
+            has_stayed = waiter.work.offers if isinstance(waiter.work, Share) else waiter.work.ticket in self
+            line_up(line, rest, seconds_ahead + waiter.seconds * bool(has_stayed))
+
+    def _rank_of(self, line: _Line, seconds_ahead: float, now: float) -> float:
+        """`seconds_ahead` is the work of its waiters that have had their turn in this walk, and stayed."""
+        stake = line.stake
+        passed_over_since = max(line.due_at, self.fairness.accounts[stake.account].served_at)
+        if not seconds_ahead and now - passed_over_since >= PATIENCE_SECONDS:
+            return -math.inf
+        return self.fairness.position_of(stake) + seconds_ahead / stake.weight

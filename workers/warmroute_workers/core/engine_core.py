@@ -182,6 +182,7 @@ class EngineCore:
             accepted_tokens=tuple(self._accepted_tokens),
             speeds=self._meter.speeds,
             tiers=self.loader.gauges if self.loader else (),
+            slots=self.scheduler.limits.sequences,
         )
         loads = {owner: Load(*total) for owner, total in totals.items()}
         events = self.cache.take_events()
