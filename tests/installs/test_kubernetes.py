@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support.certificates import write_certificates
 from tests.support.commands import Command
-from tests.support.deploy_files import CHART, DEPLOY, RAY_CLUSTER_SCHEMA, VARIANTS, output_of, pod_of
+from tests.support.deploy_files import CHART, DEPLOY, RAY_CLUSTER_SCHEMA, VARIANTS, cluster_of, output_of, pod_of
 from tests.support.ports import free_port
 from tests.support.waiting import block_until
 
@@ -78,7 +78,7 @@ def server(tmp_path_factory):
     ]
     controllers = [
         *("kube-controller-manager", f"--kubeconfig={config}", "--secure-port=0", "--leader-elect=false"),
-        "--controllers=deployment,replicaset,serviceaccount",
+        "--controllers=deployment,replicaset,serviceaccount,endpointslice",
     ]
     ready = ["kubectl", f"--kubeconfig={config}", f"--cache-dir={folder}/cache", "get", "--raw=/readyz"]
     with ExitStack() as stack:
@@ -102,13 +102,64 @@ def kubernetes(server):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_installs_and_its_pods_are_admitted(kubernetes, variant):
-    values = VARIANTS[variant] | {"serviceMonitor": {"enabled": False}}  # That kind comes with an operator.
-    if variant == "everything":
-        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
-        kubernetes.kubectl("apply", "-f", "-", stdin=json.dumps(runtime | {"metadata": {"name": "nvidia"}}))
-    kubernetes.enforce("baseline" if variant == "vllm" else "restricted")  # vLLM's own image runs as root.
+    values = VARIANTS[variant] | {kind: {"enabled": False} for kind in ("serviceMonitor", "httpRoute")}  # Not built in.
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+    priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 1}
+    for name, item in (("nvidia", runtime), ("serving", priority)):
+        kubernetes.kubectl("apply", "-f", "-", stdin=json.dumps(item | {"metadata": {"name": name}}))
+    kubernetes.enforce("baseline" if variant in ("vllm", "fleet") else "restricted")  # vLLM's own image runs as root.
     assert "STATUS: deployed" in kubernetes.helm("install", values)
-    kubernetes.until_pods(2 + 2 * (variant != "routers-only") + values.get("redis", {}).get("bundled", True))
+    others = {"routers-only": 0, "servers": 1, "fleet": 4}.get(variant, 2)
+    kubernetes.until_pods(2 + others + values.get("redis", {}).get("bundled", True))
+
+
+def test_the_http_route_fits_the_gateway_apis_definition(kubernetes):
+    definition = os.environ.get("HTTP_ROUTE_CRD") or pytest.skip("HTTP_ROUTE_CRD does not name its definition")
+    kubernetes.kubectl("create", "-f", definition)
+    kubernetes.kubectl("wait", "--for=condition=established", "-f", definition)
+    kubernetes.helm("install", {"httpRoute": VARIANTS["fleet"]["httpRoute"]})
+    (rule,) = kubernetes.get("httproute/warmroute-router")["spec"]["rules"]
+    (backend,) = rule["backendRefs"]
+    assert backend["port"] in [port["port"] for port in kubernetes.get("service", backend["name"])["spec"]["ports"]]
+
+
+def test_a_selector_finds_running_pods_and_leaves_them_alone(kubernetes):
+    kubernetes.kubectl("create", "deployment", "vllm", "--image=vllm-openai")
+    kubernetes.until_pods(1)
+    (pod,) = kubernetes.get("pods")["items"]
+    status = {"podIP": "192.0.2.1", "conditions": [{"type": "Ready", "status": "True"}]}  # As a node would say.
+    name = pod["metadata"]["name"]
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "absent"}}
+    binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": "absent"}}
+    kubernetes.kubectl("create", "-f", "-", stdin=yaml.safe_dump_all([node, binding]))
+    kubernetes.kubectl("patch", "pod", name, "--subresource=status", "--patch", json.dumps({"status": status}))
+    kubernetes.helm("install", VARIANTS["servers"])
+
+    def addresses():
+        slices = kubernetes.get("endpointslices", "--selector=kubernetes.io/service-name=warmroute-servers-chat")
+        return [endpoint["addresses"] for item in slices["items"] for endpoint in item["endpoints"] or ()]
+
+    block_until(lambda: addresses() == [["192.0.2.1"]], pause_seconds=0.3)
+    kubernetes.helm("upgrade", VARIANTS["servers"] | {"images": {"router": "warmroute-router:next"}})
+    assert kubernetes.get("deployment/vllm")["metadata"]["generation"] == 1
+
+
+@pytest.mark.parametrize("engine", ["torch", "vllm", "none"])
+def test_an_upgrade_to_another_model_moves_routers_and_workers_to_one_new_cluster(kubernetes, engine):
+    def cluster_after(verb, model):
+        kubernetes.helm(verb, {"model": model, "workers": {"engine": engine}})
+        if engine == "none":
+            workers = yaml.safe_load(kubernetes.get("configmap/warmroute-bridge-patch")["data"]["patch"])
+        else:
+            workers = kubernetes.get("deployment/warmroute-worker")
+        assert cluster_of(workers) == cluster_of(kubernetes.get("deployment/warmroute-router"))
+        return cluster_of(workers)
+
+    first = cluster_after("install", "one")
+    assert first.endswith("/warmroute") == (engine == "none")  # As bridges of the last release were patched.
+    assert cluster_after("upgrade", "one") == first
+    second = cluster_after("upgrade", "other")
+    assert cluster_after("upgrade", "other") == second != first
 
 
 def test_an_upgrade_keeps_the_secrets_and_restarts_nothing(kubernetes):
@@ -120,14 +171,18 @@ def test_an_upgrade_keeps_the_secrets_and_restarts_nothing(kubernetes):
     assert len(kubernetes.get("replicasets")["items"]) == 3
 
 
-def test_the_patch_adds_a_bridge_to_a_vllm_deployment(kubernetes):
-    kubernetes.kubectl("create", "deployment", "theirs", "--image=vllm-openai")
-    kubernetes.helm("install", VARIANTS["routers-only"])
-    patch = kubernetes.get("configmap/warmroute-bridge-patch")["data"]["patch"]
-    kubernetes.kubectl("patch", "deployment", "theirs", "--patch", patch)
-    containers = pod_of(kubernetes.get("deployment/theirs"))["containers"]
-    assert {container["name"] for container in containers} == {"vllm-openai", "warmroute-bridge"}
-    kubernetes.until_pods(5)  # The old pod stays until the new one is ready.
+@pytest.mark.parametrize("names", [["vllm"], ["vllm", "agent", "proxy"]])
+def test_the_patch_adds_a_bridge_last_and_keeps_the_grace_period(kubernetes, names):
+    kubernetes.kubectl("create", "deployment", "theirs", *(f"--image={name}" for name in names))
+    grace = {"spec": {"template": {"spec": {"terminationGracePeriodSeconds": 900}}}}
+    kubernetes.kubectl("patch", "deployment", "theirs", "--patch", json.dumps(grace))
+    for verb, image in (("install", "warmroute-router:first"), ("upgrade", "warmroute-router:next")):
+        kubernetes.helm(verb, VARIANTS["routers-only"] | {"images": {"router": image}})
+        patch = kubernetes.get("configmap/warmroute-bridge-patch")["data"]["patch"]
+        kubernetes.kubectl("patch", "deployment", "theirs", "--patch", patch)
+        pod = pod_of(kubernetes.get("deployment/theirs"))
+        assert [container["image"] for container in pod["containers"]] == [*names, image]
+        assert pod["terminationGracePeriodSeconds"] == 900
 
 
 @pytest.fixture

@@ -13,6 +13,22 @@ DEPLOY = ROOT / "deploy"
 RAY_CLUSTER_SCHEMA = DEPLOY.parent / "tests" / "tools" / "raycluster_schema.yaml"
 CHART = DEPLOY / "helm" / "warmroute"
 
+RELEASED_VALUES = ROOT / "tests" / "release" / "chart_values.yaml"
+
+POD_VALUES = {
+    "podAnnotations": {"prometheus.io/scrape": True},
+    "podLabels": {"team": "search"},
+    "priorityClassName": "serving",
+    "nodeSelector": {"zone": "a"},
+    "affinity": {
+        "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]},
+    },
+}
+VOLUME_VALUES = {
+    "extraVolumes": [{"name": "authority", "configMap": {"name": "authority"}}],
+    "extraVolumeMounts": [{"name": "authority", "mountPath": "/authority"}],
+}
+
 VARIANTS = {
     "default": {},
     "cpu": {"workers": {"device": "cpu"}, "networkPolicy": {"enabled": False}},
@@ -21,6 +37,26 @@ VARIANTS = {
     "external-redis": {"redis": {"bundled": False, "url": "rediss://:password@redis.example:6380"}},
     "sentinel": {"redis": {"bundled": False, "url": "redis+sentinel://:password@a.example,b.example/index"}},
     "own-secret": {"redis": {"bundled": False}, "secrets": {"existingSecret": "mine"}},
+    "released": yaml.safe_load(RELEASED_VALUES.read_text()),
+    "servers": {"servers": {"chat": {"selector": {"app": "vllm"}}}},
+    "fleet": {
+        "servers": {"chat": {"selector": {"app": "vllm", "version": 2}, "port": 8001, "settings": {"p2p_port": 7777}}},
+        "models": {
+            "coder": {"model": "Qwen/Qwen3-32B", "servedModelNames": ["coder"], "workers": {"engine": "vllm"}},
+            "own": {"model": "Qwen/Qwen3-8B", "servedModelNames": ["own"], "workers": {"replicas": 1}},
+        },
+        "config": {
+            "servers": ["http://gpu-1:8001"],
+            "models": {"coder": {"aliases": ["claude-*"], "prices": {"input": 0.2, "cached_input": 0.00000002}}},
+            "tenants": {"search": {"tokens_per_minute": 20_000_000}},
+        },
+        "clusterTlsSecret": "inside",
+        **dict.fromkeys(("router", "mirror", "workers"), POD_VALUES | VOLUME_VALUES),
+        "redis": POD_VALUES,
+        "serviceAccount": {"create": True, "annotations": {"role": "reader"}},
+        "ingress": {"enabled": True, "className": "nginx", "hosts": ["llm.example"], "tlsSecret": "public"},
+        "httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}], "hosts": ["llm.example"]},
+    },
     "everything": {
         "model": "/models/a: b",
         "servedModelNames": ["one", "2"],
@@ -45,15 +81,20 @@ def output_of(*command, stdin="", env=None, cwd=None):
     return result.stdout
 
 
-def render_chart(helm, values):
+def render_chart(helm, values, chart=CHART):
     """The release's objects, by kind and by name without the release's."""
-    command = helm, "template", "warmroute", CHART, "--kube-version", "1.29.0", "--values", "-"
+    command = helm, "template", "warmroute", chart, "--kube-version", "1.29.0", "--values", "-"
     objects = filter(None, yaml.safe_load_all(output_of(*command, stdin=json.dumps(values))))
     return {(item["kind"], item["metadata"]["name"].removeprefix("warmroute-")): item for item in objects}
 
 
 def pod_of(deployment):
     return deployment["spec"]["template"]["spec"]
+
+
+def cluster_of(workload):
+    (container,) = (container for container in pod_of(workload)["containers"] if "warmroute" in container["image"])
+    return next(variable["value"] for variable in container["env"] if variable["name"] == "WARMROUTE_CLUSTER")
 
 
 def compose_services(compose, file, *flags, **variables):

@@ -9,7 +9,7 @@ import yaml
 
 from tests.support.cluster import QUICK, prompt
 from tests.support.containers import HOST, Network
-from tests.support.deploy_files import compose_services, pod_of, render_chart
+from tests.support.deploy_files import cluster_of, compose_services, pod_of, render_chart
 from tests.support.models import write_checkpoint
 from tests.support.ports import free_port
 from tests.support.router_processes import router_processes
@@ -70,6 +70,24 @@ def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
         assert [(record["key_name"], record["cached_tokens"]) for record in records] == [("b", 0), ("b", 32)]
 
 
+def test_an_upgrade_serves_another_model_while_the_old_one_lives(program, toy_model, tmp_path):
+    other = write_checkpoint(tmp_path / "other")
+    values = {"servedModelNames": ["chat"], "workers": {"device": "cpu", "extraArgs": ["--simulated"]}}
+    old, new = (render_chart(program("helm"), values | {"model": model}) for model in (toy_model, other))
+    new["Secret", "warmroute"] = old["Secret", "warmroute"]
+    with Network(["warmroute-redis"], {8000: free_port()}) as network:
+        start(network, old, "redis").pass_probes()
+        start(network, old, "worker").pass_probes()
+        router = start(network, new, "router")
+        *alive, ready = router.probes
+        router.pass_probes(alive)
+        assert not router.passes(ready)  # So the old routers stay.
+        start(network, new, "worker").pass_probes()
+        router.pass_probes()
+        with Client(f"{HOST}:{network.ports[50051]}") as client:
+            assert [worker.model for worker in client.status().workers] == [other]
+
+
 @pytest.mark.parametrize("password", [b"base64/with+signs=", b"ends-a-line\n"])
 def test_the_charts_redis_names_a_password_that_its_url_cannot_hold(program, password):
     objects = render_chart(program("helm"), {})
@@ -87,7 +105,9 @@ async def test_the_charts_bridges_get_a_hit_from_a_stand_in_for_vllm(program, to
     patch = yaml.safe_load(objects["ConfigMap", "bridge-patch"]["data"]["patch"])
     (patched,) = pod_of(patch)["containers"]
     whole = render_chart(program("helm"), values | {"workers": {"engine": "vllm"}})
-    assert pod_of(whole["Deployment", "worker"])["containers"] == [{k: v for k, v in patched.items() if k != "command"}]
+    sidecar = json.dumps(pod_of(whole["Deployment", "worker"])["containers"])
+    sidecar = sidecar.replace(cluster_of(whole["Deployment", "worker"]), cluster_of(patch))
+    assert json.loads(sidecar) == [{k: v for k, v in patched.items() if k != "command"}]
 
     engine = EngineConfig(toy_model, simulated=True, speeds=QUICK, cache_tokens=4096)
     server = StandIn(StandInConfig(engine, port=ports[8001], events_port=ports[5557], replay_port=ports[5657]))

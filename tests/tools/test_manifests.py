@@ -27,7 +27,7 @@ def validate(item):
         from cloudcoil.models.prometheus_operator.v1 import ServiceMonitor
 
         ServiceMonitor.model_validate(item, extra="forbid")
-    else:
+    elif item["kind"] != "HTTPRoute":  # tests/installs checks that against the Gateway API's definition.
         kubernetes_validate.validate(item, OLDEST_KUBERNETES, strict=True)
 
 
@@ -41,9 +41,10 @@ def test_each_variant_of_the_chart_is_valid_and_has_time_to_drain(program, varia
         validate(item)
     if patch := objects.get(("ConfigMap", "bridge-patch")):
         template = yaml.safe_load(patch["data"]["patch"])["spec"]["template"]
+        assert template["spec"].pop("$setElementOrder/containers") == []
         validate({"apiVersion": "v1", "kind": "Pod", **template})
-        pods.append(template["spec"])
-    assert len(pods) == 2 + values.get("redis", {}).get("bundled", True)
+        assert template["spec"]["enableServiceLinks"] is False
+    assert len(pods) == {"routers-only": 1, "fleet": 4}.get(variant, 2) + values.get("redis", {}).get("bundled", True)
     for pod in pods:
         assert pod["enableServiceLinks"] is False
         assert pod["terminationGracePeriodSeconds"] > values.get("drainSeconds", 120) + 5
@@ -104,11 +105,24 @@ def test_a_changed_secret_restarts_only_the_pods_that_read_it(program, secrets, 
         ({"redis": {"bundled": False}}, "needs redis.url"),
         ({"redis": {"url": "redis://elsewhere"}}, "redis.bundled=false"),
         ({"secrets": {"existingSecret": "mine", "apiKeys": ["unused"]}}, "into that Secret"),
+        ({"servers": {"chat": {"selector": {}}}}, "selector"),
+        ({"servers": {"Chat_1": {"selector": {"app": "vllm"}}}}, "Chat_1"),
+        (VARIANTS["servers"] | {"model": "gpt2"}, "under models.NAME"),
+        ({"models": {"a": {"model": "gpt2", "workers": {"replica": 3}}}}, "replica"),
+        ({"models": {"a": {"model": "gpt2"}}, "workers": {"engine": "none"}}, "models.a needs workers.engine"),
+        ({"config": {"tenant": {}}}, "tenant"),
+        ({"httpRoute": {"enabled": True}}, "must name your Gateway"),
     ],
 )
 def test_values_that_would_not_do_what_they_say_are_refused(program, values, cause):
     with pytest.raises(AssertionError, match=cause):
         render_chart(program("helm"), values)
+
+
+def test_the_keda_example_fits_kedas_schema():
+    from cloudcoil.models.keda.v1alpha1 import ScaledObject
+
+    ScaledObject.model_validate(yaml.safe_load((DEPLOY / "keda.yaml").read_text()), extra="forbid")
 
 
 def test_the_kuberay_manifest_fits_its_schemas_and_has_the_gpus_that_it_serves_on():

@@ -1,5 +1,28 @@
-# A Hugging Face name, or a folder under /models, where modelCache.existingClaim is mounted.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+# Say what to serve with `servers`, `models` or both, or else with the one `model`.
+
+# vLLM pods that already run, in groups of your naming. Each pod says which model it runs. They are not changed.
+servers: {}
+#  chat:
+#    selector: {app: vllm-chat}   # the pods' labels
+#    port: 8000                   # default: vllm.port
+#    namespace: llm               # default: the release's
+#    settings: {}                 # further fields of its entry in the config file
+
+# Models for the chart to run. Each takes `model`, `servedModelNames`, `workers`, `vllm` and `images`, which it lays
+# over those below. Their vLLM pods hold nothing of warmroute's, so a new warmroute does not restart them.
+models: {}
+#  coder:
+#    model: Qwen/Qwen3-32B
+#    workers: {engine: vllm, replicas: 4}
+#    vllm: {tensorParallelSize: 2}
+
+# The config file: aliases and prices under `models`, `tenants`, and `servers` outside Kubernetes. A change reaches the
+# pods within about a minute, and restarts none.
+config: {}
+
+# A Hugging Face name, or a folder under /models, where modelCache.existingClaim is mounted. If nothing says what to
+# serve, it is HuggingFaceTB/SmolLM2-135M-Instruct.
+model: ""
 # Names for requests to use, in place of the model's.
 servedModelNames: []
 # plain or json.
@@ -10,7 +33,7 @@ drainSeconds: 120
 # behind TLS. The certificate may have any name. Pods read it once, so restart them when it is renewed.
 clusterTlsSecret: ""
 
-# No images are published: build the two targets of deploy/Dockerfile and push them to your registry.
+# router and worker are the two targets of deploy/Dockerfile. The release workflow puts its registry before them.
 images:
   router: warmroute-router:0.1.0
   worker: warmroute-worker:0.1.0
@@ -27,7 +50,7 @@ secrets:
   # Each is [GROUP/][NAME=]KEY. Without any, everyone who can reach a router is admitted.
   apiKeys: []
   hfToken: ""
-  # The --api-key of a vLLM Deployment that already runs.
+  # The --api-key of the vLLM pods that already run.
   vllmApiKey: ""
 
 router:
@@ -47,11 +70,34 @@ router:
     requests: {cpu: "1", memory: 1Gi}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# The one pod that follows the caches of `servers`, and of the vLLM pods of `models`.
+mirror:
+  extraArgs: []
+  extraEnv: []
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+  extraVolumes: []
+  extraVolumeMounts: []
 
 workers:
-  # torch, vllm, or none for routers and Redis alone, in front of a vLLM Deployment that already runs.
+  # torch or vllm. With `model`, none gives a patch that adds a bridge to vLLM pods that routers cannot call.
   engine: torch
   replicas: 2
+  # Leave the number of pods to an autoscaler, so that an upgrade does not reset it.
+  autoscaled: false
   # For torch: cuda takes one GPU for each worker, and cpu none.
   device: cuda
   gpuResource: nvidia.com/gpu
@@ -68,6 +114,12 @@ workers:
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+  extraVolumes: []
+  extraVolumeMounts: []
 
 vllm:
   # Also the number of GPUs in each pod. For data or pipeline parallelism, raise that in workers.resources.limits.
@@ -94,6 +146,39 @@ redis:
   maxMemory: 1gb
   resources:
     requests: {cpu: 500m, memory: 1280Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+
+# For every pod, such as for a cloud's workload identity. No pod calls the Kubernetes API.
+serviceAccount:
+  create: false
+  # Default: the release's name if the chart creates it, or else the namespace's default account.
+  name: ""
+  annotations: {}
+
+# Let your proxy pass large bodies and long streams, and not buffer replies.
+ingress:
+  enabled: false
+  className: ""
+  hosts: []
+  # "/" would also publish the status page, and /metrics, which needs no key.
+  paths: [/v1]
+  tlsSecret: ""
+  annotations: {}
+
+# The same for the Gateway API.
+httpRoute:
+  enabled: false
+  # Such as [{name: public, namespace: gateways}].
+  parentRefs: []
+  hosts: []
+  paths: [/v1]
+  # For a whole request. 0s means none; some gateways would otherwise cut a stream after 15 s.
+  timeout: 0s
 
 networkPolicy:
   enabled: true

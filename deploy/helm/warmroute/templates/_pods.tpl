@@ -14,9 +14,14 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
+{{/* Takes (list $ COMPONENT). A Service's name may have 63 characters. */}}
+{{- define "warmroute.nameOf" -}}
+{{ include "warmroute.name" (first .) | trunc (sub 62 (len (last .)) | int) | trimSuffix "-" }}-{{ last . }}
+{{- end }}
+
 {{/* Takes (list $ COMPONENT). */}}
 {{- define "warmroute.metadata" -}}
-name: {{ include "warmroute.name" (first .) }}-{{ last . }}
+name: {{ include "warmroute.nameOf" . }}
 labels:
   {{- include "warmroute.selector" . | nindent 2 }}
   app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
@@ -27,23 +32,37 @@ labels:
 warmroute-member: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT). */}}
+{{/* Takes (list $ COMPONENT KIND POD_VALUES). */}}
 {{- define "warmroute.podMetadata" -}}
 {{- $ := first . -}}
+{{- $kind := index . 2 -}}
+{{- $pod := last . -}}
 {{- $secrets := $.Values.secrets -}}
 {{- $read := dict "router" (omit $secrets "vllmApiKey") "worker" (omit $secrets "apiKeys") "redis" $secrets.existingSecret -}}
 labels:
-  {{- include "warmroute.selector" . | nindent 2 }}
+  {{- include "warmroute.selector" (slice . 0 2) | nindent 2 }}
+  {{- if ne $kind "vllm" }}
   {{- include "warmroute.memberLabel" $ | nindent 2 }}
+  {{- end }}
+  {{- range $name, $value := omit ($pod.podLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" }}
+  {{ quote $name }}: {{ quote $value }}
+  {{- end }}
 annotations:
   # A process reads its secrets once, so changed ones must start new pods. Only those: a new worker has a cold cache.
-  checksum/secrets: {{ list (get $read (last .)) $.Values.redis.url | toJson | sha256sum }}
+  {{- if eq $kind "vllm" }}
+  checksum/secrets: {{ $secrets.hfToken | toJson | sha256sum }}
+  {{- else }}
+  checksum/secrets: {{ list (get $read $kind) $.Values.redis.url | toJson | sha256sum }}
+  {{- end }}
+  {{- range $name, $value := $pod.podAnnotations }}
+  {{ quote $name }}: {{ quote $value }}
+  {{- end }}
 {{- end }}
 
+{{/* What a container of ours needs of its pod, whoever owns that. */}}
 {{- define "warmroute.podSettings" -}}
 # Or a Service whose name starts with "warmroute" would overwrite variables such as WARMROUTE_PORT.
 enableServiceLinks: false
-terminationGracePeriodSeconds: {{ add .Values.drainSeconds 30 }}
 {{- with .Values.images.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -52,10 +71,34 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ POD_VALUES). */}}
 {{- define "warmroute.ownPodSettings" -}}
-{{ include "warmroute.podSettings" . }}
+{{- $ := first . -}}
+{{ include "warmroute.podSettings" $ }}
+terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 30 }}
 automountServiceAccountToken: false
 securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
+{{- with include "warmroute.serviceAccount" $ }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- range $name, $value := pick (last .) "affinity" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
+{{- if $value }}
+{{ $name }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "warmroute.serviceAccount" -}}
+{{- with .Values.serviceAccount -}}
+{{ .name | default (ternary (include "warmroute.name" $) "" (not (not .create))) }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list, which may be missing, and gives its items as further ones of a list in YAML. */}}
+{{- define "warmroute.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{- define "warmroute.containerSettings" -}}
@@ -85,7 +128,7 @@ securityContext:
 {{- end }}
 {{ include "warmroute.secretVariable" (list . "WARMROUTE_CLUSTER_SECRET" "cluster-secret" false) }}
 {{ include "warmroute.secretVariable" (list . "HF_TOKEN" "hf-token" true) }}
-- {name: WARMROUTE_CLUSTER, value: "{{ .Release.Namespace }}/{{ .Release.Name }}"}
+- {name: WARMROUTE_CLUSTER, value: {{ include "warmroute.cluster" . | quote }}}
 - {name: WARMROUTE_LOG_FORMAT, value: {{ .Values.logFormat }}}
 - {name: WARMROUTE_DRAIN_SECONDS, value: {{ quote .Values.drainSeconds }}}
 {{- end }}

@@ -12,9 +12,9 @@ spec:
       {{- include "warmroute.selector" (list . "redis") | nindent 6 }}
   template:
     metadata:
-      {{- include "warmroute.podMetadata" (list . "redis") | nindent 6 }}
+      {{- include "warmroute.podMetadata" (list . "redis" "redis" .Values.redis) | nindent 6 }}
     spec:
-      {{- include "warmroute.ownPodSettings" . | nindent 6 }}
+      {{- include "warmroute.ownPodSettings" (list . .Values.redis) | nindent 6 }}
       containers:
         - name: redis
           image: {{ quote .Values.images.redis }}

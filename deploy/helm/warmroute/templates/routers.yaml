@@ -1,4 +1,5 @@
 {{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.router.tlsSecret) -}}
+{{- $hasConfig := include "warmroute.hasConfig" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,11 +13,9 @@ spec:
       {{- include "warmroute.selector" (list . "router") | nindent 6 }}
   template:
     metadata:
-      {{- include "warmroute.podMetadata" (list . "router") | nindent 6 }}
+      {{- include "warmroute.podMetadata" (list . "router" "router" .Values.router) | nindent 6 }}
     spec:
-      {{- include "warmroute.ownPodSettings" . | nindent 6 }}
-      nodeSelector: {{ toJson .Values.router.nodeSelector }}
-      tolerations: {{ toJson .Values.router.tolerations }}
+      {{- include "warmroute.ownPodSettings" (list . .Values.router) | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -30,7 +29,12 @@ spec:
           {{- include "warmroute.containerSettings" . | nindent 10 }}
           args:
             - router
-            - {{ quote .Values.model }}
+            {{- if not (include "warmroute.isFleet" .) }}
+            - {{ include "warmroute.model" . | quote }}
+            {{- end }}
+            {{- if $hasConfig }}
+            - --config=/config/warmroute.yaml
+            {{- end }}
             - --host=0.0.0.0
             - --http-port=8000
             - --grpc-port=50051
@@ -69,12 +73,20 @@ spec:
             {{- if .Values.router.tlsSecret }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- if $hasConfig }}
+            - {name: config, mountPath: /config, readOnly: true}
+            {{- end }}
+            {{- include "warmroute.items" .Values.router.extraVolumeMounts | indent 12 }}
       volumes:
         {{- include "warmroute.volumes" . | nindent 8 }}
         {{- include "warmroute.clusterTlsVolume" (list . "ca.crt") | nindent 8 }}
         {{- with .Values.router.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
+        {{- if $hasConfig }}
+        - {name: config, configMap: {name: {{ include "warmroute.nameOf" (list . "config") }}}}
+        {{- end }}
+        {{- include "warmroute.items" .Values.router.extraVolumes | indent 8 }}
 ---
 apiVersion: v1
 kind: Service

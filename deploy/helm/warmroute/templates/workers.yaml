@@ -1,78 +1,65 @@
-{{- if ne .Values.workers.engine "none" }}
+{{- range (include "warmroute.pools" . | fromJson).pools }}
+{{- $workers := .Values.workers }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "warmroute.metadata" (list . "worker") | nindent 2 }}
+  {{- include "warmroute.metadata" (list . .component) | nindent 2 }}
 spec:
-  replicas: {{ .Values.workers.replicas }}
-  progressDeadlineSeconds: {{ add .Values.workers.startupSeconds .Values.drainSeconds 300 }}
+  {{- if not $workers.autoscaled }}
+  replicas: {{ $workers.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $workers.startupSeconds .Values.drainSeconds 300 }}
   # A new pod may need the GPUs of the one that it replaces.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   selector:
     matchLabels:
-      {{- include "warmroute.selector" (list . "worker") | nindent 6 }}
+      {{- include "warmroute.selector" (list . .component) | nindent 6 }}
   template:
     metadata:
-      {{- include "warmroute.podMetadata" (list . "worker") | nindent 6 }}
+      {{- include "warmroute.podMetadata" (list . .component (ternary "worker" "vllm" (not .isMirrored)) $workers) | nindent 6 }}
     spec:
-      {{- include "warmroute.ownPodSettings" . | nindent 6 }}
-      {{- with .Values.workers.runtimeClassName }}
-      runtimeClassName: {{ quote . }}
-      {{- end }}
-      nodeSelector: {{ toJson .Values.workers.nodeSelector }}
-      tolerations: {{ toJson .Values.workers.tolerations }}
-      {{- if eq .Values.workers.engine "torch" }}
+      {{- include "warmroute.ownPodSettings" (list . $workers) | nindent 6 }}
+      {{- if eq $workers.engine "torch" }}
       containers:
         - name: worker
           image: {{ quote .Values.images.worker }}
           {{- include "warmroute.worker" . | nindent 10 }}
-          resources: {{ include "warmroute.engineResources" (list . (ternary 1 0 (eq .Values.workers.device "cuda"))) }}
+          resources: {{ include "warmroute.engineResources" (list . (ternary 1 0 (eq $workers.device "cuda"))) }}
           volumeMounts:
             {{- include "warmroute.mounts" . | nindent 12 }}
             - {name: warmroute-models, mountPath: /home/warmroute/.cache}
             - {name: shm, mountPath: /dev/shm}
+            {{- include "warmroute.items" $workers.extraVolumeMounts | indent 12 }}
+      {{- else if .isMirrored }}
+      containers:
+        - {{- include "warmroute.vllm" . | nindent 10 }}
+          # A pod leaves DNS when it is told to stop, and routers then let its requests finish.
+          lifecycle: {preStop: {exec: {command: [sleep, {{ quote .Values.drainSeconds }}]}}}
       {{- else }}
       initContainers:
-        - name: vllm
-          image: {{ quote .Values.images.vllm }}
-          imagePullPolicy: {{ .Values.images.pullPolicy }}
+        - {{- include "warmroute.vllm" . | nindent 10 }}
           restartPolicy: Always
-          command: [vllm, serve]
-          args:
-            - {{ quote .Values.model }}
-            - --host=127.0.0.1
-            - --port={{ .Values.vllm.port }}
-            - --tensor-parallel-size={{ .Values.vllm.tensorParallelSize }}
-            - --enable-prefix-caching
-            - --enable-prompt-tokens-details
-            - '--kv-events-config={"enable_kv_cache_events": true, "endpoint": "tcp://*:{{ .Values.vllm.eventsPort }}", "replay_endpoint": "tcp://*:{{ .Values.vllm.replayPort }}"}'
-            {{- range .Values.vllm.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
-          env:
-            {{- include "warmroute.secretVariable" (list . "HF_TOKEN" "hf-token" true) | nindent 12 }}
-            - {name: VLLM_NO_USAGE_STATS, value: "1"}
-            {{- with .Values.vllm.extraEnv }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
-          startupProbe:
-            {{- include "warmroute.vllmCheck" . | nindent 12 }}
-            periodSeconds: 5
-            failureThreshold: {{ div .Values.workers.startupSeconds 5 }}
-          livenessProbe:
-            {{- include "warmroute.vllmCheck" . | nindent 12 }}
-            periodSeconds: 10
-            failureThreshold: 6
-          resources: {{ include "warmroute.engineResources" (list . .Values.vllm.tensorParallelSize) }}
-          volumeMounts:
-            - {name: warmroute-models, mountPath: /models, readOnly: true}
-            - {name: warmroute-models, mountPath: /root/.cache}
-            - {name: shm, mountPath: /dev/shm}
       containers:
         - {{- include "warmroute.bridge" . | nindent 10 }}
       {{- end }}
       volumes:
         {{- include "warmroute.volumes" . | nindent 8 }}
+        {{- if not .isMirrored }}
         {{- include "warmroute.clusterTlsVolume" (list . "tls.crt" "tls.key") | nindent 8 }}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .Values.workers.sharedMemory }}}}
+        {{- end }}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $workers.sharedMemory }}}}
+        {{- include "warmroute.items" $workers.extraVolumes | indent 8 }}
+{{- if .isMirrored }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "warmroute.metadata" (list . .component) | nindent 2 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "warmroute.selector" (list . .component) | nindent 4 }}
+  ports: [{name: http, port: {{ .Values.vllm.port }}}]
+{{- end }}
 {{- end }}
