@@ -9,10 +9,11 @@ from warmroute.cli.demo import demo
 from warmroute.cli.lab import bench, simulate
 from warmroute.cli.scale import scale
 from warmroute.cli.servers import router, serve, worker
+from warmroute.cli.usage import usage
 
 
 @click.group(
-    commands=[demo, serve, router, worker, scale, generate, status, explain, simulate, bench],
+    commands=[demo, serve, router, worker, scale, generate, status, explain, usage, simulate, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(package_name="warmroute")

@@ -1,0 +1,1 @@
+"""From usage logs to a bill."""
