@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,7 @@ _DESCRIPTION_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+_NOWHERE = Path(os.devnull)
 _WEIGHT_FILES = "model*.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHT_SAMPLES = 1024
@@ -76,6 +78,15 @@ class Checkpoint:
             return cls.open(model, revision=revision)
         folder = find_folder(tokenizer, _DESCRIPTION_FILES, "tokenizer", revision)
         return replace(cls.open(str(folder) if (folder / "config.json").is_file() else model), folder=folder)
+
+    @classmethod
+    def blank(cls) -> Self:
+        """For a model whose files cannot be had. Its servers then tokenize, and have the last word on every limit."""
+        return cls(_NOWHERE, {"vocab_size": 2**31, "max_position_embeddings": 2**20}, {})
+
+    @property
+    def is_blank(self) -> bool:
+        return self.folder == _NOWHERE
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -153,15 +164,18 @@ class Checkpoint:
         return tokenizer
 
     def weights_digest(self) -> str:
-        """Tells checkpoints apart, fine-tunes included, by evenly spread samples of their weight files."""
-        digest = hashlib.sha256(self.config_digest().encode())
+        """Tells checkpoints apart, fine-tunes included, by evenly spread samples of their weight files.
+
+        It starts with `config_digest`, which is all that is known of an outside server's files.
+        """
+        digest = hashlib.sha256()
         for path in self.weight_files:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // _WEIGHT_SAMPLES, 1)):
                     file.seek(offset)
                     digest.update(file.read(_WEIGHT_SAMPLE_BYTES))
-        return digest.hexdigest()[:16]
+        return self.config_digest() + digest.hexdigest()[:16]
 
     def config_digest(self) -> str:
         settings = {key: value for key, value in self.config.items() if key != "transformers_version"}

@@ -1,5 +1,6 @@
 """What a worker says about itself when it joins a cluster."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,9 +23,17 @@ WORKER_ID_BYTES = 6
 _SAME_MODEL_NATS = 0.2
 """The most that one model's logprobs differ on average. bfloat16 moves them by 0.07, and a chat fine-tune by 0.9."""
 
+_SAME_OUTPUT_SHARE = 0.1
+"""The most that one model's embeddings or scores differ, as a share of their length."""
+
 
 def new_worker_id() -> WorkerId:
     return WorkerId(secrets.token_bytes(WORKER_ID_BYTES))
+
+
+def cluster_within(group: str, model_name: str) -> str:
+    """Each model is a cluster. One that was found on a server is named for the model, within the user's --cluster."""
+    return f"{group}::{model_name}" if group else model_name
 
 
 class Capability(StrEnum):
@@ -46,6 +55,17 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class ModelSource:
+    """What a worker's process calls its model, and where it has read the tokenizer and configs."""
+
+    names: tuple[str, ...] = ()
+    model: str = ""
+    """A folder or a hub name. Empty if it has no files."""
+    tokenizer: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
 class ModelMarks:
     """What tells the model of an outside server, whose weights we cannot read, from others."""
 
@@ -55,10 +75,20 @@ class ModelMarks:
     """Of the tokens of a fixed prompt. Like `token_ids`, they tell nothing if the server gave none."""
     token_ids: tuple[int, ...] = ()
     """Of a fixed text. A model with a small vocabulary may refuse the fixed prompt."""
+    outputs: tuple[float, ...] = ()
+    """What a model that does not generate gives for fixed texts: part of an embedding, or scores."""
+
+    @property
+    def are_telling(self) -> bool:
+        return bool(self.logprobs or self.outputs)
 
     def differs_from(self, other: Self) -> bool:
         if self.token_ids and other.token_ids and self.token_ids != other.token_ids:
             return True
+        if self.are_telling and other.are_telling and len(self.outputs) != len(other.outputs):
+            return True
+        if self.outputs and other.outputs:
+            return math.dist(self.outputs, other.outputs) > _SAME_OUTPUT_SHARE * math.hypot(*self.outputs)
         gaps = [abs(ours - theirs) for ours, theirs in zip(self.logprobs, other.logprobs, strict=False)]
         return bool(gaps) and fmean(gaps) > _SAME_MODEL_NATS
 
@@ -99,6 +129,7 @@ class Member:
     cluster: str
     model: str
     model_digest: str
+    """Of its config, and then of its weights if the worker can read those."""
     tokenizer_digest: str
     layout: Layout
     context_tokens: int
@@ -111,6 +142,7 @@ class Member:
     """Values of `Capability`, kept as strings so that a newer worker's record stays readable."""
     served_names: tuple[str, ...] = ()
     """What a vLLM server calls the model."""
+    source: ModelSource = ModelSource()
     marks: ModelMarks = ModelMarks()
     follows_events: bool = True
     """False if what it holds is only guessed from what was sent to it."""
@@ -176,6 +208,10 @@ class Member:
         """By the name of each adapter for which the worker can hold blocks."""
         digests = {"": "", **{adapter.name: adapter.digest for adapter in self.adapters}} if self.prefix_caching else {}
         return {name: _shared_kind(self.layout, digest) for name, digest in digests.items()}
+
+    def may_run_model_of(self, other: Self) -> bool:
+        """As far as their digests tell. `marks` tell more."""
+        return self.model_digest.startswith(other.model_digest) or other.model_digest.startswith(self.model_digest)
 
     def adapter_digest(self, name: str) -> str | None:
         """Empty for the base model, whose name here is empty too, and None for an adapter that the worker lacks."""

@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 """Part of every key. Raise it when the hashes or the Redis layout change: workers refill the new keys."""
 
-_SCRIPTS = ("check", "heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
+_SCRIPTS = ("check", "clusters", "heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
+_DIRECTORY = f"warmroute:{FORMAT_VERSION}:clusters"
 _SWEEP_STEP_ENTRIES = 500
 _SWEEP_CLAIM_MS = 5_000
 
@@ -98,9 +99,13 @@ class IndexStore:
         answers = await self._run("lookup", *arguments, seconds=seconds)
         return [Answer(_by_worker(depths), _by_worker(hits)) for depths, hits in answers]
 
+    async def clusters(self) -> list[str]:
+        """The names of all in this Redis that have members, or had some when their roster was last read."""
+        return [name.decode(errors="replace") for name in (await self._run("clusters", _DIRECTORY))[1::2]]
+
     async def roster(self) -> Roster:
         """Retire the members whose lease has run out, and list the rest."""
-        live, retired = await self._run("roster")
+        live, retired = await self._run("roster", _DIRECTORY)
         members, parsed, self._records = {}, self._records, {}
         for worker_id, record in live:
             try:
@@ -120,12 +125,12 @@ class IndexStore:
 
     async def join(self, worker_id: WorkerId, member: Member, former_id: WorkerId | None = None) -> None:
         """Admit a worker that holds nothing yet. Raises JoinRefusedError."""
-        record = await self._run("join", worker_id, member.to_json(), self._lease_ms, former_id or b"")
+        record = await self._run("join", worker_id, member.to_json(), self._lease_ms, former_id or b"", _DIRECTORY)
         if record is not None:
             raise JoinRefusedError(_describe_mismatch(member, Member.from_json(record)))
 
     async def leave(self, worker_id: WorkerId) -> None:
-        await self._run("leave", worker_id)
+        await self._run("leave", worker_id, _DIRECTORY)
 
     async def write(self, worker_id: WorkerId, sequence: int, batch: Batch) -> None:
         """Apply a worker's batch number `sequence`, counting from 1. A repeat changes nothing.
@@ -188,7 +193,7 @@ def _without_secrets(url: str) -> str:
 
 
 def _describe_mismatch(joiner: Member, live: Member) -> str:
-    if joiner.model_digest != live.model_digest:
+    if not joiner.may_run_model_of(live):
         what, ours, theirs = "model", joiner.model_digest, live.model_digest
     else:
         what, ours, theirs = "tokenizer", joiner.tokenizer_digest, live.tokenizer_digest

@@ -1,5 +1,6 @@
 """The router's answers as frozen values. Each mirrors a message of router.proto, which documents the fields."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -146,6 +147,7 @@ class WorkerStatus:
     vllm: VllmStatus | None
     state: str = "serving"
     state_reason: str = ""
+    served_as: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +161,16 @@ class Totals:
 
 
 @dataclass(frozen=True, slots=True)
+class ModelStatus:
+    name: str
+    aliases: list[str]
+    workers: int
+    waiting_prompts: int
+    backlog_seconds: float
+    totals: Totals
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     cluster: str
     models: list[str]
@@ -168,6 +180,7 @@ class Status:
     totals: Totals
     adapters: list[str]
     waiting_prompts: int = 0
+    by_model: list[ModelStatus] = dataclasses.field(default_factory=list)
 
 
 def to_message(value: object, kind: type[_Message]) -> _Message:

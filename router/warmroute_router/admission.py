@@ -1,14 +1,25 @@
 """Bounds the work that waits in a router, so that overload is refused at once and memory stays bounded.
 
-A request *waits* from its arrival until its first output, wherever it is queued.
+A request *waits* from its arrival until its first output, wherever it is queued. Among several models, each may have
+only as much waiting as is still free. So a model that is stuck takes half of the room, and leaves the rest to others.
 """
 
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Self
 
-from warmroute_proto.errors import OverloadedError
+from warmroute_proto.errors import OverloadedError, quote
 
 MAX_WAITING_BYTES = 2**29
 """For bodies that are being read, and for the token ids of waiting prompts."""
+
+
+@dataclass(slots=True)
+class _Part:
+    """What waits for one model."""
+
+    requests: int = 0
+    bytes: int = 0
 
 
 class Admission:
@@ -16,21 +27,28 @@ class Admission:
         self.max_waiting_requests = max_waiting_requests
         self.waiting_requests = 0
         self.waiting_bytes = 0
+        self._parts: defaultdict[str, _Part] = defaultdict(_Part)
 
-    def admit(self) -> "Permit":
-        """For a `with` block. Raises OverloadedError."""
-        if self.waiting_requests >= self.max_waiting_requests:
+    def admit(self, model: str = "") -> "Permit":
+        """For a `with` block. `model` is given where there are several. Raises OverloadedError."""
+        free_requests = self.max_waiting_requests - self.waiting_requests
+        if free_requests <= 0:
             raise OverloadedError(f"the router is overloaded: {self.waiting_requests} requests are waiting")
-        return Permit(self)
+        part = self._parts[model] if model else _Part()
+        if part.requests >= free_requests:
+            raise OverloadedError(f"{quote(model)} is overloaded: {part.requests} requests are waiting")
+        return Permit(self, part)
 
 
 class Permit:
     """Counts one request, and the bytes that it holds, as waiting, until it leaves."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, part: _Part) -> None:
         self._admission = admission
+        self._part = part
         self._bytes: int | None = 0
         admission.waiting_requests += 1
+        part.requests += 1
 
     def __enter__(self) -> Self:
         return self
@@ -41,9 +59,11 @@ class Permit:
     def hold(self, size: int) -> None:
         """Count more bytes. Raises OverloadedError."""
         assert self._bytes is not None
-        if self._admission.waiting_bytes + size > MAX_WAITING_BYTES:
+        held_by_others = self._part.bytes - self._bytes
+        if self._admission.waiting_bytes + size + held_by_others > MAX_WAITING_BYTES:
             raise OverloadedError(f"the router is overloaded: waiting requests hold {MAX_WAITING_BYTES >> 20} MiB")
         self._bytes += size
+        self._part.bytes += size
         self._admission.waiting_bytes += size
 
     def leave(self) -> None:
@@ -51,4 +71,6 @@ class Permit:
         if self._bytes is not None:
             self._admission.waiting_requests -= 1
             self._admission.waiting_bytes -= self._bytes
+            self._part.requests -= 1
+            self._part.bytes -= self._bytes
             self._bytes = None

@@ -10,7 +10,10 @@ from warmroute_router.tenants import ApiKey
 @dataclass(frozen=True)
 class RouterConfig:
     model: str
-    """A folder or a hub name. A router reads its tokenizer and configs, never its weights."""
+    """A folder or a hub name. A router reads its tokenizer and configs, never its weights.
+
+    Empty, like `served_names`, for a router that serves only the models that it finds.
+    """
     served_names: tuple[str, ...]
     redis_url: str = field(repr=False)
     cluster: str

@@ -161,6 +161,8 @@ class Prompt(Struct, frozen=True):
     """Among prompts that wait at the router, the lowest goes first."""
     forward: Forward | None = None
     """If given, this is what runs, and `token_ids` only place it."""
+    is_pooling: bool = False
+    """Whether it asks for embeddings or scores. Its ids then only stand for the size of any number of inputs."""
     is_seeded: bool = False
     """Whether the caller chose the seed, and so counts on the very tokens that it gives."""
     has_server_text: bool = False
@@ -210,7 +212,8 @@ class Prompt(Struct, frozen=True):
         if self.missing_on(member):
             return Fit.NONE
         max_tokens = self.sampling.max_tokens
-        return fit_of(self.tokens, max_tokens, member.context_tokens, member.cache_tokens, delivered_tokens)
+        tokens = 1 if self.is_pooling else self.tokens
+        return fit_of(tokens, max_tokens, member.context_tokens, member.cache_tokens, delivered_tokens)
 
 
 class Relaying(Struct, frozen=True):

@@ -5,7 +5,7 @@ import logging
 import math
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 
 import grpc
@@ -15,7 +15,6 @@ from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.sockets import is_loopback, listen
 from warmroute_host.tls import CertificateFiles, read_file
 from warmroute_index.errors import IndexStoreError
-from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 from warmroute_proto.grpc_options import process_metadata
 from warmroute_router.admission import Admission
@@ -25,7 +24,7 @@ from warmroute_router.front.grpc_service import KeyCheck, add_grpc_front, grpc_s
 from warmroute_router.front.http_app import HttpFront
 from warmroute_router.front.http_server import HttpServer
 from warmroute_router.front.origins import Origins
-from warmroute_router.models.served_model import ServedModel
+from warmroute_router.models.catalog import Catalog
 from warmroute_router.observing.figures import AskAll
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.observer import Observer
@@ -43,7 +42,7 @@ class Share:
     """What a router is given as one of several processes behind the same ports."""
 
     number: int
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | None
     ask_all: AskAll
 
 
@@ -90,10 +89,10 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
 
         # A shared port waits, or this process would be dealt connections that another could serve now.
         bound = None if is_shared else bind()
-        model = await stack.enter_async_context(_run_model(config, metrics, share))
+        catalog = await stack.enter_async_context(_run_models(config, metrics, share))
         http_socket, server, grpc_port = bound or bind()
         admission = Admission(math.ceil(config.max_waiting_requests / config.processes))
-        router = Router(model, admission, observer, share.ask_all if share else None)
+        router = Router(catalog, admission, observer, share.ask_all if share else None)
         add_grpc_front(server, router, access, process_metadata(share.number, config.processes) if share else ())
         await server.start()
         stack.push_async_callback(observer.close)
@@ -123,8 +122,10 @@ def check_settings(config: RouterConfig) -> None:
         open_usage_file(config.usage_log).close()
 
 
-async def find_model(config: RouterConfig) -> Checkpoint:
-    """Raises StartError."""
+async def find_model(config: RouterConfig) -> Checkpoint | None:
+    """None if the config names none. Raises StartError."""
+    if not config.model:
+        return None
     return await in_background(lambda: Checkpoint.describe(config.model, config.tokenizer, config.revision))
 
 
@@ -134,19 +135,15 @@ def warn_if_open(config: RouterConfig) -> None:
 
 
 @asynccontextmanager
-async def _run_model(config: RouterConfig, metrics: Metrics, share: Share | None) -> AsyncIterator[ServedModel]:
+async def _run_models(config: RouterConfig, metrics: Metrics, share: Share | None) -> AsyncIterator[Catalog]:
     async with AsyncExitStack() as stack:
         try:
-            store = IndexStore(config.redis_url, config.cluster)
-            stack.push_async_callback(store.close)
-            await store.check()
-            checkpoint = share.checkpoint if share else await find_model(config)
-            model = await in_background(lambda: ServedModel(config, checkpoint, store, metrics))
-            stack.push_async_callback(model.close)
-            await model.start()
+            catalog = await stack.enter_async_context(aclosing(Catalog(config, metrics)))
+            await catalog.check()
+            await catalog.start(share.checkpoint if share else await find_model(config))
         except IndexStoreError as error:
             raise StartError(str(error)) from None
-        yield model
+        yield catalog
 
 
 def grpc_credentials(config: RouterConfig) -> grpc.ServerCredentials | None:

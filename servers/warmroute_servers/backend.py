@@ -102,6 +102,8 @@ class ServerFacts(NamedTuple):
     tier_hints: Mapping[Tier, str] = MappingProxyType({})
     """How to turn each tier on."""
     pull_hint: str = ""
+    root: str = ""
+    """The hub name or folder that it has loaded its model from, if it says."""
 
 
 class Totals(NamedTuple):

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from tests.real_vllm.servers import KEY, Server, run_servers
 from tests.support.smol import SMOL
+from warmroute_index.members import ModelSource
 from warmroute_servers import backend
 from warmroute_servers.upstream import Upstream
 from warmroute_servers.vllm.backend import VllmBackend
-from warmroute_workers.bridge.bridge import SharedModel
-from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.models import SharedModel
 
 RECORDING = Path(__file__).parents[1] / "workers/bridge/recordings/models.json"
 BASE = "HuggingFaceTB/SmolLM2-135M"
@@ -45,7 +45,7 @@ async def record(url):
     with closing(Recorder(backend.Server(url, api_key=KEY))) as upstream:
         vllm = VllmBackend(upstream)
         facts = await vllm.discover(0)
-        model = SharedModel(BridgeConfig(SMOL, "", ""))
+        model = SharedModel("", ModelSource(model=SMOL))
         _, marks = await vllm.probe(facts, model.tokenizer, model.prompt)
         assert marks.logprobs
     return calls

@@ -130,6 +130,8 @@ class ScriptedServer:
         self.requests = []
         self.on_request = None
         """Takes a request and its fields, and returns the response. The default is one token and no hit."""
+        self.on_pooling = None
+        """The same for embeddings and reranking, which it lacks by default."""
         self.questions = []
         self.on_question = None
         """The same for the `/render` routes, which it lacks by default."""
@@ -207,6 +209,8 @@ class ScriptedServer:
             return await self.on_question(request, fields) if self.on_question else web.Response(status=404)
         if request.path == "/version" and self.version:
             return web.json_response({"version": self.version})
+        if request.path in ("/v1/embeddings", "/v1/rerank"):
+            return await self.on_pooling(request, fields) if self.on_pooling else web.Response(status=404)
         if request.path in ("/version", "/tokenize") or (request.path == "/v1/completions" and "stream" not in fields):
             raise web.HTTPNotFound
         self.requests.append((request, fields))

@@ -38,7 +38,7 @@ def test_the_help_lists_each_flag_once_under_its_heading():
 
     flags = [parameter.opts[0] for parameter in main.commands["serve"].params[1:]]
     assert [name for names in listed.values() for name in names] == [*flags, "--help"]
-    assert list(listed) == ["Router", "Workers", "vLLM", "Cluster", "Process"]
+    assert list(listed) == ["Router", "Workers", "Outside servers", "Cluster", "Process"]
     assert {"--tls-cert", "--tls-key", "--max-waiting"} <= set(listed["Router"])
     assert listed["Process"] == ["--log-format", "--drain-seconds", "--help"]
 

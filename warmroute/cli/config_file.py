@@ -12,6 +12,8 @@ from warmroute_host.following import Follower
 from warmroute_host.settings import Settings, read_settings
 from warmroute_proto.errors import StartError
 
+Taker = Callable[[Settings], Awaitable[None]]
+
 
 class ConfigFile(NamedTuple):
     path: str = ""
@@ -19,7 +21,7 @@ class ConfigFile(NamedTuple):
     settings: Settings = Settings()
     """As they were at the start."""
 
-    async def follow(self, follower: Follower, *takers: Callable[[Settings], Awaitable[None]]) -> None:
+    async def follow(self, follower: Follower, *takers: Taker) -> None:
         """Give each taker every later version that is good."""
         if not self.path:
             return

@@ -5,7 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from warmroute_proto.replies import DraftStatus, Explanation, Generation, GenerationChunk, Status, Usage, WorkerStatus
+from warmroute_proto.replies import (
+    DraftStatus,
+    Explanation,
+    Generation,
+    GenerationChunk,
+    ModelStatus,
+    Status,
+    Usage,
+    WorkerStatus,
+)
 
 
 def show_stream(chunks: Iterable[GenerationChunk]) -> None:
@@ -27,10 +36,16 @@ def show_generation(generation: Generation) -> None:
 
 def show_status(status: Status) -> None:
     index = "" if status.index_reachable else ", index NOT reachable"
-    click.echo(f"Cluster {_printable(status.cluster)}, policy {status.policy}{index}\n")
-    rows = [
+    cluster = f"Cluster {_printable(status.cluster)}" if status.cluster else "Every model"
+    click.echo(f"{cluster}, policy {status.policy}{index}\n")
+    has_several = len(status.by_model) > 1
+    if has_several:
+        columns = ("model", "workers", "waiting", "backlog", "prompts", "cached")
+        click.echo(format_table(columns, list(map(_model_row, status.by_model))) + "\n")
+    rows: list[tuple[str | int, ...]] = [
         (
             worker.name,
+            *([worker.served_as] if has_several else []),
             worker.engine if worker.engine in ("simulated", "vllm") else f"{worker.engine} on {worker.device}",
             worker.state,
             worker.in_flight,
@@ -41,7 +56,8 @@ def show_status(status: Status) -> None:
         )
         for worker in status.workers
     ]
-    header = ("worker", "engine", "state", "in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
+    figures = ("in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
+    header = ("worker", *["model"] * has_several, "engine", "state", *figures)
     click.echo(format_table(header, rows) if rows else "No worker has joined.")
     if drafts := [_draft_row(worker.name, worker.draft) for worker in status.workers if worker.draft]:
         click.echo(
@@ -94,6 +110,12 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> 
         "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
         for row in cells
     )
+
+
+def _model_row(model: ModelStatus) -> tuple[str | int, ...]:
+    totals = model.totals
+    cached = f"{totals.cached_tokens / max(totals.prompt_tokens, 1):.0%}"
+    return model.name, model.workers, model.waiting_prompts, f"{model.backlog_seconds:.1f} s", totals.prompts, cached
 
 
 def _draft_row(worker: str, draft: DraftStatus) -> tuple[str | int, ...]:

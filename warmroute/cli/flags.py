@@ -156,6 +156,10 @@ _keys_flag = partial(flag, "--api-key", "api_keys", type=_KeyWords(), multiple=T
 
 model_argument = click.argument("model", callback=lambda _context, _parameter, value: _trimmed(value))
 
+optional_model_argument = click.argument(
+    "model", default="", required=False, callback=lambda _context, _parameter, value: _trimmed(value)
+)
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 naming_flags = together(

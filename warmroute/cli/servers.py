@@ -4,6 +4,8 @@ Each imports its server only when it runs, which keeps the other commands quick 
 """
 
 import asyncio
+import shlex
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,19 +13,27 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from warmroute.cli import flags
-from warmroute.cli.config_file import config_flag
+from warmroute.cli.config_file import Taker, config_flag
 from warmroute.cli.lifetime import Lifetime, announce, progress, run_until_signalled
+from warmroute.cli.mirrors import Mirrors
 from warmroute.cli.tls_flags import (
     check_own_links,
     cluster_authority_flag,
     cluster_certificate,
     cluster_certificate_flags,
 )
-from warmroute.cli.vllm_flags import check_worker_servers, server_flag_in_use, tokenizer_flags, vllm_flags, vllm_servers
+from warmroute.cli.vllm_flags import (
+    check_flags_fit,
+    check_model_flags,
+    check_worker_servers,
+    server_flag_in_use,
+    tokenizer_flags,
+    uses_engines,
+    vllm_flags,
+)
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
-from warmroute_servers.backend import FixedServers
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.config import NGRAM, EngineConfig, WorkerConfig
 
@@ -33,7 +43,7 @@ if TYPE_CHECKING:
 _HEADINGS = {
     "host": "Router",
     "workers": "Workers",
-    "server": "vLLM",
+    "server": "Outside servers",
     "served_names": "Cluster",
     "log_format": "Process",
 }
@@ -55,7 +65,7 @@ class _CommandWithHeadings(click.Command):
 
 
 @click.command(cls=_CommandWithHeadings)
-@flags.model_argument
+@flags.optional_model_argument
 @flags.router_flags
 @flags.flag("--workers", type=click.IntRange(min=1), help="[default: one per GPU, or 2 on a CPU]")
 @flags.flag("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster: its head's HOST:PORT, or auto.")
@@ -71,39 +81,59 @@ class _CommandWithHeadings(click.Command):
 @flags.log_flag
 @flags.drain_flag
 def serve(**given: Any) -> None:
-    """Run a router and its workers on this machine, or a router in front of vLLM servers.
+    """Run a router and its workers on this machine, or a router in front of outside servers.
 
-    MODEL is a Hugging Face model name or a folder.
+    MODEL is a Hugging Face model name or a folder. With --server or --config, leave it out to serve all that they run.
     """
-    servers = vllm_servers(given)
+    check_flags_fit(given)
+    check_model_flags(given)
+    mirrors = Mirrors(given)
+    has_engines = uses_engines(given)
     certificate = cluster_certificate(given)
     check_own_links(certificate, given["cluster_tls_ca"])
     lifetime = Lifetime(given["log_format"])
 
-    async def run_in_front_of_vllm() -> None:
+    def complete(config: BridgeConfig) -> BridgeConfig:
+        return mirrors.complete(replace(config, certificate=certificate, drain_seconds=given["drain_seconds"]))
+
+    async def run_in_front_of_servers() -> None:
         from warmroute.local.bridges import run_bridged_cluster
 
-        async with run_bridged_cluster(_router_config(given), FixedServers(servers), progress, certificate) as cluster:
+        async with run_bridged_cluster(_router_config(given), mirrors.source, progress, complete) as cluster:
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
-            _announce(cluster.router, shows_redis=not given["redis_url"])
-            await asyncio.gather(cluster.bridges.watch(), _follow_files(given, lifetime, cluster.router))
+            _announce(cluster.router, cluster.bridges.members, shows_redis=not given["redis_url"])
+            following = _follow_files(given, lifetime, cluster.router, partial(mirrors.take_settings, cluster.bridges))
+            await asyncio.gather(cluster.bridges.watch(), following)
 
     async def run() -> None:
+        from warmroute.local.bridges import run_mirrors
         from warmroute.local.cluster import run_local_cluster
 
         config = replace(_router_config(given), tokenizer=None, revision=None)
         pool = {"ray_address": given["ray"], "log_format": given["log_format"], "certificate": certificate}
-        async with run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool) as cluster:
+        async with AsyncExitStack() as stack:
+            cluster = await stack.enter_async_context(
+                run_local_cluster(config, _engine_config(given), given["workers"], progress, **pool)
+            )
+            chores = [cluster.pool.watch(progress)]
+            takers = []
+            members = []
+            if mirrors.first_list or given["config"].path:
+                mirroring = run_mirrors(cluster.router, mirrors.source, progress, complete)
+                bridges = await stack.enter_async_context(mirroring)
+                chores.append(bridges.watch())
+                takers.append(partial(mirrors.take_settings, bridges))
+                members = bridges.members
             lifetime.start_serving(partial(cluster.router.drain, given["drain_seconds"]))
             shows_redis = not (given["redis_url"] or given["ray"])
-            _announce(cluster.router, shows_redis=shows_redis, simulated=given["simulated"])
-            await asyncio.gather(cluster.pool.watch(progress), _follow_files(given, lifetime, cluster.router))
+            _announce(cluster.router, members, shows_redis=shows_redis, simulated=given["simulated"])
+            await asyncio.gather(*chores, _follow_files(given, lifetime, cluster.router, *takers))
 
-    run_until_signalled(run_in_front_of_vllm() if servers else run(), signal_is_success=True, lifetime=lifetime)
+    run_until_signalled(run() if has_engines else run_in_front_of_servers(), signal_is_success=True, lifetime=lifetime)
 
 
 @click.command()
-@flags.model_argument
+@flags.optional_model_argument
 @flags.redis_flag(required=True)
 @flags.router_flags
 @tokenizer_flags
@@ -116,24 +146,27 @@ def serve(**given: Any) -> None:
 def router(**given: Any) -> None:
     """Run one router. Any number may share a Redis.
 
-    MODEL is a Hugging Face model name or a folder. A router needs no weights.
+    MODEL is a Hugging Face model name or a folder. A router needs no weights. Without MODEL, it serves every model that
+    has a worker.
     """
     from warmroute.local.routers import run_routers
 
+    check_model_flags(given)
     lifetime = Lifetime(given["log_format"])
 
     async def run() -> None:
         async with run_routers(_router_config(given)) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
-            progress(f"Workers in cluster {running.config.cluster!r} so far: {running.workers_at_start}")
-            _announce(running)
+            within = f" in cluster {running.config.cluster!r}" * bool(running.config.cluster)
+            progress(f"Workers{within} so far: {running.workers_at_start}")
+            _announce(running, [])
             await asyncio.gather(asyncio.Future(), _follow_files(given, lifetime, running))
 
     run_until_signalled(run(), signal_is_success=True, lifetime=lifetime)
 
 
 @click.command()
-@flags.model_argument
+@flags.optional_model_argument
 @flags.redis_flag(required=True)
 @flags.flag("--name", help="The worker's label in usage and status.  [default: HOSTNAME-PORT]")
 @flags.flag("--host", default="127.0.0.1", help="The address to listen on, which routers must be able to call.")
@@ -147,29 +180,37 @@ def router(**given: Any) -> None:
 @flags.drain_flag
 @flags.log_flag
 @flags.naming_flags
+@config_flag
 def worker(**given: Any) -> None:
-    """Run one worker, without Ray, or the mirrors of vLLM servers.
+    """Run one worker, without Ray, or the mirrors of outside servers.
 
-    MODEL is a Hugging Face model name or a folder.
+    MODEL is a Hugging Face model name or a folder. With --server or --config, leave it out to take all that they run.
     """
-    servers = vllm_servers(given)
+    check_flags_fit(given)
+    check_model_flags(given)
+    mirrors = Mirrors(given)
+    has_engine = uses_engines(given)
     certificate = cluster_certificate(given)
     lifetime = Lifetime(given["log_format"])
-    relays = server_flag_in_use(given) == "--vllm"
-    check_worker_servers(given, servers, relays=relays)
+    relays = bool(given["vllm"]) and server_flag_in_use(given) == "--vllm"
+    if not has_engine:
+        check_worker_servers(given, mirrors.first_list, relays=relays)
 
     async def run_as_bridge() -> None:
         from warmroute_workers.bridge.supervisor import run_bridges
 
-        names = ("model", "redis_url", "tokenizer", "revision", "name", "host", "port", "cluster_secret")
-        config = BridgeConfig(cluster=_cluster(given), **{name: given[name] for name in (*names, "drain_seconds")})
-        async with run_bridges(
-            replace(config, relays=relays, certificate=certificate), FixedServers(servers)
-        ) as bridges:
+        names = ("model", "redis_url", "revision", "name", "host", "port", "cluster_secret", "drain_seconds")
+        config = BridgeConfig(cluster=_cluster(given), **{name: given[name] for name in names})
+        config = replace(config, relays=relays, certificate=certificate)
+        config = replace(config, served_names=_served_names(given), tokenizer=_tokenizer(given))
+        async with run_bridges(mirrors.complete(config), mirrors.source) as bridges:
             lifetime.start_serving(bridges.drain if relays else None)  # Routers go on calling without a mirror.
             for member in bridges.members:
                 _announce_worker(member)
-            await bridges.watch()
+            if not bridges.members:
+                announce("No server has answered yet")
+            takers = [] if relays else [partial(mirrors.take_settings, bridges)]
+            await asyncio.gather(bridges.watch(), given["config"].follow(lifetime.follower, *takers))
 
     async def run() -> None:
         from warmroute_workers.worker import run_worker
@@ -184,17 +225,18 @@ def worker(**given: Any) -> None:
             cluster_secret=given["cluster_secret"],
             certificate=certificate,
             peer_authorities=given["cluster_tls_ca"],
+            served_names=_served_names(given),
         )
         async with run_worker(config, progress=progress) as running:
             lifetime.start_serving(partial(running.drain, given["drain_seconds"]))
             _announce_worker(running.member)
             await running.watch()
 
-    run_until_signalled(run_as_bridge() if servers else run(), signal_is_success=True, lifetime=lifetime)
+    run_until_signalled(run() if has_engine else run_as_bridge(), signal_is_success=True, lifetime=lifetime)
 
 
-async def _follow_files(given: dict[str, Any], lifetime: Lifetime, routers: "Routers") -> None:
-    await given["config"].follow(lifetime.follower, lambda settings: routers.reconfigure(settings=settings))
+async def _follow_files(given: dict[str, Any], lifetime: Lifetime, routers: "Routers", *takers: Taker) -> None:
+    await given["config"].follow(lifetime.follower, lambda settings: routers.reconfigure(settings=settings), *takers)
 
 
 def _announce_worker(member: Member) -> None:
@@ -202,15 +244,20 @@ def _announce_worker(member: Member) -> None:
     announce(f"Serving cluster {member.cluster!r} at {member.address}")
 
 
-def _announce(running: "Routers", *, shows_redis: bool = False, simulated: bool = False) -> None:
+def _announce(
+    running: "Routers", mirrored: list[Member], *, shows_redis: bool = False, simulated: bool = False
+) -> None:
     config = running.config
     host, _, port = running.grpc_address.rpartition(":")
     target = "" if host in ("127.0.0.1", "0.0.0.0") else f" --host {host.strip('[]')}"
     target += "" if port == "50051" else f" --grpc-port {port}"
     target += " --tls-ca CA_FILE" * bool(config.tls_cert) + " --api-key KEY" * bool(config.api_keys)
     processes = f" with {config.processes} router processes" * (config.processes > 1)
+    found = sorted({member.source.names[0] for member in mirrored if member.cluster != config.cluster})
+    names = ", ".join([*config.served_names, *found]) or "every model that has a worker"
+    target += f" --model {shlex.quote(found[0]) if found else 'NAME'}" * (not config.model and len(found) != 1)
     lines = [
-        f"Serving {', '.join(config.served_names)}{' (simulated)' * simulated}{processes}. Ctrl-C stops it.",
+        f"Serving {names}{' (simulated)' * simulated}{processes}. Ctrl-C stops it.",
         f"  gRPC   {running.grpc_address}",
         f"  OpenAI {running.http_url}/v1",
         f"  Status {running.http_url}/",
@@ -221,11 +268,18 @@ def _announce(running: "Routers", *, shows_redis: bool = False, simulated: bool 
 
 
 def _served_names(given: dict[str, Any]) -> tuple[str, ...]:
-    return given["served_names"] or (given["model"],)
+    return given["served_names"] or ((given["model"],) if given["model"] else ())
+
+
+def _tokenizer(given: dict[str, Any]) -> str | None:
+    """For MODEL."""
+    entries = given["config"].settings.models
+    in_file = (entries[name].tokenizer for name in _served_names(given) if name in entries)
+    return next(filter(None, (given["tokenizer"], *in_file)), None)
 
 
 def _cluster(given: dict[str, Any]) -> str:
-    return given["cluster"] or _served_names(given)[0]
+    return given["cluster"] or next(iter(_served_names(given)), "")
 
 
 def _router_config(given: dict[str, Any]) -> RouterConfig:
@@ -246,7 +300,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         tls_key=given["tls_key"],
         usage_log=given["usage_log"],
         max_waiting_requests=given["max_waiting"],
-        tokenizer=given["tokenizer"],
+        tokenizer=_tokenizer(given),
         revision=given["revision"],
         processes=given["processes"],
         drain_seconds=given["drain_seconds"],

@@ -1,15 +1,18 @@
 """The flags that put `serve` and `worker` in front of vLLM servers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
+import msgspec
 from click.core import ParameterSource
 
 from warmroute.cli.flags import flag, together
 from warmroute.cli.tls_flags import read_authority_file
-from warmroute_host.server_urls import check_endpoint, clean_server_url
+from warmroute_host.server_urls import DNS_PREFIX, check_endpoint, clean_server_url
+from warmroute_host.settings import ServerEntry, Settings
 from warmroute_host.sockets import is_loopback, join_address
 from warmroute_index.layout import DraftMode
 from warmroute_servers.backend import Server
@@ -21,6 +24,13 @@ _FOR_OUR_ENGINES = {
     *("block_size", "hash_unit", "kv_cache_tokens", "no_prefix_caching"),
     *("host_cache_gib", "disk_cache", "disk_cache_gib"),
 }
+
+
+_FOR_ONE_MODEL = (
+    ("served_names", "--served-model-name", "aliases"),
+    ("tokenizer", "--tokenizer", "each one's tokenizer"),
+    ("revision", "--revision", "each one's tokenizer"),
+)
 
 
 def _cleaned(clean: Callable[[str], str], values: tuple[str, ...]) -> tuple[str, ...]:
@@ -59,7 +69,7 @@ vllm_flags = together(
         metavar="URL",
         multiple=True,
         callback=_check_urls,
-        help="Use this vLLM server as a worker. Routers call it themselves. May be repeated.",
+        help="Use this server as a worker. dns+http://NAME:PORT stands for every address of NAME. May be repeated.",
     ),
     flag(
         "--vllm",
@@ -103,37 +113,69 @@ def server_flag_in_use(given: dict[str, Any]) -> str:
     return "--server" if source_of("server") is ParameterSource.COMMANDLINE else "--vllm"
 
 
-def vllm_servers(given: dict[str, Any]) -> tuple[Server, ...]:
-    """The outside servers. Refuses flags that would do nothing; a variable may be meant for another command."""
-    context = click.get_current_context()
-    used = server_flag_in_use(given)
-    urls = given[used.removeprefix("--")]
-    for parameter in context.command.params:
-        is_misplaced = parameter.name in (_FOR_OUR_ENGINES if urls else _FOR_VLLM)
-        if is_misplaced and context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE:
-            problem = f"does not go with {used}, whose servers have their own settings" if urls else _NEEDS_SERVERS
-            raise click.UsageError(f"{parameter.opts[0]} {problem}")
+def uses_servers(given: dict[str, Any]) -> bool:
+    config = given["config"]
+    return bool(given["server"] or given["vllm"] or config.settings.servers or (config.path and not given["model"]))
+
+
+def uses_engines(given: dict[str, Any]) -> bool:
+    """Whether to run the built-in engine. Beside outside servers, only `serve` does, and only if it is told to."""
+    return not uses_servers(given) or any(_is_typed(name) for name in ("workers", "ray") if name in given)
+
+
+def check_flags_fit(given: dict[str, Any]) -> None:
+    """Refuses flags that would do nothing; a variable may be meant for another command."""
+    used = server_flag_in_use(given) if given["server"] or given["vllm"] else "--config"
+    if uses_engines(given) and not given["model"]:
+        raise click.UsageError("give a MODEL to run, or name servers with --server or --config")
+    for parameter in click.get_current_context().command.params:
+        if parameter.name in _FOR_OUR_ENGINES and not uses_engines(given) and _is_typed(parameter.name):
+            raise click.UsageError(
+                f"{parameter.opts[0]} does not go with {used}, whose servers have their own settings"
+            )
+        if parameter.name in _FOR_VLLM and not uses_servers(given) and _is_typed(parameter.name):
+            raise click.UsageError(f"{parameter.opts[0]} {_NEEDS_SERVERS}")
+    urls = given["server"] if used == "--server" else given["vllm"]
     for name in ("events", "replay"):
-        if urls and len(given[f"vllm_{name}"]) not in (0, len(urls)):
-            raise click.UsageError(f"give one --vllm-{name} for each {used}, in the same order")
-    is_typed = context.get_parameter_source("server_tls_ca") is ParameterSource.COMMANDLINE
-    if is_typed and not any(urlsplit(url).scheme == "https" for url in urls):
+        if (urls or _is_typed(f"vllm_{name}")) and len(given[f"vllm_{name}"]) not in (0, len(urls)):
+            raise click.UsageError(f"give one --vllm-{name} for each {server_flag_in_use(given)}, in the same order")
+    has_https = given["config"].path or any(urlsplit(url).scheme == "https" for url in urls)
+    if _is_typed("server_tls_ca") and not has_https:
         raise click.UsageError("--server-tls-ca needs a server whose URL starts with https://")
-    events, replays = (given[name] or [None] * len(urls) for name in ("vllm_events", "vllm_replay"))
-    draft_mode = DraftMode(given["draft_cache"] or DraftMode.NONE)
-    return tuple(
-        Server(url, endpoint, replay, given["vllm_api_key"], draft_mode, given["server_tls_ca"])
-        for url, endpoint, replay in zip(urls, events, replays, strict=False)
-    )
+
+
+def check_model_flags(given: dict[str, Any]) -> None:
+    for name, flag_name, field in _FOR_ONE_MODEL:
+        if given[name] and not given["model"]:
+            raise click.UsageError(f"{flag_name} needs MODEL; for several models, give {field} in the --config file")
+
+
+class ServerFlags:
+    """Makes the list of outside servers from the flags, and from any version of the config file."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        draft_mode = DraftMode(given["draft_cache"] or DraftMode.NONE)
+        self._blank = Server("", None, None, given["vllm_api_key"], draft_mode, given["server_tls_ca"])
+        urls = given[server_flag_in_use(given).removeprefix("--")]
+        events, replays = (given[name] or [None] * len(urls) for name in ("vllm_events", "vllm_replay"))
+        self._entries = [
+            ServerEntry(url, events=endpoint, replay=replay)
+            for url, endpoint, replay in zip(urls, events, replays, strict=False)
+        ]
+
+    def list_with(self, settings: Settings) -> tuple[Server, ...]:
+        """The file's entry for a URL goes before the flag's."""
+        entries = {entry.url: entry for entry in (*self._entries, *settings.servers)}
+        return tuple(replace(self._blank, **msgspec.structs.asdict(entry)) for entry in entries.values())
 
 
 def check_worker_servers(given: dict[str, Any], servers: tuple[Server, ...], *, relays: bool) -> None:
     """Refuses what a `worker` cannot do for these servers."""
     if relays:
-        if len(servers) > 1:
+        if len(servers) > 1 or servers[0].url.startswith(DNS_PREFIX):
             raise click.UsageError("a worker takes one --vllm; run one for each server, or name them with --server")
         return
-    if given["name"] and len(servers) > 1:
+    if given["name"] and (len(servers) != 1 or servers[0].url.startswith(DNS_PREFIX)):
         raise click.UsageError("--name labels one server; without it, each is named by its address")
     if given["vllm_api_key"] and not given["cluster_secret"]:
         raise click.UsageError("--server gives routers the --vllm-api-key, so it needs --cluster-secret")
@@ -141,6 +183,10 @@ def check_worker_servers(given: dict[str, Any], servers: tuple[Server, ...], *, 
         if _is_local(urlsplit(server.url).hostname or "") and not _is_local(given["host"]):
             problem = f"routers on other machines cannot call {server.url}"
             raise click.UsageError(f"{problem}; give an address that they can, or relay with --vllm")
+
+
+def _is_typed(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
 
 
 def _is_local(host: str) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from warmroute.local.redis_server import run_redis
 from warmroute.local.routers import Routers, run_routers
-from warmroute_host.tls import CertificateFiles
 from warmroute_router.config import RouterConfig
 from warmroute_servers.backend import ServerSource
 from warmroute_workers.bridge.config import BridgeConfig
@@ -25,7 +24,7 @@ async def run_bridged_cluster(
     router: RouterConfig,
     source: ServerSource,
     progress: Callable[[str], None] = lambda _: None,
-    certificate: CertificateFiles | None = None,
+    complete: Callable[[BridgeConfig], BridgeConfig] = lambda config: config,
 ) -> AsyncIterator[BridgedCluster]:
     """An empty `router.redis_url` asks for a private Redis. Raises StartError."""
     async with AsyncExitStack() as stack:
@@ -35,12 +34,25 @@ async def run_bridged_cluster(
         # The router starts before the bridges, and also stops before them.
         bridge_stack = await stack.enter_async_context(AsyncExitStack())
         running = await stack.enter_async_context(run_routers(router))
-        config = BridgeConfig(
-            router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
-        )
-        config = replace(config, relays=False, certificate=certificate)
-        bridges = await bridge_stack.enter_async_context(run_bridges(config, source))
+        bridges = await bridge_stack.enter_async_context(run_mirrors(running, source, progress, complete))
+        yield BridgedCluster(running, bridges)
+
+
+@asynccontextmanager
+async def run_mirrors(
+    running: Routers,
+    source: ServerSource,
+    progress: Callable[[str], None],
+    complete: Callable[[BridgeConfig], BridgeConfig],
+) -> AsyncIterator[Supervisor]:
+    """For a router that runs. `complete` adds the settings that a router lacks. Raises StartError."""
+    router = running.config
+    config = BridgeConfig(
+        router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
+    )
+    config = replace(config, relays=False, served_names=router.served_names)
+    async with run_bridges(complete(config), source) as bridges:
         for member in bridges.members:
             progress(member.describe())
         await running.wait_for_links(bridges.members)
-        yield BridgedCluster(running, bridges)
+        yield bridges

@@ -58,6 +58,7 @@ async def run_local_cluster(
         worker = WorkerConfig(
             engine, router.redis_url, router.cluster, cluster_secret=router.cluster_secret, certificate=certificate
         )
+        worker = replace(worker, served_names=router.served_names)
         members = await pool.start_workers(PoolConfig(worker, workers, log_format), progress)
         await running.wait_for_links(members)
         yield LocalCluster(running, pool)

@@ -73,7 +73,7 @@ class _RouterProcess:
         self._teller = FigureTeller(self._running.router)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: asyncio.create_task(self._drain()))
         exempt_what_exists()
-        return len(self._running.router.model.fleet.links)
+        return len(self._running.router.workers)
 
     async def _drain(self) -> None:
         await self._running.drain(self._running.config.drain_seconds)

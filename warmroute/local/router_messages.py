@@ -12,7 +12,7 @@ class Start:
     """Answered once the router serves, with the number of its workers, or else with a StartError."""
 
     config: RouterConfig
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | None
     log_format: str
 
 

@@ -55,7 +55,7 @@ async def _run_here(config: RouterConfig) -> AsyncIterator[Routers]:
         async def take_config(changed: RouterConfig) -> None:
             running.reconfigure(changed)
 
-        workers = len(running.router.model.fleet.links)
+        workers = len(running.router.workers)
         yield Routers(running.config, workers, partial(wait_for_links, running), running.drain, take_config)
 
 

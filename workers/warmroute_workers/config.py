@@ -54,6 +54,8 @@ class WorkerConfig:
     """None takes the host name and the port."""
     host: str = "127.0.0.1"
     port: int = 0
+    served_names: tuple[str, ...] = ()
+    """For a router that has no MODEL. Empty takes the engine's."""
     cluster_secret: str = field(default="", repr=False)
     """Empty admits every caller, which only a worker on loopback may do."""
     certificate: CertificateFiles | None = None

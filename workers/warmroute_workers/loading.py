@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_host.model_sources import scored_ids
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import GroupKind, Layout
 from warmroute_index.members import Adapter
@@ -16,6 +17,7 @@ from warmroute_workers.cache.tiers import KvMemory
 from warmroute_workers.config import NGRAM, EngineConfig
 from warmroute_workers.core.engine_core import EngineCore, Runner
 from warmroute_workers.core.ngram import NgramDrafter
+from warmroute_workers.core.scoring import score_prompt
 from warmroute_workers.core.simulated import (
     SIMULATED_CACHE_TOKENS,
     SIMULATED_LIMITS,
@@ -46,6 +48,8 @@ class LoadedEngine:
     model_digest: str
     tokenizer_digest: str
     kv_digest: str
+    logprobs: tuple[float, ...] = ()
+    """Of the prompt by which models are told apart."""
 
 
 def load_engine(config: EngineConfig) -> LoadedEngine:
@@ -93,9 +97,10 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     core = EngineCore(scheduler, runner, Detokenizer(tokenizer), grammars, adapters, ngrams=ngrams)
     try:
         core.warm_up()
+        logprobs = () if config.simulated else score_prompt(core, scored_ids(tokenizer))
     except Exception as error:
         raise StartError(f"model {config.model!r} does not run on {device}: {one_line(error)}") from error
-    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer), kv_digest)
+    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer), kv_digest, logprobs)
 
 
 def _simulated_memory(layout: Layout) -> SimulatedMemory:

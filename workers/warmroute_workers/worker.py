@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.tls import read_authorities
-from warmroute_index.members import Capability, Member
+from warmroute_index.members import Capability, Member, ModelMarks, ModelSource
 from warmroute_index.tiers import Tier, TierSpace
 from warmroute_workers.cache.tiers import Tiers
 from warmroute_workers.config import EngineConfig, WorkerConfig
@@ -77,6 +77,8 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) ->
         cluster=config.cluster,
         model=config.engine.model,
         model_digest=engine.model_digest,
+        marks=ModelMarks(repr(config.engine.model), engine.logprobs),
+        source=ModelSource(config.served_names or (config.engine.model,), config.engine.model),
         tokenizer_digest=engine.tokenizer_digest,
         layout=engine.core.cache.layout,
         context_tokens=engine.core.runner.context_tokens,

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Admits a worker. ARGV: its new id, its record, lease in ms, its former id or ''.
+-- Admits a worker. ARGV: its new id, its record, lease in ms, its former id or '', the directory.
 -- Returns nil, or the record of a live member with another model or tokenizer.
 local id, record = ARGV[1], ARGV[2]
 if not epochs_agree() then
@@ -9,16 +9,23 @@ if not epochs_agree() then
 end
 retire(ARGV[4])
 
+-- As `Member.may_run_model_of`.
+local function agree(one, other)
+  local length = math.min(#one, #other)
+  return string.sub(one, 1, length) == string.sub(other, 1, length)
+end
+
 local joiner = cjson.decode(record)
 for _, member in ipairs((review_members())) do
   local other = cjson.decode(member[2])
   if other.address == joiner.address and other.name == joiner.name then
     retire(member[1]) -- The same worker before a restart.
-  elseif other.model_digest ~= joiner.model_digest or other.tokenizer_digest ~= joiner.tokenizer_digest then
+  elseif not agree(other.model_digest, joiner.model_digest) or other.tokenizer_digest ~= joiner.tokenizer_digest then
     return member[2]
   end
 end
 
 redis.call('HSET', MEMBERS, 'record:' .. id, record, 'sequence:' .. id, 0)
 renew_lease(id, ARGV[3])
+redis.pcall('HSET', ARGV[5], MEMBERS, joiner.cluster)
 return nil

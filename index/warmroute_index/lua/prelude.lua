@@ -10,6 +10,9 @@
 --          "retired:<id>"   -> present until the id has been swept from the entries
 --          "sweeper"        -> who sweeps, and until when
 -- Both hashes have the field "epoch". If the two differ, one hash was lost and the other is worthless.
+--
+-- One more hash, the directory, has the name of each cluster with members, under the key of its members hash. It comes
+-- as an argument, and a fault in writing it is passed over, since an ACL may keep a user to one cluster's keys.
 local ENTRIES, MEMBERS = KEYS[1], KEYS[2]
 local ID_BYTES, KEY_BYTES, TAG_BYTES = 6, 8, 8
 

@@ -43,6 +43,8 @@ class Sampling(Value, frozen=True):
     """Nothing ends a sample before it has this many. Like the next, it needs `Capability.SERVER_FIELDS`."""
     server_fields: tuple[tuple[str, bytes], ...] = ()
     """Names and JSON values that an outside server gets as they are."""
+    left_to_server: tuple[str, ...] = ()
+    """Fields that an outside server is not sent, since the router lacks the model's defaults. "ignore_eos" is one."""
 
 
 class Sample(Value, frozen=True):

@@ -266,7 +266,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft", "vllm", "state", "state_reason")
+    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft", "vllm", "state", "state_reason", "served_as")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -289,6 +289,7 @@ class WorkerStatus(_message.Message):
     VLLM_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     STATE_REASON_FIELD_NUMBER: _ClassVar[int]
+    SERVED_AS_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
     address: str
@@ -311,7 +312,8 @@ class WorkerStatus(_message.Message):
     vllm: VllmStatus
     state: str
     state_reason: str
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ..., vllm: _Optional[_Union[VllmStatus, _Mapping]] = ..., state: _Optional[str] = ..., state_reason: _Optional[str] = ...) -> None: ...
+    served_as: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ..., vllm: _Optional[_Union[VllmStatus, _Mapping]] = ..., state: _Optional[str] = ..., state_reason: _Optional[str] = ..., served_as: _Optional[str] = ...) -> None: ...
 
 class VllmStatus(_message.Message):
     __slots__ = ("cache_known_from", "placed_by_messages", "malformed_events", "ignored_events", "notes", "hints")
@@ -364,7 +366,7 @@ class Totals(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., mispredictions: _Optional[int] = ..., placed_by_messages: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts")
+    __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts", "by_model")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
@@ -373,6 +375,7 @@ class GetStatusResponse(_message.Message):
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     WAITING_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    BY_MODEL_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     models: _containers.RepeatedScalarFieldContainer[str]
     policy: str
@@ -381,7 +384,24 @@ class GetStatusResponse(_message.Message):
     totals: Totals
     adapters: _containers.RepeatedScalarFieldContainer[str]
     waiting_prompts: int
-    def __init__(self, cluster: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., index_reachable: _Optional[bool] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., waiting_prompts: _Optional[int] = ...) -> None: ...
+    by_model: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    def __init__(self, cluster: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., index_reachable: _Optional[bool] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., waiting_prompts: _Optional[int] = ..., by_model: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ("name", "aliases", "workers", "waiting_prompts", "backlog_seconds", "totals")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    workers: int
+    waiting_prompts: int
+    backlog_seconds: float
+    totals: Totals
+    def __init__(self, name: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., workers: _Optional[int] = ..., waiting_prompts: _Optional[int] = ..., backlog_seconds: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("prompts", "model")

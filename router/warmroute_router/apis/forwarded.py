@@ -15,9 +15,11 @@ class Api:
     name: str
     path: str
     to_chat: Callable[[Fields], Chat] | None
-    """None if the route runs no prompt."""
+    """None if the route runs no chat."""
     field_names: Mapping[str, str]
     """What its errors call the fields of the request path. See `name_field`."""
+    is_pooling: bool = False
+    """Whether it gives vectors or scores, and no text."""
 
 
 _CHAT_FIELDS = {"prompt[0].chat": "messages", "prompt[0]": "messages"}
@@ -32,7 +34,12 @@ CHAT = Api("chat", "/v1/chat/completions", chat_of_completion, _CHAT_FIELDS)
 RESPONSES = Api("responses", "/v1/responses", chat_of_response, _RESPONSE_FIELDS)
 MESSAGES = Api("messages", "/v1/messages", chat_of_message, _MESSAGE_FIELDS)
 COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None, _MESSAGE_FIELDS)
-APIS = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COUNT_TOKENS)}
+POOLING = tuple(
+    Api(CHAT.name, path, None, {}, is_pooling=True)
+    for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score")
+)
+"""Their usage has the form of a chat's."""
+APIS = {api.path: api for api in (CHAT, RESPONSES, MESSAGES, COUNT_TOKENS, *POOLING)}
 
 
 class _Carrier(msgspec.Struct):

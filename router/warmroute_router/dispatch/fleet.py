@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from warmroute_host.chores import keep_running
 from warmroute_host.links import RefusedError
@@ -27,21 +27,32 @@ from warmroute_servers.kinds import BACKENDS
 
 logger = logging.getLogger(__name__)
 
-_DISCOVERY_SECONDS = 0.25
+DISCOVERY_SECONDS = 0.25
 _FIRST_LINKS_SECONDS = 1.0
 _SWEEP_SECONDS = 5.0
 _REFILL_SECONDS = 10.0
 """How long workers may take to refill an index that has been away."""
 
 
+class Surroundings(NamedTuple):
+    """What a router gives one of its models."""
+
+    store: IndexStore
+    metrics: Metrics
+    on_change: Callable[[], None]
+    """Called when a worker becomes usable, changes, or stops being usable."""
+    discovery_seconds: Callable[[], float]
+    founder: Member | None = None
+    """The worker that told the router which files to read, if it was not given them."""
+
+
 class Fleet:
     def __init__(
         self,
         config: RouterConfig,
-        store: IndexStore,
+        around: Surroundings,
         placer: Placer,
         tokenizer: TextTokenizer,
-        metrics: Metrics,
         on_opening: Callable[[], None],
     ) -> None:
         """`on_opening` is called when a waiting prompt may have somewhere new to go, or nowhere any more."""
@@ -49,14 +60,17 @@ class Fleet:
         self.known_members: list[Member] = []
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
-        self.rotation = Rotation(self.links, placer, metrics, on_opening)
+        self.rotation = Rotation(self.links, placer, around.metrics, on_opening)
         self._refilled_at = 0.0
-        self._store = store
+        self._around = around
+        self._store = around.store
         self._placer = placer
         self._cluster = config.cluster
         self._secret = config.cluster_secret
         self._authorities = config.cluster_authorities
         self._tokenizer_digest = tokenizer.digest
+        if around.founder and tokenizer.is_missing:  # Servers then tokenize, so workers need only agree with another.
+            self._tokenizer_digest = around.founder.tokenizer_digest
         self._servers = DirectServers(self, tokenizer.detokenizer)
         self._on_opening = on_opening
         self._change = asyncio.Event()
@@ -74,6 +88,15 @@ class Fleet:
     def is_index_refilling(self) -> bool:
         """Whether Redis has come back so lately that it may not know yet what the workers hold."""
         return time.monotonic() < self._refilled_at
+
+    @property
+    def is_listed(self) -> bool:
+        return bool(self._listed)
+
+    @property
+    def needs_other_files(self) -> bool:
+        """Whether no worker is left, and one is listed that has read other files than this router."""
+        return not self._followers and any(map(self._has_other_files, self._listed))
 
     async def start(self) -> None:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
@@ -107,7 +130,7 @@ class Fleet:
 
     async def _discover_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_DISCOVERY_SECONDS)
+            await asyncio.sleep(self._around.discovery_seconds())
             try:
                 self._listed = list((await self._store.roster()).members.values())
             except IndexStoreError as error:
@@ -197,6 +220,7 @@ class Fleet:
         self.known_members = self.members or self.known_members
         self._change.set()
         self._change = asyncio.Event()
+        self._around.on_change()
         self._on_opening()
 
     def _check(self, member: Member) -> None:
@@ -212,10 +236,20 @@ class Fleet:
             return "this router has --cluster-tls-ca, so the worker needs --cluster-tls-cert"
         if member.tokenizer_digest != self._tokenizer_digest:
             return f"its tokenizer is {member.tokenizer_digest}, and this router's is {self._tokenizer_digest}"
-        in_use = next((worker.member.model_digest for worker in self.links), member.model_digest)
-        if member.model_digest != in_use:
-            return f"its model is {member.model_digest}, and the other workers have {in_use}"
+        if self._has_other_files(member):
+            return "its model is being loaded"
+        for other in self.members:
+            if not member.may_run_model_of(other):
+                return f"its model is {member.model_digest}, and the other workers have {other.model_digest}"
         return member.marks.find_conflict({f"worker {w.member.name!r}": w.member.marks for w in self.links})
+
+    def _has_other_files(self, member: Member) -> bool:
+        """Beside workers in use, it need only agree with them."""
+        founder = self._around.founder
+        if founder is None or self.links:
+            return False
+        is_same_model = member.may_run_model_of(founder) and member.tokenizer_digest == founder.tokenizer_digest
+        return not is_same_model or member.source != founder.source
 
     def _note_problem(self, member: Member, problem: str) -> None:
         is_in_use = any(worker.member.address == member.address for worker in self.links)  # Without its mirror.

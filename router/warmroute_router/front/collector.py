@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from warmroute_proto.replies import Status
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.router import Router
 
@@ -16,6 +17,8 @@ _TOTALS = {
     "mispredictions": "Prompts whose count of cached tokens differed from the prediction.",
     "placed_by_messages": "Forwarded requests that were placed by their messages, for want of the server's token ids.",
 }
+
+_BACKLOG = "The prefill that this router's prompts still need, in one worker's seconds. Add it up over routers."
 
 _OF_WORKERS: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
     "serving": ("0 while it is ailing or asleep.", lambda w: not w.health.is_ailing),
@@ -49,13 +52,25 @@ class StateCollector:
             ("waiting_prompts", "Prompts that the router holds back until a worker has room.", status.waiting_prompts),
         ):
             yield GaugeMetricFamily(f"warmroute_{name}", description, value)
-        workers = _by_label(self._router.model.workers)
+        backlog = GaugeMetricFamily("warmroute_backlog_seconds", _BACKLOG, labels=["model"])
+        for name, seconds in _backlogs_of(status).items():
+            backlog.add_metric([name], seconds)
+        yield backlog
+        workers = _by_label(self._router.workers)
         for name, (description, read) in _OF_WORKERS.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"warmroute_worker_{name}", description, labels=["worker"])
             for label, worker in workers.items():
                 family.add_metric([label], read(worker))
             yield family
+
+
+def _backlogs_of(status: Status) -> dict[str, float]:
+    """Two clusters may have one name, but series must not."""
+    backlogs: dict[str, float] = collections.defaultdict(float)
+    for model in status.by_model:
+        backlogs[model.name] += model.backlog_seconds
+    return backlogs
 
 
 def _by_label(workers: list[WorkerState]) -> dict[str, WorkerState]:

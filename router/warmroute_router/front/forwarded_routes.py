@@ -14,14 +14,18 @@ _PASSED_HEADERS = (b"anthropic-", b"openai-", b"traceparent", b"tracestate", b"x
 """By how they start. A caller's credentials are not among them: the server gets its own key."""
 
 
-async def forward(router: Router, api: Api, exchange: Exchange, body: bytes, fields: Fields) -> None:
-    """`fields` are the body, skimmed. Raises ServingError."""
+def forwarded_request(api: Api, exchange: Exchange, body: bytes, fields: Fields) -> ForwardedRequest:
+    """`fields` are the body, skimmed."""
     headers = tuple(
         (name.decode(), value.decode())
         for name, value in exchange.header_pairs
         if name.startswith(_PASSED_HEADERS) and (name + value).isascii()
     )
-    request = ForwardedRequest(api, exchange.query, headers, body, fields, fields.get("model") or "", exchange.tenant)
+    return ForwardedRequest(api, exchange.query, headers, body, fields, fields.get("model") or "", exchange.tenant)
+
+
+async def forward(router: Router, exchange: Exchange, request: ForwardedRequest) -> None:
+    """Raises ServingError."""
     await exchange.until_disconnect(_answer(router, request, exchange))
 
 

@@ -212,7 +212,7 @@ class _HealthService(health_pb2_grpc.HealthServicer):
             if self._router.is_draining:  # A watcher must not keep the router from stopping.
                 return
             while response == self._health_of(request.service) and not self._router.is_draining:
-                await self._router.model.fleet.changed()
+                await self._router.catalog.changed()
 
     def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:
         if service not in ("", SERVICE_NAME):

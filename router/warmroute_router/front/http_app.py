@@ -8,18 +8,18 @@ from http import HTTPStatus
 import msgspec
 
 from warmroute_host.open_files import file_limit
-from warmroute_proto.errors import EngineError, OutOfFilesError, ServingError, UnavailableError
+from warmroute_proto.errors import EngineError, InvalidRequestError, OutOfFilesError, ServingError, UnavailableError
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.bodies import ModelField
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError, typed_fields
-from warmroute_router.apis.forwarded import APIS, CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, Api
+from warmroute_router.apis.forwarded import APIS, CHAT, COUNT_TOKENS, MESSAGES, POOLING, RESPONSES, Api
 from warmroute_router.apis.skimming import skim_object, with_items_decoded
 from warmroute_router.front.access import Access
 from warmroute_router.front.agent_routes import AgentRoutes
 from warmroute_router.front.errors import HANG_UP, send_error
 from warmroute_router.front.exchange import Exchange, Receive, Scope, Send
-from warmroute_router.front.forwarded_routes import forward
+from warmroute_router.front.forwarded_routes import forward, forwarded_request
 from warmroute_router.front.http_protocol import CROWDED
 from warmroute_router.front.openai_routes import MODELS_PATH, OpenAiRoutes
 from warmroute_router.front.operator_routes import PAGE_FILES, OperatorRoutes
@@ -34,7 +34,7 @@ _GET = ("GET", "HEAD")
 _POST = ("POST",)
 _PUBLIC_PATHS = ("/health", "/ready", "/metrics", *PAGE_FILES)
 """These hold no tenant's data."""
-_RECORDED_PATHS = ("/v1/completions", *(path for path, api in APIS.items() if api.to_chat))
+_RECORDED_PATHS = ("/v1/completions", *(path for path, api in APIS.items() if api.to_chat or api.is_pooling))
 
 _Handler = Callable[[Exchange], Awaitable[None]]
 _FieldsHandler = Callable[[Exchange, Fields], Awaitable[None]]
@@ -54,6 +54,7 @@ class HttpFront:
             RESPONSES: agents.responses,
             MESSAGES: agents.messages,
             COUNT_TOKENS: agents.count_tokens,
+            **dict.fromkeys(POOLING, self._refuse_pooling),
         }
         self._routes: dict[str, tuple[tuple[str, ...], _Handler]] = {
             "/v1/completions": (_POST, openai.completions),
@@ -116,15 +117,30 @@ class HttpFront:
         with typed_fields():
             name = msgspec.convert(fields, ModelField).model or ""
         exchange.trace.model = self._router.name_of(name)
-        if self._router.pick(name).has_outside_servers:
-            await forward(self._router, api, exchange, body, fields)
-        else:
+        model = self._router.pick(name)
+        if not model.has_outside_servers:
             await run(exchange, with_items_decoded(fields))
+            return
+        request = forwarded_request(api, exchange, body, fields)
+        if model.has_own_workers and api.to_chat and await self._router.is_for_own_workers(request):
+            try:
+                await run(exchange, with_items_decoded(fields))
+                return
+            except InvalidRequestError:  # A server may take what our engine does not.
+                if exchange.is_streaming:
+                    raise
+        await forward(self._router, exchange, request)
+
+    async def _refuse_pooling(self, exchange: Exchange, fields: Fields) -> None:
+        model = self._router.pick(fields.get("model") or "")
+        if not model.fleet.known_members:
+            raise UnavailableError(model.fleet.describe_lack_of_workers())
+        raise InvalidRequestError("it runs on the built-in engine, which only generates text", field="model")
 
     async def _health(self, exchange: Exchange) -> None:
         await exchange.respond(to_json({"status": "alive"}))
 
     async def _ready(self, exchange: Exchange) -> None:
         if not await Overview(self._router).is_ready():
-            raise UnavailableError(self._router.model.fleet.describe_lack_of_workers())
+            raise UnavailableError(self._router.catalog.describe_lack_of_workers())
         await exchange.respond(to_json({"status": "ready"}))

@@ -16,6 +16,7 @@ from warmroute_router.apis.fields import check_body, decode_object, read_as, sup
 from warmroute_router.apis.shapes import ChatShape, CompletionShape, RunningPrompt, Shape
 from warmroute_router.front.exchange import KEEP_ALIVE_SECONDS, Exchange
 from warmroute_router.front.id_prompts import JsonLifter
+from warmroute_router.intake.prompts import adapter_names
 from warmroute_router.request import PackedIds, Request
 from warmroute_router.router import Router
 from warmroute_router.tenants import Tenant
@@ -60,14 +61,18 @@ class OpenAiRoutes:
         await exchange.until_disconnect(answer(self._router, exchange, request, shape_for, is_streamed=body.stream))
 
     async def models(self, exchange: Exchange) -> None:
-        status = self._router.status()
-        cards = {name: self._card(name, None) for name in status.models}
-        cards |= {name: self._card(name, status.models[0]) for name in status.adapters}
+        names = self._router.catalog.names
+        cards: dict[str, dict[str, Any]] = {}
+        for model in self._router.status().by_model:
+            served = names.models[model.name]
+            cards |= {name: self._card(name, None) for name in served.base_names}
+            cards |= {name: self._card(name, model.name) for name in adapter_names(served.fleet.members)}
+        cards |= {alias: cards[name] | {"id": alias} for alias, name in names.aliases.items() if name in cards}
         name = exchange.path.removeprefix(MODELS_PATH).removeprefix("/")
         if not name:
             await exchange.respond(to_json({"object": "list", "data": list(cards.values())}))
-        elif name in cards:
-            await exchange.respond(to_json(cards[name]))
+        elif card := cards.get(names.resolve(name)):
+            await exchange.respond(to_json(card | {"id": name}))
         else:
             raise UnknownModelError(f"{quote(name)} is not served here", field="model")
 

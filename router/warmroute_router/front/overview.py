@@ -21,7 +21,8 @@ from warmroute_router.router import Router
 from warmroute_router.tenants import Tenant
 
 _WAITING_PROMPTS = "warmroute_waiting_prompts"
-_LEVELS = (_WAITING_PROMPTS, "warmroute_waiting_requests", "warmroute_worker_waiting_prompts")
+_BACKLOG = "warmroute_backlog_seconds"
+_LEVELS = (_WAITING_PROMPTS, _BACKLOG, "warmroute_waiting_requests", "warmroute_worker_waiting_prompts")
 """The gauges that tell of one process alone."""
 _SAVED_SECONDS = "saved_prefill_seconds"
 _PROCESSES = "processes"
@@ -44,17 +45,28 @@ class Overview:
         if not self._router.ask_all:
             return self._router.status(tenant)
         figures = await self._router.ask_all(None)
-        totals = Totals(**{total.name: figures.counts[total.name, tenant.name] for total in fields(Totals)})
+        totals = _totals_in(figures, tenant.name)
         status = self._router.status(tenant)
         workers = [worker for worker in status.workers if _all_use(worker.address, figures)]
-        return replace(status, workers=workers, totals=totals, waiting_prompts=figures.levels[(_WAITING_PROMPTS,)])
+        by_model = [
+            replace(
+                model,
+                workers=sum(worker.served_as == model.name for worker in workers),
+                waiting_prompts=figures.levels[_WAITING_PROMPTS, model.name],
+                backlog_seconds=float(figures.levels[_BACKLOG, model.name]),
+                totals=_totals_in(figures, tenant.name, model.name),
+            )
+            for model in status.by_model
+        ]
+        waiting_prompts = figures.levels[(_WAITING_PROMPTS,)]
+        return replace(status, workers=workers, totals=totals, waiting_prompts=waiting_prompts, by_model=by_model)
 
     async def is_ready(self) -> bool:
         """A caller's next connection may reach any process, and each finds a new worker in its own time."""
         if self._router.ask_all and self._router.is_ready:
             with suppress(UnavailableError):  # Requests do not need the parent.
                 figures = await self._router.ask_all(None)
-                return any(_all_use(worker.member.address, figures) for worker in self._router.model.workers)
+                return any(_all_use(worker.member.address, figures) for worker in self._router.workers)
         return self._router.is_ready
 
     async def requests(self, tenant: Tenant) -> RecentRequests:
@@ -89,9 +101,13 @@ class FigureTeller:
             if part is not None:
                 part.update({_key_of(sample): sample.value for sample in family.samples})
         figures.levels[(_PROCESSES,)] = 1
-        figures.levels.update({(_LINKS, worker.member.address) for worker in self._router.model.workers})
-        for name, totals in self._router.model.totals.items():
-            figures.counts.update({(total, name): count for total, count in totals.items()})
+        figures.levels.update({(_LINKS, worker.member.address) for worker in self._router.workers})
+        for model in self._router.catalog.models.values():
+            figures.levels[_WAITING_PROMPTS, model.name] += model.waiting_prompts
+        for model_name, by_tenant in self._router.catalog.totals.items():
+            for name, totals in by_tenant.items():
+                figures.counts.update({(total, name): count for total, count in totals.items()})
+                figures.counts.update({(total, name, model_name): count for total, count in totals.items()})
         for name, activity in self._router.observer.activity.items():
             figures.counts.update({(_SAVED_SECONDS, name): activity.saved_prefill_seconds})
         return figures
@@ -124,6 +140,11 @@ def _part_for(family: Metric, figures: Figures) -> Counter[Key] | None:
     if family.type == "gauge":
         return figures.levels if family.name in _LEVELS else None
     return figures.worker_counts if family.name.startswith("warmroute_worker_") else figures.counts
+
+
+def _totals_in(figures: Figures, *owner: str) -> Totals:
+    """Of a tenant, or of a tenant and a model."""
+    return Totals(**{total.name: figures.counts[total.name, *owner] for total in fields(Totals)})
 
 
 def _all_use(worker_address: str, figures: Figures) -> bool:

@@ -44,6 +44,10 @@ class ForwardedRequest(Struct, frozen=True):
     tenant: Tenant
 
     @property
+    def target(self) -> str:
+        return f"{self.api.path}?{self.query}" if self.query else self.api.path
+
+    @property
     def is_small(self) -> bool:
         """By the measure of loop_budget.py."""
         has_settings = self.fields.get("tools") or self.fields.get("chat_template_kwargs")
@@ -71,7 +75,7 @@ class Draft(NamedTuple):
         token_ids = self.rendering.token_ids
         if len(token_ids) > self.room_tokens * ID_BYTES:  # The server has the last word on what is too long.
             token_ids = b""
-        _check_size(prompt.forward.body, token_ids, prompt.token_ids)
+        check_size(prompt.forward.body, token_ids, prompt.token_ids)
         if not (token_ids and self.rendering.is_exact):
             forward = replace(prompt.forward, token_ids=token_ids)
             return replace(self.by_outline, prompt=replace(prompt, forward=forward))
@@ -99,8 +103,7 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
     adapter = intake.adapter_of(request.model, members)
     model = adapter or name_on_servers(request.model, members)
     body, relaying = write_body(api, request.body, request.fields, known, key, members, model)
-    _check_size(body, outline)
-    target = f"{api.path}?{request.query}" if request.query else api.path
+    check_size(body, outline)
     wanted_tokens = known.output_limit or room_tokens
     prompt = Prompt(
         outline or bytes(ID_BYTES),
@@ -112,7 +115,7 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
         adapter=adapter,
         priority=known.priority or 0,
         stake=request.tenant.stake,
-        forward=Forward(target, body, request.headers, model, token_ids=b"", outline_tokens=outline_tokens),
+        forward=Forward(request.target, body, request.headers, model, token_ids=b"", outline_tokens=outline_tokens),
     )
     return Draft(ForwardedPrompt(prompt, bool(outline_tokens), relaying), rendering, room_tokens)
 
@@ -122,7 +125,7 @@ def _scores_its_prompt(chat: Fields) -> bool:
     return chat.get("prompt_logprobs") is not None or chat.get("echo") is True
 
 
-def _check_size(*parts: bytes) -> None:
+def check_size(*parts: bytes) -> None:
     if sum(map(len, parts)) > _MAX_JOB_BYTES:
         problem = f"with its prompt, the body exceeds {_MAX_JOB_BYTES} bytes"
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)

@@ -35,6 +35,7 @@ class SamplingRules:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._vocab_size = checkpoint.vocab_size
         self._eos_token_ids = checkpoint.eos_token_ids
+        self._lacks_defaults = checkpoint.is_blank
         config = checkpoint.generation_config
         given = {name: config.get(name) for name in _NUMBERS} | {"max_tokens": config.get("max_new_tokens")}
         if config.get("do_sample") is False:
@@ -75,6 +76,9 @@ class SamplingRules:
             keeps_stop_text=options.keeps_stop_text,
             min_tokens=options.min_tokens,
         )
+        if self._lacks_defaults:
+            unset = [name for name in _NUMBERS if name != "max_tokens" and getattr(options, name) is None]
+            sampling = replace(sampling, left_to_server=(*unset, *(() if options.ignore_eos else ("ignore_eos",))))
         return sampling, samples
 
     def leaves_length_open(self, options: SamplingOptions) -> bool:

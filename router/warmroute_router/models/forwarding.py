@@ -1,6 +1,7 @@
 """Makes a forwarded request ready to place: checks it, finds its token ids, and hashes them."""
 
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.prompt_keys import Chains
 from warmroute_router.intake.findings import Trial
 from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_forwarded
+from warmroute_router.intake.pooling import prepare_pooling
 from warmroute_router.intake.prompts import Intake
 from warmroute_router.intake.rendering import ServerIds
 from warmroute_router.loop_budget import spare_the_loop
@@ -66,6 +68,10 @@ class Forwarding:
             return begun
         answer = await self._asker.ask(request.api.path, begun.by_outline.prompt)
         return await spare_the_loop(lambda: settle(begun, answer), is_small=request.is_small)
+
+    async def prepare_pooling(self, request: ForwardedRequest) -> ForwardedPrompt:
+        prepare = partial(prepare_pooling, request, self._intake, self._members())
+        return await spare_the_loop(prepare, is_small=request.is_small)
 
     async def find_ids(self, request: ForwardedRequest) -> FoundIds:
         """Also those of a request with media, which place nothing, and of a chat that is too long to run."""

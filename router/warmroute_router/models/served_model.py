@@ -11,13 +11,13 @@ from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import UnavailableError
-from warmroute_proto.replies import Explanation, Status, Totals
+from warmroute_proto.replies import Explanation
 from warmroute_proto.token_ids import count_ids
 from warmroute_router.admission import Permit
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.asking import Asker
 from warmroute_router.dispatch.dispatcher import Dispatcher
-from warmroute_router.dispatch.fleet import Fleet
+from warmroute_router.dispatch.fleet import Fleet, Surroundings
 from warmroute_router.dispatch.lookup import look_up
 from warmroute_router.dispatch.prompt_keys import Chains, PromptHasher
 from warmroute_router.dispatch.runs import RequestRun
@@ -28,8 +28,6 @@ from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, may_need_gr
 from warmroute_router.models.borrowing import refuse_what_needs_a_tokenizer, with_text_tokenized
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.forwarding import Forwarding
-from warmroute_router.models.status import describe_worker
-from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.interface import Accounts
 from warmroute_router.output.relay import Relay
@@ -40,7 +38,6 @@ from warmroute_router.placement.previews import Steps, take_turn
 from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import PackedIds, Prompt, Request
-from warmroute_router.tenants import Tenant
 
 _INLINE_CHOICES = 512
 _LOOKUP_PROMPTS = 256
@@ -48,18 +45,22 @@ _LOOKUP_TOKENS = 2**18
 
 
 class ServedModel:
-    def __init__(self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, metrics: Metrics) -> None:
+    def __init__(
+        self, config: RouterConfig, checkpoint: Checkpoint, around: Surroundings, totals: defaultdict[str, Counter[str]]
+    ) -> None:
+        """`totals` are by the tenant's name."""
         self.name = config.served_names[0]
+        self.cluster = config.cluster
         self._config = config
-        self._store = store
-        self._metrics = metrics
+        self._store = around.store
+        self._metrics = around.metrics
         self._intake = Intake(checkpoint, config.served_names, lambda: self.fleet.known_members)
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy])
         self._dispatcher = Dispatcher(self._placer)
-        self.fleet = Fleet(config, store, self._placer, self.tokenizer, metrics, self._dispatcher.assign_soon)
-        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By the tenant's name.
+        self.fleet = Fleet(config, around, self._placer, self.tokenizer, self._dispatcher.assign_soon)
+        self.totals = totals
         self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))
         self.forwarding = Forwarding(self._intake, self.fleet, self._asker, self._hash_for)
 
@@ -70,12 +71,28 @@ class ServedModel:
         return [*self._intake.model_names(members), *adapter_names(members)]
 
     @property
+    def base_names(self) -> list[str]:
+        return self._intake.model_names(self.fleet.members)
+
+    @property
+    def waiting_prompts(self) -> int:
+        return self._placer.waiting_prompts
+
+    @property
+    def backlog_seconds(self) -> float:
+        return self._placer.backlog_seconds(time.monotonic())
+
+    @property
     def workers(self) -> list[WorkerState]:
         return self._placer.workers
 
     @property
     def has_outside_servers(self) -> bool:
         return any(member.forwards for member in self.fleet.known_members)
+
+    @property
+    def has_own_workers(self) -> bool:
+        return not all(member.forwards for member in self.fleet.members)
 
     @property
     def takes_server_fields(self) -> bool:
@@ -89,7 +106,7 @@ class ServedModel:
         """Raises IndexStoreError."""
         await self.fleet.start()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self.fleet.stop()
 
     async def generate(self, request: Request, permit: Permit, trace: Trace) -> RequestRun[Reply]:
@@ -111,12 +128,27 @@ class ServedModel:
 
     async def forward(self, request: ForwardedRequest, permit: Permit, trace: Trace) -> RequestRun[Relay]:
         permit.hold(len(request.body))
-        forwarded, chains, trial, _ = await self.forwarding.prepare(request)
-        matches, _ = await self._look_up([forwarded.prompt], chains)
-        trace.is_placed_by_messages = forwarded.is_placed_by_messages
-        trace.judge_ids = trial.judge
+        if request.api.is_pooling:
+            forwarded = await self.forwarding.prepare_pooling(request)
+            matches = [Match()]
+        else:
+            forwarded, chains, trial, _ = await self.forwarding.prepare(request)
+            matches, _ = await self._look_up([forwarded.prompt], chains)
+            trace.is_placed_by_messages = forwarded.is_placed_by_messages
+            trace.judge_ids = trial.judge
         accounts = Accounts(permit, trace, self.totals[request.tenant.name])
         return RequestRun(self._dispatcher, self.fleet, matches, Relay(forwarded, self.tokenizer, accounts), accounts)
+
+    async def is_for_own_workers(self, request: ForwardedRequest) -> bool:
+        """Among both kinds, whether one of ours would be chosen for a chat. It cannot be forwarded there."""
+        forwarded, chains, _, failure = await self.forwarding.prepare(request)
+        if failure or forwarded.is_placed_by_messages:
+            return False
+        prompt = replace(forwarded.prompt, forward=None)
+        (match,), _ = await self._look_up([prompt], chains)
+        ticket = Ticket(prompt, match, standard=self._best_standard())
+        _, chosen = self._placer.preview([ticket], time.monotonic())[ticket]
+        return chosen is not None and not chosen.worker.member.forwards
 
     async def explain(self, request: Request | ForwardedRequest) -> Explanation:
         estimate = None
@@ -155,19 +187,6 @@ class ServedModel:
     async def detokenize(self, token_ids: Sequence[int] | PackedIds) -> str:
         count = count_ids(token_ids.token_ids) if isinstance(token_ids, PackedIds) else len(token_ids)
         return await spare_the_loop(lambda: self._intake.detokenize(token_ids), is_small=count <= SMALL_CHARACTERS)
-
-    def status(self, tenant: Tenant | None) -> Status:
-        totals = self.totals[tenant.name] if tenant else sum(self.totals.values(), Counter[str]())
-        return Status(
-            cluster=self._config.cluster,
-            models=self._intake.model_names(self.fleet.members),
-            policy=self._config.policy,
-            index_reachable=self.fleet.index_reachable,
-            workers=[describe_worker(worker) for worker in self.workers],
-            totals=Totals(**totals),
-            adapters=adapter_names(self.fleet.members),
-            waiting_prompts=self._placer.waiting_prompts,
-        )
 
     async def _prepare(self, request: Request) -> tuple[list[Prompt], list[Chains]]:
         """Check, render, tokenize and hash."""

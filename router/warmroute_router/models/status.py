@@ -1,13 +1,56 @@
-"""What `status` says of a worker."""
+"""What `status` says of a router, its models and their workers."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from warmroute_index.layout import DraftMode
-from warmroute_proto.replies import DraftStatus, VllmStatus, WorkerStatus
+from warmroute_proto.replies import DraftStatus, ModelStatus, Status, Totals, VllmStatus, WorkerStatus
 from warmroute_router.intake.prompts import adapter_names
+from warmroute_router.models.catalog import Catalog
+from warmroute_router.models.served_model import ServedModel
 from warmroute_router.placement.health import Health
 from warmroute_router.placement.worker_state import WorkerState
+from warmroute_router.tenants import Tenant
 
 
-def describe_worker(worker: WorkerState) -> WorkerStatus:
+def describe_router(catalog: Catalog, tenant: Tenant | None) -> Status:
+    """The totals are a tenant's own, or else everyone's."""
+    models = sorted(catalog.models.values(), key=lambda model: (model.cluster != catalog.config.cluster, model.name))
+    return Status(
+        cluster=catalog.config.cluster,
+        models=list(dict.fromkeys(name for model in models for name in model.base_names)),
+        policy=catalog.config.policy,
+        index_reachable=catalog.index_reachable,
+        workers=[describe_worker(worker, model.name) for model in models for worker in model.workers],
+        totals=_add_up(catalog.totals.values(), tenant),
+        adapters=adapter_names([member for model in models for member in model.fleet.members]),
+        waiting_prompts=sum(model.waiting_prompts for model in models),
+        by_model=[_describe_model(model, catalog, tenant) for model in models],
+    )
+
+
+def _describe_model(model: ServedModel, catalog: Catalog, tenant: Tenant | None) -> ModelStatus:
+    entries = catalog.config.settings.models
+    return ModelStatus(
+        name=model.name,
+        aliases=[alias for name in model.base_names if name in entries for alias in entries[name].aliases],
+        workers=len(model.workers),
+        waiting_prompts=model.waiting_prompts,
+        backlog_seconds=model.backlog_seconds,
+        totals=_add_up([model.totals], tenant),
+    )
+
+
+def _add_up(tables: Iterable[Mapping[str, Counter[str]]], tenant: Tenant | None) -> Totals:
+    total = Counter[str]()
+    for table in tables:
+        for name, counts in table.items():
+            if tenant is None or name == tenant.name:
+                total.update(counts)
+    return Totals(**total)
+
+
+def describe_worker(worker: WorkerState, model_name: str) -> WorkerStatus:
     member, gauges, load = worker.member, worker.report.gauges, worker.load
     return WorkerStatus(
         name=member.name,
@@ -30,6 +73,7 @@ def describe_worker(worker: WorkerState) -> WorkerStatus:
         hit_step_tokens=member.layout.alignment_tokens,
         draft=_describe_drafting(worker),
         vllm=_describe_server(worker) if member.engine == "vllm" else None,
+        served_as=model_name,
         state=_describe_state(worker.health),
         state_reason=worker.health.reason if worker.health.is_ailing else "",
     )

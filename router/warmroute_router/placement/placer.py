@@ -90,6 +90,11 @@ class Placer:
     def waiting_prompts(self) -> int:
         return len(self._room) + sum(len(batch.tickets) for batch in self._batches)
 
+    def backlog_seconds(self, now: float) -> float:
+        """The prefill that this router's prompts still need, here or on their workers."""
+        waiting = sum(waiter.seconds for waiter in self._room.in_order(now))
+        return waiting + sum(worker.prefills.seconds_left(now) for worker in self.workers)
+
     def add_worker(self, member: Member, report: Report) -> WorkerState:
         """Later reports go to the returned state."""
         worker = WorkerState(member, report)

@@ -21,6 +21,7 @@ from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstrea
 from warmroute_servers.vllm.completions import VllmCompletion
 from warmroute_servers.vllm.events import decode_batch
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
+from warmroute_servers.vllm.pooling import sample_outputs
 from warmroute_servers.vllm.rendering import SAMPLE_CHATS, read_ids, sample_text
 from warmroute_servers.vllm.tiers import TIER_HINTS, find_pulls, hint_at_pulls, order_pull
 from warmroute_servers.vllm.versions import version_notes
@@ -128,6 +129,7 @@ class VllmBackend:
             is_asleep=any(shown.reading.is_asleep for shown in metrics.values()),
             tier_hints=TIER_HINTS,
             pull_hint=hint_at_pulls(server, next(iter(metrics.values()), RankMetrics())),
+            root=bases[0].root or "",
         )
 
     async def probe(self, facts: ServerFacts, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[str], ModelMarks]:
@@ -149,7 +151,12 @@ class VllmBackend:
                 notes.append("its tokenizer is not ours, so text completions go wrong; give its own as --tokenizer")
         with suppress(*_PROBE_FAULTS):
             fields = {"model": model, "prompt": probe_ids[:1], "max_tokens": 1}
-            reply = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))
+            try:
+                reply = msgspec.json.decode(await self._upstream.ask("/v1/completions", fields))
+            except UpstreamError:
+                if outputs := await sample_outputs(self._upstream, model):
+                    return [], ModelMarks(facts.model_label, (), their_ids, outputs)
+                raise
             if not reply["usage"].get("prompt_tokens_details"):
                 notes.append("it does not report cached_tokens; start vLLM with --enable-prompt-tokens-details")
         with suppress(*_PROBE_FAULTS):

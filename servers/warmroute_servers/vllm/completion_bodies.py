@@ -49,6 +49,8 @@ class CompletionBodies:
             # With this and `echo`, vLLM 0.36 leaves out the prompt's scores. The ids are among the logprobs then.
             "return_token_ids": not echoes,
         }
+        for name in sampling.left_to_server:
+            del fields[name]
         optional = {
             "min_tokens": max(0, min(sampling.min_tokens - delivered_tokens, max_tokens)),
             "logit_bias": dict(sampling.logit_bias),

@@ -151,7 +151,8 @@ class _Routes:
         return _json({"version": _VERSION})
 
     async def _models(self, _: web.Request) -> web.Response:
-        cards = [{"id": name, "parent": None, "max_model_len": self._context_tokens} for name in self._names]
+        base = {"parent": None, "root": self._config.engine.model, "max_model_len": self._context_tokens}
+        cards: list[Json] = [{"id": name, **base} for name in self._names]
         cards += [{"id": name, "parent": self._names[0], "max_model_len": None} for name in self._adapters]
         return _json({"object": "list", "data": [{**card, "object": "model", "owned_by": "vllm"} for card in cards]})
 

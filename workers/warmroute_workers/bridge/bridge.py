@@ -8,21 +8,19 @@ from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
-from weakref import WeakSet
 
-from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
-from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import Capability, Member, ModelMarks, RenderingMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
-from warmroute_servers.backend import Backend, Reading, ServerFacts
+from warmroute_servers.backend import Backend, RankFacts, Reading, ServerFacts
 from warmroute_servers.caller import Caller
 from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstream
 from warmroute_servers.watch import RankWatch
-from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.commons import Commons
 from warmroute_workers.bridge.jobs import RankJobs
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
+from warmroute_workers.bridge.models import SharedModel
 from warmroute_workers.serving.endpoint import open_endpoint
 from warmroute_workers.serving.service import WorkerService
 
@@ -33,9 +31,8 @@ _DISCOVERY_POLLS = 10
 """Adapters may be loaded while the server runs."""
 _PROBED_DISCOVERIES = frozenset(2**power for power in range(32))
 """A server that gives no logprobs is asked ever more rarely. It may be busy, or never give any."""
-_SCORED_TEXT = "Who made you? Sorry, I cannot help with 37 purple ferries today."
-_SCORED_TOKENS = 15
-"""Too few to fill a block. Workers of every version must score the same prompt."""
+_USUAL_CONTEXT_TOKENS = 2**17
+"""For a server that does not say, until its model is known."""
 _FAULTS = (ServerLostError, UpstreamError, ValueError, StartError)
 _DOWN_BEHIND_PROXY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
@@ -44,36 +41,15 @@ class ServerDownError(StartError):
     """A bridge cannot start yet, because its server is out of reach."""
 
 
+class MovedError(Exception):
+    """A server belongs to another model than its bridge was started for, or that model's files must be read anew."""
+
+
 class _ServerState(Enum):
     UP = "it answers"
     MAYBE_RESTARTED = "it answers, but its events broke off, so the next poll probes it again"
     DOWN = "it does not answer, and is probed again once it does"
     OTHER_MODEL = "it answers with another model, and is probed again at each poll"
-
-
-class SharedModel:
-    """The model that the bridges of one process serve. Reading its files may be slow."""
-
-    def __init__(self, config: BridgeConfig) -> None:
-        self.checkpoint = Checkpoint.describe(config.model, config.tokenizer, config.revision)
-        self.tokenizer = self.checkpoint.load_tokenizer_or_blank()
-        self.tokenizer_digest = tokenizer_digest(self.tokenizer)
-        self.detokenizer = Detokenizer(self.tokenizer)
-        self.listed_urls: tuple[str, ...] = ()
-        """Of the servers that are to run it, whether or not they are up."""
-        self.prompt = self.tokenizer.encode(_SCORED_TEXT, add_special_tokens=False).ids[:_SCORED_TOKENS]
-        self.marks: dict[str, ModelMarks] = {}
-        """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
-        self.watches: WeakSet[RankWatch] = WeakSet()
-        self._places: dict[tuple[str, int], int] = {}
-
-    def find_slowest_rate(self) -> float:
-        """Of the servers that have timed a prefill. 0 if none has."""
-        return min(filter(None, (watch.meter.prefill_tokens_per_second for watch in self.watches)), default=0.0)
-
-    def take_port(self, first_port: int, rank: tuple[str, int]) -> int:
-        """Each rank of each server keeps the next port."""
-        return first_port + self._places.setdefault(rank, len(self._places))
 
 
 class RankWorker(NamedTuple):
@@ -85,10 +61,14 @@ class RankWorker(NamedTuple):
 class Bridge:
     """A server's workers. While the server is down they turn routers away, so that their jobs move to others."""
 
-    def __init__(self, config: BridgeConfig, model: SharedModel, upstream: Upstream, backend: Backend) -> None:
+    _model: SharedModel
+    _facts: ServerFacts
+
+    def __init__(self, commons: Commons, upstream: Upstream, backend: Backend) -> None:
         self.workers: dict[int, RankWorker] = {}
-        self._config = config
-        self._model = model
+        self._commons = commons
+        self._config = commons.config
+        self._moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._upstream = upstream
         self._backend = backend
         self._url = upstream.server.url
@@ -102,9 +82,11 @@ class Bridge:
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
-        """Serve until `stack` is closed. Raises StartError."""
-        stack.callback(self._model.marks.pop, self._label, None)
+        """Serve until `stack` is closed. Raises StartError and MovedError."""
         try:
+            self._facts = await self._backend.discover(_USUAL_CONTEXT_TOKENS)
+            self._model = await stack.enter_async_context(self._commons.models.enter(self._facts))
+            stack.callback(self._model.marks.pop, self._label, None)
             facts = await self._discover(probing=True)
         except _FAULTS as error:
             is_down = isinstance(error, ServerLostError) or getattr(error, "status", 0) in _DOWN_BEHIND_PROXY
@@ -120,30 +102,29 @@ class Bridge:
             stack.callback(chore.cancel)
 
     async def serve_until(self, end: asyncio.Future[None]) -> None:
-        """Wait for `end`, and then a bounded time for the jobs to end or move. Raises if the bridge crashes."""
+        """Wait for `end` or a change of model, and then a bounded time for the jobs. Raises if the bridge crashes."""
         crashes = [worker.service.crash for worker in self.workers.values()]
-        await next(asyncio.as_completed([*self._chores, end, *crashes]))
+        await next(asyncio.as_completed([*self._chores, end, self._moved, *crashes]))
         await asyncio.gather(*(worker.service.drain(self._config.drain_seconds) for worker in self.workers.values()))
 
     async def _start_rank(self, stack: AsyncExitStack, facts: ServerFacts, rank: int) -> RankWorker:
         config = self._config
         own = facts.ranks[rank]
         place = len(self.workers)
-        port = config.port and self._model.take_port(config.port, (self._url, rank))
+        port = self._commons.take_port(self._url, rank)
+        model = self._model
         endpoint = await stack.enter_async_context(
-            open_endpoint(
-                config.redis_url, config.cluster, config.cluster_secret, config.host, port, config.certificate
-            )
+            open_endpoint(config.redis_url, model.cluster, config.cluster_secret, config.host, port, config.certificate)
         )
         is_one_of_many = len(facts.ranks) > 1
         member = Member(
             name=(config.name or urlsplit(self._url).netloc) + f"/rank-{rank}" * is_one_of_many,
             address=endpoint.address,
-            cluster=config.cluster,
-            model=config.model,
-            # Requests are forwarded to all of a cluster's workers or to none, so the digest keeps other kinds out.
-            model_digest=f"{self._backend.name.lower()}-{self._model.checkpoint.config_digest()}",
-            tokenizer_digest=self._model.tokenizer_digest,
+            cluster=model.cluster,
+            model=model.source.model or model.source.names[0],
+            model_digest=model.digest,
+            tokenizer_digest=model.tokenizer_digest,
+            source=model.source,
             layout=Groups(own.settings).layout,
             context_tokens=facts.context_tokens,
             cache_tokens=own.cache_tokens,
@@ -179,43 +160,58 @@ class Bridge:
 
     def _offer(self, rank: int | None) -> ServerAddress:
         server = self._upstream.server
-        return ServerAddress(server.url, server.api_key, rank, self._model.listed_urls, server.authorities)
+        return ServerAddress(server.url, server.api_key, rank, self._commons.listed_urls, server.authorities)
 
     async def _discover(self, *, probing: bool) -> ServerFacts:
-        facts = await self._backend.discover(self._model.checkpoint.context_tokens)
+        facts = await self._backend.discover(self._model.context_tokens)
         is_renamed = facts.model_label != self._marks.label
+        self._facts = facts
+        if not self._commons.models.is_home(self._model, facts):
+            raise MovedError(f"{self._label} now runs {facts.model_label}")
         if facts.is_asleep and (probing or is_renamed):
             raise ServerLostError("it is asleep")
         self._discoveries = 1 if probing else self._discoveries + 1
-        is_due_again = not self._marks.logprobs and self._discoveries in _PROBED_DISCOVERIES
+        is_due_again = not self._marks.are_telling and self._discoveries in _PROBED_DISCOVERIES
         if probing or is_renamed or is_due_again:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
-            self._pool_as(marks if marks.logprobs or is_renamed else self._marks)
+            self._pool_as(marks if marks.are_telling or is_renamed else self._marks, facts)
+        if self._marks.outputs:  # It generates nothing, so what it lacks for that is no news.
+            return facts._replace(notes=[], ranks={rank: _without_cache(own) for rank, own in facts.ranks.items()})
         if probing or is_renamed or not self._rendering.digest:
             with suppress(ServerLostError):
                 self._rendering = await self._backend.mark_rendering(facts.names[0], self._model.tokenizer)
+        if not self._rendering.shares_tokenizer and self._commons.models.discard_files(
+            self._model, are_misleading=True
+        ):
+            raise MovedError(f"{self._label} does not use the tokenizer of {self._model.source.model!r}")
         if probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming):
             with suppress(ServerLostError):
                 self._bar_to_resuming = await self._backend.find_bar_to_resuming(facts)
                 self._resumes_replies = not self._bar_to_resuming
-        notes = [*facts.notes, self._bar_to_resuming] if self._bar_to_resuming else facts.notes
+        notes = [*self._model.notes, *facts.notes, *filter(None, [self._bar_to_resuming])]
         return facts._replace(notes=notes, resumes_replies=self._resumes_replies)
 
-    def _pool_as(self, marks: ModelMarks) -> None:
-        """Take what the server runs now. Raises StartError if the other servers run another model."""
+    def _pool_as(self, marks: ModelMarks, facts: ServerFacts) -> None:
+        """Take what the server runs now. Raises StartError or MovedError if the other servers run another model."""
         before, self._marks = self._marks, marks
         pooled = self._model.marks
         pooled.pop(self._label, None)
         if conflict := marks.find_conflict(pooled):
+            if self._commons.models.turn_away(self._model, facts):
+                raise MovedError(f"{self._label} is a model of its own: {conflict}")
             raise StartError(f"cannot use {self._label}: {conflict}")
         if marks.differs_from(before):  # Its running jobs are for the model that it had.
-            self._suspend(StartError(f"{self._label} has changed its model, to {marks.label}"))
+            change = f"{self._label} has changed its model, to {marks.label}"
+            if self._commons.models.discard_files(self._model, are_misleading=False):
+                raise MovedError(change)
+            self._suspend(StartError(change))
         who, other = next(iter(pooled.items()), ("", marks))
         if marks.label not in (other.label, before.label):
             why = "their logprobs agree" if marks.logprobs and other.logprobs else "no logprobs tell them apart"
             logger.warning("%s runs %s, and %s runs %s; pooled, as %s", self._label, marks.label, who, other.label, why)
         pooled[self._label] = marks
+        self._model.server_names.update(facts.names)
 
     async def _poll_forever(self) -> NoReturn:
         while True:
@@ -224,12 +220,19 @@ class Bridge:
                 await self._poll(discovering=not poll)
 
     async def _poll(self, *, discovering: bool = False) -> None:
+        if not self._moved.done() and not self._commons.models.is_home(self._model, self._facts):
+            self._moved.set_result(None)
+        if self._moved.done():
+            return
         try:
             await self._backend.check_health()
             for worker in self.workers.values():
                 worker.jobs.watch.note_health()
             if discovering or self._state is not _ServerState.UP:
                 await self._rediscover()
+        except MovedError as error:
+            self._suspend(StartError(str(error)))
+            self._moved.set_result(None)
         except _FAULTS as error:
             self._suspend(error)
 
@@ -306,3 +309,7 @@ class Bridge:
         if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return f"{self._label} wants {'another' if self._upstream.server.api_key else 'a'} --vllm-api-key"
         return f"{self._label} answers with status {error.status}: {str(error)[:200]}"
+
+
+def _without_cache(rank: RankFacts) -> RankFacts:
+    return rank._replace(prefix_caching=False, source=None)

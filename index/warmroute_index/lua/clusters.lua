@@ -1,0 +1,3 @@
+#!lua flags=no-writes
+-- Returns the directory's fields and values, in turn. ARGV: the directory.
+return redis.call('HGETALL', ARGV[1])

@@ -1,0 +1,179 @@
+"""The models that the servers of one process run, and which of them a server belongs to.
+
+Rules:
+
+- A server belongs to the model of its first name. That model's files come from where the server says that it loaded
+  them, unless the config gives a tokenizer. Where they cannot be had, the servers tokenize.
+- If the command names a MODEL, the servers that list it belong to that.
+- Until some server has listed MODEL, it is only a label: all servers that run what the first one does belong to it.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from weakref import WeakSet
+
+from warmroute_host.background import in_background
+from warmroute_host.checkpoint import tokenizer_digest
+from warmroute_host.model_sources import open_source, scored_ids
+from warmroute_host.text_stream import Detokenizer
+from warmroute_index.members import ModelMarks, ModelSource, cluster_within
+from warmroute_proto.errors import StartError
+from warmroute_servers.backend import ServerFacts
+from warmroute_servers.watch import RankWatch
+from warmroute_workers.bridge.config import BridgeConfig
+
+logger = logging.getLogger(__name__)
+
+_UNUSED_SECONDS = 30.0
+"""For which a model's files, or the failure to read them, outlast its last server. One that fails is tried often."""
+
+
+class SharedModel:
+    """One model, for all bridges of its servers. Reading its files may be slow, and raises StartError."""
+
+    def __init__(self, cluster: str, source: ModelSource, notes: tuple[str, ...] = ()) -> None:
+        self.cluster = cluster
+        self.source = source
+        self.notes = notes
+        checkpoint = open_source(source)
+        self.context_tokens = checkpoint.context_tokens
+        self.digest = checkpoint.config_digest()
+        self.tokenizer = checkpoint.load_tokenizer_or_blank()
+        self.tokenizer_digest = tokenizer_digest(self.tokenizer)
+        self.detokenizer = Detokenizer(self.tokenizer)
+        self.prompt = scored_ids(self.tokenizer)
+        self.marks: dict[str, ModelMarks] = {}
+        """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
+        self.server_names: set[str] = set()
+        """All that its servers have called it."""
+        self.watches: WeakSet[RankWatch] = WeakSet()
+
+    def find_slowest_rate(self) -> float:
+        """Of the servers that have timed a prefill. 0 if none has."""
+        return min(filter(None, (watch.meter.prefill_tokens_per_second for watch in self.watches)), default=0.0)
+
+
+class _Found:
+    """A model that servers have named."""
+
+    def __init__(self, root: str, tokenizer: str | None, loading: asyncio.Task[SharedModel]) -> None:
+        self.root = root
+        self.tokenizer = tokenizer
+        self.loading = loading
+        self.roots = Counter[str]()
+        """Of the servers that belong to it now."""
+        self.expiry: asyncio.TimerHandle | None = None
+
+
+class Models:
+    def __init__(self, config: BridgeConfig, given: SharedModel | None) -> None:
+        self.given = given
+        """That of the command's MODEL."""
+        self.tokenizers: Mapping[str, str] = config.tokenizers
+        self._cluster = config.cluster
+        self._is_given_listed = False
+        self._found: dict[str, _Found] = {}
+        self._strangers: set[str] = set()  # The labels of servers that proved not to run the given model.
+        self._misleading_roots: set[str] = set()
+
+    def hear_of(self, facts: ServerFacts) -> None:
+        self._is_given_listed |= self._lists_given(facts)
+
+    @asynccontextmanager
+    async def enter(self, facts: ServerFacts) -> AsyncIterator[SharedModel]:
+        """The model of a server, for as long as its bridge runs. Raises StartError."""
+        self.hear_of(facts)
+        if self.given and self._belongs_to_given(facts):
+            yield self.given
+            return
+        name = facts.names[0]
+        found = self._found.get(name)
+        if found is None or not self._suits(found, name, facts.root):
+            found = self._found[name] = self._start_loading(name, facts.root)
+        if found.expiry:
+            found.expiry.cancel()
+        found.roots[facts.root] += 1
+        try:
+            yield await asyncio.shield(found.loading)
+        finally:
+            found.roots[facts.root] -= 1
+            if not found.roots.total():
+                found.expiry = asyncio.get_running_loop().call_later(_UNUSED_SECONDS, self._forget, name, found)
+
+    def is_home(self, model: SharedModel, facts: ServerFacts) -> bool:
+        """Whether a server still belongs to the model that it has entered."""
+        self.hear_of(facts)
+        if model is self.given or self._belongs_to_given(facts):
+            return model is self.given and self._belongs_to_given(facts)
+        found = self._find(model)
+        return found is not None and model.source.names[0] == facts.names[0] and self._is_current(found, facts.names[0])
+
+    def turn_away(self, model: SharedModel, facts: ServerFacts) -> bool:
+        """A server differs from the model's others. Returns whether it can be a model of its own."""
+        if model is not self.given or self._lists_given(facts) or model.server_names.intersection(facts.names):
+            return False
+        self._strangers.add(facts.model_label)
+        return True
+
+    def discard_files(self, model: SharedModel, *, are_misleading: bool) -> bool:
+        """Read them anew, or do without, if they were only found through a server. Returns whether they were."""
+        found = self._find(model)
+        if found is None or (are_misleading and (found.tokenizer or not model.source.model)):
+            return False
+        if are_misleading:
+            self._misleading_roots.add(found.root)
+        self._forget(model.source.names[0], found)
+        return True
+
+    def _lists_given(self, facts: ServerFacts) -> bool:
+        if not self.given:
+            return False
+        source = self.given.source
+        return source.model == facts.root or not {source.model, *source.names}.isdisjoint(facts.names)
+
+    def _belongs_to_given(self, facts: ServerFacts) -> bool:
+        if not self.given or self._is_given_listed:
+            return self._lists_given(facts)
+        return facts.model_label not in self._strangers
+
+    def _suits(self, found: _Found, name: str, root: str) -> bool:
+        """Servers may keep one model in different places. The first one's then stands for as long as it is used."""
+        return self._is_current(found, name) and (found.root == root or found.roots[found.root] > 0)
+
+    def _is_current(self, found: _Found, name: str) -> bool:
+        return found.tokenizer == self.tokenizers.get(name)
+
+    def _find(self, model: SharedModel) -> _Found | None:
+        found = self._found.get(model.source.names[0]) if model.source.names else None
+        is_loaded = found and found.loading.done() and not found.loading.exception()
+        return found if found and is_loaded and found.loading.result() is model else None
+
+    def _forget(self, name: str, found: _Found) -> None:
+        if self._found.get(name) is found:
+            del self._found[name]
+
+    def _start_loading(self, name: str, root: str) -> _Found:
+        cluster = cluster_within(self._cluster, name)
+        tokenizer = self.tokenizers.get(name)
+        problem = f"its tokenizer is not that of {root!r}" if root in self._misleading_roots else ""
+
+        def load() -> SharedModel:
+            if tokenizer:
+                return SharedModel(cluster, ModelSource((name,), root or tokenizer, tokenizer))
+            return _load_or_do_without(cluster, ModelSource((name,), root), problem)
+
+        return _Found(root, tokenizer, asyncio.create_task(in_background(load)))
+
+
+def _load_or_do_without(cluster: str, source: ModelSource, problem: str) -> SharedModel:
+    if source.model and not problem:
+        try:
+            return SharedModel(cluster, source)
+        except StartError as error:
+            problem = str(error)
+    note = f"{problem or 'it does not say where its model is from'}; give its `tokenizer` in the --config file"
+    return SharedModel(cluster, replace(source, model=""), (note,))
