@@ -20,8 +20,9 @@ spec:
           policies: [{type: Pods, value: 1, periodSeconds: 600}]
   triggers:
     - type: prometheus
-      metricType: Value
+      metricType: AverageValue # The threshold is for each pod.
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: max(avg_over_time(warmroute_backlog_seconds{model="chat"}[1m]))
+        # Each router tells the seconds of prefill that its own prompts still need.
+        query: sum(avg_over_time(warmroute_backlog_seconds{model="chat"}[1m]))
         threshold: "2"
