@@ -151,6 +151,17 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class LostWorker:
+    name: str
+    served_as: str
+    address: str
+    time: str
+    seconds_ago: float
+    reason: str
+    was_drained: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Totals:
     prompts: int = 0
     prompt_tokens: int = 0
@@ -158,6 +169,8 @@ class Totals:
     predicted_cached_tokens: int = 0
     mispredictions: int = 0
     placed_by_messages: int = 0
+    unchecked_prompts: int = 0
+    untold_prompt_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +194,7 @@ class Status:
     adapters: list[str]
     waiting_prompts: int = 0
     by_model: list[ModelStatus] = dataclasses.field(default_factory=list)
+    lost_workers: list[LostWorker] = dataclasses.field(default_factory=list)
 
 
 def to_message(value: object, kind: type[_Message]) -> _Message:

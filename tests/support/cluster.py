@@ -81,7 +81,7 @@ class Router:
 
     @property
     def workers(self):
-        return {worker.name: worker for worker in self.running.router.status().workers}
+        return {worker.name: worker for worker in self.running.router.status().workers if worker.state != "draining"}
 
     @property
     def waiting_prompts(self):

@@ -58,7 +58,12 @@ def show_status(status: Status) -> None:
     ]
     figures = ("in flight", "queued tokens", "KV used", "KV size", "prefill tokens/s")
     header = ("worker", *["model"] * has_several, "engine", "state", *figures)
-    click.echo(format_table(header, rows) if rows else "No worker has joined.")
+    when_empty = "No worker is left." if status.lost_workers else "No worker has joined."
+    click.echo(format_table(header, rows) if rows else when_empty)
+    if lost := [
+        f"{w.name} {'left' if w.was_drained else 'was lost'} at {w.time}: {w.reason}" for w in status.lost_workers
+    ]:
+        click.echo("\n" + "\n".join(map(_printable, lost)))
     if drafts := [_draft_row(worker.name, worker.draft) for worker in status.workers if worker.draft]:
         click.echo(
             "\n" + format_table(("worker", "drafts", "drafted", "accepted", "mean length", "by position"), drafts)

@@ -350,23 +350,27 @@ class DraftStatus(_message.Message):
     def __init__(self, method: _Optional[str] = ..., cache_mode: _Optional[str] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., acceptance_rate: _Optional[float] = ..., mean_acceptance_length: _Optional[float] = ..., acceptance_per_position: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("prompts", "prompt_tokens", "cached_tokens", "predicted_cached_tokens", "mispredictions", "placed_by_messages")
+    __slots__ = ("prompts", "prompt_tokens", "cached_tokens", "predicted_cached_tokens", "mispredictions", "placed_by_messages", "unchecked_prompts", "untold_prompt_tokens")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MISPREDICTIONS_FIELD_NUMBER: _ClassVar[int]
     PLACED_BY_MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    UNCHECKED_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    UNTOLD_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompts: int
     prompt_tokens: int
     cached_tokens: int
     predicted_cached_tokens: int
     mispredictions: int
     placed_by_messages: int
-    def __init__(self, prompts: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., mispredictions: _Optional[int] = ..., placed_by_messages: _Optional[int] = ...) -> None: ...
+    unchecked_prompts: int
+    untold_prompt_tokens: int
+    def __init__(self, prompts: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., mispredictions: _Optional[int] = ..., placed_by_messages: _Optional[int] = ..., unchecked_prompts: _Optional[int] = ..., untold_prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts", "by_model")
+    __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts", "by_model", "lost_workers")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
@@ -376,6 +380,7 @@ class GetStatusResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     WAITING_PROMPTS_FIELD_NUMBER: _ClassVar[int]
     BY_MODEL_FIELD_NUMBER: _ClassVar[int]
+    LOST_WORKERS_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     models: _containers.RepeatedScalarFieldContainer[str]
     policy: str
@@ -385,7 +390,26 @@ class GetStatusResponse(_message.Message):
     adapters: _containers.RepeatedScalarFieldContainer[str]
     waiting_prompts: int
     by_model: _containers.RepeatedCompositeFieldContainer[ModelStatus]
-    def __init__(self, cluster: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., index_reachable: _Optional[bool] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., waiting_prompts: _Optional[int] = ..., by_model: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
+    lost_workers: _containers.RepeatedCompositeFieldContainer[LostWorker]
+    def __init__(self, cluster: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., index_reachable: _Optional[bool] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., waiting_prompts: _Optional[int] = ..., by_model: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., lost_workers: _Optional[_Iterable[_Union[LostWorker, _Mapping]]] = ...) -> None: ...
+
+class LostWorker(_message.Message):
+    __slots__ = ("name", "served_as", "address", "time", "seconds_ago", "reason", "was_drained")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SERVED_AS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_AGO_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    WAS_DRAINED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    served_as: str
+    address: str
+    time: str
+    seconds_ago: float
+    reason: str
+    was_drained: bool
+    def __init__(self, name: _Optional[str] = ..., served_as: _Optional[str] = ..., address: _Optional[str] = ..., time: _Optional[str] = ..., seconds_ago: _Optional[float] = ..., reason: _Optional[str] = ..., was_drained: _Optional[bool] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
     __slots__ = ("name", "aliases", "workers", "waiting_prompts", "backlog_seconds", "totals")

@@ -16,6 +16,7 @@ from warmroute_proto.errors import one_line
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
 from warmroute_router.config import RouterConfig
+from warmroute_router.dispatch.departures import Cause, Departures
 from warmroute_router.dispatch.link import JobTaker, WorkerLink, open_link
 from warmroute_router.dispatch.rotation import Rotation
 from warmroute_router.dispatch.servers import DirectServers
@@ -60,6 +61,7 @@ class Fleet:
         self.known_members: list[Member] = []
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
+        self.departures = Departures()
         self.rotation = Rotation(self.links, placer, around.metrics, on_opening)
         self._refilled_at = 0.0
         self._around = around
@@ -179,6 +181,7 @@ class Fleet:
             self._note_problem(listed, f"its link crashed: {one_line(error)}")
         finally:
             del self._followers[listed.address]
+            self.departures.note_end_of_link(listed.address)
 
     async def _use(self, link: WorkerLink) -> None:
         if link.server and link.member.engine in BACKENDS:
@@ -188,8 +191,11 @@ class Fleet:
         worker = self.enlist(link, link.member, link.first_report)
         try:
             await link.pump(lambda report: self.update(worker, link.member, report), lambda: self.withdraw(worker))
+        except LinkError as error:
+            self.withdraw(worker, Cause(str(error)))
+            raise
         finally:
-            self.withdraw(worker)
+            self.withdraw(worker, Cause("it closed the connection"))
             link.abandon_jobs()
 
     def enlist(self, link: JobTaker, member: Member, report: Report) -> WorkerState:
@@ -197,6 +203,7 @@ class Fleet:
         self._check(member)
         worker = self._placer.add_worker(member, report)
         self.links[worker] = link
+        self.departures.note_arrival(member)
         self._problems.pop(member.address, None)
         logger.info("worker %r at %r joined", member.name, member.address)
         self.announce_change()
@@ -211,8 +218,13 @@ class Fleet:
         if worker.take_report(report):
             self._on_opening()
 
-    def withdraw(self, worker: WorkerState) -> None:
+    def withdraw(self, worker: WorkerState, cause: Cause | None = None) -> None:
+        """Without a `cause`, it drains until its link ends."""
         if self.links.pop(worker, None):
+            if cause:
+                self.departures.note_gone(worker.member, cause)
+            else:
+                self.departures.note_draining(worker)
             self._placer.remove_worker(worker)
             self.announce_change()
 

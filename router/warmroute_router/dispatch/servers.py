@@ -24,6 +24,7 @@ from warmroute_index.members import Member
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Load, Report
 from warmroute_proto.link.wire import ServerAddress
+from warmroute_router.dispatch.departures import DRAINED, REPLACED, Cause
 from warmroute_router.dispatch.link import WorkerLink
 from warmroute_router.dispatch.server_link import ServerLink
 from warmroute_router.placement.worker_state import WorkerState
@@ -48,7 +49,7 @@ class Roster(Protocol):
     def update(self, worker: WorkerState, member: Member, report: Report) -> None:
         """Raises RefusedError if the worker can no longer be used."""
 
-    def withdraw(self, worker: WorkerState) -> None: ...
+    def withdraw(self, worker: WorkerState, cause: Cause | None) -> None: ...
 
 
 @dataclass
@@ -84,9 +85,9 @@ class DirectServers:
 
         try:
             take_report(mirror.first_report)
-            await mirror.pump(take_report, on_draining=partial(self._drop, key, server))
-        except RefusedError:
-            self._drop(key, server)
+            await mirror.pump(take_report, on_draining=partial(self._drop, key, server, None))
+        except RefusedError as error:
+            self._drop(key, server, Cause(str(error)))
             link.abandon_jobs()
             raise
         finally:
@@ -98,11 +99,11 @@ class DirectServers:
         """Drop an unwatched server whose place this relayed worker takes."""
         for key, server in list(self._servers.items()):
             if not server.link.mirror and server.link.address.url == member.device:
-                self._drop(key, server)
+                self._drop(key, server, REPLACED)
 
     def close(self) -> None:
         for key, server in list(self._servers.items()):
-            self._drop(key, server)
+            self._drop(key, server, DRAINED)
             server.link.abandon_jobs()
 
     async def _take(self, key: _Key, mirror: WorkerLink, address: ServerAddress) -> _Server:
@@ -115,7 +116,7 @@ class DirectServers:
             logger.warning("%r has a mirror again", mirror.member.name)
             return server
         if server:
-            self._drop(key, server)
+            self._drop(key, server, REPLACED)
         link = ServerLink(address, mirror.member, self._detokenizer)
         try:
             if fault := await link.find_fault():
@@ -165,20 +166,20 @@ class DirectServers:
             own = server.link.address
             has_returned = offered.url in own.listed_urls or mirror_address == server.link.member.address
             if not server.link.mirror and has_returned and own.url not in offered.listed_urls:
-                self._drop(key, server)
+                self._drop(key, server, DRAINED)
 
     def _drop_as_down(self, key: _Key, server: _Server, fault: str) -> None:
         if self._servers.get(key) is server:
             logger.warning("not using worker %r: %s", server.worker.member.name, fault)
-            self._drop(key, server)
+            self._drop(key, server, Cause(fault))
         if server.link.mirror:
             server.link.mirror.close()
 
-    def _drop(self, key: _Key, server: _Server) -> None:
-        """It gets no new job."""
+    def _drop(self, key: _Key, server: _Server, cause: Cause | None) -> None:
+        """It gets no new job. Without a `cause`, it drains."""
         if self._servers.get(key) is server:
             del self._servers[key]
-            self._roster.withdraw(server.worker)
+            self._roster.withdraw(server.worker, cause)
             server.link.close()
             server.begin(None)
 

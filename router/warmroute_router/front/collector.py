@@ -46,7 +46,7 @@ class StateCollector:
         for name, description in _TOTALS.items():
             yield CounterMetricFamily(f"warmroute_{name}", description, getattr(status.totals, name))
         for name, description, value in (
-            ("workers", "Workers that can take prompts.", len(status.workers)),
+            ("workers", "Workers that can take prompts.", len(self._router.workers)),
             ("index_reachable", "1 while Redis answers.", status.index_reachable),
             ("waiting_requests", "Requests without output so far.", self._router.admission.waiting_requests),
             ("waiting_prompts", "Prompts that the router holds back until a worker has room.", status.waiting_prompts),

@@ -47,11 +47,13 @@ class Overview:
         figures = await self._router.ask_all(None)
         totals = _totals_in(figures, tenant.name)
         status = self._router.status(tenant)
-        workers = [worker for worker in status.workers if _all_use(worker.address, figures)]
+        workers = [
+            worker for worker in status.workers if worker.state == "draining" or _all_use(worker.address, figures)
+        ]
         by_model = [
             replace(
                 model,
-                workers=sum(worker.served_as == model.name for worker in workers),
+                workers=sum(worker.served_as == model.name and worker.state != "draining" for worker in workers),
                 waiting_prompts=figures.levels[_WAITING_PROMPTS, model.name],
                 backlog_seconds=float(figures.levels[_BACKLOG, model.name]),
                 totals=_totals_in(figures, tenant.name, model.name),

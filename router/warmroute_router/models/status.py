@@ -1,10 +1,13 @@
 """What `status` says of a router, its models and their workers."""
 
+import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
+from warmroute_host.logs import timestamp
 from warmroute_index.layout import DraftMode
-from warmroute_proto.replies import DraftStatus, ModelStatus, Status, Totals, VllmStatus, WorkerStatus
+from warmroute_proto.replies import DraftStatus, LostWorker, ModelStatus, Status, Totals, VllmStatus, WorkerStatus
 from warmroute_router.intake.prompts import adapter_names
 from warmroute_router.models.catalog import Catalog
 from warmroute_router.models.served_model import ServedModel
@@ -21,12 +24,36 @@ def describe_router(catalog: Catalog, tenant: Tenant | None) -> Status:
         models=list(dict.fromkeys(name for model in models for name in model.base_names)),
         policy=catalog.config.policy,
         index_reachable=catalog.index_reachable,
-        workers=[describe_worker(worker, model.name) for model in models for worker in model.workers],
+        workers=[worker for model in models for worker in _describe_workers(model)],
         totals=_add_up(catalog.totals.values(), tenant),
         adapters=adapter_names([member for model in models for member in model.fleet.members]),
         waiting_prompts=sum(model.waiting_prompts for model in models),
         by_model=[_describe_model(model, catalog, tenant) for model in models],
+        lost_workers=[worker for model in models for worker in _describe_lost_workers(model)],
     )
+
+
+def _describe_workers(model: ServedModel) -> Iterator[WorkerStatus]:
+    for worker in model.workers:
+        yield describe_worker(worker, model.name)
+    for worker in model.fleet.departures.draining.values():
+        yield replace(describe_worker(worker, model.name), state="draining", state_reason="")
+
+
+def _describe_lost_workers(model: ServedModel) -> Iterator[LostWorker]:
+    successors = {worker.member.name for worker in model.workers}
+    for departure in model.fleet.departures.recent():
+        if departure.member.name in successors:
+            continue
+        yield LostWorker(
+            name=departure.member.name,
+            served_as=model.name,
+            address=departure.member.address,
+            time=timestamp(departure.time),
+            seconds_ago=round(time.time() - departure.time, 3),
+            reason=departure.cause.reason,
+            was_drained=departure.cause.is_planned,
+        )
 
 
 def _describe_model(model: ServedModel, catalog: Catalog, tenant: Tenant | None) -> ModelStatus:

@@ -30,7 +30,11 @@ def add_to_totals(
     if has_cached:
         totals["cached_tokens"] += prompt.cached_tokens or 0
     totals["predicted_cached_tokens"] += prompt.predicted_cached_tokens
+    if prompt.cached_tokens is None:
+        totals["untold_prompt_tokens"] += prompt.prompt_tokens
     if by_messages:
         totals["placed_by_messages"] += 1
-    elif prompt.cached_tokens not in (None, prompt.predicted_cached_tokens):
+    elif prompt.cached_tokens is None:
+        totals["unchecked_prompts"] += 1
+    elif prompt.cached_tokens != prompt.predicted_cached_tokens:
         totals["mispredictions"] += 1
