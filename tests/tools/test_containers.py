@@ -29,8 +29,9 @@ def expect_a_hit(network, workers, **settings):
         assert (usage.cached_tokens, usage.predicted_cached_tokens) == (32, 32)
 
 
-def start(network, objects, component):
+def start(network, objects, component, config_folder="/config"):
     (container,) = pod_of(objects["Deployment", component])["containers"]
+    container["args"] = [word.replace("=/config/", f"={config_folder}/") for word in container["args"]]
     return network.start_container(container, objects["Secret", "warmroute"])
 
 
@@ -119,3 +120,32 @@ async def test_the_charts_bridges_get_a_hit_from_a_stand_in_for_vllm(program, to
         async with (await server.start()).stack:
             for step in (bridge.pass_probes, router.pass_probes, lambda: expect_a_hit(network, ["pod"])):
                 await asyncio.to_thread(step)
+
+
+async def test_the_charts_fleet_serves_a_selected_server_and_a_model_of_its_own(program, toy_model, tmp_path):
+    port = free_port()
+    own = {"model": toy_model, "servedModelNames": ["own"], "workers": {"device": "cpu", "extraArgs": ["--simulated"]}}
+    values = {"servers": {"chat": {"selector": {"app": "vllm"}, "port": port}}, "models": {"own": own}}
+    objects = render_chart(program("helm"), values | {"config": {"models": {"chat": {"aliases": ["claude-*"]}}}})
+    for name, text in objects["ConfigMap", "config"]["data"].items():
+        (tmp_path / name).write_text(text.replace("warmroute-servers-chat.default.svc", "localhost"))
+    (pool,) = (name for kind, name in objects if kind == "Deployment" and name.startswith("model-own"))
+    engine = EngineConfig(toy_model, simulated=True, speeds=QUICK, cache_tokens=4096)
+
+    def expect_both_models():
+        with Client(f"{HOST}:{network.ports[50051]}") as client:
+            block_until(lambda: sorted(worker.served_as for worker in client.status().workers) == ["chat", "own"], 60)
+            for model, worker in (("claude-next", f"{HOST}:{port}"), ("own", "pod")):
+                assert client.generate(prompt(1, 40), model=model, max_tokens=1).usage.prompts[0].worker == worker
+
+    with Network(["warmroute-redis"], {8000: free_port()}) as network:
+        await asyncio.to_thread(start(network, objects, "redis").pass_probes)
+        _, router = (start(network, objects, component, tmp_path) for component in ("mirror", "router"))
+        *alive, ready = router.probes
+        await asyncio.to_thread(router.pass_probes, alive)
+        assert not router.passes(ready)
+        start(network, objects, pool)
+        server = StandIn(StandInConfig(engine, ("chat",), port=port))  # After its mirror, as a pod that is loading.
+        async with (await server.start()).stack:
+            await asyncio.to_thread(router.pass_probes)
+            await asyncio.to_thread(expect_both_models)
