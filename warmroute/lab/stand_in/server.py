@@ -57,6 +57,8 @@ class StandInConfig:
     api_key: str = field(default="", repr=False)
     idle_seconds: float = 5.0
     """After which an unused connection is closed, as vLLM does."""
+    other_metrics: str = ""
+    """Lines to add to /metrics, where vLLM has hundreds that warmroute does not use."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,7 @@ class _Routes:
             lines += [f'vllm:{name}{{engine="{rank.number}"}} {value}\n' for name, value in values.items()]
             awake = f'engine="{rank.number}",sleep_state="awake"'
             lines.append(f"vllm:engine_sleep_state{{{awake}}} {float(not ailment.is_asleep)}\n")
-        return web.Response(text="".join(lines))
+        return web.Response(text="".join(lines) + self._config.other_metrics)
 
     async def _attempts(self, _: web.Request) -> web.Response:
         return _json(self._condition.attempts)

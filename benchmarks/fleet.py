@@ -1,0 +1,148 @@
+"""What a large fleet costs: 20 models on 200 stand-in servers, against one model on four.
+
+Both get `warmroute serve --server ...` and the same requests. CPU time is that of the command and its Redis.
+"""
+
+import asyncio
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+
+import click
+import msgspec
+import uvloop
+from costs.apis import AGENT_APIS
+from costs.callers import Caller
+from costs.conversations import STEP_TOKENS, Conversation, write_agent
+from costs.model import model_folder
+from costs.replies import Stream, check
+from costs.rounds import Cost, Meter, ratios, take_turns
+from costs.stage import Contender
+from costs.texts import Texts
+from rig import NAME, process_tree, verdict
+from tokenizers import Tokenizer
+
+from tests.support.commands import FREE_PORTS, Command
+
+_CHAT = AGENT_APIS[0]
+_START_SECONDS = 60
+_CPU_RATIO = 1.2
+_IDLE_CORES = 0.1
+_SETTLING_SECONDS = 15
+_TRAILING_SECONDS = 0.3
+_LEAST_CACHED_SHARE = 0.7
+
+Script = Callable[[], list[bytes]]
+"""Gives one conversation's next bodies. The first only opens it, and is not measured."""
+
+
+async def start_fleet(stack: AsyncExitStack, folders: list[str], each: int) -> tuple[Contender, float]:
+    """With the seconds from the command's start until every server was in use."""
+    program = (sys.executable, "-m", "costs.many_servers")
+    servers = stack.enter_context(Command(each, *folders, program=program, cwd=Path(__file__).parent))
+    urls = (await asyncio.to_thread(servers.wait_for, r"(http://.*)\n"))[1].split()
+    began_at = time.monotonic()
+    serve = stack.enter_context(Command("serve", *(f"--server={url}" for url in urls), *FREE_PORTS))
+    url = (await asyncio.to_thread(serve.wait_for, r"OpenAI +(\S+)/v1\n"))[1]
+    caller = Caller(url)
+    stack.push_async_callback(caller.close)
+    while len((await caller.get("/status"))["workers"]) < len(urls):
+        check(time.monotonic() - began_at < 5 * _START_SECONDS, f"not all servers joined:\n{serve.stderr[-2000:]}")
+        await asyncio.sleep(0.5)
+    name = f"{len(folders)} x {each} servers"
+    return Contender(name, url, serve.process.pid, serve.grpc_address()), time.monotonic() - began_at
+
+
+def agent_script(texts: Texts) -> Script:
+    conversation = Conversation(write_agent(texts), texts, STEP_TOKENS)
+    return lambda: [_CHAT.take_turn(turn, 2) for turn in (conversation.opening(), *conversation.next_run())]
+
+
+def chat_script(texts: Texts) -> Script:
+    def write() -> list[bytes]:
+        messages = [{"role": "system", "content": texts.prose(1000)}]
+        bodies = []
+        for _ in range(16):
+            messages.append({"role": "user", "content": texts.prose(50)})
+            fields = {"model": NAME, "messages": messages, "max_tokens": 8, "ignore_eos": True, "stream": True}
+            bodies.append(msgspec.json.encode(fields | {"stream_options": {"include_usage": True}}))
+            messages.append({"role": "assistant", "content": texts.prose(50)})
+        return bodies
+
+    return write
+
+
+async def run_round(contender: Contender, talks: list[tuple[Caller, str, Script]]) -> Cost:
+    async def send(caller: Caller, bodies: list[bytes]) -> list[Stream]:
+        return [await caller.stream(Stream(_CHAT), body) for body in bodies]
+
+    runs = [
+        (caller, [body.replace(f'"{NAME}"'.encode(), f'"{model}"'.encode(), 1) for body in script()])
+        for caller, model, script in talks
+    ]
+    await asyncio.gather(*(send(caller, bodies[:1]) for caller, bodies in runs))
+    await asyncio.sleep(_TRAILING_SECONDS)
+    meter = Meter(contender)
+    meter.start()
+    replies = await asyncio.gather(*(send(caller, bodies[1:]) for caller, bodies in runs))
+    await asyncio.sleep(_TRAILING_SECONDS)
+    meter.stop()
+    counts = [stream.counts for streams in replies for stream in streams]
+    cached_share = sum(each.cached_tokens for each in counts) / sum(each.prompt_tokens for each in counts)
+    check(cached_share > _LEAST_CACHED_SHARE, f"only {cached_share:.0%} was cached on {contender.name}")
+    return meter.cost_of_each(len(counts))
+
+
+async def measure_idle(contender: Contender, seconds: float) -> float:
+    await asyncio.sleep(_SETTLING_SECONDS)
+    meter = Meter(contender)
+    meter.start()
+    await asyncio.sleep(seconds)
+    meter.stop()
+    cost = meter.cost_of_each(1)
+    parts = ", ".join(f"{name}: {part / seconds:.3f}" for name, part in cost.by_process.items())
+    memory = sum(process.memory_info().rss for process in process_tree(contender.pid))
+    print(f"  idle cores by process: {parts}; memory: {memory / 2**20:,.0f} MiB")
+    return cost.seconds / seconds
+
+
+async def measure(folders: list[str], each: int, rounds: int, idle_seconds: float) -> list[bool]:
+    texts = Texts(Tokenizer.from_file(f"{folders[0]}/tokenizer.json"))
+    names = [Path(folder).name for folder in folders]
+    async with AsyncExitStack() as stack:
+        large, start_seconds = await start_fleet(stack, folders, each)
+        verdicts = [verdict(f"Start of {large.name}", [start_seconds], _START_SECONDS, " s", digits=0)]
+        if rounds:
+            small, _ = await start_fleet(stack, folders[:1], 4)
+        for label, make_script in (("short chat", chat_script), ("agent turn", agent_script)) if rounds else ():
+            loads = {}
+            for contender, models in ((large, names), (small, names[:1] * len(names))):
+                talks = [(Caller(contender.url), model, make_script(texts)) for model in models]
+                for caller, _, _ in talks:
+                    stack.push_async_callback(caller.close)
+                loads[contender.name] = partial(run_round, contender, talks)
+            costs = await take_turns(rounds, loads, label)
+            verdicts.append(verdict(f"CPU per warm {label}, against {small.name}", ratios(*costs), _CPU_RATIO))
+        idle_cores = await measure_idle(large, idle_seconds)
+        return [*verdicts, verdict(f"Idle CPU of {large.name}", [idle_cores], _IDLE_CORES, " cores", digits=3)]
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--models", default=20, type=click.IntRange(min=1))
+@click.option("--servers-each", default=10, type=click.IntRange(min=1))
+@click.option("--rounds", default=5, type=click.IntRange(min=0), help="0 measures only the start and the idle cost.")
+@click.option("--idle-seconds", default=60.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 60.")
+def main(models: int, servers_each: int, rounds: int, idle_seconds: float) -> None:
+    with model_folder("qwen3_coder") as model, tempfile.TemporaryDirectory() as parent:
+        folders = [shutil.copytree(model, f"{parent}/model-{number}") for number in range(models)]
+        if not all(uvloop.run(measure(folders, servers_each, rounds, idle_seconds))):
+            sys.exit("A target was missed.")
+
+
+if __name__ == "__main__":
+    main()
