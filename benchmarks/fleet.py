@@ -1,6 +1,7 @@
 """What a large fleet costs: 20 models on 200 stand-in servers, against one model on four.
 
-Both get `warmroute serve --server ...` and the same requests. CPU time is that of the command and its Redis.
+Both get `warmroute serve --server ...` and the same requests. CPU time is that of the command and its Redis. What a
+fleet takes while idle has its own target, and is taken off what its requests cost.
 """
 
 import asyncio
@@ -77,7 +78,7 @@ def chat_script(texts: Texts) -> Script:
     return write
 
 
-async def run_round(contender: Contender, talks: list[tuple[Caller, str, Script]]) -> Cost:
+async def run_round(contender: Contender, idle: Cost, talks: list[tuple[Caller, str, Script]]) -> Cost:
     async def send(caller: Caller, bodies: list[bytes]) -> list[Stream]:
         return [await caller.stream(Stream(_CHAT), body) for body in bodies]
 
@@ -89,26 +90,29 @@ async def run_round(contender: Contender, talks: list[tuple[Caller, str, Script]
     await asyncio.sleep(_TRAILING_SECONDS)
     meter = Meter(contender)
     meter.start()
+    began_at = time.monotonic()
     replies = await asyncio.gather(*(send(caller, bodies[1:]) for caller, bodies in runs))
     await asyncio.sleep(_TRAILING_SECONDS)
     meter.stop()
+    seconds = time.monotonic() - began_at
     counts = [stream.counts for streams in replies for stream in streams]
     cached_share = sum(each.cached_tokens for each in counts) / sum(each.prompt_tokens for each in counts)
     check(cached_share > _LEAST_CACHED_SHARE, f"only {cached_share:.0%} was cached on {contender.name}")
-    return meter.cost_of_each(len(counts))
+    spent = meter.cost_of_each(1).by_process
+    return Cost({name: (spent[name] - idle.by_process[name] * seconds) / len(counts) for name in spent})
 
 
-async def measure_idle(contender: Contender, seconds: float) -> float:
+async def measure_idle(contender: Contender, seconds: float) -> Cost:
+    """Of one second."""
     await asyncio.sleep(_SETTLING_SECONDS)
     meter = Meter(contender)
     meter.start()
     await asyncio.sleep(seconds)
     meter.stop()
-    cost = meter.cost_of_each(1)
-    parts = ", ".join(f"{name}: {part / seconds:.3f}" for name, part in cost.by_process.items())
+    cost = Cost({name: spent / seconds for name, spent in meter.cost_of_each(1).by_process.items()})
     memory = sum(process.memory_info().rss for process in process_tree(contender.pid))
-    print(f"  idle cores by process: {parts}; memory: {memory / 2**20:,.0f} MiB")
-    return cost.seconds / seconds
+    print(f"  {contender.name}, idle: {cost.seconds:.3f} cores and {memory / 2**20:,.0f} MiB", flush=True)
+    return cost
 
 
 async def measure(folders: list[str], each: int, rounds: int, idle_seconds: float) -> list[bool]:
@@ -116,27 +120,29 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
     names = [Path(folder).name for folder in folders]
     async with AsyncExitStack() as stack:
         large, start_seconds = await start_fleet(stack, folders, each)
-        verdicts = [verdict(f"Start of {large.name}", [start_seconds], _START_SECONDS, " s", digits=0)]
-        if rounds:
-            small, _ = await start_fleet(stack, folders[:1], 4)
-        for label, make_script in (("short chat", chat_script), ("agent turn", agent_script)) if rounds else ():
+        small, _ = await start_fleet(stack, folders[:1], 4)
+        large_idle, small_idle = await asyncio.gather(*(measure_idle(one, idle_seconds) for one in (large, small)))
+        verdicts = [
+            verdict(f"Start of {large.name}", [start_seconds], _START_SECONDS, " s", digits=0),
+            verdict(f"Idle CPU of {large.name}", [large_idle.seconds], _IDLE_CORES, " cores", digits=3),
+        ]
+        for label, make_script in (("short chat", chat_script), ("agent turn", agent_script)):
             loads = {}
-            for contender, models in ((large, names), (small, names[:1] * len(names))):
+            for contender, idle, models in ((large, large_idle, names), (small, small_idle, names[:1] * len(names))):
                 talks = [(Caller(contender.url), model, make_script(texts)) for model in models]
                 for caller, _, _ in talks:
                     stack.push_async_callback(caller.close)
-                loads[contender.name] = partial(run_round, contender, talks)
+                loads[contender.name] = partial(run_round, contender, idle, talks)
             costs = await take_turns(rounds, loads, label)
             verdicts.append(verdict(f"CPU per warm {label}, against {small.name}", ratios(*costs), _CPU_RATIO))
-        idle_cores = await measure_idle(large, idle_seconds)
-        return [*verdicts, verdict(f"Idle CPU of {large.name}", [idle_cores], _IDLE_CORES, " cores", digits=3)]
+        return verdicts
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--models", default=20, type=click.IntRange(min=1))
 @click.option("--servers-each", default=10, type=click.IntRange(min=1))
-@click.option("--rounds", default=5, type=click.IntRange(min=0), help="0 measures only the start and the idle cost.")
-@click.option("--idle-seconds", default=60.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 60.")
+@click.option("--rounds", default=5, type=click.IntRange(min=1))
+@click.option("--idle-seconds", default=50.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 50.")
 def main(models: int, servers_each: int, rounds: int, idle_seconds: float) -> None:
     with model_folder("qwen3_coder") as model, tempfile.TemporaryDirectory() as parent:
         folders = [shutil.copytree(model, f"{parent}/model-{number}") for number in range(models)]

@@ -47,6 +47,8 @@ class Publisher:
     ) -> None:
         self.worker_id: WorkerId | None = None
         self.removed_blocks = self.republishes = 0
+        self.stretch: Callable[[], float] = lambda: 1.0
+        """How many times as rare as usual its heartbeats and sweeps may be."""
         self._behind_since: float | None = None
         self._store = store
         self._member = member
@@ -146,7 +148,7 @@ class Publisher:
         self._behind_since = began_at if self._queued else None
         self._round_ended.set()
         self._round_ended = asyncio.Event()
-        due_at = self._renewed_at + self._heartbeat_seconds
+        due_at = self._renewed_at + self._heartbeat_seconds * self.stretch()
         with suppress(TimeoutError):
             async with asyncio.timeout(due_at - time.monotonic()):
                 await self._changed.wait()
@@ -225,6 +227,6 @@ class Publisher:
 
     async def _sweep_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_SWEEP_HEARTBEATS * self._heartbeat_seconds)
+            await asyncio.sleep(_SWEEP_HEARTBEATS * self._heartbeat_seconds * self.stretch())
             with suppress(IndexStoreError):  # Publishing reports the same fault.
                 await self._store.sweep()

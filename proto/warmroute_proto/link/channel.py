@@ -20,7 +20,17 @@ from warmroute_proto.link import wire
 _FRAME_BYTES = 2**20
 """A frame is closed once it has this many, which keeps it well below any limit."""
 
+_GRID_SECONDS = 0.25
+
 _Message = TypeVar("_Message")
+
+
+def on_grid(seconds: float) -> float:
+    """About this long, but to a moment that other timers share. Waking a process costs more than most of its chores."""
+    if seconds < 2 * _GRID_SECONDS:
+        return seconds
+    now = asyncio.get_running_loop().time()
+    return round((now + seconds) / _GRID_SECONDS) * _GRID_SECONDS - now
 
 
 class LinkError(Exception):
@@ -155,7 +165,7 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         if self._silent_seconds > self._patience_seconds:
             self._end(LinkError(f"it has said nothing for {self._patience_seconds} s"))
         else:
-            self._ticker = self._loop.call_later(1, self._tick)
+            self._ticker = self._loop.call_later(on_grid(1), self._tick)
             self.before_write()
             if self._has_written:  # A caller that has yet to say who it is gets no pulse.
                 self._write()

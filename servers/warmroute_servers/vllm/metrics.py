@@ -1,6 +1,7 @@
 """The few lines of vLLM's /metrics that warmroute uses."""
 
 import math
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ _TOTALS = (
 """In the order of `Totals`. A value that has a source, a reason or a tier is kept under its name and that."""
 _USED = (_SETTINGS, _USAGE, _PREEMPTIONS, _RUNNING, _WAITING, _AWAKE, *_TOTALS)
 _USED_OF_TIERS = (_CACHED, _READ_SECONDS, _HOST_USAGE, _TIER_JOBS)
+_USED_LINE = re.compile(rf"\n((?:{'|'.join(_USED + _USED_OF_TIERS)})[^\r\n]*)")
 
 
 @dataclass(frozen=True)
@@ -100,15 +102,14 @@ class RankMetrics:
 def parse_metrics(text: str) -> dict[int, RankMetrics]:
     """By data-parallel rank."""
     ranks: defaultdict[int, RankMetrics] = defaultdict(RankMetrics)
-    for line in text.splitlines():
-        if line.startswith(_USED) or line.startswith(_USED_OF_TIERS):
-            with suppress(ValueError):
-                sample = _read_sample(line)
-                rank = ranks[int(sample.labels.get("engine") or 0)]
-                if sample.name == _SETTINGS:
-                    rank.settings.update(sample.labels)
-                elif 0 <= sample.value < math.inf and sample.labels.get("sleep_state", "awake") == "awake":
-                    rank.values[_key_of(sample)] = sample.value
+    for line in _USED_LINE.findall(f"\n{text}"):
+        with suppress(ValueError):
+            sample = _read_sample(line)
+            rank = ranks[int(sample.labels.get("engine") or 0)]
+            if sample.name == _SETTINGS:
+                rank.settings.update(sample.labels)
+            elif 0 <= sample.value < math.inf and sample.labels.get("sleep_state", "awake") == "awake":
+                rank.values[_key_of(sample)] = sample.value
     return dict(ranks)
 
 

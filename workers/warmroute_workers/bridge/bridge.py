@@ -21,6 +21,7 @@ from warmroute_workers.bridge.jobs import RankJobs
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
 from warmroute_workers.bridge.models import SharedModel
+from warmroute_workers.bridge.pace import Pace
 from warmroute_workers.serving.endpoint import open_endpoint
 from warmroute_workers.serving.service import WorkerService
 
@@ -68,6 +69,7 @@ class Bridge:
         self.workers: dict[int, RankWorker] = {}
         self._commons = commons
         self._config = commons.config
+        self._pace = Pace(lambda: len(commons.listed_urls), self._needs_watching)
         self._moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._upstream = upstream
         self._backend = backend
@@ -135,7 +137,8 @@ class Bridge:
             uses_tls=bool(endpoint.identity),
         )
         service = WorkerService(member, endpoint.store, config.cluster_secret)
-        cache = RankCache(service, own, self._backend, on_break=self._note_break)
+        service.publisher.stretch = self._pace.stretch
+        cache = RankCache(service, own, self._backend, self._note_break, self._pace.stretch)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
         caller = Caller(self._upstream, self._backend, called_rank, self._model.detokenizer, self._check_health)
@@ -144,7 +147,7 @@ class Bridge:
         )
         self._model.watches.add(watch)
         stack.callback(watch.stop)
-        jobs = RankJobs(service, cache, caller, watch)
+        jobs = RankJobs(service, cache, caller, watch, self._pace)
         if not config.relays:
             service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
@@ -216,7 +219,7 @@ class Bridge:
     async def _poll_forever(self) -> NoReturn:
         while True:
             for poll in reversed(range(_DISCOVERY_POLLS)):
-                await asyncio.sleep(_POLL_SECONDS)
+                await self._pace.pause(_POLL_SECONDS)
                 await self._poll(discovering=not poll)
 
     async def _poll(self, *, discovering: bool = False) -> None:
@@ -248,7 +251,7 @@ class Bridge:
 
     async def _read_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await self._pace.pause(_POLL_SECONDS, idle_seconds=2 * _POLL_SECONDS)
             await self._read()
 
     async def _read(self) -> None:
@@ -260,7 +263,7 @@ class Bridge:
     async def _examine_forever(self) -> NoReturn:
         """Apart from the polls, which a hung server holds up."""
         while True:
-            await asyncio.sleep(_POLL_SECONDS / 2)
+            await self._pace.pause(_POLL_SECONDS / 2, idle_seconds=_POLL_SECONDS)
             for worker in self.workers.values():
                 worker.jobs.examine()
 
@@ -295,7 +298,11 @@ class Bridge:
             worker.cache.forget_sent()
             worker.service.suspend(reason)
 
+    def _needs_watching(self) -> bool:
+        return self._state is not _ServerState.UP or any(worker.jobs.has_jobs for worker in self.workers.values())
+
     def _note_break(self) -> None:
+        self._pace.note_work()
         if self._state is _ServerState.UP:
             self._state = _ServerState.MAYBE_RESTARTED
 

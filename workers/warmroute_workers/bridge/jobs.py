@@ -24,6 +24,7 @@ from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
 from warmroute_workers.bridge.mirror.rank_search import RankSearch
 from warmroute_workers.bridge.mirror.recent_prompts import SentPrompt
+from warmroute_workers.bridge.pace import Pace
 from warmroute_workers.progress import Outgoing, Progress
 from warmroute_workers.serving.service import WorkerService
 
@@ -34,7 +35,7 @@ _STRAYS = -1
 
 
 class RankJobs:
-    def __init__(self, service: WorkerService, cache: RankCache, caller: Caller, watch: RankWatch) -> None:
+    def __init__(self, service: WorkerService, cache: RankCache, caller: Caller, watch: RankWatch, pace: Pace) -> None:
         self.service = service
         self.cache = cache
         self.caller = caller
@@ -45,12 +46,20 @@ class RankJobs:
         self._loads: dict[int, Load] = {}
         self._gauges = cache.gauges
         self._heard_batches = 0
+        self._pace = pace
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._jobs)
 
     def send(self, owner: int, commands: list[Command]) -> None:
         for command in commands:
             key = owner, command.job_id
             job = self._jobs.get(key)
             if job is None and isinstance(command, Submit):
+                if self._pace.stretch() > 1:  # The time since it was last examined must not count as silence.
+                    self.examine()
+                self._pace.note_work()
                 job = self._jobs[key] = _Job(self, owner, command)
                 job.task.add_done_callback(partial(self._forget, key))
             elif job and isinstance(command, Note):
@@ -104,6 +113,7 @@ class RankJobs:
 
     def _forget(self, key: tuple[int, int], task: asyncio.Task[Update]) -> None:
         job = self._jobs.pop(key)
+        self._pace.note_work()
         self._gauges = self.cache.gauges
         job.add_load(Load() - job.load)
         if not task.cancelled():

@@ -29,9 +29,11 @@ class EventFeed:
         backend: Backend,
         on_news: Callable[[list[Event] | Break], None],
         is_awaited: Callable[[], bool],
+        stretch: Callable[[], float],
     ) -> None:
         """Call `hurry` when `is_awaited` turns true."""
         self._is_awaited = is_awaited
+        self._stretch = stretch
         self._pause: asyncio.Future[None] | None = None
         self._backlog: zmq.Socket[bytes] | None = None
         self.replay_fails = False
@@ -162,7 +164,10 @@ class EventFeed:
     async def _until_replay_is_due(self) -> None:
         """The loss of the newest batch shows only when another comes, so an idle publisher is asked."""
         self._heard_at = time.monotonic()
-        while not self._sequencer.wants_replay and (left := self._heard_at + _IDLE_SECONDS - time.monotonic()) > 0:
+        while not self._sequencer.wants_replay:
+            left = self._heard_at + _IDLE_SECONDS * self._stretch() - time.monotonic()
+            if left <= 0:
+                return
             self._replay_needed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(left):

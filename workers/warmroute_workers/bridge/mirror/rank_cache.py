@@ -69,12 +69,21 @@ class _Awaited(NamedTuple):
 
 
 class RankCache:
-    def __init__(self, service: WorkerService, rank: RankFacts, backend: Backend, on_break: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        service: WorkerService,
+        rank: RankFacts,
+        backend: Backend,
+        on_break: Callable[[], None],
+        stretch: Callable[[], float],
+    ) -> None:
+        """`stretch` tells how many times as rarely as usual the server may be asked for events that it has sent."""
         self.server_gauges = Gauges()
         self.heard_batches = 0
         self._service = service
         self._backend = backend
         self._on_break = on_break
+        self._stretch = stretch
         self._recent = RecentPrompts()
         self._counts = EventCounts()
         self._awaited: dict[SentPrompt, _Awaited] = {}
@@ -91,7 +100,9 @@ class RankCache:
         self._translator = Translator(facts.settings, self._recent, self._counts)
         self._sent = SentBlocks(self._translator.layout, facts.cache_tokens)
         self._known = KnownChains(min(facts.cache_tokens * _KNOWN_BYTES_PER_TOKEN, _MAX_KNOWN_BYTES))
-        self._feed = facts.source and EventFeed(facts.source, self._backend, self._on_news, self._awaits_blocks)
+        self._feed = facts.source and EventFeed(
+            facts.source, self._backend, self._on_news, self._awaits_blocks, self._stretch
+        )
         self._following = asyncio.create_task(self._run_feed(), name="reading the KV events")
         self._service.depend_on(self._following)
 
