@@ -167,11 +167,18 @@ class Member:
     """Where peers pull from it, as HOST:PORT. Empty if they cannot."""
     offered_tiers: tuple[Tier, ...] = ()
     """Those that it serves pulls from."""
+    loads_whole_prompts: bool = False
+    """Whether a hit that ends in a tier or on a peer may count the prompt's last token too, as on vLLM."""
 
     @cached_property
     def views(self) -> Views:
         """The unions of its tiers that the index holds."""
         return views_of(self.tiers, self.offered_tiers)
+
+    @cached_property
+    def whole_view(self) -> View:
+        """The view that has all its tiers."""
+        return max(self.views.keys() - {View.OFFERED})
 
     @cached_property
     def offered_view(self) -> View | None:

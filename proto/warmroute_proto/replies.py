@@ -46,6 +46,7 @@ class PromptUsage:
     cached_tokens: int | None
     predicted_cached_tokens: int
     worker: str
+    loaded_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ class Price:
     prefill_seconds: float
     decode_seconds: float
     eviction_seconds: float
+    load_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +89,10 @@ class WorkerMatch:
     predicted_cached_tokens: int
     price: Price | None
     reason: str
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    pulled_tokens: int = 0
+    pull_from: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +130,16 @@ class VllmStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class TierStatus:
+    name: str
+    capacity_tokens: int | None
+    used_tokens: int | None
+    loaded_tokens: int
+    tokens_per_second: float | None
+    gb_per_second: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStatus:
     name: str
     model: str
@@ -148,6 +164,7 @@ class WorkerStatus:
     state: str = "serving"
     state_reason: str = ""
     served_as: str = ""
+    tiers: list[TierStatus] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,8 @@ class RouterConfig:
     """Certificates in DER. With any, workers are called only over TLS, and need one that these have signed."""
     settings: Settings = field(default_factory=Settings)
     """Of the config file."""
+    pulls: bool = True
+    """Whether a worker may be told to take KV from a peer."""
 
     @property
     def grpc_address(self) -> str:

@@ -71,7 +71,7 @@ class Flood:
         self._from = warm_up_seconds
         self._stake = partial(Stake, heeds_priorities=heeds_priorities) if has_shares else lambda *_: None
         self._clock = Clock()
-        self._index = Index(self._clock, 0)
+        self._index = Index(self._clock, 0, [f"worker-{number}".encode() for number in range(workers)])
         self._placers = [Placer(POLICIES["warm"]) for _ in range(1 + max(max(each.routers) for each in traffic))]
         self._alarms = [Alarm(self._clock, partial(self._assign, number)) for number in range(len(self._placers))]
         self._engines = {}
@@ -99,7 +99,7 @@ class Flood:
     def _add_worker(self, number):
         name = f"worker-{number}"
         on_progress = partial(self._report, number, name.encode())
-        self._engines[name.encode()] = Engine(self._clock, LAYOUT, SIMULATED_CACHE_TOKENS, Speeds(), on_progress)
+        self._engines[name.encode()] = Engine(self._clock, LAYOUT, SIMULATED_CACHE_TOKENS, 0, Speeds(), on_progress)
         sizes = dict.fromkeys(("cache_tokens", "context_tokens"), SIMULATED_CACHE_TOKENS)
         for placer in self._placers:
             placer.add_worker(member(name, layout=LAYOUT, **sizes), Report(name.encode(), Load(), Gauges()))
@@ -121,7 +121,7 @@ class Flood:
         names = (prefix,) * (traffic.shared_tokens // BLOCK_TOKENS) + (number,) * (own_tokens // BLOCK_TOKENS + 2)
         request = TracedRequest(self._clock.now, tokens, output_tokens, names)
         keys = block_keys(request, BLOCK_TOKENS, BLOCK_TOKENS)
-        units = dict(zip(self._engines, self._index.look_up(keys, len(self._engines)), strict=True))
+        units = self._index.look_up(keys)
         stake = self._stake(traffic.name, traffic.weight)
         prompt = _Prompt(
             b"", Sampling(4 * traffic.output_tokens), priority=traffic.priority, stake=stake, length=tokens

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
 
 import click
 
@@ -12,6 +13,7 @@ from warmroute_proto.replies import (
     GenerationChunk,
     ModelStatus,
     Status,
+    TierStatus,
     Usage,
     WorkerStatus,
 )
@@ -64,6 +66,10 @@ def show_status(status: Status) -> None:
         f"{w.name} {'left' if w.was_drained else 'was lost'} at {w.time}: {w.reason}" for w in status.lost_workers
     ]:
         click.echo("\n" + "\n".join(map(_printable, lost)))
+    if tiers := [
+        _tier_row(worker.name, tier) for worker in status.workers for tier in filter(_is_in_use, worker.tiers)
+    ]:
+        click.echo("\n" + format_table(("worker", "loads from", "KV used", "KV size", "loaded", "tokens/s"), tiers))
     if drafts := [_draft_row(worker.name, worker.draft) for worker in status.workers if worker.draft]:
         click.echo(
             "\n" + format_table(("worker", "drafts", "drafted", "accepted", "mean length", "by position"), drafts)
@@ -86,15 +92,11 @@ def show_status(status: Status) -> None:
 
 
 def show_explanation(explanation: Explanation) -> None:
-    header = ("worker", "matched", "predicted", "price", "= queue", "+ prefill", "+ decode", "+ eviction")
+    header = ("worker", "matched", "predicted", "price", "= queue", "+ prefill", "+ decode", "+ eviction", "+ load")
     for number, prompt in enumerate(explanation.prompts):
         rows: list[tuple[str | int, ...]] = []
         for match in prompt.workers:
-            p = match.price
-            parts = (
-                (p.total_seconds, p.queue_seconds, p.prefill_seconds, p.decode_seconds, p.eviction_seconds) if p else ()
-            )
-            seconds = [f"{part:.3f} s" for part in parts] or ["-"] * 5
+            seconds = [f"{part:.3f} s" for part in astuple(match.price)] if match.price else ["-"] * 6
             rows.append((match.worker, match.matched_tokens, match.predicted_cached_tokens, *seconds))
         lines = [
             *([""] if number else []),
@@ -110,7 +112,7 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> 
     """Numbers go to the right and words to the left. No cell is ever cut or wrapped."""
     cells = [[f"{cell:,}" if isinstance(cell, int) else _printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligners = [str.rjust if cell[:1].isdigit() else str.ljust for cell in cells[1]]
+    aligners = [str.rjust if cell[:1].isdigit() or cell == "-" else str.ljust for cell in cells[1]]
     return "\n".join(
         "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
         for row in cells
@@ -121,6 +123,16 @@ def _model_row(model: ModelStatus) -> tuple[str | int, ...]:
     totals = model.totals
     cached = f"{totals.cached_tokens / max(totals.prompt_tokens, 1):.0%}"
     return model.name, model.workers, model.waiting_prompts, f"{model.backlog_seconds:.1f} s", totals.prompts, cached
+
+
+def _is_in_use(tier: TierStatus) -> bool:
+    return tier.name != "peer" or tier.loaded_tokens > 0
+
+
+def _tier_row(worker: str, tier: TierStatus) -> tuple[str | int, ...]:
+    rate = tier.tokens_per_second and round(tier.tokens_per_second)
+    figures = tier.used_tokens, tier.capacity_tokens, tier.loaded_tokens, rate
+    return worker, tier.name, *("-" if figure is None else int(figure) for figure in figures)
 
 
 def _draft_row(worker: str, draft: DraftStatus) -> tuple[str | int, ...]:
@@ -158,6 +170,7 @@ def _show_usage(usage: Usage) -> None:
     lines = [
         f"prompt {number}: {prompt.prompt_tokens:,} tokens on {_printable(prompt.worker)}, "
         f"cached {cached(prompt.cached_tokens)} (predicted {prompt.predicted_cached_tokens:,})"
+        + (f", of which {prompt.loaded_tokens:,} were loaded" if prompt.loaded_tokens else "")
         for number, prompt in enumerate(usage.prompts)
     ]
     lines.append(

@@ -187,6 +187,7 @@ router_flags = together(
         help="Let web pages from this origin call from a browser (CORS). * allows all. May be repeated.",
     ),
     flag("--policy", type=one_of(*POLICIES), default="warm", help="How prompts are placed."),
+    flag("--no-pulls", is_flag=True, help="Never move KV between workers."),
     flag(
         "--max-waiting",
         type=click.IntRange(min=1),

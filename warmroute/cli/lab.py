@@ -19,6 +19,7 @@ from warmroute.lab.simulation.peers import PEER_RULES, POLICY_NAMES
 from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, TraceError, TrafficTrace, read_trace
 from warmroute.lab.workload import generate_trace
 from warmroute_proto.replies import to_json
+from warmroute_workers.core.simulated import SIMULATED_TOKEN_BYTES
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _LATE_SECONDS = 1.0
@@ -83,6 +84,13 @@ _trace_flags = flags.together(
 )
 @click.option("--routers", type=click.IntRange(1, 64), default=1, help="Each request goes to one of them at random.")
 @click.option("--index-lag-seconds", type=Number(0, 1e6), default=0.0, help="How late the index hears of changes.")
+@click.option("--host-cache-gib", type=Number(0, 1e6), default=0.0, help="Host memory for KV, for each worker.")
+@click.option("--link-gb-per-second", type=Number(0, 1e6), default=0.0, help="The speed of pulls. 0 means none.")
+@click.option(
+    "--conversations",
+    type=click.IntRange(1, 100_000),
+    help="Keep this many going: each turn waits for the last reply, and then for its pause.",
+)
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -108,6 +116,8 @@ def simulate(
         raise click.UsageError(f"--kv-cache-tokens {setup.cache_tokens} is less than --block-size {setup.block_tokens}")
     if len(setup.worker_speeds) > setup.workers:
         raise click.UsageError(f"--worker-speed is given more often than there are --workers ({setup.workers})")
+    if 0 < setup.host_cache_gib * 2**30 < setup.block_tokens * SIMULATED_TOKEN_BYTES:
+        raise click.UsageError(f"--host-cache-gib {setup.host_cache_gib:g} is less than one block of --block-size")
     with _trace_errors():
         trace = _load(trace_path, trace_block_size, [MOONCAKE_BLOCK_TOKENS, setup.block_tokens], setup.seed)
         simulation = Simulation(trace, setup)
@@ -115,13 +125,10 @@ def simulate(
         progress(f"Leaving out {refused:,} requests whose prompts do not fit --kv-cache-tokens {setup.cache_tokens}")
     results = []
     for policy in dict.fromkeys(policies or POLICY_NAMES):
-        with _progress_bar(f"Simulating {policy:13}", len(simulation.requests)) as advance:
+        with _progress_bar(f"Simulating {policy:13}", simulation.arrivals.requests) as advance:
             results.append(simulation.run(policy, advance))
     pooled = simulation.pooled_hit_rate()
-    title = (
-        f"Simulated: {len(simulation.requests):,} requests of {trace.name} at {setup.speedup:g}x, "
-        f"on {setup.workers} workers with {setup.cache_tokens:,} tokens of cache each"
-    )
+    title = _describe_simulation(simulation, trace.name)
     if as_json:
         click.echo(to_json({"results": results, "pooled_hit_rate": pooled, "refused_requests": refused}))
     else:
@@ -177,6 +184,7 @@ def bench(trace_path: Path | None, trace_block_size: int | None, as_json: bool, 
         if as_json:
             fields = msgspec.to_builtins(results[0]) if results else {"requests": 0}
             fields.pop("policy", None)
+            fields.pop("turns_per_second", None)
             click.echo(to_json({**fields, "failed_requests": len(done.failures), "late_seconds": done.late_seconds}))
         elif results:
             title = f"Live: {len(done.outcomes):,} requests of {trace.name} at {given['speedup']:g}x"
@@ -191,17 +199,31 @@ def bench(trace_path: Path | None, trace_block_size: int | None, as_json: bool, 
     run_until_signalled(run(), signal_is_success=False)
 
 
+def _describe_simulation(simulation: Simulation, trace_name: str) -> str:
+    setup = simulation.setup
+    going = f" in {setup.conversations:,} conversations at a time" if setup.conversations else ""
+    host = f", and {simulation.host_tokens:,} in host memory" if simulation.host_tokens else ""
+    link = f"; warm pulls at {setup.link_gb_per_second:g} GB/s" if setup.link_gb_per_second else ""
+    return (
+        f"Simulated: {simulation.arrivals.requests:,} requests of {trace_name} at {setup.speedup:g}x{going}, "
+        f"on {setup.workers} workers with {setup.cache_tokens:,} tokens of cache each{host}{link}"
+    )
+
+
 def format_results(subject: str, results: Sequence[Result]) -> str:
+    header = [subject, "first token: mean", "p50", "p99", "per output token", "hit rate"]
+    has_turns = all(result.turns_per_second for result in results)
     rows = [
         (
             result.policy,
             *(f"{s:,.3f} s" for s in (result.ttft_mean_seconds, result.ttft_p50_seconds, result.ttft_p99_seconds)),
             "-" if result.tpot_mean_seconds is None else f"{1000 * result.tpot_mean_seconds:,.1f} ms",
             "unknown" if result.hit_rate is None else f"{result.hit_rate:.1%}",
+            *([f"{result.turns_per_second:.2f}", f"{result.ttft_max_seconds:,.0f} s"] if has_turns else []),
         )
         for result in results
     ]
-    return display.format_table((subject, "first token: mean", "p50", "p99", "per output token", "hit rate"), rows)
+    return display.format_table(header + ["turns/s", "longest wait"] * has_turns, rows)
 
 
 def _load(path: Path | None, block_size: int | None, likely_sizes: list[int], seed: int) -> TrafficTrace:

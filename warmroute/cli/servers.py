@@ -289,6 +289,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         redis_url=given["redis_url"] or "",
         cluster=_cluster(given),
         policy=given["policy"],
+        pulls=not given["no_pulls"],
         host=given["host"],
         grpc_port=given["grpc_port"],
         http_port=given["http_port"],

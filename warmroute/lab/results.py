@@ -28,6 +28,9 @@ class Result:
     """The mean of each request's time per output token after its first. None if none had a second."""
     hit_rate: float | None
     """Cached tokens over prompt tokens. None if any count is unknown."""
+    ttft_max_seconds: float = 0.0
+    turns_per_second: float | None = None
+    """Only where a fixed number of conversations is kept going."""
 
 
 def summarize(policy: str, outcomes: Sequence[Outcome]) -> Result:
@@ -40,6 +43,7 @@ def summarize(policy: str, outcomes: Sequence[Outcome]) -> Result:
         ttft_mean_seconds=statistics.fmean(waits),
         ttft_p50_seconds=statistics.median(waits),
         ttft_p99_seconds=waits[math.ceil(0.99 * len(waits)) - 1],
+        ttft_max_seconds=waits[-1],
         tpot_mean_seconds=statistics.fmean(paces) if paces else None,
         hit_rate=sum(counts) / sum(o.prompt_tokens for o in outcomes) if len(counts) == len(outcomes) else None,
     )

@@ -168,16 +168,18 @@ class Choice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., prompt_index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
 
 class PromptUsage(_message.Message):
-    __slots__ = ("prompt_tokens", "cached_tokens", "predicted_cached_tokens", "worker")
+    __slots__ = ("prompt_tokens", "cached_tokens", "predicted_cached_tokens", "worker", "loaded_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     cached_tokens: int
     predicted_cached_tokens: int
     worker: str
-    def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., worker: _Optional[str] = ...) -> None: ...
+    loaded_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., worker: _Optional[str] = ..., loaded_tokens: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "prompts")
@@ -216,32 +218,42 @@ class ExplainRequest(_message.Message):
     def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Price(_message.Message):
-    __slots__ = ("total_seconds", "queue_seconds", "prefill_seconds", "decode_seconds", "eviction_seconds")
+    __slots__ = ("total_seconds", "queue_seconds", "prefill_seconds", "decode_seconds", "eviction_seconds", "load_seconds")
     TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EVICTION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     total_seconds: float
     queue_seconds: float
     prefill_seconds: float
     decode_seconds: float
     eviction_seconds: float
-    def __init__(self, total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., eviction_seconds: _Optional[float] = ...) -> None: ...
+    load_seconds: float
+    def __init__(self, total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., eviction_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ...) -> None: ...
 
 class WorkerMatch(_message.Message):
-    __slots__ = ("worker", "matched_tokens", "predicted_cached_tokens", "price", "reason")
+    __slots__ = ("worker", "matched_tokens", "predicted_cached_tokens", "price", "reason", "host_tokens", "disk_tokens", "pulled_tokens", "pull_from")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRICE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    HOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DISK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PULLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PULL_FROM_FIELD_NUMBER: _ClassVar[int]
     worker: str
     matched_tokens: int
     predicted_cached_tokens: int
     price: Price
     reason: str
-    def __init__(self, worker: _Optional[str] = ..., matched_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., price: _Optional[_Union[Price, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
+    host_tokens: int
+    disk_tokens: int
+    pulled_tokens: int
+    pull_from: str
+    def __init__(self, worker: _Optional[str] = ..., matched_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., price: _Optional[_Union[Price, _Mapping]] = ..., reason: _Optional[str] = ..., host_tokens: _Optional[int] = ..., disk_tokens: _Optional[int] = ..., pulled_tokens: _Optional[int] = ..., pull_from: _Optional[str] = ...) -> None: ...
 
 class PromptExplanation(_message.Message):
     __slots__ = ("prompt_tokens", "worker", "workers")
@@ -266,7 +278,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft", "vllm", "state", "state_reason", "served_as")
+    __slots__ = ("name", "model", "address", "engine", "device", "in_flight", "queued_prefill_tokens", "block_size", "context_tokens", "prefix_caching", "kv_cache_tokens", "kv_used_tokens", "kv_pinned_tokens", "prefill_tokens_per_second", "preemptions", "adapters", "cache_groups", "hit_step_tokens", "draft", "vllm", "state", "state_reason", "tiers", "served_as")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -289,6 +301,7 @@ class WorkerStatus(_message.Message):
     VLLM_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     STATE_REASON_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     SERVED_AS_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
@@ -312,8 +325,25 @@ class WorkerStatus(_message.Message):
     vllm: VllmStatus
     state: str
     state_reason: str
+    tiers: _containers.RepeatedCompositeFieldContainer[TierStatus]
     served_as: str
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ..., vllm: _Optional[_Union[VllmStatus, _Mapping]] = ..., state: _Optional[str] = ..., state_reason: _Optional[str] = ..., served_as: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., address: _Optional[str] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., in_flight: _Optional[int] = ..., queued_prefill_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., kv_cache_tokens: _Optional[int] = ..., kv_used_tokens: _Optional[int] = ..., kv_pinned_tokens: _Optional[int] = ..., prefill_tokens_per_second: _Optional[float] = ..., preemptions: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., cache_groups: _Optional[_Iterable[str]] = ..., hit_step_tokens: _Optional[int] = ..., draft: _Optional[_Union[DraftStatus, _Mapping]] = ..., vllm: _Optional[_Union[VllmStatus, _Mapping]] = ..., state: _Optional[str] = ..., state_reason: _Optional[str] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., served_as: _Optional[str] = ...) -> None: ...
+
+class TierStatus(_message.Message):
+    __slots__ = ("name", "capacity_tokens", "used_tokens", "loaded_tokens", "tokens_per_second", "gb_per_second")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    USED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    GB_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    capacity_tokens: int
+    used_tokens: int
+    loaded_tokens: int
+    tokens_per_second: float
+    gb_per_second: float
+    def __init__(self, name: _Optional[str] = ..., capacity_tokens: _Optional[int] = ..., used_tokens: _Optional[int] = ..., loaded_tokens: _Optional[int] = ..., tokens_per_second: _Optional[float] = ..., gb_per_second: _Optional[float] = ...) -> None: ...
 
 class VllmStatus(_message.Message):
     __slots__ = ("cache_known_from", "placed_by_messages", "malformed_events", "ignored_events", "notes", "hints")

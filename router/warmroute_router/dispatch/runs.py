@@ -131,7 +131,8 @@ class _PromptRun:
             self._output.begin(self._index, offer)
             offer.worker.note_sent(self.ticket)
             link = self._fleet.links[offer.worker]
-            self._job = link, link.submit(self.ticket.prompt, self._samples, self)
+            prompt = replace(self.ticket.prompt, pull=offer.pull) if offer.peer else self.ticket.prompt
+            self._job = link, link.submit(prompt, self._samples, self)
             self._faults.note_sent(offer.worker)
         elif self.ticket.standard and not all(worker.is_fit_for(self.ticket) for worker in self._fleet.links):
             self._queue(replace(self.ticket, standard=Standard(self.ticket.standard - 1)))

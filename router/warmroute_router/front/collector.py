@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from warmroute_proto.replies import Status
+from warmroute_router.models.status import describe_tiers
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.router import Router
 
@@ -36,6 +37,13 @@ _OF_WORKERS: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
     "accepted_draft_tokens_total": ("Draft tokens that stood.", lambda w: sum(w.report.gauges.accepted_tokens)),
 }
 
+_OF_TIERS = {
+    "capacity_tokens": "The size of a tier.",
+    "used_tokens": "The part of a tier that holds something.",
+    "loaded_tokens_total": "Tokens that came to the device from a tier, or from peers.",
+    "tokens_per_second": "The speed of recent loads.",
+}
+
 
 class StateCollector:
     def __init__(self, router: Router) -> None:
@@ -63,6 +71,19 @@ class StateCollector:
             for label, worker in workers.items():
                 family.add_metric([label], read(worker))
             yield family
+        yield from _collect_tiers(workers)
+
+
+def _collect_tiers(workers: dict[str, WorkerState]) -> Iterator[Metric]:
+    tiers = [(label, tier) for label, worker in workers.items() for tier in describe_tiers(worker)]
+    for name, description in _OF_TIERS.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"warmroute_worker_tier_{name}", description, labels=["worker", "tier"])
+        for label, tier in tiers:
+            value = getattr(tier, name.removesuffix("_total"))
+            if value is not None:
+                family.add_metric([label, tier.name], value)
+        yield family
 
 
 def _backlogs_of(status: Status) -> dict[str, float]:

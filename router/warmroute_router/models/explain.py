@@ -4,6 +4,7 @@ from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import DraftMode, GroupKind
 from warmroute_proto.replies import PromptExplanation, WorkerMatch
 from warmroute_proto.token_ids import unpack_ids
+from warmroute_router.placement.loads import Source
 from warmroute_router.placement.offers import Offer
 from warmroute_router.request import Prompt
 from warmroute_router.text.tokenizer import TextTokenizer
@@ -30,7 +31,11 @@ def explain_prompt(
             price=offer.price,
             reason=_obstacle(prompt, offer, index_answered)
             or estimate
-            or _end_of_match(prompt, offer, offers, tokenizer) + _shortfall(prompt, offer),
+            or _end_of_match(prompt, offer, offers, tokenizer) + _shortfall(prompt, offer) + _loads(offer),
+            host_tokens=offer.loaded_tokens.get(Source.HOST, 0),
+            disk_tokens=offer.loaded_tokens.get(Source.DISK, 0),
+            pulled_tokens=offer.loaded_tokens.get(Source.PEER, 0),
+            pull_from=offer.peer.member.name if offer.peer else "",
         )
         for offer in offers
     ]
@@ -76,6 +81,12 @@ def _end_of_match(prompt: Prompt, offer: Offer, offers: list[Offer], tokenizer: 
         return f"{block}, which {best.worker.member.name} holds"
     salted = " under this cache_salt" if prompt.cache_key else ""
     return f"{block}, as does every worker: they are new{salted}, differ from what was sent before, or were evicted"
+
+
+def _loads(offer: Offer) -> str:
+    places = {Source.HOST: "host memory", Source.DISK: "its disk", Source.PEER: offer.peer and offer.peer.member.name}
+    parts = [f"{tokens} tokens from {places[source]}" for source, tokens in offer.loaded_tokens.items()]
+    return f". It would load {' and '.join(parts)}" if parts else ""
 
 
 def _shortfall(prompt: Prompt, offer: Offer) -> str:

@@ -57,7 +57,7 @@ class ServedModel:
         self._intake = Intake(checkpoint, config.served_names, lambda: self.fleet.known_members)
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
-        self._placer = Placer(POLICIES[config.policy])
+        self._placer = Placer(POLICIES[config.policy], pulls=config.pulls)
         self._dispatcher = Dispatcher(self._placer)
         self.fleet = Fleet(config, around, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals = totals

@@ -7,11 +7,23 @@ from dataclasses import replace
 
 from warmroute_host.logs import timestamp
 from warmroute_index.layout import DraftMode
-from warmroute_proto.replies import DraftStatus, LostWorker, ModelStatus, Status, Totals, VllmStatus, WorkerStatus
+from warmroute_index.members import Capability
+from warmroute_proto.link.jobs import TierGauges
+from warmroute_proto.replies import (
+    DraftStatus,
+    LostWorker,
+    ModelStatus,
+    Status,
+    TierStatus,
+    Totals,
+    VllmStatus,
+    WorkerStatus,
+)
 from warmroute_router.intake.prompts import adapter_names
 from warmroute_router.models.catalog import Catalog
 from warmroute_router.models.served_model import ServedModel
 from warmroute_router.placement.health import Health
+from warmroute_router.placement.loads import Source
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.tenants import Tenant
 
@@ -103,7 +115,28 @@ def describe_worker(worker: WorkerState, model_name: str) -> WorkerStatus:
         served_as=model_name,
         state=_describe_state(worker.health),
         state_reason=worker.health.reason if worker.health.is_ailing else "",
+        tiers=describe_tiers(worker),
     )
+
+
+def describe_tiers(worker: WorkerState) -> list[TierStatus]:
+    member = worker.member
+    capacities = {Source(space.tier): space.tokens for space in member.tiers}
+    if Capability.PULL in member.capabilities:
+        capacities[Source.PEER] = 0
+    reported = {gauges.source: gauges for gauges in worker.report.gauges.tiers}
+    now = time.monotonic()
+    worker.loader.follow(worker.report.gauges.tiers, now)
+    tiers = []
+    for source, capacity in capacities.items():
+        gauges = reported.get(source) or TierGauges(source)
+        seconds = worker.loader.meters[source].token_seconds(now)
+        rate = 1 / seconds if seconds else None
+        gb_rate = rate * member.kv_token_bytes / 1e9 if rate and member.kv_token_bytes else None
+        tiers.append(
+            TierStatus(source.value, capacity or None, gauges.used_tokens, gauges.loaded_tokens, rate, gb_rate)
+        )
+    return tiers
 
 
 def _describe_server(worker: WorkerState) -> VllmStatus:

@@ -56,8 +56,11 @@ class Delivery:
     @property
     def usage(self) -> PromptUsage:
         assert self._offer is not None
-        cached_tokens = self._count.cached_tokens if self._count else None
-        return PromptUsage(self._prompt.tokens, cached_tokens, self._offer.known_tokens, self._offer.worker.member.name)
+        count = self._count or Count(None)
+        name = self._offer.worker.member.name
+        return PromptUsage(
+            self._prompt.tokens, count.cached_tokens, self._offer.known_tokens, name, count.loaded_tokens
+        )
 
     @property
     def saved_seconds(self) -> float:

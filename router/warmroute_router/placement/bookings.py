@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from warmroute_proto.link.jobs import Load
+from warmroute_router.placement.loads import Source
 from warmroute_router.placement.offers import Candidate, Offer, PricingRound
 from warmroute_router.placement.policies import Policy
+from warmroute_router.placement.regret import Regret
 from warmroute_router.placement.shortlist import Shortlister
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
@@ -23,6 +25,9 @@ class Booking(Struct):
     worker: WorkerState
     load: Load
     chain: bytes
+    offer: Offer
+    due_at: float
+    """When its first token would come if it had nothing to load."""
 
 
 class Bookings:
@@ -31,11 +36,14 @@ class Bookings:
         self._policy = policy
         self._bookings: dict[Ticket, Booking] = {}
         self._shortlister = Shortlister()
+        self.regret = Regret()
+        self._is_real = True
 
     def for_copies(self, copies: Mapping[WorkerState, WorkerState]) -> "Bookings":
         """One that goes on from here with each worker's copy, and has no prompt to release."""
         twin = Bookings(self._policy)
         twin.booked_so_far = self.booked_so_far
+        twin._is_real = False
         twin._shortlister = self._shortlister.for_copies(copies)
         return twin
 
@@ -55,14 +63,17 @@ class Bookings:
         self.booked_so_far += 1
         worker = offer.worker
         prompt = ticket.prompt
-        uncached_tokens = prompt.tokens - offer.predicted_tokens
+        uncached_tokens = max(1, prompt.tokens - offer.predicted_tokens)
         load = Load(prompt.samples, uncached_tokens + ticket.delivered_tokens, prompt.samples * prompt.tokens)
         chain = ticket.chain_on(worker.member)
-        self._bookings[ticket] = Booking(worker, load, chain)
         self._shortlister.note_sent(chain, worker)
         worker.own_load += load
         worker.sent_keys.add(chain)
         worker.prefills.add(ticket, pricing.prefill_seconds(ticket, offer), pricing.now)
+        self._bookings[ticket] = Booking(worker, load, chain, offer, worker.prefills.done_at)
+        _order_loads(offer, 1)
+        if pricing.regret is not None and self._is_real:
+            self.regret.note_miss(chain, offer.best_match_tokens, worker.member.layout.hash_unit_tokens)
         if uncached_tokens > offer.predicted_tokens:
             worker.last_cold_at = pricing.now
         _count_turnover(worker, uncached_tokens, pricing.workers)
@@ -75,6 +86,8 @@ class Bookings:
             booking.load -= done
             booking.worker.own_load -= done
             booking.worker.prefills.reach(ticket, now)
+            _order_loads(booking.offer, -1)
+            _time_loads(booking, now)
 
     def release(self, ticket: Ticket, now: float) -> Booking | None:
         """None if the prompt was not booked."""
@@ -82,10 +95,29 @@ class Bookings:
         if booking:
             worker = booking.worker
             worker.own_load -= booking.load
+            if booking.load.prefill_tokens:
+                _order_loads(booking.offer, -1)
             worker.sent_keys.remove(booking.chain)
             worker.prefills.discard(ticket, now)
             self._shortlister.note_ended(booking.chain, worker)
         return booking
+
+
+def _order_loads(offer: Offer, sign: int) -> None:
+    for source, tokens in offer.loaded_tokens.items():
+        offer.worker.loader.ordered_tokens[source] += sign * tokens
+    if offer.peer:
+        offer.peer.loader.serving_tokens += sign * offer.loaded_tokens[Source.PEER]
+
+
+def _time_loads(booking: Booking, now: float) -> None:
+    """A late first token is put down to the slowest source that the prompt used, unless the worker times that."""
+    loader = booking.worker.loader
+    if booking.offer.loaded_tokens:
+        *faster, (source, tokens) = booking.offer.loaded_tokens.items()
+        faster_seconds = sum(count * loader.token_seconds.get(other, 0.0) for other, count in faster)
+        if not loader.meters[source].is_self_timed:
+            loader.meters[source].add(tokens, now - booking.due_at - faster_seconds, now)
 
 
 def _count_turnover(worker: WorkerState, new_tokens: int, workers: list[WorkerState]) -> None:

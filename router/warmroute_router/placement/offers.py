@@ -1,8 +1,9 @@
-"""Finds what each worker holds of a prompt, and what it would cost there.
+"""Makes each worker's *offer* for a prompt: a plan to get its KV, and what that would cost.
 
 Rules:
 
-- Blocks of prompts already sent to a worker count as held there, since the worker makes a prompt wait for them.
+- A worker always uses what its own tiers hold. It pulls the rest of the longest copy from a peer only if that lowers
+  its price, and computes what is left.
 - A price uses the true hit. A hybrid worker may match more of a prompt than it can resume from. Running the prompt
   there makes it keep that place, so among the workers with the best true hit, the longest match is preferred.
 - Every router sees the same crowded cache. If each moved prompts off it in full, together they would move too many, and
@@ -13,17 +14,21 @@ import math
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.members import Member
 from warmroute_proto.link.fit import Fit
+from warmroute_proto.link.jobs import Pull
 from warmroute_proto.replies import Price
+from warmroute_router.placement.holdings import Holding, offered_tokens
+from warmroute_router.placement.loads import Source
 from warmroute_router.placement.pricing import Demand, Supply, price
-from warmroute_router.placement.sent_chains import common_units
 from warmroute_router.placement.speeds import FleetSpeeds
-from warmroute_router.placement.tickets import Ticket
+from warmroute_router.placement.tickets import Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt
+
+_PULL_START_SECONDS = 0.005
 
 
 class Offer(Struct, frozen=True):
@@ -34,6 +39,16 @@ class Offer(Struct, frozen=True):
     """None if the worker cannot take the prompt."""
     guessed_tokens: int = 0
     """The part of `predicted_tokens` that only this router's memory speaks for."""
+    loaded_tokens: Mapping[Source, int] = {}
+    """The parts of `predicted_tokens` that are not on the worker's device yet."""
+    peer: WorkerState | None = None
+    """The worker to pull from."""
+    best_match_tokens: int = 0
+    """The longest match on any worker."""
+
+    @property
+    def pull(self) -> Pull | None:
+        return Pull(self.peer.member.pull_address, self.predicted_tokens) if self.peer else None
 
     @property
     def known_tokens(self) -> int:
@@ -41,47 +56,8 @@ class Offer(Struct, frozen=True):
         return self.predicted_tokens - self.guessed_tokens
 
 
-class Holding:
-    """What one worker holds of one prompt. The index is asked once, so what is sent later is added here."""
-
-    def __init__(self, worker: WorkerState, ticket: Ticket) -> None:
-        self.chain = ticket.chain_on(worker.member)
-        self.pinned_tokens = 0
-        """The start of the prompt that this router's prompts in flight have too."""
-        self._layout = worker.member.layout
-        self._prompt = ticket.prompt
-        worker_id = worker.report.worker_id
-        self._kept_units = self._indexed_units = ticket.match.units.get(worker_id, 0)
-        self._resume_tokens = ticket.match.resume_units.get(worker_id, 0) * self._layout.hash_unit_tokens
-        self._guessed_units = worker.history.guess_units(self.chain, is_blind=not ticket.match.is_answered)
-        self._units = 0
-        self.guessed_tokens = 0
-        self.matched_tokens = self.predicted_tokens = self._resume_tokens
-        self.future_hit_tokens = 0
-        """The hit of a later prompt, once this one has run."""
-
-    def refresh(self, worker: WorkerState) -> None:
-        unit = self._layout.hash_unit_tokens
-        sent_units = worker.sent_keys.shared_units(self.chain)
-        self.pinned_tokens = sent_units * unit
-        units = max(sent_units, self._kept_units)
-        if units != self._units:
-            self._units = units
-            self.future_hit_tokens = chain_hit_tokens(self._layout, self._prompt.reusable_tokens, units * unit)
-            # A prompt that is still being computed keeps a window or a state for one that waits for it.
-            resumes = self._layout.is_plain or sent_units > self._indexed_units
-            self.predicted_tokens = max(self._resume_tokens, self.future_hit_tokens * resumes)
-            self.matched_tokens = max(units * unit, self.predicted_tokens)
-            self.guessed_tokens = 0
-        if self._guessed_units > units:
-            hit_tokens = chain_hit_tokens(self._layout, self._prompt.reusable_tokens, self._guessed_units * unit)
-            self.guessed_tokens += max(0, hit_tokens - self.predicted_tokens)
-            self.predicted_tokens = max(hit_tokens, self.predicted_tokens)
-            self.matched_tokens = max(self._guessed_units * unit, self.matched_tokens)
-
-    def keep(self, computed_chain: bytes) -> None:
-        """Note a prompt that has ended on the worker, and left its blocks there."""
-        self._kept_units = max(self._kept_units, common_units(self.chain, computed_chain))
+Copy = tuple[int, WorkerState]
+"""The hit that a pull would give, and from whom."""
 
 
 class Candidate:
@@ -122,7 +98,11 @@ class Candidate:
 class PricingRound:
     """Makes offers at one moment."""
 
-    def __init__(self, workers: list[WorkerState], members: list[Member], speeds: FleetSpeeds, now: float) -> None:
+    def __init__(
+        self, workers: list[WorkerState], members: list[Member], speeds: FleetSpeeds, now: float, regret: float | None
+    ) -> None:
+        """`regret` is None where nothing may be pulled."""
+        self.regret = regret
         self.workers = workers
         self.members = members
         self.now = now
@@ -139,7 +119,8 @@ class PricingRound:
         self._own_share = own_sequences / (own_sequences + others_sequences)
 
     def for_copies(self, copies: Mapping[WorkerState, WorkerState]) -> "PricingRound":
-        return PricingRound([copies[worker] for worker in self.workers], self.members, self._fleet_speeds, self.now)
+        workers = [copies[worker] for worker in self.workers]
+        return PricingRound(workers, self.members, self._fleet_speeds, self.now, self.regret)
 
     def count_ahead(self, worker: WorkerState, prefill_seconds: float, tokens: int) -> None:
         """Note a prompt that waits at the router for this worker. Later offers queue behind it."""
@@ -158,28 +139,35 @@ class PricingRound:
         end = ticket.prompt.tokens + ticket.delivered_tokens
         return self.speeds[offer.worker].prefill_seconds(offer.predicted_tokens, end)
 
+    def load_seconds(self, worker: WorkerState, source: Source, tokens: float) -> float:
+        return worker.loader.seconds(source, tokens, worker.member.kv_token_bytes, self.speeds[worker])
+
     def offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
         holdings = {worker: candidate.holding_on(worker) for worker in workers}
         demand = self._demand(candidate.ticket.prompt, holdings)
-        return [self._offer(candidate, demand, worker, held) for worker, held in holdings.items()]
+        copies = self._find_copies(candidate.ticket, holdings)
+        return [self._offer(candidate, demand, worker, held, copies) for worker, held in holdings.items()]
 
     def close_offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
         """Without those workers where the prefill alone costs more than the best hit's whole price."""
         holdings = {worker: candidate.holding_on(worker) for worker in workers}
         demand = self._demand(candidate.ticket.prompt, holdings)
+        copies = self._find_copies(candidate.ticket, holdings)
+        copied_tokens = copies[0][0] if copies else 0
         best = None
         bound_seconds = math.inf
         for worker, held in holdings.items():
             if held.predicted_tokens == demand.best_hit_tokens:
-                best = self._offer(candidate, demand, worker, held)
+                best = self._offer(candidate, demand, worker, held, copies)
                 bound_seconds = best.price.total_seconds if best.price else math.inf
                 break
         offers = []
         for worker, held in holdings.items():
+            hit_tokens = max(held.predicted_tokens, copied_tokens)
             if best and worker is best.worker:
                 offers.append(best)
-            elif self.speeds[worker].prefill_seconds(held.predicted_tokens, demand.prompt_tokens) <= bound_seconds:
-                offers.append(self._offer(candidate, demand, worker, held))
+            elif self.speeds[worker].prefill_seconds(hit_tokens, demand.prompt_tokens) <= bound_seconds:
+                offers.append(self._offer(candidate, demand, worker, held, copies))
         return offers
 
     def _demand(self, prompt: Prompt, holdings: dict[WorkerState, Holding]) -> Demand:
@@ -195,13 +183,60 @@ class PricingRound:
         read_share = 0.0
         if readers:
             read_share = readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
-        return Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, read_share)
+        return Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, read_share, longest_tokens)
 
-    def _offer(self, candidate: Candidate, demand: Demand, worker: WorkerState, held: Holding) -> Offer:
-        its_price = self._price(demand, worker, held) if candidate.can_use(worker) else None
-        return Offer(worker, held.matched_tokens, held.predicted_tokens, its_price, held.guessed_tokens)
+    def _find_copies(self, ticket: Ticket, holdings: dict[WorkerState, Holding]) -> list[Copy]:
+        """The longest first, and among equals the one whose link has the least to do."""
+        if self.regret is None:
+            return []
+        copies = [
+            (offered_tokens(peer, ticket), peer)
+            for peer, holding in holdings.items()
+            if holding.matched_tokens and peer.meets(Standard.ANSWERING) and peer.member.address not in ticket.failed_at
+        ]
+        return sorted(copies, key=lambda copy: (-copy[0], copy[1].loader.serving_tokens))
 
-    def _price(self, demand: Demand, worker: WorkerState, holding: Holding) -> Price:
+    def _offer(
+        self, candidate: Candidate, demand: Demand, worker: WorkerState, held: Holding, copies: list[Copy]
+    ) -> Offer:
+        if not candidate.can_use(worker):
+            return Offer(worker, held.matched_tokens, held.predicted_tokens, None, held.guessed_tokens)
+        loaded_tokens = held.loaded_tokens()
+        supply = self._supply(demand, worker, held, loaded_tokens)
+        own_price = price(demand, supply, self.speeds[worker], self._typical)
+        offer = Offer(
+            worker,
+            held.matched_tokens,
+            held.predicted_tokens,
+            own_price,
+            held.guessed_tokens,
+            loaded_tokens,
+            best_match_tokens=demand.best_match_tokens,
+        )
+        for tokens, peer in copies:
+            if tokens <= held.predicted_tokens:
+                break
+            if peer is not worker and worker.member.can_pull_from(peer.member):
+                return self._with_pull_if_cheaper(offer, demand, supply, (tokens, peer))
+        return offer
+
+    def _with_pull_if_cheaper(self, offer: Offer, demand: Demand, supply: Supply, copy: Copy) -> Offer:
+        assert offer.price
+        tokens, peer = copy
+        worker = offer.worker
+        pulled_tokens = tokens - offer.predicted_tokens
+        ahead_tokens = max(worker.loader.ordered_tokens[Source.PEER], peer.loader.serving_tokens)
+        seconds = _PULL_START_SECONDS + self.load_seconds(worker, Source.PEER, ahead_tokens + pulled_tokens)
+        supply = replace(supply, hit_tokens=tokens, seeded_tokens=0, pulled_tokens=pulled_tokens, pull_seconds=seconds)
+        its_price = price(demand, supply, self.speeds[worker], self._typical)
+        if its_price.total_seconds >= offer.price.total_seconds:
+            return offer
+        loaded_tokens = {**offer.loaded_tokens, Source.PEER: pulled_tokens}
+        return replace(
+            offer, predicted_tokens=tokens, price=its_price, guessed_tokens=0, loaded_tokens=loaded_tokens, peer=peer
+        )
+
+    def _supply(self, demand: Demand, worker: WorkerState, holding: Holding, loaded: Mapping[Source, int]) -> Supply:
         speeds = self.speeds[worker]
         member = worker.member
         hit_tokens = holding.predicted_tokens
@@ -214,7 +249,10 @@ class PricingRound:
             queue_seconds += worker.others_prefill_seconds(speeds)
         pinned_tokens = max(gauges.pinned_tokens, worker.sent_tokens) if load.sequences else 0
         wanted_tokens = pinned_tokens + self._ahead_tokens.get(worker, 0) + demand.prompt_tokens - holding.pinned_tokens
-        supply = Supply(
+        load_seconds = 0.0
+        for source, tokens in loaded.items():
+            load_seconds += self.load_seconds(worker, source, worker.loader.ordered_tokens[source] + tokens)
+        return Supply(
             hit_tokens,
             max(0, holding.future_hit_tokens - hit_tokens) if hit_tokens == demand.best_hit_tokens else 0,
             load,
@@ -223,8 +261,9 @@ class PricingRound:
             # A worker that keeps nothing has nothing to evict.
             member.cache_tokens - gauges.used_tokens * member.prefix_caching,
             1 + (worker.turnover - 1) * self._own_share,
+            self.regret or 0.0,
+            load_seconds,
         )
-        return price(demand, supply, speeds, self._typical)
 
 
 def _fit_to_ask(ticket: Ticket, members: list[Member]) -> Fit:

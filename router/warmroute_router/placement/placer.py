@@ -17,11 +17,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warmroute_index.members import Member
+from warmroute_index.members import Capability, Member
 from warmroute_proto.link.jobs import Report
 from warmroute_proto.replies import Usage
 from warmroute_router.placement.bookings import Assignment, Bookings
 from warmroute_router.placement.followers import call_followers
+from warmroute_router.placement.loads import settle_load_speeds
 from warmroute_router.placement.offers import Candidate, Offer, PricingRound
 from warmroute_router.placement.policies import Policy
 from warmroute_router.placement.previews import (
@@ -66,12 +67,13 @@ class _Outcome(NamedTuple):
 class Placer:
     _outcome: _Outcome
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, *, pulls: bool = True) -> None:
         self.workers: list[WorkerState] = []
         self.wake_at: float | None = None
         """When `assign` wants to be called again if nothing happens before. None while nothing waits."""
         self._members: list[Member] | None = None
         self._policy = policy
+        self._pulls = pulls and policy.goes_by_price
         self._arrivals: list[dict[Ticket, None]] = []
         self._batches: deque[_Batch] = deque()
         self._room = WaitingRoom()
@@ -191,7 +193,14 @@ class Placer:
             are_old = [worker.timing_age.is_old(worker.report.gauges.speeds, now) for worker in self.workers]
             self._speeds = settle_speeds(gauges, are_old)
             self._speeds_at = now
+            self._learn_load_speeds(now)
         return self._speeds
+
+    def _learn_load_speeds(self, now: float) -> None:
+        loading = [worker for worker in self.workers if worker.member.tiers or worker.member.kv_digest]
+        for worker in loading:
+            worker.loader.follow(worker.report.gauges.tiers, now)
+        settle_load_speeds([worker.loader for worker in loading], now)
 
     def _set_workers(self, workers: list[WorkerState]) -> None:
         self.workers = workers
@@ -199,7 +208,9 @@ class Placer:
         self._speeds_at = -math.inf
 
     def _pricing_at(self, now: float) -> PricingRound:
-        return PricingRound(self.workers, self.members, self.speeds_at(now), now)
+        may_pull = self._pulls and any(Capability.PULL in member.capabilities for member in self.members)
+        regret = self._bookings.regret.share if may_pull else None
+        return PricingRound(self.workers, self.members, self.speeds_at(now), now, regret)
 
     def _advance(self, batch: _Batch) -> None:
         if batch.tickets and not take_turn(batch.steps):

@@ -80,7 +80,8 @@ class Rehearsal:
         self._bookings.book(ticket, chosen, pricing)
 
     def _of_original(self, offer: Offer) -> Offer:
-        return replace(offer, worker=self._originals[offer.worker])
+        peer = offer.peer and self._originals[offer.peer]
+        return replace(offer, worker=self._originals[offer.worker], peer=peer)
 
 
 def _copy_of(worker: WorkerState) -> WorkerState:
@@ -88,6 +89,7 @@ def _copy_of(worker: WorkerState) -> WorkerState:
     twin = copy(worker)
     twin.sent_keys = _with_own_containers(worker.sent_keys)
     twin.prefills = _with_own_containers(worker.prefills)
+    twin.loader = _with_own_containers(worker.loader)
     return twin
 
 
@@ -102,7 +104,7 @@ def in_own_order(tickets: list[Ticket], workers: list[WorkerState]) -> Generator
 
     Warm ones go before cold ones load their workers. Their holders take turns, so that none looks the busiest.
     """
-    worker_ids = [worker.report.worker_id for worker in workers]
+    worker_ids = [worker.holder_id for worker in workers]
     holders = {}
     ranks = {}
     for ticket in tickets:

@@ -20,6 +20,12 @@ _EVICTION_WEIGHT = 0.75
 _ROOM_WAIT = 2
 """A full worker prefills about half of the time, and frees room as fast as that fills it."""
 
+_PULL_WEIGHT = 2
+"""Like a prefill, a pull also delays the next one."""
+
+_COPY_WEIGHT = 8
+"""A pulled prefix is then held twice. Where memory is short, that costs other conversations their hits many times."""
+
 
 class Demand(Struct, frozen=True):
     """What a prompt asks of any worker."""
@@ -31,6 +37,7 @@ class Demand(Struct, frozen=True):
     """How many prompts in flight read its longest match."""
     read_share: float
     """The share of all context in flight that those reads are."""
+    best_match_tokens: int
 
 
 class Supply(Struct, frozen=True):
@@ -46,6 +53,13 @@ class Supply(Struct, frozen=True):
     empty_tokens: int
     """The part of the cache that holds nothing."""
     turnover: float
+    regret: float
+    """The share of the fleet's recent misses that more memory would have spared."""
+    load_seconds: float
+    """To bring the hit from its own slower tiers."""
+    pulled_tokens: int = 0
+    """The part of the hit that comes from a peer."""
+    pull_seconds: float = 0.0
 
 
 def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Price:
@@ -70,4 +84,9 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
     evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / max(1, tokens - hit_tokens)
     eviction = max(0.0, evicting_share) * _EVICTION_WEIGHT * supply.turnover * lost_seconds
-    return Price(queue + prefill + decode + eviction, queue, prefill, decode, eviction)
+    if supply.pulled_tokens:
+        copy_seconds = typical.prefill_seconds(hit_tokens - supply.pulled_tokens, hit_tokens)
+        eviction += _COPY_WEIGHT * supply.regret * copy_seconds / max(1, demand.readers)
+
+    loading = supply.load_seconds + _PULL_WEIGHT * supply.pull_seconds
+    return Price(queue + prefill + decode + eviction + loading, queue, prefill, decode, eviction, loading)

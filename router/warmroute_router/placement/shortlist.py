@@ -46,7 +46,9 @@ class Shortlister:
         by_load = sorted(pricing.workers, key=pricing.busyness)
         picked = [*islice(filter(candidate.can_use, by_load), _LEAST_BUSY)]
         for units in filter(None, (match.units, match.resume_units)):
-            picked += islice(filter(candidate.can_use, _by_match(by_load, units)), _BEST_MATCHES)
+            by_match = _by_match(by_load, units)
+            picked.append(by_match[0])  # Even if it cannot take the prompt, another may pull from it.
+            picked += islice(filter(candidate.can_use, by_match), _BEST_MATCHES)
         for chain in match.chains.values():
             at = bisect_left(self._sent, chain, key=_chain)
             picked += (worker for _, worker in self._sent[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS])
@@ -57,4 +59,4 @@ class Shortlister:
 
 def _by_match(workers: Iterable[WorkerState], units: Mapping[bytes, int]) -> list[WorkerState]:
     """Equals keep their order."""
-    return sorted(workers, key=lambda worker: -units.get(worker.report.worker_id, 0))
+    return sorted(workers, key=lambda worker: -units.get(worker.holder_id, 0))

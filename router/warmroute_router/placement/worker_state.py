@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from warmroute_index.members import Member
+from warmroute_index.tiers import view_id
 from warmroute_proto.link.jobs import Load, Report, Speeds
 from warmroute_router.placement.health import Health
+from warmroute_router.placement.loads import Loader
 from warmroute_router.placement.sent_chains import SentChains
 from warmroute_router.placement.sent_history import SentHistory
 from warmroute_router.placement.speeds import TimingAge
@@ -66,6 +68,7 @@ class WorkerState:
     prefills: PrefillQueue = field(default_factory=PrefillQueue)
     health: Health = field(default_factory=Health)
     timing_age: TimingAge = field(default_factory=TimingAge)
+    loader: Loader = field(default_factory=Loader)
     last_cold_at: float = -math.inf
     turnover: float = 1.0
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
@@ -79,6 +82,11 @@ class WorkerState:
     """By a route that gives token ids, when to see again whether its server has it."""
     silent_until: float = -math.inf
     """When to ask its server for token ids again, after it gave no answer."""
+
+    @property
+    def holder_id(self) -> bytes:
+        """The id under which the index lists what it holds in all its tiers together."""
+        return view_id(self.report.worker_id, self.member.whole_view) if self.member.tiers else self.report.worker_id
 
     @property
     def load(self) -> Load:
@@ -136,7 +144,7 @@ class WorkerState:
             return 0
         chain = ticket.chain_on(self.member)
         units = self.sent_keys.shared_units(chain)
-        if units <= ticket.match.units.get(self.report.worker_id, 0) or self.sent_keys.part_at(chain, units):
+        if units <= ticket.match.units.get(self.holder_id, 0) or self.sent_keys.part_at(chain, units):
             return 0
         return units * self.member.layout.hash_unit_tokens
 

@@ -21,8 +21,8 @@ def begin(policy="warm"):
 
 @pytest.mark.parametrize("policy", ["warm", "round-robin"])
 def test_no_call_prices_or_sends_more_than_a_few_prompts(policy, monkeypatch):
-    priced, price = [], PricingRound._price
-    monkeypatch.setattr(PricingRound, "_price", lambda *arguments: priced.append(1) or price(*arguments))
+    priced, price = [], PricingRound._offer
+    monkeypatch.setattr(PricingRound, "_offer", lambda *arguments: priced.append(1) or price(*arguments))
     (placement, _), sent, now = begin(policy), {}, 0
     while now is not None:
         priced.clear()

@@ -9,11 +9,14 @@ from msgspec import structs
 from tests.support.cluster import prompt
 from tests.support.placements import assign, placement_of, ticket
 from warmroute.cli import main
+from warmroute.lab.simulation.arrivals import find_conversations
+from warmroute.lab.simulation.clock import Clock
 from warmroute.lab.simulation.cluster import Setup, Simulation
 from warmroute.lab.simulation.peers import POLICY_NAMES, make_policy
+from warmroute.lab.simulation.transfers import Wires
 from warmroute.lab.trace import Row, TrafficTrace
 from warmroute.lab.workload import generate_trace
-from warmroute_proto.link.jobs import Gauges, Load
+from warmroute_proto.link.jobs import Gauges, Load, Speeds
 from warmroute_router.placement.placer import Placer
 from warmroute_workers.cache.scheduler import Scheduler
 
@@ -68,7 +71,7 @@ def test_many_steps_at_once_equal_single_steps(seed, monkeypatch):
     at_once = simulation.run(policy)
     assert any(steps > 4 and preemptions for steps, preemptions in seen)
     monkeypatch.setattr(Scheduler, "count_like_steps", lambda *_: 1)
-    assert astuple(at_once)[1:] == pytest.approx(astuple(simulation.run(policy))[1:], rel=1e-9)
+    assert astuple(at_once)[1:-1] == pytest.approx(astuple(simulation.run(policy))[1:-1], rel=1e-9)
 
 
 def test_a_policy_is_not_told_how_long_an_output_will_be(monkeypatch):
@@ -164,3 +167,48 @@ def test_bad_input_is_refused_before_any_work(simulate, arguments, problem):
 def test_a_block_size_for_no_trace_is_refused():
     done = CliRunner().invoke(main, ["simulate", "--trace-block-size", "16", "--policy", "round-robin"])
     assert (done.exit_code, "needs --trace" in done.stderr) == (2, True)
+
+
+EVICTED = TrafficTrace(
+    "evicted", [Row(0, 1024, 1, (1, 2)), Row(1000, 1500, 1, (3, 4, 5)), Row(2000, 1100, 1, (1, 2, 6))]
+)
+
+
+def test_an_evicted_prefix_comes_back_from_host_memory_in_the_time_of_its_bytes():
+    setup = Setup(workers=1, cache_tokens=1536)
+    assert Simulation(EVICTED, setup).run("warm").hit_rate == 0
+    result = Simulation(EVICTED, replace(setup, host_cache_gib=1)).run("warm")
+    assert result.hit_rate == 1024 / 3624
+    prefills = [6e-3 + Speeds().prefill_seconds(*span) for span in ((0, 1024), (0, 1500), (1024, 1100))]
+    assert 3 * result.ttft_mean_seconds - sum(prefills) == pytest.approx(1024 * 2**17 / 50e9, rel=0.01)
+
+
+def test_flows_share_a_link_at_their_busiest_end():
+    clock, done_at = Clock(), {}
+    wires = Wires(clock, 10)
+    for name, ends, size in (("short", "ab", 10), ("long", "ac", 30), ("apart", "de", 30)):
+        wires.send(tuple(ends), size, lambda name=name: done_at.update({name: clock.now}))
+    clock.run()
+    assert done_at == {"short": 2, "apart": 3, "long": 4}
+
+
+def test_pulls_shorten_the_wait_on_a_fast_link_and_do_no_harm_on_a_slow_one():
+    trace = generate_trace(0)
+    trace = replace(trace, rows=sorted(trace.rows)[:300])
+    without, slow, fast = (
+        Simulation(trace, Setup(workers=3, speedup=1.5, host_cache_gib=210, link_gb_per_second=speed)).run("warm")
+        for speed in (0, 0.5, 50)
+    )
+    assert fast.ttft_mean_seconds < 0.9 * without.ttft_mean_seconds
+    assert slow.ttft_mean_seconds < 1.1 * without.ttft_mean_seconds
+
+
+def test_a_turn_waits_for_the_last_reply_and_then_for_its_pause(simulate):
+    assert [len(turns) for turns in find_conversations(TWO_TURNS.schedule(1, 0))] == [2]
+    (result,) = json.loads(simulate("--conversations", 200, "--policy", "warm", "--json").stdout)["results"]
+    assert result["requests"] == 800
+    assert 0.3 < result["hit_rate"] <= 1024 / 2124  # Only second turns hit, since each round has new prefixes.
+    assert "turns/s" in simulate("--conversations", 3, "--policy", "warm").stdout
+    rows = [Row(5000 * turn, 1024, 1, (1, 2)) for turn in range(300)]
+    result = Simulation(TrafficTrace("one long chat", rows), Setup(conversations=3)).run("warm")
+    assert result.turns_per_second == pytest.approx(3 / (5 + result.ttft_mean_seconds), rel=0.02)

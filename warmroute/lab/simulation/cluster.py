@@ -1,26 +1,27 @@
 """Runs a trace through routers and engines. A policy gets what a live router would: never an output's length."""
 
+import itertools
 import random
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 from warmroute.lab.results import Outcome, Result, summarize
+from warmroute.lab.simulation.arrivals import AsTraced, InConversations
 from warmroute.lab.simulation.clock import Alarm, Clock
 from warmroute.lab.simulation.engine import Engine, Job
 from warmroute.lab.simulation.index import Index, block_keys, pooled_hit_rate
 from warmroute.lab.simulation.peers import make_policy
-from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, TraceError, TrafficTrace
+from warmroute.lab.simulation.transfers import TimedPeers, Wires
+from warmroute.lab.trace import MOONCAKE_BLOCK_TOKENS, TracedRequest, TraceError, TrafficTrace
 from warmroute_index.layout import Layout
-from warmroute_index.members import ChainKind, Member
+from warmroute_index.members import Capability, ChainKind, Member
+from warmroute_index.tiers import Tier, TierSpace
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling, Speeds
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.request import Prompt
-from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS
-
-_JITTER_SECONDS = 1e-3
-"""Each arrival is up to this late, as over a network."""
+from warmroute_workers.core.simulated import SIMULATED_CACHE_TOKENS, SIMULATED_TOKEN_BYTES
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Setup:
     index_lag_seconds: float = 0.0
     worker_speeds: tuple[float, ...] = (1.0,)
     """Against the default time model. Workers take these in turn."""
+    host_cache_gib: float = 0.0
+    link_gb_per_second: float = 0.0
+    """0 means that nothing is pulled."""
+    conversations: int | None = None
+    """How many to keep going. With None, requests come at the trace's times."""
 
 
 class Simulation:
@@ -42,6 +48,8 @@ class Simulation:
         self.setup = setup
         self.layout = Layout.full_attention(setup.block_tokens)
         self.cache_tokens = setup.cache_tokens - setup.cache_tokens % setup.block_tokens
+        host_tokens = int(setup.host_cache_gib * 2**30 / SIMULATED_TOKEN_BYTES)
+        self.host_tokens = host_tokens - host_tokens % setup.block_tokens
         requests = trace.schedule(setup.speedup, setup.seed)
         self.requests = [request for request in requests if request.prompt_tokens < self.cache_tokens]
         self.refused_requests = len(requests) - len(self.requests)
@@ -49,14 +57,33 @@ class Simulation:
         if not self.requests:
             raise TraceError(f"no prompt of {trace.name} fits a cache of {self.cache_tokens:,} tokens")
         self.keys = partial(block_keys, trace_block_tokens=trace.block_tokens, block_tokens=setup.block_tokens)
+        count = setup.conversations
+        self.arrivals = InConversations(self.requests, count) if count else AsTraced(self.requests)
 
     def pooled_hit_rate(self) -> float:
         prompts = ((request.prompt_tokens, self.keys(request)) for request in self.requests)
-        return pooled_hit_rate(prompts, self.layout, self.setup.workers * self.cache_tokens // self.setup.block_tokens)
+        tokens = self.setup.workers * (self.cache_tokens + self.host_tokens)
+        return pooled_hit_rate(prompts, self.layout, tokens // self.setup.block_tokens)
 
     def run(self, policy: str, on_end: Callable[[], None] = lambda: None) -> Result:
         """`on_end` is called as each request ends."""
-        return summarize(policy, _Run(self, policy, on_end).finish())
+        run = _Run(self, policy, on_end)
+        result = summarize(policy, run.finish())
+        if isinstance(self.arrivals, InConversations):
+            return replace(result, turns_per_second=self.arrivals.turns_per_second(run.ended_at))
+        return result
+
+    def describe_worker(self, name: str) -> Member:
+        tokens = self.cache_tokens
+        return Member(
+            *(name, name, "", "", "", "", self.layout, tokens, tokens, True, "simulated", "none"),
+            capabilities=frozenset([Capability.PULL] if self.setup.link_gb_per_second else []),
+            tiers=(TierSpace(Tier.HOST, self.host_tokens),) if self.host_tokens else (),
+            kv_token_bytes=SIMULATED_TOKEN_BYTES,
+            kv_digest="simulated",
+            pull_address=name,
+            offered_tiers=tuple(Tier),
+        )
 
 
 class _TracedPrompt(Prompt, frozen=True):
@@ -74,7 +101,6 @@ class _Run:
         self._simulation, self._on_end = simulation, on_end
         setup, layout, cache_tokens = simulation.setup, simulation.layout, simulation.cache_tokens
         self._clock = Clock()
-        self._index = Index(self._clock, setup.index_lag_seconds)
         self._routers = [Placer(make_policy(policy, random.Random(f"{setup.seed} {n}"))) for n in range(setup.routers)]
         self._alarms = [Alarm(self._clock, partial(self._assign, number)) for number in range(setup.routers)]
         self._engines: dict[bytes, Engine] = {}
@@ -83,30 +109,37 @@ class _Run:
             speed = setup.worker_speeds[number % len(setup.worker_speeds)]
             speeds = Speeds(*(seconds / speed for seconds in astuple(Speeds())))
             on_progress = partial(self._report, number, name.encode())
-            self._engines[name.encode()] = Engine(self._clock, layout, cache_tokens, speeds, on_progress)
-            member = Member(name, "", "", "", "", "", layout, cache_tokens, cache_tokens, True, "simulated", "none")
+            engine = Engine(self._clock, layout, cache_tokens, simulation.host_tokens, speeds, on_progress)
+            self._engines[name.encode()] = engine
+            member = simulation.describe_worker(name)
             for router in self._routers:
                 router.add_worker(member, Report(name.encode(), Load(), Gauges()))
+        self._index = Index(self._clock, setup.index_lag_seconds, list(self._engines))
+        if setup.link_gb_per_second:
+            self._link_engines(Wires(self._clock, setup.link_gb_per_second * 1e9))
+        self._numbers = itertools.count()
+        self.ended_at: list[float] = []
         self._open_length = Sampling(max_tokens=cache_tokens)
         self._waiting: dict[Ticket, Job] = {}
         self._outcomes: list[Outcome] = []
 
     def finish(self) -> list[Outcome]:
         rng = random.Random(self._simulation.setup.seed)
-        for number, request in enumerate(self._simulation.requests):
-            arrive = partial(self._arrive, number, rng.randrange(len(self._routers)))
-            self._clock.call_at(request.arrival_seconds + rng.random() * _JITTER_SECONDS, arrive)
+        self._simulation.arrivals.start(self._clock, rng, len(self._routers), self._arrive)
         self._clock.run()
-        assert len(self._outcomes) == len(self._simulation.requests), "a request never ended"
+        assert len(self._outcomes) == self._simulation.arrivals.requests, "a request never ended"
         return self._outcomes
 
-    def _arrive(self, number: int, router: int) -> None:
-        request = self._simulation.requests[number]
+    def _link_engines(self, links: Wires) -> None:
+        tiers = {name.decode(): engine.tiers for name, engine in self._engines.items()}
+        for name, engine in self._engines.items():
+            engine.loader.peers = TimedPeers(self._clock, links, name.decode(), tiers)
+
+    def _arrive(self, request: TracedRequest, router: int, on_answered: Callable[[], None]) -> None:
         keys = self._simulation.keys(request)
-        units = dict(zip(self._engines, self._index.look_up(keys, len(self._engines)), strict=True))
-        match = Match({ChainKind(self._simulation.layout): b"".join(keys)}, units)
+        match = Match({ChainKind(self._simulation.layout): b"".join(keys)}, self._index.look_up(keys))
         ticket = Ticket(_TracedPrompt(b"", self._open_length, length=request.prompt_tokens), match)
-        self._waiting[ticket] = Job(number, request, keys, ticket, router, self._clock.now)
+        self._waiting[ticket] = Job(next(self._numbers), request, keys, ticket, router, self._clock.now, on_answered)
         self._routers[router].arrive([ticket])
         self._assign(router)
 
@@ -114,19 +147,23 @@ class _Run:
         placer = self._routers[router]
         for assignment in placer.assign(self._clock.now):
             assert assignment.offer, "every prompt fits every worker"
-            self._engines[assignment.offer.worker.report.worker_id].submit(self._waiting.pop(assignment.ticket))
+            job = self._waiting.pop(assignment.ticket)
+            job.pull = assignment.offer.pull
+            self._engines[assignment.offer.worker.report.worker_id].submit(job)
         self._alarms[router].set(placer.wake_at)
 
     def _report(self, number: int, worker_id: bytes, started: list[Job], ended: list[Job]) -> None:
         engine = self._engines[worker_id]
         now = self._clock.now
-        if events := engine.cache.take_events():
+        if events := engine.take_events():
             self._index.publish(number, events)
         for job in started:
             self._routers[job.router].prefilled(job.ticket, now)
         for job in ended:
             self._routers[job.router].release(job.ticket, now)
             self._outcomes.append(self._outcome_of(job))
+            self.ended_at.append(now)
+            job.on_answered()
             self._on_end()
         gauges = engine.gauges
         for router, placer in enumerate(self._routers):

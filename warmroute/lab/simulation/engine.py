@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from typing import cast
 
 from warmroute.lab.simulation.clock import Alarm, Clock
+from warmroute.lab.simulation.transfers import TimedHostStore
 from warmroute.lab.trace import TracedRequest
+from warmroute_index.events import CacheEvent
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.layout import Layout
-from warmroute_proto.link.jobs import Gauges, Load, Sampling, Speeds
+from warmroute_proto.link.jobs import Gauges, Load, Pull, Sampling, Speeds
 from warmroute_router.placement.tickets import Ticket
 from warmroute_workers.cache.budget import Budget
+from warmroute_workers.cache.loader import Loader
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.scheduler import Scheduler
 from warmroute_workers.cache.sequence import Chunk, Sequence
-from warmroute_workers.core.simulated import SIMULATED_LIMITS
+from warmroute_workers.cache.tiers import Tiers
+from warmroute_workers.core.simulated import SIMULATED_LIMITS, SIMULATED_TOKEN_BYTES, SimulatedMemory
 from warmroute_workers.core.speed_meter import SpeedMeter, StepWork, count_work
 
 
@@ -28,6 +32,8 @@ class Job:
     ticket: Ticket
     router: int
     arrived_at: float
+    on_answered: Callable[[], None] = lambda: None
+    pull: Pull | None = None
     first_token_at: float | None = None
     cached_tokens: int | None = None
     prefill_tokens: int = 0
@@ -40,12 +46,18 @@ class Engine:
         clock: Clock,
         layout: Layout,
         cache_tokens: int,
+        host_tokens: int,
         speeds: Speeds,
         on_progress: Callable[[list[Job], list[Job]], None],
     ) -> None:
         """`on_progress` gets the jobs that have drawn their first token, and those that have ended."""
         self.cache = CacheManager(layout, Budget.for_tokens(layout, (1,), cache_tokens))
-        self._scheduler = Scheduler(self.cache, SIMULATED_LIMITS)
+        block_bytes = layout.hash_unit_tokens * SIMULATED_TOKEN_BYTES
+        host = TimedHostStore(clock, host_tokens * SIMULATED_TOKEN_BYTES, block_bytes) if host_tokens else None
+        self.tiers = Tiers(self.cache, SimulatedMemory(block_bytes), host)
+        self.loader = Loader(self.cache, self.tiers, landing_tokens=cache_tokens, clock=lambda: clock.now)
+        self.loader.wake_by(self._wake)
+        self._scheduler = Scheduler(self.cache, SIMULATED_LIMITS, loader=self.loader)
         self._clock, self._speeds, self._on_progress = clock, speeds, on_progress
         self._meter = SpeedMeter()
         self._alarm = Alarm(clock, self._turn)
@@ -61,8 +73,17 @@ class Engine:
     def gauges(self) -> Gauges:
         cache, meter = self.cache, self._meter
         used_tokens, pinned_tokens = cache.as_tokens(cache.pool.used_pages), cache.as_tokens(cache.pool.pinned_pages)
-        preemptions = self._scheduler.preemptions
-        return Gauges(used_tokens, pinned_tokens, meter.prefill_tokens_per_second, preemptions, speeds=meter.speeds)
+        return Gauges(
+            used_tokens,
+            pinned_tokens,
+            meter.prefill_tokens_per_second,
+            self._scheduler.preemptions,
+            speeds=meter.speeds,
+            tiers=self.loader.gauges if self.tiers.host or self.loader.peers else (),
+        )
+
+    def take_events(self) -> list[CacheEvent]:
+        return self.cache.take_events() + self.tiers.take_events()
 
     def load_beside(self, router: int) -> Load:
         jobs = [job for job in self._jobs.values() if job.router != router]
@@ -70,6 +91,10 @@ class Engine:
 
     def submit(self, job: Job) -> None:
         self._inbox.append(job)
+        self._wake()
+
+    def _wake(self) -> None:
+        """Take a turn after the step that is running."""
         if self._chunks:
             self._steps = bisect_left(range(self._steps), self._clock.now, min(1, self._steps), key=self._end_of)
         self._alarm.set(self._end_of(self._steps) if self._chunks else self._clock.now)
@@ -104,7 +129,8 @@ class Engine:
         encoding = packed_encoding(cache_key=str(job.number))
         sequence = Sequence(token_ids, tokens, encoding, Sampling(job.request.output_tokens), digests=job.keys.copy())
         sequence.longest_tokens = min(tokens + job.request.output_tokens, self.cache.capacity_tokens)
-        job.prefill_tokens = tokens - self.cache.hit_tokens(sequence)
+        sequence.pull = job.pull
+        job.prefill_tokens = tokens - self.loader.expected_hit(sequence, self.cache.hit_tokens(sequence))
         self._jobs[sequence] = job
         self._scheduler.add(sequence)
 

@@ -10,6 +10,7 @@ from warmroute_index.events import BlockStored, CacheEvent
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import Layout
+from warmroute_index.tiers import Tier, View, view_id
 
 
 def block_keys(request: TracedRequest, trace_block_tokens: int, block_tokens: int) -> list[bytes]:
@@ -20,24 +21,26 @@ def block_keys(request: TracedRequest, trace_block_tokens: int, block_tokens: in
 
 
 class Index:
-    def __init__(self, clock: Clock, lag_seconds: float) -> None:
+    def __init__(self, clock: Clock, lag_seconds: float, worker_ids: list[bytes]) -> None:
         self._clock, self._lag_seconds = clock, lag_seconds
+        self._workers = len(worker_ids)
+        self._view_ids = [view_id(worker_id, view) for view in (View.DEVICE, View.HOST) for worker_id in worker_ids]
         self._under_way: deque[tuple[float, int, list[CacheEvent]]] = deque()
-        self._holders: dict[bytes, int] = {}  # One bit for each worker.
+        self._holders: dict[bytes, int] = {}  # One bit for each worker's device, and then one for each one's host.
 
     def publish(self, worker: int, events: list[CacheEvent]) -> None:
         self._under_way.append((self._clock.now + self._lag_seconds, 1 << worker, events))
         self._catch_up()
 
-    def look_up(self, keys: list[bytes], workers: int) -> list[int]:
-        """For each worker, how many of the keys it holds without a gap."""
+    def look_up(self, keys: list[bytes]) -> dict[bytes, int]:
+        """For each view of each worker, how many of the keys it holds without a gap."""
         self._catch_up()
-        units, left, find = [len(keys)] * workers, (1 << workers) - 1, self._holders.get
+        units = dict.fromkeys(self._view_ids, len(keys))
+        left = (1 << len(units)) - 1
         for position, key in enumerate(keys):
-            if gone := left & ~find(key, 0):
-                for worker in range(workers):
-                    if gone >> worker & 1:
-                        units[worker] = position
+            holders = self._holders.get(key, 0)
+            if gone := left & ~(holders | holders << self._workers):
+                units |= {holder: position for bit, holder in enumerate(self._view_ids) if gone >> bit & 1}
                 if not (left := left & ~gone):
                     break
         return units
@@ -45,8 +48,9 @@ class Index:
     def _catch_up(self) -> None:
         holders = self._holders
         while self._under_way and self._under_way[0][0] <= self._clock.now:
-            _, bit, events = self._under_way.popleft()
+            _, device_bit, events = self._under_way.popleft()
             for event in events:
+                bit = device_bit if event.tier is Tier.DEVICE else device_bit << self._workers
                 if isinstance(event, BlockStored):
                     key = event.digests[-1]
                     holders[key] = holders.get(key, 0) | bit

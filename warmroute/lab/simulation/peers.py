@@ -1,6 +1,7 @@
 """Our reading of other routers' placement rules, for comparison. These are not those routers' code.
 
-Like `warm`, each sees the index, its own prompts and the workers' reports. None holds a prompt back.
+Like `warm`, each sees the index, its own prompts and the workers' reports. None holds a prompt back, and none pulls.
+A token in host memory counts for a fixed share of one on the GPU.
 """
 
 import random
@@ -8,6 +9,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from warmroute_index.hashing import KEY_BYTES
+from warmroute_router.placement.loads import Source
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.policies import POLICIES, Policy
 from warmroute_router.placement.tickets import Ticket
@@ -17,6 +19,8 @@ Rule = Callable[[Ticket, list[Offer]], Sequence[float]]
 
 _SMG_LEAST_MATCH, _SMG_BUSY_RATIO, _SMG_BUSY_MARGIN = 0.3, 1.5, 64
 _PRECISE_LEAST_MATCH, _PRECISE_BACKLOG_TOKENS = 0.8, 287_000
+_DYNAMO_HOST_WEIGHT = 0.75
+_LLM_D_HOST_WEIGHT = 0.8
 
 
 def _smg(ticket: Ticket, offers: list[Offer]) -> list[float]:
@@ -32,7 +36,7 @@ def _smg(ticket: Ticket, offers: list[Offer]) -> list[float]:
 def _dynamo(ticket: Ticket, offers: list[Offer]) -> list[float]:
     """The prefill that the worker would have to do, plus the distinct prompt tokens that it would be decoding from."""
     return [
-        _backlog_tokens(offer, ticket.prompt.tokens - _indexed_tokens(ticket, offer))
+        _backlog_tokens(offer, ticket.prompt.tokens - _indexed_tokens(ticket, offer, _DYNAMO_HOST_WEIGHT))
         + offer.worker.sent_tokens
         + offer.worker.report.others.context_tokens
         + offer.worker.unpinned_tokens(ticket)
@@ -47,7 +51,7 @@ def _llm_d(ticket: Ticket, offers: list[Offer]) -> list[float]:
     for offer, queue in zip(offers, queues, strict=True):
         member = offer.worker.member
         hashed_tokens = len(ticket.chain_on(member)) // KEY_BYTES * member.layout.hash_unit_tokens
-        match = offer.matched_tokens / max(1, hashed_tokens)
+        match = _llm_d_tokens(offer) / max(1, hashed_tokens)
         free = 1 - offer.worker.report.gauges.pinned_tokens / member.cache_tokens
         costs.append(-(3 * match + 2 * ((longest - queue) / spread if spread else 1) + 2 * free))
     return costs
@@ -61,7 +65,7 @@ def _llm_d_precise(ticket: Ticket, offers: list[Offer]) -> list[float]:
     near_queues = [queue for queue, is_near in zip(queues, near, strict=True) if is_near]
     takes_any = not near_queues or min(near_queues) > min(queues) + _PRECISE_BACKLOG_TOKENS
     return [
-        _backlog_tokens(offer, tokens - offer.matched_tokens) if is_near or takes_any else float("inf")
+        _backlog_tokens(offer, tokens - _llm_d_tokens(offer)) if is_near or takes_any else float("inf")
         for offer, is_near in zip(offers, near, strict=True)
     ]
 
@@ -75,12 +79,20 @@ def _lmetric(ticket: Ticket, offers: list[Offer]) -> list[float]:
     ]
 
 
-def _indexed_tokens(ticket: Ticket, offer: Offer) -> int:
-    """The match by the workers' events alone. llm-d also counts the prompts that it has just sent."""
-    return ticket.match.units.get(offer.worker.report.worker_id, 0) * offer.worker.member.layout.hash_unit_tokens
+def _indexed_tokens(ticket: Ticket, offer: Offer, host_weight: float = 1.0) -> float:
+    """The match by the workers' events alone. A rule that has no weight of its own is given the tier in full."""
+    worker = offer.worker
+    device_units = ticket.match.units.get(worker.report.worker_id, 0)
+    host_units = ticket.match.units.get(worker.holder_id, 0) - device_units
+    return (device_units + host_weight * host_units) * worker.member.layout.hash_unit_tokens
 
 
-def _backlog_tokens(offer: Offer, uncached_tokens: int) -> int:
+def _llm_d_tokens(offer: Offer) -> float:
+    """llm-d also counts the prompts that it has just sent."""
+    return offer.matched_tokens - (1 - _LLM_D_HOST_WEIGHT) * offer.loaded_tokens.get(Source.HOST, 0)
+
+
+def _backlog_tokens(offer: Offer, uncached_tokens: float) -> float:
     return offer.worker.load.prefill_tokens + uncached_tokens
 
 
