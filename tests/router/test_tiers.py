@@ -8,6 +8,9 @@ from tests.support.waiting import until
 from warmroute.cli import display
 from warmroute_proto.link.jobs import Speeds
 
+SLOW = Speeds(prefill_token_seconds=2e-4)
+"""Slow enough for a pull to be worth its start."""
+
 
 async def test_a_host_hit_shows_in_explain_the_reply_status_and_the_metrics(cluster, capsys):
     client = await cluster.start(1, cache_tokens=512, host_cache_gib=1)
@@ -38,10 +41,10 @@ async def test_a_host_hit_shows_in_explain_the_reply_status_and_the_metrics(clus
 
 @pytest.mark.parametrize(("pulls", "tokens"), [(True, 496), (False, 0)])
 async def test_a_prompt_that_has_outgrown_its_worker_takes_its_cache_along(cluster, pulls, tokens):
-    await cluster.add_worker("small", cache_tokens=512, speeds=Speeds(prefill_token_seconds=2e-4))
+    await cluster.add_worker("small", cache_tokens=512, speeds=SLOW)
     client = (await cluster.add_router(pulls=pulls)).client
     await client.generate([prompt(0, 500)], max_tokens=1)
-    await cluster.add_worker("large")
+    await cluster.add_worker("large", speeds=SLOW)
 
     explanation = await client.explain([prompt(0, 900)], max_tokens=1)
     match = next(match for match in explanation.prompts[0].workers if match.worker == "large")
