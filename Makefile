@@ -9,7 +9,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-kernel test-tools test-faults test-fuzz test-installs test-gpu test-vllm test-agents lint protos bench
+.PHONY: help setup demo test test-kernel test-tools test-faults test-fuzz test-installs test-gpu test-vllm test-llama test-agents lint protos bench
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-14s %s\n", $$1, $$2 }'
@@ -64,6 +64,9 @@ test-gpu: $(READY) ## Test and measure the engine on a GPU, without Redis or Ray
 
 test-vllm: $(READY) ## Drive two real vLLM servers; VLLM=PATH names their program
 	VLLM="$(VLLM)" $(BIN)/python -m pytest tests/real_vllm
+
+test-llama: $(READY) ## Drive real llama.cpp servers; LLAMA_SERVER=PATH names their program
+	LLAMA_SERVER="$(LLAMA_SERVER)" $(BIN)/python -m pytest tests/real_llama
 
 # The agents run where nothing but loopback exists, so the tokenizer is downloaded first.
 test-agents: $(READY) .tools/trl/.installed ## Drive real Codex and Claude Code on real vLLM; CODEX, CLAUDE and VLLM name the programs

@@ -24,7 +24,7 @@ def hit_tokens(
     # A hybrid may match its dropped unit up to the very last token. A lone group may not.
     drop_reach = prompt_tokens if len(layout.groups) > 1 else prompt_tokens - 1
     hashed_tokens = prompt_tokens - layout.lookahead_tokens
-    length = prompt_tokens - 1
+    length = prompt_tokens - 2 if layout.has_pairs else prompt_tokens - 1
     for number, group in enumerate(layout.groups):
         drop = layout.drop_tokens(group)
         reach = min(drop_reach if drop else prompt_tokens - 1, hashed_tokens)

@@ -48,6 +48,8 @@ class Layout:
     groups: tuple[CacheGroup, ...]
     hash_unit_tokens: int
     draft_mode: DraftMode = DraftMode.NONE
+    has_pairs: bool = False
+    """Whether the lookahead is never a prompt's last token. With EAGLE, SGLang keys its cache by pairs."""
 
     def __post_init__(self) -> None:
         if not self.groups:

@@ -155,6 +155,10 @@ class Member:
     """Its server's major and minor version. Empty if that is unknown."""
     resumes_replies: bool = False
     """Whether its server runs a chat from given token ids, and so can carry on another server's reply."""
+    runs_token_ids: bool = True
+    """False for a server that takes only forwarded requests."""
+    engine_name: str = ""
+    """Of an outside server's kind, for people."""
     uses_tls: bool = False
     """This only explains a mismatch. A router's own settings decide how it calls."""
     tiers: tuple[TierSpace, ...] = ()
@@ -202,9 +206,9 @@ class Member:
         return replace(self, name="", address="", device="", pull_address="", notes=(), hints=(), marks=ModelMarks())
 
     @cached_property
-    def way_of_rendering(self) -> tuple[tuple[int, ...], RenderingMarks]:
+    def way_of_rendering(self) -> tuple[str, tuple[int, ...], RenderingMarks]:
         """Servers for which this is equal are taken to give any request the same token ids."""
-        return self.version, self.rendering
+        return self.engine, self.version, self.rendering
 
     @cached_property
     def forwards(self) -> bool:
@@ -226,9 +230,11 @@ class Member:
 
     def describe(self) -> str:
         where = "simulated, so its output means nothing" if self.engine == "simulated" else f"on {self.device}"
-        if self.engine == "vllm":
-            where = f"vLLM, in blocks of {self.layout.scheduler_block_tokens}"
+        if self.forwards:
+            where = f"{self.engine_name}, in blocks of {self.layout.scheduler_block_tokens}"
         ready = f"{self.name} is ready: {where}, with {self.cache_tokens:,} tokens of KV cache"
+        if not self.runs_token_ids:
+            ready = f"{self.name} is ready: {self.engine_name}"
         return "\n".join([ready, *(f"{self.name}: {note}" for note in self.notes)])
 
     def to_json(self) -> bytes:

@@ -79,7 +79,7 @@ class EngineError(ServingError):
 
 
 class UpstreamError(ServingError):
-    """A vLLM server refused or failed the request. Its HTTP status and its message are passed on."""
+    """An outside server refused or failed the request. Its HTTP status and its message are passed on."""
 
     retry_after: int | None = None
 
@@ -98,7 +98,7 @@ class UpstreamError(ServingError):
         details = error if isinstance(error, dict) else {"message": error}
         message = details.get("message") or body.decode(errors="replace")
         code = status or details.get("code")
-        line = " ".join(str(message)[:_UPSTREAM_CHARACTERS].split()) or f"vLLM answered with status {code}"
+        line = " ".join(str(message)[:_UPSTREAM_CHARACTERS].split()) or f"the server answered with status {code}"
         return cls(line, code if isinstance(code, int) and 400 <= code < 600 else 502)
 
 

@@ -140,6 +140,8 @@ class OutputFormat:
 NEWER_SERVER = "new enough server"
 """What a worker lacks if its server is older than a prompt's `least_version`."""
 
+ONLY_WHOLE_REQUESTS = "this model's servers take only whole requests; use the HTTP routes under /v1"
+
 
 class Prompt(Struct, frozen=True):
     token_ids: bytes
@@ -197,6 +199,8 @@ class Prompt(Struct, frozen=True):
             return "adapter"
         if self.forward and not member.forwards:
             return Capability.FORWARD
+        if not self.forward and not member.runs_token_ids:
+            return "way to run token ids"
         if self.is_resumed and not member.resumes_replies:
             return "way to carry on a reply"
         if self.least_version and is_older(member.version, self.least_version):

@@ -13,7 +13,7 @@ from warmroute_host.text_stream import Detokenizer
 from warmroute_index.layout import DraftMode
 from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_index.tiers import Tier
-from warmroute_proto.link.jobs import Forward, Pull, Submit, Update
+from warmroute_proto.link.jobs import Submit, Update
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class CacheSettings(NamedTuple):
     """What the user says. Events show a lookahead, but never the drop."""
     tiers: frozenset[Tier] = frozenset()
     """Those beside the main cache that it is known to have. Events may show more."""
+    page_tokens: int = 0
+    """If its events are of the pages of a tree, their size. It divides the block's."""
+    looks_ahead_by_pairs: bool = False
+    """See `Layout.has_pairs`."""
 
 
 class Pulls(NamedTuple):
@@ -263,6 +267,26 @@ class Completion(Protocol):
     def last_update(self) -> Update: ...
 
 
+class Traits(NamedTuple):
+    """What all servers of one kind have in common."""
+
+    name: str
+    """For messages."""
+    engine: str
+    """As a member has it."""
+    capabilities: frozenset[str]
+    id_routes: Mapping[str, tuple[IdRoute, ...]] = MappingProxyType({})
+    """For each path that is forwarded, the routes that give a request's token ids. The best comes first."""
+    refused_fields: Mapping[str, str] = MappingProxyType({})
+    """Those that it would act on, and why no caller may send them."""
+    runs_token_ids: bool = True
+    """If not, it gets only forwarded requests."""
+    resumes_chats: bool = False
+    """Whether its chat streams can carry token ids, and a server may be able to go on from those."""
+    loads_whole_prompts: bool = False
+    """See `Member`."""
+
+
 class Backend(Protocol):
     """All that knows one kind of server, bound to one such server.
 
@@ -270,8 +294,11 @@ class Backend(Protocol):
     A `rank` counts from 0 among the server's ranks, and is None where there is only one.
     """
 
-    name: str
-    """Of the kind, for messages. In lower case it is a member's `engine`."""
+    @property
+    def traits(self) -> Traits: ...
+
+    async def recognizes(self, owner: str | None) -> bool:
+        """Whether the server is of this kind. `owner` is the `owned_by` of the first model that it lists."""
 
     async def discover(self, usual_context_tokens: int) -> ServerFacts: ...
 
@@ -281,7 +308,7 @@ class Backend(Protocol):
     async def mark_rendering(self, model: str, tokenizer: Tokenizer) -> RenderingMarks: ...
 
     async def find_bar_to_resuming(self, facts: ServerFacts) -> str | None:
-        """A note on why it cannot carry on a chat that another server began, if that is so."""
+        """A note on why it cannot carry on a chat that another server began, if its kind could."""
 
     async def check_health(self) -> None: ...
 
@@ -294,8 +321,12 @@ class Backend(Protocol):
     def decode_events(self, payload: bytes) -> list[Event]:
         """Read one batch. What cannot be read comes back as `Malformed`."""
 
+    def name_adapter(self, model: str, adapter: str) -> str:
+        """What a request gives as its `model` to run an adapter."""
+
     def completion(
         self, submit: Submit, model: str, rank: int | None, context_tokens: int, detokenizer: Detokenizer
     ) -> Completion: ...
 
-    def forward(self, forward: Forward, model: str, rank: int | None, pull: Pull | None) -> HttpCall: ...
+    def forward(self, submit: Submit, model: str, rank: int | None) -> HttpCall:
+        """For a job that has a `forward`."""

@@ -69,16 +69,24 @@ class Caller:
     def _call(self, job: "CalledJob", member: Member) -> None:
         submit = job.submit
         if submit.forward:
-            model = _model_for(submit, member, wanted=submit.forward.model)
-            job.call(self.backend.forward(submit.forward, model, self.rank, submit.pull), _ForwardReader(job))
+            model = self._model_for(submit, member, wanted=submit.forward.model)
+            job.call(self.backend.forward(submit, model, self.rank), _ForwardReader(job))
             return
         detokenizer = self.detokenizer
         if submit.sampling.keep_special_tokens:
             detokenizer = detokenizer.keeping_special_tokens()
         completion = self.backend.completion(
-            submit, _model_for(submit, member), self.rank, member.context_tokens, detokenizer
+            submit, self._model_for(submit, member), self.rank, member.context_tokens, detokenizer
         )
         _start_calls(job, completion, completion.first_calls())
+
+    def _model_for(self, submit: Submit, member: Member, wanted: str = "") -> str:
+        """The server's name for it. Routers may know the model by other names too."""
+        if member.adapter_digest(submit.adapter) is None:
+            raise InvalidRequestError(f"this worker has none named {submit.adapter!r}", field="adapter")
+        if submit.adapter:
+            return self.backend.name_adapter(member.served_names[0], submit.adapter)
+        return wanted if wanted in member.served_names else member.served_names[0]
 
 
 class CalledJob:
@@ -117,11 +125,11 @@ class CalledJob:
     def fail(self, error: Exception) -> None:
         if not isinstance(error, ServingError):  # Each job must end, whatever the server has sent.
             logger.error("a job failed", exc_info=error)
-            error = EngineError(f"cannot use {self._caller.backend.name}'s reply: {one_line(error)}")
+            error = EngineError(f"cannot use {self._caller.backend.traits.name}'s reply: {one_line(error)}")
         self.end_badly(Update.of_error(self.submit.job_id, error), error.status)
 
     def lose(self, problem: str) -> None:
-        self.fail(UnavailableError(f"the call to {self._caller.backend.name} failed: {problem}"))
+        self.fail(UnavailableError(f"the call to {self._caller.backend.traits.name} failed: {problem}"))
 
     def _stop_calls(self) -> None:
         self.is_over = True
@@ -240,10 +248,3 @@ class _CompletionReader:
 def _start_calls(job: CalledJob, completion: Completion, calls: dict[int, HttpCall]) -> None:
     for number, call in calls.items():
         job.call(call, _CompletionReader(job, completion, number))
-
-
-def _model_for(submit: Submit, member: Member, wanted: str = "") -> str:
-    """The server's name for it. Routers may know the model by other names too."""
-    if member.adapter_digest(submit.adapter) is None:
-        raise InvalidRequestError(f"this worker has none named {submit.adapter!r}", field="adapter")
-    return submit.adapter or (wanted if wanted in member.served_names else member.served_names[0])

@@ -16,7 +16,8 @@ from tests.support.chat import published_template
 from tests.support.renderings import CHAT, FAMILIES, PATHS, RECORDING, SESSIONS, key_of, turns_of, write_family
 from tests.support.smol import SMOL
 from warmroute_host.checkpoint import Checkpoint
-from warmroute_servers.vllm.rendering import VLLM_ID_ROUTES, sample_text
+from warmroute_servers.token_routes import sample_text
+from warmroute_servers.vllm.rendering import VLLM_ID_ROUTES
 
 FLAGS = ("--served-model-name", "m", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 

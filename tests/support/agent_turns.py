@@ -10,7 +10,12 @@ from warmroute_router.tenants import Tenant
 
 WORDS = ["the", "tide", "Brést", "it's", "12", "\n", "\t", '"', "\\", "[{", "🙂", "</think>", "<tool_response>", "</s>"]
 MEMBER = SimpleNamespace(
-    rendering=RenderingMarks(), version=(), way_of_rendering=(), max_sequence_tokens=2**20, served_names=()
+    engine="vllm",
+    rendering=RenderingMarks(),
+    version=(),
+    way_of_rendering=(),
+    max_sequence_tokens=2**20,
+    served_names=(),
 )
 
 

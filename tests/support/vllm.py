@@ -99,6 +99,16 @@ async def add_bridge(cluster, name, server, *, relays=False, **settings):
     return cluster.workers[name]
 
 
+async def until_current(cluster):
+    """Wait until every router has all that the scripted servers have published."""
+    ids = {name: await worker.until_published() for name, worker in cluster.workers.items()}
+
+    def is_current(router):
+        return {state.member.name: state.report.worker_id for state in router.running.router.model.fleet.links} == ids
+
+    await until(lambda: all(map(is_current, cluster.routers)))
+
+
 async def add_vllm(cluster, name, *, server=None, bridge=None, **engine):
     """A stand-in behind a bridge. `server` and `bridge` are their settings."""
     engine = {"model": cluster.model, "simulated": True, "speeds": QUICK, "cache_tokens": 65536, **engine}

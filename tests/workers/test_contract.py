@@ -1,14 +1,18 @@
 """What every kind of worker must do, seen through the worker protocol and the index."""
 
 import asyncio
+import json
 from collections import defaultdict
 from contextlib import asynccontextmanager
 from functools import partial
 
+import aiohttp
 import pytest
 
+from tests.support.chat import write_chat_model
 from tests.support.cluster import prompt
 from tests.support.models import write_adapter, write_checkpoint, write_simulated_adapter
+from tests.support.other_servers import add_other
 from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute_index.hashing import chain, index_keys, packed_encoding
@@ -19,8 +23,9 @@ from warmroute_router.dispatch.link import open_link
 from warmroute_router.request import Prompt
 
 
-@pytest.fixture(scope="module", params=["simulated", "torch", "vllm"])
+@pytest.fixture(scope="module", params=["simulated", "torch", "vllm", "sglang"])
 def kind(request):
+    """Those that run token ids."""
     return request.param
 
 
@@ -36,7 +41,9 @@ def engine(request, kind):
 
 @pytest.fixture
 def add_worker(cluster, kind):
-    """A bridge's server is the simulated engine behind vLLM's interfaces."""
+    """A bridge's server is the simulated engine behind that kind's interfaces."""
+    if kind == "sglang":
+        return partial(add_other, cluster, kind)
     return partial(add_vllm, cluster) if kind == "vllm" else cluster.add_worker
 
 
@@ -169,7 +176,10 @@ async def test_a_worker_does_what_its_capabilities_say_and_refuses_the_rest(requ
     async with connect(worker) as peer:
         scored = await peer.run([5, 6, 7], logprobs=2, score_from=1)
         held = await peer.run([5], grammar="start: <[7]> <[9]>")
-    if worker.member.engine == "simulated":
+    if kind == "sglang":
+        assert worker.member.capabilities == {"forward", "server_fields"}
+        assert scored.error.status == held.error.status == 400
+    elif worker.member.engine == "simulated":
         assert worker.member.capabilities - {"pull"} == frozenset()
         assert scored.error.status == held.error.status == 400
     else:
@@ -188,3 +198,28 @@ async def test_an_adapter_is_listed_and_has_its_own_tokens_and_cache(add_worker,
     assert (base.counts, cold.counts, warm.counts) == ([0], [0], [16])
     assert base.token_ids != cold.token_ids == warm.token_ids
     assert unknown.error.status == 400
+
+
+@pytest.mark.parametrize("relays", [False, True], ids=["direct", "relayed"])
+@pytest.mark.parametrize("server", ["vllm", "sglang", "openai"])
+async def test_chats_on_servers_return_to_their_cache_and_leave_no_load(cluster, tmp_path, server, relays):
+    cluster.model, _ = write_chat_model(tmp_path, max_position_embeddings=16384)
+    add = partial(add_vllm, cluster) if server == "vllm" else partial(add_other, cluster, server)
+    for name in "ab":
+        assert (await add(name, bridge={"relays": relays})).member.engine == server
+    router = await cluster.add_router()
+    url = f"{router.running.http_url}/v1/chat/completions"
+    used = defaultdict(list)
+    for turn in range(1, 4):
+        for topic in range(3):
+            said = [{"role": role, "content": f"{topic} ferries. " * 30} for role in ("user", "assistant") * turn]
+            async with aiohttp.request("POST", url, json={"messages": said[:-1], "max_tokens": 2}) as reply:
+                used[topic] += (await reply.json())["usage"]["prompts"]
+    for first, *later in used.values():
+        assert {each["worker"] for each in later} == {first["worker"]}
+        assert all(each["cached_tokens"] > 0 < each["predicted_cached_tokens"] for each in later)
+        assert server == "openai" or all(each["cached_tokens"] == each["predicted_cached_tokens"] for each in later)
+    endless = {"messages": said[:1], "stream": True, "ignore_eos": True}
+    async with aiohttp.request("POST", url, json=endless) as reply:
+        assert json.loads((await reply.content.readline()).removeprefix(b"data: "))["choices"]
+    await cluster.until_idle()

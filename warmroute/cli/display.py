@@ -48,7 +48,7 @@ def show_status(status: Status) -> None:
         (
             worker.name,
             *([worker.served_as] if has_several else []),
-            worker.engine if worker.engine in ("simulated", "vllm") else f"{worker.engine} on {worker.device}",
+            worker.engine if worker.vllm or worker.engine == "simulated" else f"{worker.engine} on {worker.device}",
             worker.state,
             worker.in_flight,
             worker.queued_prefill_tokens,

@@ -62,6 +62,8 @@ def _parts(fields: Mapping[str, Any], read_each: ReadEach) -> Iterator[_Part]:
     given = fields.get("input")
     is_text = bool(given) and isinstance(given, str)
     yield from read_each(_read_part, [{"role": "user", "content": given}] if is_text else _as_list(given))
+    if "messages" not in fields and "input" not in fields:
+        yield _read_part(fields.get("prompt") or [])
 
 
 def _as_list(value: object) -> list[Any]:

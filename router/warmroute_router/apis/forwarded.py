@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.chats import Fields, chat_of_completion, chat_of_message, chat_of_response
 from warmroute_router.request import Chat
 from warmroute_servers.usage import ServerUsage
@@ -22,6 +23,10 @@ class Api:
     """Whether it gives vectors or scores, and no text."""
 
 
+def _no_chat(_: Fields) -> Chat:
+    raise InvalidRequestError("a completion has no messages")
+
+
 _CHAT_FIELDS = {"prompt[0].chat": "messages", "prompt[0]": "messages"}
 _MESSAGE_FIELDS = {**_CHAT_FIELDS, "stop[": "stop_sequences[", "json_schema": "output_config.format"}
 _RESPONSE_FIELDS = {
@@ -34,6 +39,8 @@ CHAT = Api("chat", "/v1/chat/completions", chat_of_completion, _CHAT_FIELDS)
 RESPONSES = Api("responses", "/v1/responses", chat_of_response, _RESPONSE_FIELDS)
 MESSAGES = Api("messages", "/v1/messages", chat_of_message, _MESSAGE_FIELDS)
 COUNT_TOKENS = Api("messages", "/v1/messages/count_tokens", None, _MESSAGE_FIELDS)
+COMPLETIONS = Api("completions", "/v1/completions", _no_chat, {})
+"""Forwarded only to servers that run no token ids."""
 POOLING = tuple(
     Api(CHAT.name, path, None, {}, is_pooling=True)
     for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score")

@@ -21,7 +21,7 @@ from warmroute_router.loop_budget import SMALL_CHARACTERS, spare_the_loop
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt
 from warmroute_servers.backend import IdRoute
-from warmroute_servers.kinds import ID_ROUTES
+from warmroute_servers.kinds import BACKENDS
 
 PATIENCE_SECONDS = 5.0
 """For one server. It takes under a second to render the longest prompts."""
@@ -69,7 +69,12 @@ class Asker:
     async def _ask_one_of(
         self, alike: list[WorkerState], path: str, prompt: Prompt, takes_refusal: bool
     ) -> ServerIds | ServingError:
-        best, *others = ID_ROUTES[alike[0].member.engine][path]
+        traits = BACKENDS[alike[0].member.engine].traits
+        if path not in traits.id_routes:
+            for worker in alike:
+                worker.estimated_paths.add(path)
+            return UpstreamError(f"{traits.name} does not tell the token ids of {path}", HTTPStatus.NOT_IMPLEMENTED)
+        best, *others = traits.id_routes[path]
         answer = await self._ask_route(alike, best, prompt)
         is_closed = answer is None
         for route in others:

@@ -100,7 +100,7 @@ class ServerLink:
 
     async def find_fault(self) -> str | None:
         """Why the server cannot be used from here, if that is so."""
-        label = f"{self._backend.name} at {self.address.url}"
+        label = f"{self._backend.traits.name} at {self.address.url}"
         try:
             await self._backend.check_health()
         except ServerLostError as error:

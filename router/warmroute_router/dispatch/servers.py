@@ -28,6 +28,7 @@ from warmroute_router.dispatch.departures import DRAINED, REPLACED, Cause
 from warmroute_router.dispatch.link import WorkerLink
 from warmroute_router.dispatch.server_link import ServerLink
 from warmroute_router.placement.worker_state import WorkerState
+from warmroute_servers.kinds import BACKENDS
 
 logger = logging.getLogger(__name__)
 
@@ -110,13 +111,15 @@ class DirectServers:
         server = self._servers.get(key)
         if server and server.link.mirror:
             raise LinkError(f"the mirror at {server.link.member.address} already watches its server")
-        if server and server.link.address.has_access_of(address):
+        if server and server.link.address.has_access_of(address) and server.link.member.engine == mirror.member.engine:
             server.begin(self._guess_for_a_while(server))
             server.link.address = address
             logger.warning("%r has a mirror again", mirror.member.name)
             return server
         if server:
             self._drop(key, server, REPLACED)
+        if mirror.member.engine not in BACKENDS:
+            raise LinkError(f"this router is too old for servers of the kind {mirror.member.engine!r}")
         link = ServerLink(address, mirror.member, self._detokenizer)
         try:
             if fault := await link.find_fault():

@@ -13,8 +13,11 @@ from warmroute_router.apis import bodies
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.completions import read_completion
 from warmroute_router.apis.fields import check_body, decode_object, read_as, supported_fields, typed_fields
+from warmroute_router.apis.forwarded import COMPLETIONS
 from warmroute_router.apis.shapes import ChatShape, CompletionShape, RunningPrompt, Shape
+from warmroute_router.apis.skimming import skim_object
 from warmroute_router.front.exchange import KEEP_ALIVE_SECONDS, Exchange
+from warmroute_router.front.forwarded_routes import forward, forwarded_request
 from warmroute_router.front.id_prompts import JsonLifter
 from warmroute_router.intake.prompts import adapter_names
 from warmroute_router.request import PackedIds, Request
@@ -36,11 +39,16 @@ class OpenAiRoutes:
         self._started_at = int(time.time())
 
     async def completions(self, exchange: Exchange) -> None:
-        fields, token_ids = await exchange.digest(partial(self._decode, await exchange.read_body(), exchange.tenant))
+        text = await exchange.read_body()
+        fields, token_ids = await exchange.digest(partial(self._decode, text, exchange.tenant))
         name = read_as(bodies.ModelField, fields).model or ""
         exchange.trace.model = self._router.name_of(name)
-        is_for_servers = self._router.pick(name).takes_server_fields
-        read = partial(read_completion, fields, token_ids, is_for_servers=is_for_servers)
+        model = self._router.pick(name)
+        if model.takes_only_whole_requests:
+            skimmed = await exchange.digest(partial(skim_object, text))
+            await forward(self._router, exchange, forwarded_request(COMPLETIONS, exchange, text, skimmed))
+            return
+        read = partial(read_completion, fields, token_ids, is_for_servers=model.takes_server_fields)
         body, request = await exchange.digest(read, is_long=_has_many_prompts(fields))
         if len(request.prompts) == 1:
             exchange.field_names = {"prompt[0]": "prompt"}

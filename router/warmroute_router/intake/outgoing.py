@@ -10,11 +10,12 @@ from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.bodies import Priority
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import typed_fields
-from warmroute_router.apis.forwarded import CHAT, Api
+from warmroute_router.apis.forwarded import CHAT, COMPLETIONS, Api
 from warmroute_router.apis.large_encoding import encode_in_pieces
 from warmroute_router.intake.sampling import MAX_SAMPLES
 from warmroute_router.limits import LARGE_BYTES
 from warmroute_router.request import Relaying
+from warmroute_servers.kinds import traits_among
 
 _RUNNING_CACHED_VERSION = (0, 35)
 """From this vLLM on, a stream's running usage has the cached count."""
@@ -64,7 +65,7 @@ def write_body(
     added: dict[str, object] = {"cache_salt": key} if key else {}
     if model and model != fields.get("model"):
         added["model"] = model
-    if api is CHAT and settings.stream:
+    if api in (CHAT, COMPLETIONS) and settings.stream:
         relaying, added = _ask_for_counts(relaying, added, settings, members)
     if not (added or "cache_salt" in fields) and given.startswith(b"{"):
         return given, relaying
@@ -79,8 +80,13 @@ def _ask_for_counts(
     """A streamed chat must bring its ids and its usage, so that it can be moved and billed wherever it is cut."""
     asked = settings.stream_options or _StreamOptions()
     wants_running = bool(asked.include_usage and asked.continuous_usage_stats)
-    gains_by_running = any(member.version >= _RUNNING_CACHED_VERSION for member in members)
+    wants_ids = all(traits.resumes_chats for traits in traits_among(members))
+    gains_by_running = wants_ids and any(member.version >= _RUNNING_CACHED_VERSION for member in members)
     options = {"include_usage": True, "continuous_usage_stats": wants_running or gains_by_running}
+    if not wants_ids:  # Other kinds of server may refuse to be asked.
+        options = {name: True for name, is_wanted in options.items() if is_wanted}
+        relaying = replace(relaying, hides_usage=not asked.include_usage)
+        return relaying, added | {"stream_options": options}
     relaying = replace(
         relaying,
         hides_usage=not asked.include_usage,

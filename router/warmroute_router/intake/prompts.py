@@ -22,11 +22,13 @@ from warmroute_router.chat.tools import ToolRules, tool_rules
 from warmroute_router.dialects import CallFormat, Dialect
 from warmroute_router.errands import stop_if_abandoned
 from warmroute_router.intake.findings import Findings
+from warmroute_router.intake.refusals import refuse_fields_of_kinds
 from warmroute_router.intake.sampling import SamplingRules, describe_unknown_token
 from warmroute_router.intake.server_fields import encode_server_fields, take_server_fields
 from warmroute_router.intake.truncation import MAX_UNCUT_TOKENS, truncate
 from warmroute_router.request import (
     NEWER_SERVER,
+    ONLY_WHOLE_REQUESTS,
     Chat,
     Content,
     OutputFormat,
@@ -76,6 +78,8 @@ class Intake:
             raise InvalidRequestError("give at least one prompt", field="prompts")
         options = request.sampling
         on_servers = take_server_fields(members)
+        if options.server_fields:
+            refuse_fields_of_kinds(options.server_fields, members)
         sampling, samples = self._rules.resolve(options, self.context_on(members), on_servers=on_servers)
         choices = len(request.prompts) * samples
         if choices > MAX_CHOICES:
@@ -308,6 +312,8 @@ class Intake:
             if any(prompt.missing_on(member) == NEWER_SERVER for member in members):
                 problem = f"this grammar could end a server older than vLLM {spell(prompt.least_version)}; upgrade them"
                 raise InvalidRequestError(problem, field=prompt.grammar_field)
+            if not any(member.runs_token_ids for member in members):
+                raise InvalidRequestError(ONLY_WHOLE_REQUESTS)
             if any(prompt.missing_on(member) == Capability.LOGPROBS for member in members):
                 raise InvalidRequestError(f"{workers} have none", field="sampling.logprobs")
             raise InvalidRequestError(f"{workers} cannot enforce a grammar", field=prompt.grammar_field)

@@ -8,6 +8,7 @@ from warmroute_proto.errors import InvalidRequestError
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.forwarded import MESSAGES, RESPONSES, Api
 from warmroute_router.apis.known_items import read_each
+from warmroute_servers.kinds import traits_among
 from warmroute_servers.vllm.versions import SALTS_MESSAGES, is_older, spell
 
 _REFUSED = {
@@ -23,6 +24,7 @@ _REFUSED_IN_RESPONSES = {**_REFUSED, "background": "the reply would be stored on
 def refuse_what_is_unsafe(api: Api, fields: Fields, key: str, members: Sequence[Member]) -> None:
     """`key` is the request's cache key. Raises InvalidRequestError."""
     refuse_unsafe_fields(fields, _REFUSED_IN_RESPONSES if api is RESPONSES else _REFUSED)
+    refuse_fields_of_kinds(fields, members)
     release = least_version_for(api, key)
     if release and all(is_older(member.version, release) for member in members):
         newest = spell(max(member.version for member in members))
@@ -30,6 +32,12 @@ def refuse_what_is_unsafe(api: Api, fields: Fields, key: str, members: Sequence[
             f"vLLM {newest} ignores cache_salt on {api.path}, so tenants would share a cache; "
             f"upgrade the servers to {spell(release)}, or use another route"
         )
+
+
+def refuse_fields_of_kinds(fields: Mapping[str, Any], members: Sequence[Member]) -> None:
+    """Those that only some kinds of server act on. Raises InvalidRequestError."""
+    for traits in traits_among(members):
+        refuse_unsafe_fields(fields, traits.refused_fields)
 
 
 def refuse_unsafe_fields(fields: Mapping[str, Any], refused: Mapping[str, str] = _REFUSED) -> None:

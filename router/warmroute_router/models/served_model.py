@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
 from warmroute_index.store import IndexStore
-from warmroute_proto.errors import UnavailableError
+from warmroute_proto.errors import InvalidRequestError, UnavailableError
 from warmroute_proto.replies import Explanation
 from warmroute_proto.token_ids import count_ids
 from warmroute_router.admission import Permit
@@ -37,7 +37,7 @@ from warmroute_router.placement.policies import POLICIES
 from warmroute_router.placement.previews import Steps, take_turn
 from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
-from warmroute_router.request import PackedIds, Prompt, Request
+from warmroute_router.request import ONLY_WHOLE_REQUESTS, PackedIds, Prompt, Request
 
 _INLINE_CHOICES = 512
 _LOOKUP_PROMPTS = 256
@@ -93,6 +93,11 @@ class ServedModel:
     @property
     def has_own_workers(self) -> bool:
         return not all(member.forwards for member in self.fleet.members)
+
+    @property
+    def takes_only_whole_requests(self) -> bool:
+        members = self.fleet.known_members
+        return bool(members) and not any(member.runs_token_ids for member in members)
 
     @property
     def takes_server_fields(self) -> bool:
@@ -204,6 +209,8 @@ class ServedModel:
     async def _with_servers_ids(self, request: Request) -> Request:
         """Text that only a server can tokenize is replaced by its ids."""
         if self.tokenizer.is_missing:
+            if self.takes_only_whole_requests:
+                raise InvalidRequestError(ONLY_WHOLE_REQUESTS)
             refuse_what_needs_a_tokenizer(request)
         elif not request.suffix:
             return request

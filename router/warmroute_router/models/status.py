@@ -111,7 +111,7 @@ def describe_worker(worker: WorkerState, model_name: str) -> WorkerStatus:
         cache_groups=[group.kind.value for group in member.layout.groups],
         hit_step_tokens=member.layout.alignment_tokens,
         draft=_describe_drafting(worker),
-        vllm=_describe_server(worker) if member.engine == "vllm" else None,
+        vllm=_describe_server(worker) if member.forwards else None,
         served_as=model_name,
         state=_describe_state(worker.health),
         state_reason=worker.health.reason if worker.health.is_ailing else "",

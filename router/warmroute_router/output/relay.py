@@ -17,11 +17,12 @@ from warmroute_proto.link.jobs import Relayed, Sample, Update
 from warmroute_proto.link.sse import EventSplitter
 from warmroute_proto.replies import Usage
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.apis.forwarded import CHAT, MESSAGES, RESPONSES, find_usage, with_usage_field
+from warmroute_router.apis.forwarded import CHAT, COMPLETIONS, MESSAGES, RESPONSES, find_usage, with_usage_field
 from warmroute_router.output.bill import Bill
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts
 from warmroute_router.output.streams.chat import ChatStream
+from warmroute_router.output.streams.completions import CompletionStream
 from warmroute_router.output.streams.messages import MessagesStream
 from warmroute_router.output.streams.responses import ResponsesStream
 from warmroute_router.output.streams.resuming import Sequel, write_sequel
@@ -38,6 +39,7 @@ HEARTBEAT_SECONDS = 10.0
 
 _STREAMS: dict[str, Callable[[Relaying], Stream]] = {
     CHAT.name: ChatStream,
+    COMPLETIONS.name: CompletionStream,
     RESPONSES.name: ResponsesStream,
     MESSAGES.name: MessagesStream,
 }

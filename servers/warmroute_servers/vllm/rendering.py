@@ -4,14 +4,12 @@ A `/render` route takes the request as it is, but newer servers open those only 
 there, takes only chats, and passes over some of their fields.
 """
 
-from itertools import product
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
 
-from warmroute_proto.token_ids import pack_ids
 from warmroute_servers.backend import COMPLETION_WITH_SUFFIX, IdQuestion, IdRoute
+from warmroute_servers.token_routes import as_it_is, read_ids
 
 _CURE = "start vLLM 0.32 or later with --enable-scale-out"
 _TOKENIZED_FIELDS = (
@@ -25,31 +23,14 @@ _MODELS_WITHOUT_TEMPLATE = ("gpt_oss",)
 _ALIKE_VERSION = (0, 36)
 
 
-class _Ids(msgspec.Struct):
-    token_ids: list[int] = []
-    tokens: list[int] = []
-
-
 class _Thinking(msgspec.Struct):
     thinking: Any = None
-
-
-def read_ids(reply: bytes) -> bytes:
-    """Packed. Raises ValueError."""
-    ids = msgspec.json.decode(reply, type=_Ids)
-    if not ids.token_ids and not ids.tokens:
-        raise ValueError("the reply has no token ids")
-    return pack_ids(ids.token_ids or ids.tokens)
 
 
 def _read_listed_ids(reply: bytes) -> bytes:
     """A completion's rendering is a list, with an entry for each prompt."""
     (entry,) = msgspec.json.decode(reply, type=tuple[msgspec.Raw])
     return read_ids(bytes(entry))
-
-
-def _as_it_is(body: bytes, version: tuple[int, ...], model_type: str) -> IdQuestion:
-    return IdQuestion(body, is_sure=True)
 
 
 def _as_message(body: bytes, version: tuple[int, ...], model_type: str) -> IdQuestion:
@@ -83,43 +64,11 @@ def _with_reasoning_renamed(message: object) -> object:
 
 VLLM_ID_ROUTES = {
     "/v1/chat/completions": (
-        IdRoute("/v1/chat/completions/render", _as_it_is, read_ids, _CURE),
+        IdRoute("/v1/chat/completions/render", as_it_is, read_ids, _CURE),
         IdRoute("/tokenize", _as_tokenized_chat, read_ids, _CURE),
     ),
-    "/v1/completions": (IdRoute("/tokenize", _as_it_is, read_ids, "let that route through to vLLM"),),
-    COMPLETION_WITH_SUFFIX: (IdRoute("/v1/completions/render", _as_it_is, _read_listed_ids, _CURE),),
-    "/v1/responses": (IdRoute("/v1/responses/render", _as_it_is, read_ids, _CURE),),
+    "/v1/completions": (IdRoute("/tokenize", as_it_is, read_ids, "let that route through to vLLM"),),
+    COMPLETION_WITH_SUFFIX: (IdRoute("/v1/completions/render", as_it_is, _read_listed_ids, _CURE),),
+    "/v1/responses": (IdRoute("/v1/responses/render", as_it_is, read_ids, _CURE),),
     "/v1/messages": (IdRoute("/v1/messages/render", _as_message, read_ids, _CURE),),
 }
-
-_PARTS = [{"type": "text", "text": " Größe"}, {"type": "text", "text": "12\n"}]
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": '{"port":"Brest"}'}}
-_SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Its name"}}}
-SAMPLE_CHATS: tuple[dict[str, Any], ...] = (
-    {"messages": [{"role": "user", "content": _PARTS}]},
-    {
-        "messages": [
-            {"role": "system", "content": "Be brief."},
-            {"role": "user", "content": "When?"},
-            {"role": "assistant", "content": "", "reasoning": "Look it up.", "tool_calls": [_CALL]},
-            {"role": "tool", "tool_call_id": "call00001", "content": "At noon."},
-        ],
-        "tools": [{"type": "function", "function": {"name": "tide", "description": "Tides", "parameters": _SCHEMA}}],
-    },
-)
-"""For `/tokenize`. Servers with other templates or settings are likely to give other ids for one of them."""
-
-_FRAGMENTS = (
-    *("the", "The", "1", "123456", ".", "_", "/", "'s", "'S", " ", "  ", "\t", "\n", "\n\n", "\r\n"),
-    *("é", "e\u0301", "\ufb01", "서", "字", "🙂"),
-)
-_SAMPLED_ADDED_TOKENS = 2
-
-
-def sample_text(tokenizer: Tokenizer) -> str:
-    """Each sort of text beside each other. vLLM builds some tokenizers by their class, and not as their file says.
-
-    SmolLM2's then differs only in such places as a blank line before a digit.
-    """
-    added = [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
-    return "".join(map("".join, product([*_FRAGMENTS, *added[:_SAMPLED_ADDED_TOKENS]], repeat=2)))

@@ -4,6 +4,8 @@ import uuid
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
 from warmroute_index.tiers import Tier
 from warmroute_proto.link.jobs import Pull
 from warmroute_servers.backend import Pulls, Server
@@ -43,3 +45,10 @@ def order_pull(pull: Pull) -> dict[str, Any]:
     peer = urlsplit(f"//{pull.address}")
     source = {"kv_request_id": uuid.uuid4().hex, "remote_host": peer.hostname, "remote_port": peer.port}
     return {"remote_kv_source": source}
+
+
+def with_transfer(body: bytes, transfer: dict[str, Any]) -> bytes:
+    """Add to a request's `kv_transfer_params`, where a reply that is carried on has its ids."""
+    fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    given = msgspec.json.decode(fields.get("kv_transfer_params", b"null")) or {}
+    return msgspec.json.encode(fields | {"kv_transfer_params": given | transfer})

@@ -75,7 +75,7 @@ async def test_a_server_that_is_down_at_the_start_holds_up_no_other_and_joins_la
     up = await rig.start_server()
     await rig.supervise(at(port), Server(up.url))
     await rig.until_routed_to(up)
-    assert f"cannot reach vLLM at {at(port).url}" in caplog.text
+    assert f"cannot reach the server at {at(port).url}" in caplog.text
 
     late = await rig.start_server(port=port)
     await rig.until_routed_to(up, late)
@@ -84,7 +84,9 @@ async def test_a_server_that_is_down_at_the_start_holds_up_no_other_and_joins_la
 
 async def test_the_start_fails_and_names_every_server_if_none_answers(rig):
     first, second = at(free_port()), at(free_port())
-    with pytest.raises(StartError, match=f"cannot reach vLLM at {first.url}.*cannot reach vLLM at {second.url}"):
+    with pytest.raises(
+        StartError, match=f"cannot reach the server at {first.url}.*cannot reach the server at {second.url}"
+    ):
         await rig.supervise(first, second)
 
 

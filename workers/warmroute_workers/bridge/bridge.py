@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from enum import Enum
 from functools import partial
@@ -9,7 +10,7 @@ from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
-from warmroute_index.members import Capability, Member, ModelMarks, RenderingMarks
+from warmroute_index.members import Member, ModelMarks, RenderingMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
 from warmroute_servers.backend import Backend, RankFacts, Reading, ServerFacts
@@ -37,13 +38,15 @@ _USUAL_CONTEXT_TOKENS = 2**17
 _FAULTS = (ServerLostError, UpstreamError, ValueError, StartError)
 _DOWN_BEHIND_PROXY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
+FindBackend = Callable[[Upstream], Awaitable[Backend]]
+
 
 class ServerDownError(StartError):
     """A bridge cannot start yet, because its server is out of reach."""
 
 
 class MovedError(Exception):
-    """A server belongs to another model than its bridge was started for, or that model's files must be read anew."""
+    """A server is of another kind or model than its bridge was started for, or that model's files must be read anew."""
 
 
 class _ServerState(Enum):
@@ -62,19 +65,20 @@ class RankWorker(NamedTuple):
 class Bridge:
     """A server's workers. While the server is down they turn routers away, so that their jobs move to others."""
 
+    _backend: Backend
     _model: SharedModel
     _facts: ServerFacts
 
-    def __init__(self, commons: Commons, upstream: Upstream, backend: Backend) -> None:
+    def __init__(self, commons: Commons, upstream: Upstream, find_backend: FindBackend) -> None:
         self.workers: dict[int, RankWorker] = {}
         self._commons = commons
         self._config = commons.config
         self._pace = Pace(lambda: len(commons.listed_urls), self._needs_watching)
         self._moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._upstream = upstream
-        self._backend = backend
+        self._find_backend = find_backend
         self._url = upstream.server.url
-        self._label = f"{backend.name} at {self._url}"
+        self._label = f"the server at {self._url}"
         self._notes: list[str] = []  # Of the last probe.
         self._marks = ModelMarks()
         self._discoveries = 0  # Since it came up.
@@ -86,6 +90,8 @@ class Bridge:
     async def start(self, stack: AsyncExitStack) -> None:
         """Serve until `stack` is closed. Raises StartError and MovedError."""
         try:
+            self._backend = await self._find_backend(self._upstream)
+            self._label = f"{self._backend.traits.name} at {self._url}"
             self._facts = await self._backend.discover(_USUAL_CONTEXT_TOKENS)
             self._model = await stack.enter_async_context(self._commons.models.enter(self._facts))
             stack.callback(self._model.marks.pop, self._label, None)
@@ -118,6 +124,7 @@ class Bridge:
         endpoint = await stack.enter_async_context(
             open_endpoint(config.redis_url, model.cluster, config.cluster_secret, config.host, port, config.certificate)
         )
+        traits = self._backend.traits
         is_one_of_many = len(facts.ranks) > 1
         member = Member(
             name=(config.name or urlsplit(self._url).netloc) + f"/rank-{rank}" * is_one_of_many,
@@ -131,9 +138,11 @@ class Bridge:
             context_tokens=facts.context_tokens,
             cache_tokens=own.cache_tokens,
             prefix_caching=own.prefix_caching,
-            engine=self._backend.name.lower(),
+            engine=traits.engine,
+            engine_name=traits.name,
+            runs_token_ids=traits.runs_token_ids,
             device=self._url,
-            capabilities=frozenset(Capability) - {Capability.PULL},
+            capabilities=traits.capabilities,
             uses_tls=bool(endpoint.identity),
         )
         service = WorkerService(member, endpoint.store, config.cluster_secret)
@@ -188,11 +197,13 @@ class Bridge:
             self._model, are_misleading=True
         ):
             raise MovedError(f"{self._label} does not use the tokenizer of {self._model.source.model!r}")
-        if probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming):
+        is_unknown = probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming)
+        if is_unknown and self._backend.traits.resumes_chats:
             with suppress(ServerLostError):
                 self._bar_to_resuming = await self._backend.find_bar_to_resuming(facts)
                 self._resumes_replies = not self._bar_to_resuming
-        notes = [*self._model.notes, *facts.notes, *filter(None, [self._bar_to_resuming])]
+        model_notes = self._model.notes if self._backend.traits.runs_token_ids else ()
+        notes = [*model_notes, *facts.notes, *filter(None, [self._bar_to_resuming])]
         return facts._replace(notes=notes, resumes_replies=self._resumes_replies)
 
     def _pool_as(self, marks: ModelMarks, facts: ServerFacts) -> None:
@@ -244,6 +255,8 @@ class Bridge:
         if self._state is _ServerState.MAYBE_RESTARTED:  # Now, so that a break during the probe calls for another.
             self._state = _ServerState.UP
         try:
+            if probing and (await self._find_backend(self._upstream)).traits is not self._backend.traits:
+                raise MovedError(f"{self._label} has given way to a server of another kind")
             await self._adopt(await self._discover(probing=probing))
         except ServerLateError:  # Its health was good, so its streams go on.
             if probing:
@@ -312,7 +325,7 @@ class Bridge:
         if isinstance(error, ServerLostError):
             return f"cannot reach {self._label}: {error}"
         if not isinstance(error, UpstreamError):
-            return f"{self._url} does not answer like {self._backend.name}: {one_line(error)}"
+            return f"{self._url} does not answer like an OpenAI server: {one_line(error)}"
         if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return f"{self._label} wants {'another' if self._upstream.server.api_key else 'a'} --vllm-api-key"
         return f"{self._label} answers with status {error.status}: {str(error)[:200]}"

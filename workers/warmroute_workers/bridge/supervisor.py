@@ -18,8 +18,8 @@ from warmroute_host.background import in_background
 from warmroute_index.members import Member, ModelSource
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_servers.backend import Server, ServerSource
+from warmroute_servers.kinds import find_backend
 from warmroute_servers.upstream import ServerLostError, Upstream
-from warmroute_servers.vllm.backend import VllmBackend
 from warmroute_workers.bridge.bridge import Bridge, MovedError, ServerDownError
 from warmroute_workers.bridge.commons import Commons
 from warmroute_workers.bridge.config import BridgeConfig
@@ -72,7 +72,7 @@ class Supervisor:
         """Whether any server lists MODEL decides where the others belong."""
         with closing(Upstream(server)) as upstream, suppress(ServerLostError, UpstreamError, ValueError, TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                self.models.hear_of(await VllmBackend(upstream).discover(1))
+                self.models.hear_of(await (await find_backend(upstream)).discover(1))
 
     async def _await_first_tries(self, tries: list[_Signal]) -> list[BaseException]:
         """Returns their faults. Those that take too long go on alone."""
@@ -149,7 +149,7 @@ class Supervisor:
     async def _running(self, server: Server) -> AsyncIterator[Bridge]:
         async with self._url_locks.setdefault(server.url, asyncio.Lock()), AsyncExitStack() as stack:
             upstream = stack.enter_context(closing(Upstream(server)))
-            bridge = Bridge(self._commons, upstream, VllmBackend(upstream))
+            bridge = Bridge(self._commons, upstream, find_backend)
             await bridge.start(stack)
             self.bridges[server] = bridge
             stack.callback(self.bridges.pop, server)

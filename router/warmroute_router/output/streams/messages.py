@@ -6,11 +6,14 @@ import msgspec
 from msgspec import Struct
 
 from warmroute_proto.errors import UpstreamError
+from warmroute_proto.link.sse import split_event
+from warmroute_router.apis.forwarded import find_usage, with_usage_field
 from warmroute_router.output.streams.stream import UNREADABLE, Json, Resumption, Splice, Stream
 from warmroute_router.output.streams.transcript import Kind
 from warmroute_servers.usage import ServerUsage
 
 _KINDS = {"thinking": Kind.REASONING, "text": Kind.TEXT}
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class _Delta(Struct, gc=False):
@@ -69,9 +72,21 @@ class MessagesStream(Stream):
             return b"" if self._is_open else self._open(event)
         if read.type == "message_delta" and not (delta and delta.stop_reason):
             return self._fail(event, UpstreamError("the reply was aborted", 503))
+        if read.type == "message_delta":
+            return self._take_last_delta(event, data)
         if read.type == "message_stop":
             self.is_whole = self.usage is not None
             return self._hold(event)
+        return self._take_other(event, data)
+
+    def _take_last_delta(self, event: bytes, data: bytes) -> bytes:
+        """Only vLLM is sure to repeat the prompt's counts here."""
+        usage = find_usage(data, is_event=True)
+        if usage and not usage.all_prompt_tokens and self.prompt_usage:
+            for name in _PROMPT_COUNTS:
+                if (tokens := getattr(self.prompt_usage, name)) is not None:
+                    data = with_usage_field(data, name, tokens)
+            event = b"%bdata: %b" % (split_event(event)[0], data)
         return self._take_other(event, data)
 
 

@@ -194,3 +194,11 @@ class Stream(ABC):
         self.bar = "events of an unknown kind"
         self.unknown_events += 1
         return self._send(event)
+
+
+def part_usage(data: bytes) -> tuple[bytes, bytes]:
+    """For a last chunk that has the usage too: its event without that, and the data of the chunk that OpenAI sends."""
+    fields: Json = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    usage = msgspec.json.encode(fields | {"choices": []})
+    del fields["usage"]
+    return b"data: " + msgspec.json.encode(fields), usage

@@ -73,4 +73,6 @@ class Groups:
 
     def _build(self, groups: dict[int, CacheGroup], draft_mode: DraftMode | None = None) -> Layout:
         unit = self._settings.hash_unit_tokens or math.gcd(*(group.block_tokens for group in groups.values()))
-        return Layout(tuple(groups.values()), unit, draft_mode or self._draft_mode)
+        draft_mode = draft_mode or self._draft_mode
+        has_pairs = self._settings.looks_ahead_by_pairs and draft_mode is DraftMode.LOOKAHEAD
+        return Layout(tuple(groups.values()), unit, draft_mode, has_pairs)

@@ -7,7 +7,7 @@ Rules:
 - When in doubt, claim less. A lost store makes no claim untrue; a lost removal may make any untrue.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from operator import attrgetter
@@ -23,6 +23,7 @@ from warmroute_servers.backend import BlockName, CacheSettings, Cleared, Event, 
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.locating import Entry, Locator
 from warmroute_workers.bridge.mirror.multiset import Multiset
+from warmroute_workers.bridge.mirror.pages import Pages
 from warmroute_workers.bridge.mirror.recent_prompts import RecentPrompts
 from warmroute_workers.bridge.mirror.tier_copies import TierCopies
 
@@ -55,6 +56,7 @@ class Translator:
         """That of the events returned last. When it changes, they are all that is held, and not a difference."""
         self._settings = settings
         self._recent = recent
+        self._pages = Pages(settings.page_tokens, settings.block_tokens, recent) if settings.page_tokens else None
         self._numbers = self.groups.numbers
         self._entries: dict[int, dict[BlockName, Entry]] = {}  # By vLLM's index of the group.
         self._locators: dict[int, Locator] = {}
@@ -81,7 +83,7 @@ class Translator:
     def translate(self, events: Sequence[Event]) -> list[CacheEvent]:
         usable: list[tuple[Stored | Removed, bytes]] = []
         of_tiers: list[tuple[Stored | Removed, Tier]] = []
-        for event in _join_removals(events):
+        for event in _join_removals(self._pages.regroup(events) if self._pages else events):
             if isinstance(event, Removed) and event.is_in_main_cache:
                 usable.append((event, b""))
             elif isinstance(event, Stored) and event.is_in_main_cache:
@@ -124,6 +126,8 @@ class Translator:
     def start_over(self) -> list[CacheEvent]:
         """Withdraw every claim. The groups are learned anew, since the server may be another by now."""
         self._release_all()
+        if self._pages:
+            self._pages.clear()
         self._entries = {}
         self.groups = Groups(self._settings)
         self._has_missed_sparse = False
@@ -229,7 +233,7 @@ class Translator:
         return self._find(name) or max(self.copies.find(name), key=_count_hashes, default=None)
 
 
-def _join_removals(events: Sequence[Event]) -> list[Event]:
+def _join_removals(events: Iterable[Event]) -> list[Event]:
     """vLLM sends an event for each evicted block. A run of them from one group's main cache is taken as one."""
     joined: list[Event] = []
     for kind, alike in groupby(events, type):

@@ -1,10 +1,10 @@
-"""A job as requests to vLLM's /v1/completions, and their replies as the job's updates. This does no I/O.
+"""A job as requests to a server's /v1/completions, and their replies as the job's updates. This does no I/O.
 
-vLLM gives token ids, and our own code makes the text of them. So a token leaves only once its text is final, as
+The server gives token ids, and our own code makes the text of them. So a token leaves only once its text is final, as
 from any worker, and any cut can be resumed.
 
-vLLM tells the cached count only at a reply's end. A job with stops that vLLM does not know must hang up before that, so
-it first makes a *counting call* for one token, which it throws away.
+The cached count comes only at a reply's end. A job with stops that the server does not know must hang up before that,
+so it first makes a *counting call* for one token, which it throws away. So does one whose calls would count wrongly.
 """
 
 from http import HTTPStatus
@@ -15,21 +15,16 @@ import msgspec
 from warmroute_host.sample_output import SampleOutput
 from warmroute_host.text_stream import Detokenizer, TextStream
 from warmroute_proto.errors import EngineError, InvalidRequestError, UpstreamError
-from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Submit, Update
+from warmroute_proto.link.jobs import Count, Delta, Sample, Score, Update
 from warmroute_proto.token_ids import count_ids
 from warmroute_servers.backend import HttpCall
-from warmroute_servers.id_lists import IdLists
+from warmroute_servers.bodies import Bodies
+from warmroute_servers.server_text import ServerTextOutput
 from warmroute_servers.usage import ServerUsage
-from warmroute_servers.vllm.completion_bodies import CompletionBodies, has_unsent_stops
-from warmroute_servers.vllm.server_text import ServerTextOutput
 
 _PATH = "/v1/completions"
 _COUNTING_CALL = -1
 _NEVER_STREAMED = frozenset(("prompt_logprobs", "use_beam_search"))
-_GRAMMAR_CURE = (
-    "vLLM may keep to a grammar engine that cannot read ours, "
-    "so start it with --structured-outputs-config.backend guidance"
-)
 
 
 class _Logprobs(msgspec.Struct):
@@ -56,26 +51,19 @@ class _Chunk(msgspec.Struct, gc=False):
 _CHUNKS = msgspec.json.Decoder(_Chunk)
 
 
-class VllmCompletion:
+class TokenCompletion:
     """A `Completion`. Call 0 speaks for the prompt: for its scores, and for its count unless a counting call has."""
 
-    def __init__(
-        self,
-        submit: Submit,
-        model: str,
-        headers: dict[str, str],
-        context_tokens: int,
-        detokenizer: Detokenizer,
-        id_lists: IdLists,
-    ) -> None:
+    def __init__(self, bodies: Bodies, headers: dict[str, str], detokenizer: Detokenizer) -> None:
+        submit = bodies.submit
         sampling = submit.sampling
-        if detokenizer.is_blank and has_unsent_stops(sampling):
-            raise InvalidRequestError("vLLM does not take so many, and the model has no tokenizer.json", field="stop")
+        if detokenizer.is_blank and bodies.has_unsent_stops:
+            problem = f"{bodies.server_name} does not take so many, and the model has no tokenizer.json"
+            raise InvalidRequestError(problem, field="stop")
         self._submit = submit
         self._headers = headers
         self._prompt_tokens = count_ids(submit.prompt)
-        room_tokens = context_tokens - self._prompt_tokens
-        self._bodies = CompletionBodies(submit, model, room_tokens, id_lists)
+        self._bodies = bodies
         self._server_fields = dict(sampling.server_fields)
         self.is_streamed = _NEVER_STREAMED.isdisjoint(self._server_fields)
         self._awaits_scores = submit.score_from is not None and submit.score_from < self._prompt_tokens
@@ -85,22 +73,24 @@ class VllmCompletion:
         self._outputs: dict[int, SampleOutput | ServerTextOutput] = {}
         for sample in submit.samples:
             delivered_tokens = count_ids(sample.delivered)
-            left_tokens = min(sampling.max_tokens, room_tokens) - delivered_tokens
+            left_tokens = min(sampling.max_tokens, bodies.room_tokens) - delivered_tokens
             if detokenizer.is_blank:
                 self._outputs[sample.index] = ServerTextOutput(sample.index, left_tokens)
             else:
                 text = TextStream.of_sample(detokenizer, sampling, delivered_tokens)
                 self._outputs[sample.index] = SampleOutput(sample.index, sampling, text, left_tokens)
-        if submit.samples == tuple(map(Sample, range(len(submit.samples)))) and not self._awaits_scores:
+        are_alike = submit.samples == tuple(map(Sample, range(len(submit.samples))))
+        if are_alike and bodies.joins_samples and not self._awaits_scores:
             self._samples_by_call = [submit.samples]
         else:  # Each carries on from tokens of its own, or one alone echoes: vLLM 0.24 fails to stream two that do.
             self._samples_by_call = [(sample,) for sample in submit.samples]
         # A scored prompt never comes from the cache, so a counting call would double its prefill.
-        self._may_hang_up = has_unsent_stops(sampling) and self.is_streamed and not self._awaits_scores
+        self._may_hang_up = bodies.has_unsent_stops and self.is_streamed and not self._awaits_scores
+        self._counts_apart = self._may_hang_up or bodies.counts_apart
 
     def first_calls(self) -> dict[int, HttpCall]:
         is_resumed = any(sample.delivered for sample in self._submit.samples)  # Its count would not be used.
-        if self._may_hang_up and not is_resumed:
+        if self._counts_apart and not is_resumed:
             return {_COUNTING_CALL: HttpCall(_PATH, self._bodies.for_count(), self._headers)}
         return self._sample_calls()
 
@@ -111,7 +101,7 @@ class VllmCompletion:
         chunk = _CHUNKS.decode(data)
         if chunk.error:
             raise self._error_in(data)
-        if chunk.usage and call_number == (_COUNTING_CALL if self._may_hang_up else 0):
+        if chunk.usage and call_number == (_COUNTING_CALL if self._counts_apart else 0):
             self._cached_tokens = chunk.usage.cached_tokens
         if call_number == _COUNTING_CALL:
             return None
@@ -119,7 +109,7 @@ class VllmCompletion:
         prompt_scores: tuple[Score, ...] = ()
         for choice in chunk.choices:
             if not 0 <= choice.index < len(samples):
-                raise EngineError(f"vLLM sent choice {choice.index} of {len(samples)}")
+                raise EngineError(f"{self._bodies.server_name} sent choice {choice.index} of {len(samples)}")
             sample = samples[choice.index]
             if choice.logprobs:
                 prompt_scores += self._take_scores(call_number, sample, choice, choice.logprobs)
@@ -151,14 +141,14 @@ class VllmCompletion:
 
     def last_update(self) -> Update:
         if self._awaits_scores:
-            raise EngineError("vLLM sent no logprobs for the prompt")
+            raise EngineError(f"{self._bodies.server_name} sent no logprobs for the prompt")
         count = Count(self._cached_tokens)
         return Update(self._submit.job_id, count, tuple(self._held), prompt_logprobs=self._prompt_logprobs)
 
     def _error_in(self, data: bytes) -> UpstreamError:
         error = UpstreamError.from_body(data)
         if self._submit.sampling.grammar and error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            return UpstreamError(f"{error.problem}; {_GRAMMAR_CURE}", error.status)
+            return UpstreamError(f"{error.problem}; {self._bodies.grammar_cure}", error.status)
         return error
 
     def _sample_calls(self) -> dict[int, HttpCall]:
@@ -174,7 +164,7 @@ class VllmCompletion:
         scores = self._scores(logprobs)
         echoed = self._prompt_tokens + count_ids(sample.delivered) if call_number == 0 and self._awaits_scores else 0
         if len(scores) < echoed:
-            raise EngineError("vLLM sent no logprobs for the prompt")
+            raise EngineError(f"{self._bodies.server_name} sent no logprobs for the prompt")
         if choice.token_ids is None:
             choice.token_ids = list(map(_id_of, logprobs.tokens[echoed:]))
         if sample.index in self._outputs:

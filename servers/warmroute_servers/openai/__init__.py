@@ -1,0 +1,1 @@
+"""Any other server with OpenAI's API, such as llama.cpp's."""

@@ -1,0 +1,1 @@
+"""SGLang, from version 1.0."""
