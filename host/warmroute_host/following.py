@@ -43,7 +43,7 @@ class Follower:
                 continue
             last = found
             if isinstance(found, _Fault):
-                logger.error("%s; the last good version stays in force", found)
+                logger.error("keeping the last good version: %s", found)
             else:
                 yield found
 

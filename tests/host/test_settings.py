@@ -117,7 +117,7 @@ async def test_only_a_good_version_that_holds_still_is_taken_up(monkeypatch, cap
 
     assert await anext(Follower().changes(read_next, "old")) == "new"
     assert next(readings, None) is None
-    assert caplog.messages == ["line 3 is bad; the last good version stays in force"]
+    assert caplog.messages == ["keeping the last good version: line 3 is bad"]
 
 
 async def test_a_wish_to_read_again_does_not_wait_for_the_poll(monkeypatch):

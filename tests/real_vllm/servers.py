@@ -32,6 +32,7 @@ class Server:
     events: str = field(default_factory=lambda: f"tcp://127.0.0.1:{free_port()}")
     model: str = ""
     """If it is not that of the other servers."""
+    port: int = 0
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def run_servers(model, servers):
     with ExitStack() as stack:
         running = {}
         for server in servers:
-            port, replay = free_port(), f"tcp://127.0.0.1:{free_port()}"
+            port, replay = server.port or free_port(), f"tcp://127.0.0.1:{free_port()}"
             events = json.dumps({"enable_kv_cache_events": True, "endpoint": server.events, "replay_endpoint": replay})
             env = {**_QUIET, **_SHARING_A_CPU, "PYTHONPATH": "", **server.env, "VLLM_API_KEY": KEY}
             arguments = ("serve", server.model or model, "--port", port, "--kv-events-config", events, *_FLAGS)

@@ -16,9 +16,9 @@ def urls(tmp_path_factory):
         yield urls
 
 
-def test_one_model_under_another_name_folder_and_dtype_gets_a_warning(urls):
+def test_one_model_under_another_name_folder_and_dtype_gets_a_warning(urls, tmp_path):
     tuned, copy, _ = urls
-    with serve_command(SMOL, [tuned, copy]) as serve:
+    with serve_command(copy_model(tmp_path / "unlisted"), [tuned, copy]) as serve:
         serve.grpc_address()
         assert f"vLLM at {copy} runs 'chat'" in serve.stderr
         assert "pooled, as their logprobs agree" in serve.stderr

@@ -76,7 +76,9 @@ async def test_a_stream_leaves_a_stalled_server_which_returns_once_it_is_cured(c
     await cluster.until_idle()
 
 
-async def test_a_server_that_swallows_new_work_is_found_out_and_keeps_the_stream_that_flows(cluster):
+async def test_a_server_that_swallows_new_work_is_found_out_and_keeps_the_stream_that_flows(cluster, monkeypatch):
+    # A pause of this process, such as a collection, must not pass for the stream's silence.
+    monkeypatch.setattr("warmroute_router.dispatch.runs._SILENT_SECONDS", 1.0)
     router = await start(cluster, speeds=replace(QUICK, step_seconds=2e-3))
     name = await served_by(router, 0)
     flowing = router.client.stream(prompt(0, 20), max_tokens=4000, **GREEDY)
