@@ -235,6 +235,8 @@ class Member:
         ready = f"{self.name} is ready: {where}, with {self.cache_tokens:,} tokens of KV cache"
         if not self.runs_token_ids:
             ready = f"{self.name} is ready: {self.engine_name}"
+        if self.marks.outputs:
+            ready = f"{self.name} is ready: {self.engine_name}, for embeddings or scores"
         return "\n".join([ready, *(f"{self.name}: {note}" for note in self.notes)])
 
     def to_json(self) -> bytes:

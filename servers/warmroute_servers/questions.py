@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from tokenizers import Tokenizer
 
-from warmroute_index.members import RenderingMarks
+from warmroute_index.members import ModelMarks, RenderingMarks
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.jobs import Submit
 from warmroute_proto.token_ids import pack_ids
@@ -81,6 +81,12 @@ async def check_health(upstream: Upstream, path: str) -> None:
             raise
 
 
+def has_other_tokenizer(marks: ModelMarks, tokenizer: Tokenizer) -> bool:
+    """Of a server whose probe gave these marks."""
+    own_ids = tuple(tokenizer.encode(TOKENIZED_TEXT, add_special_tokens=False).ids)
+    return bool(own_ids and marks.token_ids) and own_ids != marks.token_ids
+
+
 async def check_tokenizer(upstream: Upstream, model: str, tokenizer: Tokenizer, ids: list[int]) -> TokenizerCheck:
     """`ids` are a short prompt by our tokenizer. This does not raise."""
     own_ids = tokenizer.encode(TOKENIZED_TEXT, add_special_tokens=False).ids
@@ -92,7 +98,7 @@ async def check_tokenizer(upstream: Upstream, model: str, tokenizer: Tokenizer, 
     if not own_ids:
         note = (
             "the model has no tokenizer.json, so every prompt is first sent to be tokenized, "
-            "and a chat cannot move in mid-stream; if one exists, give it as --tokenizer"
+            "and a chat cannot move in mid-stream; if one exists, give it as --tokenizer or in the --config file"
         )
         return TokenizerCheck([note], their_ids, list(their_ids[:_SHORT_TOKENS]))
     note = "its tokenizer is not ours, so text completions go wrong; give its own as --tokenizer"

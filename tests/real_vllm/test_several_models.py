@@ -77,6 +77,7 @@ def test_each_name_gets_its_own_models_text_and_its_own_cache(fleet):
     (warm,) = post(fleet.url, "/v1/messages", model="claude-sonnet-9", **chat)["usage"]["prompts"]
     assert warm["cached_tokens"] == warm["predicted_cached_tokens"] > 0
     assert story(fleet.url, "neither") == 404
+    assert "tokenizer" not in fleet.stderr
 
 
 @pytest.mark.parametrize(

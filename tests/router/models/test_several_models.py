@@ -13,8 +13,11 @@ from tests.support.fleets import name_of
 from tests.support.models import piece_tokenizer, toy_tokenizer, write_description
 from tests.support.vllm import completion_stream
 from tests.support.waiting import until
+from warmroute.cli.demo import MODEL as REPOSITORY
+from warmroute.cli.demo import REVISION
 from warmroute_host.settings import ModelEntry, Settings
 from warmroute_router.models import catalog
+from warmroute_workers.bridge.models import _guess_sources
 
 RECORDED = json.loads((Path(__file__).parents[2] / "workers/bridge/recordings/models.json").read_text())
 NOTES = "The ferry leaves the old harbour every hour. " * 4
@@ -106,6 +109,15 @@ async def test_the_servers_tokenize_for_a_model_whose_files_cannot_be_used(fleet
     assert [(use["cached_tokens"], use["predicted_cached_tokens"]) for use in uses] == [(0, 0), (192, 192)]
     assert await fleet.who_answers("chat") == name_of(server)
     assert "give its `tokenizer` in the --config file" in fleet.router.status().workers[0].vllm.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "root"),
+    [("chat", f"/pod/hub/models--{REPOSITORY.replace('/', '--')}/snapshots/{REVISION}"), (REPOSITORY, "/pod/model")],
+)
+def test_the_hubs_name_is_found_for_a_folder_that_is_only_on_the_server(name, root):
+    _, source = _guess_sources(name, root)
+    assert (source.model, source.revision) == (REPOSITORY, REVISION if name == "chat" else None)
 
 
 async def test_without_its_files_a_completion_ends_and_samples_as_the_server_would(fleet):

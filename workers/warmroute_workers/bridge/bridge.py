@@ -15,6 +15,7 @@ from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
 from warmroute_servers.backend import Backend, RankFacts, Reading, ServerFacts
 from warmroute_servers.caller import Caller
+from warmroute_servers.questions import has_other_tokenizer
 from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstream
 from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.commons import Commons
@@ -190,13 +191,12 @@ class Bridge:
             self._pool_as(marks if marks.are_telling or is_renamed else self._marks, facts)
         if self._marks.outputs:  # It generates nothing, so what it lacks for that is no news.
             return facts._replace(notes=[], ranks={rank: _without_cache(own) for rank, own in facts.ranks.items()})
+        is_misled = has_other_tokenizer(self._marks, self._model.tokenizer)
+        if is_misled and self._commons.models.discard_files(self._model, are_misleading=True):
+            raise MovedError(f"{self._label} does not use the tokenizer of {self._model.source.model!r}")
         if probing or is_renamed or not self._rendering.digest:
             with suppress(ServerLostError):
                 self._rendering = await self._backend.mark_rendering(facts.names[0], self._model.tokenizer)
-        if not self._rendering.shares_tokenizer and self._commons.models.discard_files(
-            self._model, are_misleading=True
-        ):
-            raise MovedError(f"{self._label} does not use the tokenizer of {self._model.source.model!r}")
         is_unknown = probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming)
         if is_unknown and self._backend.traits.resumes_chats:
             with suppress(ServerLostError):

@@ -9,11 +9,10 @@ Rules:
 """
 
 import asyncio
-import logging
+import re
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from weakref import WeakSet
 
 from warmroute_host.background import in_background
@@ -26,10 +25,10 @@ from warmroute_servers.backend import ServerFacts
 from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.config import BridgeConfig
 
-logger = logging.getLogger(__name__)
-
 _UNUSED_SECONDS = 30.0
 """For which a model's files, or the failure to read them, outlast its last server. One that fails is tried often."""
+_HUB_SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 
 
 class SharedModel:
@@ -159,21 +158,33 @@ class Models:
     def _start_loading(self, name: str, root: str) -> _Found:
         cluster = cluster_within(self._cluster, name)
         tokenizer = self.tokenizers.get(name)
-        problem = f"its tokenizer is not that of {root!r}" if root in self._misleading_roots else ""
+        is_misleading = root in self._misleading_roots
 
         def load() -> SharedModel:
             if tokenizer:
                 return SharedModel(cluster, ModelSource((name,), root or tokenizer, tokenizer))
-            return _load_or_do_without(cluster, ModelSource((name,), root), problem)
+            return _load_or_do_without(cluster, name, root, is_misleading=is_misleading)
 
         return _Found(root, tokenizer, asyncio.create_task(in_background(load)))
 
 
-def _load_or_do_without(cluster: str, source: ModelSource, problem: str) -> SharedModel:
-    if source.model and not problem:
+def _guess_sources(name: str, root: str) -> Iterator[ModelSource]:
+    """A server's folder is often on its machine alone. Its path, or the model's name, may still tell the hub's name."""
+    if root:
+        yield ModelSource((name,), root)
+    if snapshot := _HUB_SNAPSHOT.search(root):
+        yield ModelSource((name,), snapshot["name"].replace("--", "/"), revision=snapshot["commit"])
+    elif root.startswith("/") and _HUB_NAME.fullmatch(name):
+        yield ModelSource((name,), name)
+
+
+def _load_or_do_without(cluster: str, name: str, root: str, *, is_misleading: bool) -> SharedModel:
+    problems = [f"its tokenizer is not the one that was found for {root!r}"] if is_misleading else []
+    for source in () if is_misleading else _guess_sources(name, root):
         try:
             return SharedModel(cluster, source)
         except StartError as error:
-            problem = str(error)
-    note = f"{problem or 'it does not say where its model is from'}; give its `tokenizer` in the --config file"
-    return SharedModel(cluster, replace(source, model=""), (note,))
+            problems.append(str(error))
+    problem = problems[0] if problems else "it does not say where its model is from"
+    note = f"{problem}; give its `tokenizer` in the --config file"
+    return SharedModel(cluster, ModelSource((name,)), (note,))
