@@ -13,7 +13,7 @@ from warmroute.client_channels import Connections
 from warmroute.client_requests import Options, Prompts, RequestError, encode_prompts, encoding, request_fields
 from warmroute_host.sockets import is_loopback
 from warmroute_proto.grpc_options import channel_options
-from warmroute_proto.replies import Explanation, Generation, GenerationChunk, Status, from_message
+from warmroute_proto.replies import Explanation, Generation, GenerationChunk, PastRequest, Status, from_message
 from warmroute_proto.v1 import router_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -71,6 +71,10 @@ class Client:
         """Say where `generate` would send each prompt now, and why. Nothing runs."""
         request = pb.ExplainRequest(**request_fields(prompts, options))
         return from_message(self._call("Explain", request, timeout), Explanation)
+
+    def explain_request(self, request_id: str, *, timeout: float | None = None) -> PastRequest:
+        """Say why a recent request hit or missed."""
+        return from_message(self._call("ExplainPast", _past_request(request_id), timeout), PastRequest)
 
     def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         """For each prompt, the token ids that `generate` would run."""
@@ -142,6 +146,9 @@ class AsyncClient:
         request = pb.ExplainRequest(**request_fields(prompts, options))
         return from_message(await self._call("Explain", request, timeout), Explanation)
 
+    async def explain_request(self, request_id: str, *, timeout: float | None = None) -> PastRequest:
+        return from_message(await self._call("ExplainPast", _past_request(request_id), timeout), PastRequest)
+
     async def tokenize(self, prompts: Prompts, *, timeout: float | None = None) -> list[list[int]]:
         reply = await self._call("Tokenize", pb.TokenizeRequest(prompts=encode_prompts(prompts)), timeout)
         return [list(prompt.ids) for prompt in reply.prompts]
@@ -161,6 +168,11 @@ class AsyncClient:
             reply = await call
         self._connections.note_reply(connection, await call.trailing_metadata())
         return reply
+
+
+def _past_request(request_id: str) -> pb.ExplainPastRequest:
+    with encoding("request_id"):
+        return pb.ExplainPastRequest(request_id=request_id)
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:

@@ -27,7 +27,19 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 """Part of every key. Raise it when the hashes or the Redis layout change: workers refill the new keys."""
 
-_SCRIPTS = ("check", "clusters", "heartbeat", "join", "leave", "lookup", "remove", "roster", "store", "sweep")
+_SCRIPTS = (
+    "check",
+    "clusters",
+    "heartbeat",
+    "join",
+    "leave",
+    "lookup",
+    "notices",
+    "remove",
+    "roster",
+    "store",
+    "sweep",
+)
 _DIRECTORY = f"warmroute:{FORMAT_VERSION}:clusters"
 _SWEEP_STEP_ENTRIES = 500
 _SWEEP_CLAIM_MS = 5_000
@@ -81,6 +93,7 @@ class IndexStore:
         # The braces are a hash tag, which keeps both keys in one slot.
         prefix = f"warmroute:{FORMAT_VERSION}:{{{quote(cluster, safe='/')}}}"
         self.keys = (f"{prefix}:entries", f"{prefix}:members")
+        self._board_prefix = f"{prefix}:board:"
         self._scripts = {name: _read_script(name) for name in _SCRIPTS}
         self._lease_ms = round(lease_seconds * 1000)
         self._records: dict[bytes, Member] = {}
@@ -148,15 +161,26 @@ class IndexStore:
         if not await self._run("heartbeat", worker_id, sequence, self._lease_ms):
             raise HistoryLostError(f"the index does not end at batch {sequence}")
 
-    async def _run(self, script: str, *arguments: bytes | str | int, seconds: float = CALL_SECONDS) -> Any:
+    async def post_notice(
+        self, board: str, author: str, text: bytes, kept_seconds: float, seconds: float
+    ) -> list[tuple[float, bytes]]:
+        """Replace a router's notice, or take it down with no text. Returns the others', each with its age."""
+        keys = (self._board_prefix + board,)
+        others = await self._run("notices", author, text, round(kept_seconds * 1000), seconds=seconds, keys=keys)
+        return [(age_ms / 1000, other) for age_ms, other in others]
+
+    async def _run(
+        self, script: str, *arguments: bytes | str | int, seconds: float = CALL_SECONDS, keys: Sequence[str] = ()
+    ) -> Any:
+        keys = keys or self.keys
         source, digest = self._scripts[script]
         try:
             try:
-                return await self._pipe.call(("EVALSHA", digest, len(self.keys), *self.keys, *arguments), seconds)
+                return await self._pipe.call(("EVALSHA", digest, len(keys), *keys, *arguments), seconds)
             except RefusedError as error:
                 if not str(error).startswith("NOSCRIPT"):
                     raise
-            return await self._pipe.call(("EVAL", source, len(self.keys), *self.keys, *arguments), seconds)
+            return await self._pipe.call(("EVAL", source, len(keys), *keys, *arguments), seconds)
         except TimeoutError:
             raise IndexUnreachableError(f"Redis at {self.location} gave no answer in {seconds:g} s") from None
         except RefusedError as error:

@@ -42,6 +42,10 @@ class UnknownModelError(ServingError):
     openai_code = "model_not_found"
 
 
+class UnknownRequestError(ServingError):
+    status = 404
+
+
 class UnavailableError(ServingError):
     """No worker could take or finish the request. Trying again may help."""
 
@@ -59,6 +63,16 @@ class OverloadedError(ServingError):
 
     status = 429
     openai_code = "rate_limit_exceeded"
+
+
+class LimitError(OverloadedError):
+    """The request would exceed one of its tenant's limits."""
+
+    def __init__(self, problem: str, limit_name: str, retry_after: int | None) -> None:
+        """`retry_after` is in seconds, or None if no wait would help."""
+        super().__init__(problem)
+        self.limit_name = limit_name
+        self.retry_after = retry_after
 
 
 class OutOfFilesError(OverloadedError):

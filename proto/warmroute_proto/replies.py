@@ -109,6 +109,28 @@ class Explanation:
 
 
 @dataclass(frozen=True, slots=True)
+class PastPrompt:
+    prompt_tokens: int
+    cached_tokens: int | None
+    worker: str
+    miss_reason: str | None
+    lost_tokens: int
+    changed_block: int | None
+    changed_message: str | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class PastRequest:
+    id: str
+    time: str
+    key_name: str | None
+    model: str | None
+    outcome: str
+    prompts: list[PastPrompt]
+
+
+@dataclass(frozen=True, slots=True)
 class DraftStatus:
     method: str
     cache_mode: str
@@ -201,6 +223,16 @@ class ModelStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class TenantTotals:
+    name: str
+    requests: int = 0
+    limited_requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     cluster: str
     models: list[str]
@@ -211,6 +243,7 @@ class Status:
     adapters: list[str]
     waiting_prompts: int = 0
     by_model: list[ModelStatus] = dataclasses.field(default_factory=list)
+    tenants: list[TenantTotals] = dataclasses.field(default_factory=list)
     lost_workers: list[LostWorker] = dataclasses.field(default_factory=list)
 
 

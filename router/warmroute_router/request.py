@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
+from operator import eq
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from warmroute_index.members import Capability, Member
 from warmroute_proto.link.fit import Fit, fit_of
 from warmroute_proto.link.jobs import Forward, Pull, Sampling
+from warmroute_proto.link.outline import HEAD_FIELDS
 from warmroute_proto.replies import ToolCall
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.dialects import Dialect
@@ -137,6 +140,36 @@ class OutputFormat:
     dialect: Dialect = Dialect()  # noqa: RUF009 (It is a tuple.)
 
 
+class Parts(Struct, frozen=True):
+    """Hashes of a chat's parts, to tell which of them a later chat has changed."""
+
+    head: tuple[int, ...]
+    """Of the outline's `HEAD_FIELDS`, or the first of them."""
+    messages: tuple[int, ...]
+    messages_field: str = "messages"
+
+    @classmethod
+    def of_outline(cls, texts: list[bytes], messages_field: str) -> Self:
+        hashes = tuple(map(hash, texts))
+        return cls(hashes[: len(HEAD_FIELDS)], hashes[len(HEAD_FIELDS) :], messages_field)
+
+    @classmethod
+    def of_chat(cls, chat: Chat) -> Self:
+        head = hash(repr(chat.template_kwargs)), hash(repr(chat.tools))
+        messages = [hash((each.role, each.content, each.reasoning, *each.tool_calls)) for each in chat.messages]
+        return cls(head, tuple(messages))
+
+    def count_same_messages(self, other: "Parts") -> int:
+        return sum(takewhile(bool, map(eq, self.messages, other.messages)))
+
+    def name_first_change(self, other: "Parts") -> str | None:
+        for name, own, others in zip(HEAD_FIELDS, self.head, other.head, strict=False):
+            if own != others:
+                return name
+        same = self.count_same_messages(other)
+        return f"{self.messages_field}[{same}]" if same < min(len(self.messages), len(other.messages)) else None
+
+
 NEWER_SERVER = "new enough server"
 """What a worker lacks if its server is older than a prompt's `least_version`."""
 
@@ -181,6 +214,8 @@ class Prompt(Struct, frozen=True):
     """Set by placement, for one attempt."""
     stake: Stake | None = None
     """Its tenant's."""
+    parts: Parts | None = None
+    """None unless it is a chat."""
 
     @property
     def tokens(self) -> int:

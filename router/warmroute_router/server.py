@@ -15,6 +15,7 @@ from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.sockets import is_loopback, listen
 from warmroute_host.tls import CertificateFiles, read_file
 from warmroute_index.errors import IndexStoreError
+from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 from warmroute_proto.grpc_options import process_metadata
 from warmroute_router.admission import Admission
@@ -28,8 +29,11 @@ from warmroute_router.models.catalog import Catalog
 from warmroute_router.observing.figures import AskAll
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.observer import Observer
+from warmroute_router.observing.spans import open_spans
 from warmroute_router.observing.usage_log import UsageLog, open_usage_file
+from warmroute_router.quotas.limiter import Limiter
 from warmroute_router.router import Router
+from warmroute_router.tenants import check_keys
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +58,7 @@ class RunningRouter:
     drain: Callable[[float], Awaitable[None]]
     """Take no new call, and wait for the others, for at most this many seconds."""
     reconfigure: Callable[[RouterConfig], None]
-    """Take up what may change while it runs, such as the settings."""
+    """Take up what may change while it runs, which is the keys and the settings."""
 
     @property
     def grpc_address(self) -> str:
@@ -70,14 +74,18 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
     """Serve until the block is left. Raises StartError; the quick checks come before any download."""
     is_shared = share is not None
     async with AsyncExitStack() as stack:
-        access = Access(config.api_keys)
+        check_keys(config.api_keys)
+        access = Access()
         credentials = grpc_credentials(config)
         metrics = Metrics()
         usage_log = UsageLog(open_usage_file(config.usage_log), metrics) if config.usage_log else None
         if usage_log:
             stack.push_async_callback(usage_log.close)
-        observer = Observer(metrics, usage_log)
-        interceptors = [] if access.is_open else [KeyCheck(access, observer)]
+        spans = open_spans()
+        if spans:
+            stack.push_async_callback(spans.aclose)
+        observer = Observer(metrics, usage_log, spans)
+        interceptors = [KeyCheck(access, observer)] if config.api_keys else []
 
         def bind() -> tuple[socket.socket, grpc.aio.Server, int]:
             http_socket = stack.enter_context(listen(config.host, config.http_port, HTTP_PURPOSE, is_shared=is_shared))
@@ -92,7 +100,15 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
         catalog = await stack.enter_async_context(_run_models(config, metrics, share))
         http_socket, server, grpc_port = bound or bind()
         admission = Admission(math.ceil(config.max_waiting_requests / config.processes))
-        router = Router(catalog, admission, observer, share.ask_all if share else None)
+        limiter = Limiter(IndexStore(config.redis_url, config.cluster), config.processes)
+        stack.push_async_callback(limiter.aclose)
+        router = Router(catalog, admission, limiter, observer, share.ask_all if share else None)
+
+        def reconfigure(changed: RouterConfig) -> None:
+            access.configure(changed.api_keys, changed.settings.tenants)
+            router.configure(changed.settings)
+
+        reconfigure(config)  # Before the first call can come.
         add_grpc_front(server, router, access, process_metadata(share.number, config.processes) if share else ())
         await server.start()
         stack.push_async_callback(observer.close)
@@ -107,16 +123,12 @@ async def run_router(config: RouterConfig, share: Share | None = None) -> AsyncI
             router.start_draining()
             await asyncio.gather(server.stop(seconds), http.stop(seconds))
 
-        def reconfigure(changed: RouterConfig) -> None:
-            router.configure(changed.settings)
-
-        reconfigure(config)
         yield RunningRouter(config, router, drain, reconfigure)
 
 
 def check_settings(config: RouterConfig) -> None:
     """Raises the StartError that a router would for its keys, its certificate or its usage log."""
-    Access(config.api_keys)
+    check_keys(config.api_keys)
     grpc_credentials(config)
     if config.usage_log:
         open_usage_file(config.usage_log).close()

@@ -1,8 +1,12 @@
 """API keys as operators write them: `KEY`, `NAME=KEY`, or `GROUP/NAME=KEY` for names that share a cache."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
+
+from warmroute_host.settings import TenantEntry
+from warmroute_proto.errors import StartError
 
 DEFAULT_NAME = "default"
 SEPARATOR_RULE = "commas and semicolons do not separate keys; put each on its own line, or repeat --api-key"
@@ -34,6 +38,21 @@ class Tenant:
     """Tenants with equal values hit each other's blocks."""
     stake: Stake | None = field(default=None, compare=False)
     """None if there is no other tenant."""
+    account: str = field(default="", compare=False)
+    entry: TenantEntry = field(default=TenantEntry(), compare=False)
+    """What the config says of it."""
+
+    @property
+    def group(self) -> str:
+        return self.cache[:-1] if self.cache.endswith("/") else ""
+
+    @property
+    def is_admin(self) -> bool:
+        return self.entry.admin
+
+    def allowed_priority(self, wanted: int) -> int:
+        best = self.entry.best_priority
+        return wanted if best is None else max(wanted, best)
 
 
 @dataclass(frozen=True)
@@ -58,3 +77,16 @@ class ApiKey:
             raise ValueError("write the key without quotes")
         # The slash keeps a group apart from a name that is spelt the same.
         return cls(Tenant(name, f"{group}/" if group else name), secret)
+
+
+def check_keys(keys: Iterable[ApiKey]) -> None:
+    """Raises StartError."""
+    by_name: dict[str, Tenant] = {}
+    by_secret: dict[str, Tenant] = {}
+    for key in keys:
+        # Totals and records go by name, so two tenants of one name would see each other's.
+        if by_name.setdefault(key.tenant.name, key.tenant) != key.tenant:
+            raise StartError(f"--api-key: the keys of {key.tenant.name!r} differ in their group; use two names")
+        other = by_secret.setdefault(key.secret, key.tenant)
+        if other != key.tenant:
+            raise StartError(f"--api-key: {other.name!r} and {key.tenant.name!r} have the same key")

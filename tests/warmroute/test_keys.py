@@ -11,7 +11,7 @@ KEYS = [("ann", "key-a"), ("web", "key-w"), ("default", "key-d")]
 
 def read_keys(*arguments, command=("serve", "model")):
     context = main.commands[command[0]].make_context("", [*command[1:], *arguments])
-    return [(key.tenant.name, key.secret) for key in context.params["api_keys"]]
+    return [(key.tenant.name, key.secret) for key in context.params["api_keys"].keys]
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from warmroute_proto.replies import to_json
 _QUICK_CALL_SECONDS = 30.0
 
 _request_flags = flags.together(
-    click.argument("prompts", metavar="PROMPT...", nargs=-1, required=True),
     click.option("--token-ids", is_flag=True, help='Read each PROMPT as token ids, such as "1,2,3".'),
     click.option("--max-tokens", type=int, help="The most tokens to generate for each choice.  [default: 128]"),
     click.option("--model", help="A served model name or an adapter."),
@@ -26,6 +25,7 @@ _request_flags = flags.together(
 
 
 @click.command()
+@click.argument("prompts", metavar="PROMPT...", nargs=-1, required=True)
 @_request_flags
 @click.option("--temperature", type=float, help="0 is greedy.  [default: the model's, else 1]")
 @click.option("--top-p", type=float, help="Draw from the likeliest tokens that add up to this probability.")
@@ -55,14 +55,21 @@ def generate(prompts: tuple[str, ...], token_ids: bool, as_json: bool, **options
 
 
 @click.command()
+@click.argument("prompts", metavar="[PROMPT]...", nargs=-1)
 @_request_flags
+@click.option("--request", "request_id", metavar="ID", help="Say why this recent request hit or missed.")
 @flags.address_flags
 @flags.json_flag
-def explain(prompts: tuple[str, ...], token_ids: bool, as_json: bool, **options: Any) -> None:
+def explain(prompts: tuple[str, ...], token_ids: bool, request_id: str | None, as_json: bool, **options: Any) -> None:
     """Show where each PROMPT would go, and why.
 
     Lists each worker's match, its price, and why the match ends where it does. Nothing is run.
     """
+    if bool(prompts) == bool(request_id):
+        raise click.UsageError("give either a PROMPT or --request ID")
+    if request_id:
+        _explain_request(request_id.strip(), as_json, options)
+        return
     contents = _read_prompts(prompts, token_ids)
     with _connect(options) as client:
         explanation = client.explain(contents, timeout=_QUICK_CALL_SECONDS, **options)
@@ -85,10 +92,19 @@ def status(as_json: bool, **options: Any) -> None:
         display.show_status(state)
 
 
+def _explain_request(request_id: str, as_json: bool, options: dict[str, Any]) -> None:
+    with _connect(options) as client:
+        request = client.explain_request(request_id, timeout=_QUICK_CALL_SECONDS)
+    if as_json:
+        click.echo(to_json(request))
+    else:
+        display.show_past_request(request)
+
+
 @contextmanager
 def _connect(options: dict[str, Any]) -> Iterator[Client]:
     """Takes the address flags out of `options`."""
-    address, keys = join_address(options.pop("host"), options.pop("grpc_port")), options.pop("api_keys")
+    address, keys = join_address(options.pop("host"), options.pop("grpc_port")), options.pop("api_keys").keys
     authority, is_tls = options.pop("tls_ca"), options.pop("tls")
     try:
         with Client(address, api_key=keys[0].secret if keys else None, tls=authority or is_tls) as client:

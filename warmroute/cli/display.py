@@ -12,6 +12,7 @@ from warmroute_proto.replies import (
     Generation,
     GenerationChunk,
     ModelStatus,
+    PastRequest,
     Status,
     TierStatus,
     Usage,
@@ -82,6 +83,9 @@ def show_status(status: Status) -> None:
         click.echo("\n" + "\n".join(map(_printable, hints)))
     if status.adapters:
         click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
+    if status.tenants:
+        header = ("tenant", "requests", "limited", "prompt tokens", "cached", "output")
+        click.echo("\n" + format_table(header, [astuple(tenant) for tenant in status.tenants]))
     totals = status.totals
     share = f" ({totals.cached_tokens / totals.prompt_tokens:.0%})" if totals.prompt_tokens else ""
     click.echo(
@@ -106,6 +110,21 @@ def show_explanation(explanation: Explanation) -> None:
             *(_printable(f"{match.worker}: {match.reason}") for match in prompt.workers),
         ]
         click.echo("\n".join(lines))
+
+
+def show_past_request(request: PastRequest) -> None:
+    whose = f" of {request.key_name}" if request.key_name else ""
+    lines = [f"Request {request.id}{whose} ended at {request.time}: {request.outcome}."]
+    for number, prompt in enumerate(request.prompts):
+        cached = "an unknown number" if prompt.cached_tokens is None else f"{prompt.cached_tokens:,}"
+        lines += [
+            "",
+            f"Prompt {number} ran on {prompt.worker}, with {cached} of its {prompt.prompt_tokens:,} tokens cached.",
+            f"{prompt.miss_reason or 'hit'}: {prompt.reason}",
+        ]
+    if not request.prompts:
+        lines.append("No worker had started on it.")
+    click.echo("\n".join(map(_printable, lines)))
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> str:

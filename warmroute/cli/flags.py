@@ -5,16 +5,15 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
+from warmroute.cli.keys import KeyWords, read_keys
 from warmroute.cli.origins import read_origins
 from warmroute_host.logs import LOG_FORMATS
 from warmroute_router.config import RouterConfig
 from warmroute_router.placement.policies import POLICIES
-from warmroute_router.tenants import SEPARATOR_RULE, ApiKey
 from warmroute_workers.config import EngineConfig
 
 Command = Callable[..., Any]
@@ -23,8 +22,6 @@ Decorator = Callable[[Command], Command]
 PORT = click.IntRange(0, 65535)
 _MAX_CACHE_GIB = 2**20
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_COMMENT = re.compile(r"(?<!\S)#.*")
-_COMMENT_RULE = "a word that starts with # begins a comment, up to the end of its line"
 
 
 class Number(click.FloatRange):
@@ -102,57 +99,7 @@ def _split_adapters(
     return tuple((name, path) for name, _, path in pairs)
 
 
-class _KeyWords(click.types.StringParamType):
-    """The values of --api-key. Its variable may hold a key file's text, so comments there are no keys."""
-
-    def split_envvar_value(self, rv: str) -> list[str]:
-        words = [word for line in _lines_without_comments(rv) for word in line.split()]
-        if not words:
-            raise click.BadParameter(f"the variable has no key; {_COMMENT_RULE}")
-        return words
-
-
-def _read_keys(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> tuple[ApiKey, ...]:
-    keys = []
-    for number, value in enumerate(values, start=1):
-        if value.startswith("@"):
-            keys += _read_key_file(value[1:])
-        elif value.strip(",;") != value:  # As in "alice=KEY, bob=KEY".
-            raise click.BadParameter(f"key {number}: {SEPARATOR_RULE}")
-        else:
-            keys.append(_parse_key(value, f"key {number}"))
-    return tuple(keys)
-
-
-def _read_key_file(path: str) -> list[ApiKey]:
-    """A file has one key on a line, so that a stray word beside a key is an error and not another key."""
-    try:
-        text = Path(path).expanduser().read_text(encoding="utf-8")
-    except OSError as error:
-        raise click.BadParameter(f"cannot read {path}: {error.strerror}") from None
-    except (UnicodeError, RuntimeError):
-        raise click.BadParameter(f"cannot read {path} as UTF-8 text") from None
-    lines = enumerate(_lines_without_comments(text), start=1)
-    keys = [_parse_key(line, f"{path}, line {number}") for number, line in lines if line]
-    if not keys:  # Serving without a key is never what was meant.
-        raise click.BadParameter(f"{path} has no key; {_COMMENT_RULE}")
-    return keys
-
-
-def _lines_without_comments(text: str) -> list[str]:
-    """Each line, less its comment and any byte-order mark. Files that were joined have such marks in the middle."""
-    lines = [line.removeprefix("\ufeff") for line in text.splitlines()]
-    return [_COMMENT.sub("", line).strip() for line in lines]
-
-
-def _parse_key(text: str, place: str) -> ApiKey:
-    try:
-        return ApiKey.parse(text)
-    except ValueError as error:
-        raise click.BadParameter(f"{place}: {error}") from None
-
-
-_keys_flag = partial(flag, "--api-key", "api_keys", type=_KeyWords(), multiple=True, callback=_read_keys)
+_keys_flag = partial(flag, "--api-key", "api_keys", type=KeyWords(), multiple=True, callback=read_keys)
 
 model_argument = click.argument("model", callback=lambda _context, _parameter, value: _trimmed(value))
 

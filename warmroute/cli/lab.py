@@ -169,7 +169,7 @@ def bench(trace_path: Path | None, trace_block_size: int | None, as_json: bool, 
     with _trace_errors():
         trace = _load(trace_path, trace_block_size, [MOONCAKE_BLOCK_TOKENS], given["seed"])
     requests = trace.schedule(given["speedup"], given["seed"])[: given["limit"]]
-    key = given["api_keys"][0].secret if given["api_keys"] else ""
+    key = given["api_keys"].keys[0].secret if given["api_keys"].keys else ""
     endpoint = Endpoint(given["url"], given["model"], key, given["timeout"])
     writer = PromptWriter(trace.block_tokens, given["shrink"], given["seed"])
 

@@ -236,7 +236,10 @@ def worker(**given: Any) -> None:
 
 
 async def _follow_files(given: dict[str, Any], lifetime: Lifetime, routers: "Routers", *takers: Taker) -> None:
-    await given["config"].follow(lifetime.follower, lambda settings: routers.reconfigure(settings=settings), *takers)
+    await asyncio.gather(
+        given["config"].follow(lifetime.follower, lambda settings: routers.reconfigure(settings=settings), *takers),
+        given["api_keys"].follow(lifetime.follower, lambda keys: routers.reconfigure(api_keys=keys)),
+    )
 
 
 def _announce_worker(member: Member) -> None:
@@ -293,7 +296,7 @@ def _router_config(given: dict[str, Any]) -> RouterConfig:
         host=given["host"],
         grpc_port=given["grpc_port"],
         http_port=given["http_port"],
-        api_keys=given["api_keys"],
+        api_keys=given["api_keys"].keys,
         allowed_origins=given["allowed_origins"],
         cluster_secret=given["cluster_secret"],
         cluster_authorities=given["cluster_tls_ca"],

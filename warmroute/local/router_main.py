@@ -21,7 +21,7 @@ from warmroute_host.garbage import exempt_what_exists
 from warmroute_host.logs import configure_logs, exit_now
 from warmroute_proto.errors import StartError, UnavailableError
 from warmroute_router.front.overview import FigureTeller
-from warmroute_router.observing.figures import Figures
+from warmroute_router.observing.figures import Figures, Wanted
 from warmroute_router.server import RunningRouter, Share, run_router
 
 logger = logging.getLogger("warmroute")
@@ -58,8 +58,8 @@ class _RouterProcess:
                 case AwaitLinks(members):
                     await wait_for_links(self._running, members)
                     return None
-                case TellFigures(tenant_name):
-                    return self._teller.tell(tenant_name)
+                case TellFigures(wanted):
+                    return self._teller.tell(wanted)
         except StartError as error:
             return error
         except Exception:  # Unanswered, the parent would wait for ever.
@@ -81,9 +81,9 @@ class _RouterProcess:
             await self._ask_all(None)  # This makes the parent fetch the last counts.
         self._is_stopping.set()
 
-    async def _ask_all(self, tenant_name: str | None) -> Figures:
+    async def _ask_all(self, wanted: Wanted | None) -> Figures:
         with suppress(TimeoutError):
-            figures = await asyncio.wait_for(self._line.ask(TellFigures(tenant_name)), _PARENT_SECONDS)
+            figures = await asyncio.wait_for(self._line.ask(TellFigures(wanted)), _PARENT_SECONDS)
             if isinstance(figures, Figures):
                 return figures
         raise UnavailableError("the process that adds up the routers' figures does not answer")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_index.members import Member
 from warmroute_router.config import RouterConfig
+from warmroute_router.observing.figures import Wanted
 
 
 @dataclass(frozen=True)
@@ -32,4 +33,4 @@ class AwaitLinks:
 class TellFigures:
     """Answered with Figures. A process asks its parent the same, and gets those of all."""
 
-    tenant_name: str | None
+    wanted: Wanted | None

@@ -20,7 +20,8 @@ from warmroute.local.tally import Tally
 from warmroute_index.members import Member
 from warmroute_proto.errors import StartError
 from warmroute_router.config import RouterConfig
-from warmroute_router.observing.figures import Figures
+from warmroute_router.observing.figures import Figures, Wanted, newest_of
+from warmroute_router.observing.records import UsageRecord
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ class RouterProcesses:
         child = self._serving[number]
         missed_polls = 0
         while not serving.done():
-            has_answered = await _in_time(self._poll(number, child, None))
+            has_answered = await _in_time(self._poll(number, child, None, []))
             missed_polls = 0 if has_answered else missed_polls + 1
             if missed_polls == _PATIENCE_POLLS:
                 logger.warning("router process %d does not answer; killing it", number)
@@ -132,16 +133,19 @@ class RouterProcesses:
 
     async def _gather_figures(self, question: TellFigures) -> Figures:
         children = dict(self._serving)
-        polls = [_in_time(self._poll(number, child, question.tenant_name)) for number, child in children.items()]
+        found: list[UsageRecord] = []
+        polls = [_in_time(self._poll(number, child, question.wanted, found)) for number, child in children.items()]
         answers = await asyncio.gather(*polls)
         answering = [number for number, has_answered in zip(children, answers, strict=True) if has_answered]
-        return self._tally.total(question.tenant_name, answering)
+        total = self._tally.total(question.wanted, answering)
+        return replace(total, requests=newest_of(found)) if question.wanted and question.wanted.request_id else total
 
-    async def _poll(self, number: int, child: _Child, tenant_name: str | None) -> bool:
-        """Returns whether the process answered."""
-        figures = await child.line.ask(TellFigures(tenant_name))
+    async def _poll(self, number: int, child: _Child, wanted: Wanted | None, found: list[UsageRecord]) -> bool:
+        """Returns whether the process answered. The requests that it told of are added to `found`."""
+        figures = await child.line.ask(TellFigures(wanted))
         if figures:
-            self._tally.add(number, tenant_name, figures)
+            self._tally.add(number, wanted, figures)
+            found += figures.requests
         return bool(figures)
 
 

@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container
-from operator import attrgetter
+from itertools import chain
 
-from warmroute_router.observing.figures import Figures, Key
-from warmroute_router.observing.observer import RECENT_REQUESTS
+from warmroute_router.observing.figures import Figures, Key, Wanted, newest_of
 from warmroute_router.observing.records import UsageRecord
 
 
@@ -14,22 +13,24 @@ class Tally:
 
     def __init__(self) -> None:
         self._counts = Counter[Key]()
-        self._requests: defaultdict[str | None, list[UsageRecord]] = defaultdict(list)  # By the tenant's name.
+        self._requests: defaultdict[str, list[UsageRecord]] = defaultdict(list)  # By the tenant's name.
         self._latest: dict[int, Figures] = {}  # By the process's number.
 
-    def add(self, number: int, tenant_name: str | None, figures: Figures) -> None:
+    def add(self, number: int, wanted: Wanted | None, figures: Figures) -> None:
         self._latest[number] = figures
         self._counts.update(figures.counts)
-        requests = sorted(figures.requests + self._requests[tenant_name], key=attrgetter("time"), reverse=True)
-        self._requests[tenant_name] = requests[:RECENT_REQUESTS]
+        if wanted and not wanted.request_id:  # Those were handed over, and are told only once.
+            for record in reversed(figures.requests):
+                name = record.key_name or ""
+                self._requests[name] = newest_of([record, *self._requests[name]])
 
     def forget(self, number: int) -> None:
         """Once the others have heard from the workers all that this process had."""
         self._latest.pop(number, None)
 
-    def total(self, tenant_name: str | None, answering: Container[int]) -> Figures:
+    def total(self, wanted: Wanted | None, answering: Container[int]) -> Figures:
         """Only the levels of the processes that are `answering` are known to be current."""
-        total = Figures(self._counts, requests=self._requests[tenant_name])
+        total = Figures(self._counts, requests=newest_of(chain(*wanted.pick(self._requests))) if wanted else [])
         for number, figures in self._latest.items():
             if number in answering:
                 total.levels.update(figures.levels)

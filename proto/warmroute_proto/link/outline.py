@@ -17,6 +17,8 @@ from warmroute_proto.token_ids import ID_BYTES
 BILLING_LINE = "x-anthropic-billing-header"
 """Starts a line of Claude Code's system prompt that changes with every request. vLLM leaves it out."""
 
+HEAD_FIELDS = ("chat_template_kwargs", "tools", "instructions", "system")
+
 _INCIDENTAL = frozenset({"annotations", "cache_control", "id", "logprobs", "signature", "status", "type"})
 
 _MESSAGE_STEP_BYTES = 32 * ID_BYTES
@@ -37,7 +39,14 @@ ReadEach = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 
 def outline_of(fields: Mapping[str, Any], max_tokens: int, read_each: ReadEach = map) -> bytes:
-    """`read_each` applies a function to each message or tool, and may remember what it gave."""
+    return join_outline(outline_parts(fields, max_tokens, read_each), max_tokens)
+
+
+def outline_parts(fields: Mapping[str, Any], max_tokens: int, read_each: ReadEach) -> list[bytes]:
+    """One for each of `HEAD_FIELDS`, and then one for each message.
+
+    `read_each` applies a function to each message or tool, and may remember what it gave.
+    """
     texts = []
     values_left = _MAX_VALUES
     bytes_left = max_tokens * ID_BYTES
@@ -47,6 +56,10 @@ def outline_of(fields: Mapping[str, Any], max_tokens: int, read_each: ReadEach =
         bytes_left -= len(text)
         if values_left <= 0 or bytes_left <= 0:
             break
+    return texts
+
+
+def join_outline(texts: list[bytes], max_tokens: int) -> bytes:
     # The last id of a prompt never counts towards a hit.
     return b"".join([*texts, bytes(ID_BYTES)])[: max_tokens * ID_BYTES]
 

@@ -273,6 +273,48 @@ class ExplainResponse(_message.Message):
     prompts: _containers.RepeatedCompositeFieldContainer[PromptExplanation]
     def __init__(self, policy: _Optional[str] = ..., prompts: _Optional[_Iterable[_Union[PromptExplanation, _Mapping]]] = ...) -> None: ...
 
+class ExplainPastRequest(_message.Message):
+    __slots__ = ("request_id",)
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    def __init__(self, request_id: _Optional[str] = ...) -> None: ...
+
+class PastPrompt(_message.Message):
+    __slots__ = ("prompt_tokens", "cached_tokens", "worker", "miss_reason", "lost_tokens", "changed_block", "changed_message", "reason")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    MISS_REASON_FIELD_NUMBER: _ClassVar[int]
+    LOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    cached_tokens: int
+    worker: str
+    miss_reason: str
+    lost_tokens: int
+    changed_block: int
+    changed_message: str
+    reason: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., worker: _Optional[str] = ..., miss_reason: _Optional[str] = ..., lost_tokens: _Optional[int] = ..., changed_block: _Optional[int] = ..., changed_message: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class ExplainPastResponse(_message.Message):
+    __slots__ = ("id", "time", "key_name", "model", "outcome", "prompts")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    KEY_NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    time: str
+    key_name: str
+    model: str
+    outcome: str
+    prompts: _containers.RepeatedCompositeFieldContainer[PastPrompt]
+    def __init__(self, id: _Optional[str] = ..., time: _Optional[str] = ..., key_name: _Optional[str] = ..., model: _Optional[str] = ..., outcome: _Optional[str] = ..., prompts: _Optional[_Iterable[_Union[PastPrompt, _Mapping]]] = ...) -> None: ...
+
 class GetStatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -400,7 +442,7 @@ class Totals(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., mispredictions: _Optional[int] = ..., placed_by_messages: _Optional[int] = ..., unchecked_prompts: _Optional[int] = ..., untold_prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts", "by_model", "lost_workers")
+    __slots__ = ("cluster", "models", "policy", "index_reachable", "workers", "totals", "adapters", "waiting_prompts", "by_model", "lost_workers", "tenants")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
@@ -411,6 +453,7 @@ class GetStatusResponse(_message.Message):
     WAITING_PROMPTS_FIELD_NUMBER: _ClassVar[int]
     BY_MODEL_FIELD_NUMBER: _ClassVar[int]
     LOST_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     models: _containers.RepeatedScalarFieldContainer[str]
     policy: str
@@ -421,7 +464,24 @@ class GetStatusResponse(_message.Message):
     waiting_prompts: int
     by_model: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     lost_workers: _containers.RepeatedCompositeFieldContainer[LostWorker]
-    def __init__(self, cluster: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., index_reachable: _Optional[bool] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., waiting_prompts: _Optional[int] = ..., by_model: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., lost_workers: _Optional[_Iterable[_Union[LostWorker, _Mapping]]] = ...) -> None: ...
+    tenants: _containers.RepeatedCompositeFieldContainer[TenantTotals]
+    def __init__(self, cluster: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., index_reachable: _Optional[bool] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., waiting_prompts: _Optional[int] = ..., by_model: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., lost_workers: _Optional[_Iterable[_Union[LostWorker, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantTotals, _Mapping]]] = ...) -> None: ...
+
+class TenantTotals(_message.Message):
+    __slots__ = ("name", "requests", "limited_requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    LIMITED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    requests: int
+    limited_requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    def __init__(self, name: _Optional[str] = ..., requests: _Optional[int] = ..., limited_requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class LostWorker(_message.Message):
     __slots__ = ("name", "served_as", "address", "time", "seconds_ago", "reason", "was_drained")

@@ -49,6 +49,11 @@ class RouterStub:
                 request_serializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainRequest.SerializeToString,
                 response_deserializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainResponse.FromString,
                 _registered_method=True)
+        self.ExplainPast = channel.unary_unary(
+                '/warmroute.v1.Router/ExplainPast',
+                request_serializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainPastRequest.SerializeToString,
+                response_deserializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainPastResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/warmroute.v1.Router/GetStatus',
                 request_serializer=warmroute__proto_dot_v1_dot_router__pb2.GetStatusRequest.SerializeToString,
@@ -90,6 +95,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExplainPast(self, request, context):
+        """Says why a recent request hit or missed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -126,6 +138,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Explain,
                     request_deserializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainRequest.FromString,
                     response_serializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainResponse.SerializeToString,
+            ),
+            'ExplainPast': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainPast,
+                    request_deserializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainPastRequest.FromString,
+                    response_serializer=warmroute__proto_dot_v1_dot_router__pb2.ExplainPastResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -224,6 +241,33 @@ class Router:
             '/warmroute.v1.Router/Explain',
             warmroute__proto_dot_v1_dot_router__pb2.ExplainRequest.SerializeToString,
             warmroute__proto_dot_v1_dot_router__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainPast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmroute.v1.Router/ExplainPast',
+            warmroute__proto_dot_v1_dot_router__pb2.ExplainPastRequest.SerializeToString,
+            warmroute__proto_dot_v1_dot_router__pb2.ExplainPastResponse.FromString,
             options,
             channel_credentials,
             insecure,

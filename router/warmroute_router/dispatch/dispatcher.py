@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from warmroute_router.dispatch.retries import RetryBudget
+from warmroute_router.misses.finder import MissFinder
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.placer import Placer
 from warmroute_router.placement.tickets import Ticket
@@ -14,8 +15,9 @@ OnAssigned = Callable[[Offer | None], None]
 
 
 class Dispatcher:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, misses: MissFinder) -> None:
         self.retries = RetryBudget()
+        self.misses = misses
         self.settle = placer.settle
         self._placer = placer
         self._waiting: dict[Ticket, OnAssigned] = {}

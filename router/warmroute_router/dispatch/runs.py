@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
@@ -20,11 +21,13 @@ from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.link import JobTaker
 from warmroute_router.dispatch.retries import Faults, find_refusal
+from warmroute_router.misses.finder import MOST_COMPARED_PROMPTS, Served
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts, Output
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.tickets import Match, Standard, Ticket
+from warmroute_router.request import Prompt
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
@@ -54,6 +57,10 @@ class RequestRun(Generic[_Output]):
             for index, match in enumerate(matches)
         ]
 
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [run.ticket.prompt for run in self._runs]
+
     def __enter__(self) -> _Output:
         try:
             self._dispatcher.enqueue({run.ticket: run.begin for run in self._runs})
@@ -65,10 +72,12 @@ class RequestRun(Generic[_Output]):
     def __exit__(self, *_: object) -> None:
         self._accounts.permit.leave()
         self._cancel()
-        prompt = self._runs[0].ticket.prompt
-        self._runs.clear()  # They point back here. Left to the collector, long prompts would pile up.
-        self._accounts.trace.usage = self._output.close()
-        self._dispatcher.settle(prompt, self._accounts.trace.usage)
+        runs, self._runs = self._runs, []  # They point back here. Left to the collector, long prompts would pile up.
+        trace = self._accounts.trace
+        trace.usage = self._output.close()
+        self._dispatcher.settle(runs[0].ticket.prompt, trace.usage)
+        compared = runs[:MOST_COMPARED_PROMPTS] if len(trace.usage.prompts) == len(runs) else []
+        trace.find_misses = partial(self._dispatcher.misses.find, [run.served for run in compared])
 
     def _on_prompt_end(self, error: ServingError | None) -> None:
         self._unfinished -= 1
@@ -128,6 +137,8 @@ class _PromptRun:
             self._state = _State.PREFILLING
             self._attempts += 1
             self._worker = offer.worker
+            self.served = Served(self.ticket, offer)
+            self._trace.note_placed()
             self._output.begin(self._index, offer)
             offer.worker.note_sent(self.ticket)
             link = self._fleet.links[offer.worker]

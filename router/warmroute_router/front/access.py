@@ -1,27 +1,38 @@
 """Decides who a caller is. Both front ends ask here."""
 
 import hashlib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from warmroute_proto.errors import StartError, UnauthenticatedError
-from warmroute_router.tenants import ApiKey, Tenant
+from warmroute_host.settings import TenantEntry
+from warmroute_proto.errors import UnauthenticatedError, quote
+from warmroute_router.observing.trace import as_text
+from warmroute_router.tenants import DEFAULT_NAME, ApiKey, Stake, Tenant
 
-_ANYONE = Tenant()
+logger = logging.getLogger(__name__)
 
 
 class Access:
-    def __init__(self, keys: Iterable[ApiKey]) -> None:
-        """Without keys, everyone is admitted as one tenant. Raises StartError."""
-        # By digest, so that the time a lookup takes says nothing about a key.
-        self._tenants: dict[bytes, Tenant] = {}
-        by_name: dict[str, Tenant] = {}
-        for key in keys:
-            # Totals and records go by name, so two tenants of one name would see each other's.
-            if by_name.setdefault(key.tenant.name, key.tenant) != key.tenant:
-                raise StartError(f"--api-key: the keys of {key.tenant.name!r} differ in their group; use two names")
-            other = self._tenants.setdefault(_digest(key.secret), key.tenant)
-            if other != key.tenant:
-                raise StartError(f"--api-key: {other.name!r} and {key.tenant.name!r} have the same key")
+    def __init__(self) -> None:
+        self._tenants: dict[bytes, Tenant] = {}  # By digest, so that the time a lookup takes says nothing about a key.
+        self._anyone = Tenant()
+        self._unused_entries: set[str] = set()
+
+    def configure(self, keys: Sequence[ApiKey], entries: Mapping[str, TenantEntry]) -> None:
+        """Without keys, everyone is admitted as one tenant. Requests that have been admitted go on as they were."""
+        tenants = {key.tenant: _with_entry(key.tenant, entries) for key in keys}
+        if len({tenant.account for tenant in tenants.values()}) > 1:
+            tenants = {
+                known: replace(tenant, stake=Stake(tenant.account, tenant.entry.weight, heeds_priorities=not entries))
+                for known, tenant in tenants.items()
+            }
+        self._tenants = {_digest(key.secret): tenants[key.tenant] for key in keys}
+        self._anyone = _with_entry(Tenant(), entries)
+        unused = entries.keys() - {DEFAULT_NAME, *(name for each in tenants for name in (each.name, each.group))}
+        for name in sorted(unused - self._unused_entries):
+            logger.warning("the config's tenant %s is neither the name nor the group of any API key", quote(name))
+        self._unused_entries = unused
 
     @property
     def is_open(self) -> bool:
@@ -30,8 +41,8 @@ class Access:
     def identify(self, headers: Iterable[tuple[str | bytes, str | bytes]]) -> Tenant:
         """`headers` are HTTP's or gRPC's, with names in lower case. Raises UnauthenticatedError."""
         if self.is_open:
-            return _ANYONE
-        offered = [secret for name, value in headers if (secret := _secret_in(_text(name), _text(value)))]
+            return self._anyone
+        offered = [secret for name, value in headers if (secret := _secret_in(as_text(name), as_text(value)))]
         for secret in offered:
             if tenant := self._tenants.get(_digest(secret)):
                 return tenant
@@ -46,8 +57,12 @@ def _secret_in(name: str, value: str) -> str:
     return value.strip() if name == "x-api-key" else ""
 
 
-def _text(value: str | bytes) -> str:
-    return value if isinstance(value, str) else value.decode("latin-1")
+def _with_entry(tenant: Tenant, entries: Mapping[str, TenantEntry]) -> Tenant:
+    """The keys under one entry share an account. Under the default entry, each name has its own."""
+    for account in filter(None, (tenant.name, tenant.group)):
+        if account in entries:
+            return replace(tenant, account=account, entry=entries[account])
+    return replace(tenant, account=tenant.name or DEFAULT_NAME, entry=entries.get(DEFAULT_NAME, TenantEntry()))
 
 
 def _digest(secret: str) -> bytes:

@@ -5,13 +5,21 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from warmroute_proto.errors import OutOfFilesError, PromptTooLongError, ServingError, SlowReaderError, UpstreamError
+from warmroute_proto.errors import (
+    LimitError,
+    OutOfFilesError,
+    PromptTooLongError,
+    ServingError,
+    SlowReaderError,
+    UpstreamError,
+)
 from warmroute_proto.link.sse import frame_events
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.fields import HttpError, name_field
 from warmroute_router.apis.forwarded import APIS, COUNT_TOKENS, MESSAGES, RESPONSES, Api
 from warmroute_router.apis.shapes import DONE
 from warmroute_router.front.exchange import Exchange
+from warmroute_router.front.limit_headers import refusal_headers
 from warmroute_router.observing.records import Outcome
 
 
@@ -52,6 +60,8 @@ def wait_headers(seconds: int | None) -> tuple[tuple[bytes, bytes], ...]:
 
 def meaning_of(error: ServingError) -> Meaning:
     meaning = meaning_of_status(error.status)
+    if isinstance(error, LimitError):
+        return meaning._replace(outcome=Outcome.LIMITED, headers=(*refusal_headers(error),))
     if isinstance(error, SlowReaderError):  # The caller has stopped reading. The router is not overloaded.
         return meaning._replace(outcome=Outcome.CANCELLED)
     if isinstance(error, UpstreamError) and error.status == HTTPStatus.UNAUTHORIZED:  # It is not the caller's key.

@@ -14,6 +14,7 @@ from warmroute_router.admission import Admission
 from warmroute_router.apis.fields import HttpError
 from warmroute_router.apis.forwarded import MESSAGES
 from warmroute_router.front.encodings import decompress, is_compressed
+from warmroute_router.front.limit_headers import standing_headers
 from warmroute_router.limits import LARGE_BYTES
 from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.observing.records import Outcome
@@ -71,7 +72,7 @@ class Exchange:
         is_packed = is_compressed(self.header(b"content-encoding"))
         parts = []
         size = 0
-        with self._admission.admit() as permit:
+        with self._admission.admit(stake=self.tenant.stake) as permit:
             while max(declared, size) <= MAX_MESSAGE_BYTES:
                 message = await self._receive_part()
                 parts.append(message.get("body", b""))
@@ -95,7 +96,7 @@ class Exchange:
         async def run() -> None:
             results.append(await spare_the_loop(work, is_small=False))
 
-        with self._admission.admit() as permit:
+        with self._admission.admit(stake=self.tenant.stake) as permit:
             permit.hold(self._body_bytes)
             await self.until_disconnect(run())
         if not results:
@@ -180,6 +181,9 @@ class Exchange:
     async def _start(self, status: int, content_type: str, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [(b"content-type", content_type.encode()), (ID_HEADER.encode(), self.trace.id.encode()), *headers]
         headers += self.reply_headers
-        if self.path.startswith(MESSAGES.path):  # Anthropic's clients look for the id under this name.
+        is_for_anthropic = self.path.startswith(MESSAGES.path)
+        if self.trace.reservation:
+            headers += standing_headers(self.trace.reservation.standing, is_for_anthropic=is_for_anthropic)
+        if is_for_anthropic:  # Anthropic's clients look for the id under this name.
             headers.append((b"request-id", self.trace.id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
 from warmroute_host.sockets import join_address, listen
-from warmroute_proto.errors import ServingError, StartError, UnauthenticatedError
+from warmroute_proto.errors import LimitError, ServingError, StartError, UnauthenticatedError
 from warmroute_proto.grpc_options import server_options
 from warmroute_proto.replies import to_message
 from warmroute_proto.v1 import router_pb2 as pb
@@ -20,11 +20,12 @@ from warmroute_router.front.access import Access
 from warmroute_router.front.errors import meaning_of
 from warmroute_router.front.grpc_requests import decode_ids, decode_prompts, decode_request, message_parser
 from warmroute_router.front.id_prompts import ProtobufLifter
+from warmroute_router.front.limit_headers import refusal_headers, standing_headers
 from warmroute_router.front.overview import Overview
 from warmroute_router.loop_budget import spare_the_loop
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import Outcome
-from warmroute_router.observing.trace import ID_HEADER, Trace
+from warmroute_router.observing.trace import ID_HEADER, Trace, as_text
 from warmroute_router.request import Request
 from warmroute_router.router import Router
 from warmroute_router.tenants import Tenant
@@ -35,8 +36,8 @@ _RECORDED_METHODS = (f"/{SERVICE_NAME}/Generate", f"/{SERVICE_NAME}/GenerateStre
 _INLINE_BYTES = 2**16
 _CONVERTERS: dict[str, Callable[[Any, Tenant], Any]] = {
     **dict.fromkeys(("Generate", "GenerateStream", "Explain"), decode_request),
-    "Tokenize": lambda message, _: Request(decode_prompts(message.prompts), model=message.model),
-    **dict.fromkeys(("GetStatus", "Detokenize"), lambda message, _: message),
+    "Tokenize": lambda message, tenant: Request(decode_prompts(message.prompts), model=message.model, tenant=tenant),
+    **dict.fromkeys(("ExplainPast", "GetStatus", "Detokenize"), lambda message, _: message),
 }
 """By method, what makes its handler's argument of its message."""
 
@@ -134,7 +135,7 @@ class _RouterService:
                 return decode_request(lifted[0], tenant, lifted[1])
             if len(data) <= _INLINE_BYTES:
                 return convert(parse(data), tenant)
-            with self._router.admission.admit() as permit:
+            with self._router.admission.admit(stake=tenant.stake) as permit:
                 permit.hold(len(data))
                 return await spare_the_loop(lambda: convert(parse(data), tenant), is_small=False)
 
@@ -150,6 +151,10 @@ class _RouterService:
                     trace.end(meaning_of(error).outcome)
                     code = meaning_of(error).grpc_code
                     message = str(error)
+                    if isinstance(error, LimitError):
+                        context.set_trailing_metadata(
+                            ((ID_HEADER, trace.id), *self._trailers, *_limit_trailers(error, trace))
+                        )
                 else:
                     trace.end(Outcome.OK)
                     return reply
@@ -171,6 +176,13 @@ class _RouterService:
         is_small = len(explanation.prompts) == 1
         return await spare_the_loop(lambda: to_message(explanation, pb.ExplainResponse), is_small=is_small)
 
+    async def ExplainPast(
+        self, request: pb.ExplainPastRequest, context: _Context, trace: Trace
+    ) -> pb.ExplainPastResponse:
+        assert trace.tenant is not None
+        past = await Overview(self._router).explain_request(trace.tenant, request.request_id)
+        return to_message(past, pb.ExplainPastResponse)
+
     async def GetStatus(self, request: pb.GetStatusRequest, context: _Context, trace: Trace) -> pb.GetStatusResponse:
         assert trace.tenant is not None
         return to_message(await Overview(self._router).status(trace.tenant), pb.GetStatusResponse)
@@ -183,6 +195,12 @@ class _RouterService:
         return pb.DetokenizeResponse(
             text=await self._router.pick(request.model).detokenize(decode_ids(request.token_ids))
         )
+
+
+def _limit_trailers(error: LimitError, trace: Trace) -> Metadata:
+    assert trace.reservation is not None
+    headers = refusal_headers(error) + standing_headers(trace.reservation.standing)
+    return tuple((as_text(name), as_text(value)) for name, value in headers)
 
 
 async def _write(context: _Context, message: pb.GenerateResponse, trace: Trace) -> None:

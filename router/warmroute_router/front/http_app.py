@@ -2,13 +2,21 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
 import msgspec
 
 from warmroute_host.open_files import file_limit
-from warmroute_proto.errors import EngineError, InvalidRequestError, OutOfFilesError, ServingError, UnavailableError
+from warmroute_proto.errors import (
+    EngineError,
+    InvalidRequestError,
+    OutOfFilesError,
+    ServingError,
+    UnauthenticatedError,
+    UnavailableError,
+)
 from warmroute_proto.replies import to_json
 from warmroute_router.apis.bodies import ModelField
 from warmroute_router.apis.chats import Fields
@@ -88,6 +96,9 @@ class HttpFront:
                 return
             if exchange.path not in _PUBLIC_PATHS:
                 exchange.tenant = exchange.trace.tenant = self._access.identify(exchange.header_pairs)
+            elif exchange.path == "/metrics":
+                with suppress(UnauthenticatedError):  # It needs no key, but an admin's adds the tenants.
+                    exchange.tenant = self._access.identify(exchange.header_pairs)
             exchange.trace.check_id()
             if is_crowded and exchange.method in _POST:
                 await exchange.read_body()  # Closing on an unread body would reset the connection, and lose the reply.

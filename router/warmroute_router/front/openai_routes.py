@@ -75,6 +75,7 @@ class OpenAiRoutes:
             served = names.models[model.name]
             cards |= {name: self._card(name, None) for name in served.base_names}
             cards |= {name: self._card(name, model.name) for name in adapter_names(served.fleet.members)}
+        cards = {name: card for name, card in cards.items() if self._router.allows(exchange.tenant, name)}
         cards |= {alias: cards[name] | {"id": alias} for alias, name in names.aliases.items() if name in cards}
         name = exchange.path.removeprefix(MODELS_PATH).removeprefix("/")
         if not name:

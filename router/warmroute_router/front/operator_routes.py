@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
+from urllib.parse import parse_qs
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -37,13 +38,16 @@ class OperatorRoutes:
         }
 
     async def metrics(self, exchange: Exchange) -> None:
-        await exchange.respond(await self._overview.metrics(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+        await exchange.respond(await self._overview.metrics(exchange.tenant), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, exchange: Exchange) -> None:
         await exchange.respond(to_json(await self._overview.status(exchange.tenant)))
 
     async def requests(self, exchange: Exchange) -> None:
-        await exchange.respond(to_json(await self._overview.requests(exchange.tenant)))
+        if ids := parse_qs(exchange.query, keep_blank_values=True).get("id"):
+            await exchange.respond(to_json(await self._overview.explain_request(exchange.tenant, ids[0])))
+        else:
+            await exchange.respond(to_json(await self._overview.requests(exchange.tenant)))
 
 
 async def _send_file(content: bytes, kind: str, exchange: Exchange) -> None:

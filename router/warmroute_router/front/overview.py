@@ -5,18 +5,20 @@ What it knows of the workers stands, since that already includes every router's 
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric, Sample
 
-from warmroute_proto.errors import UnavailableError
-from warmroute_proto.replies import Status, Totals
+from warmroute_proto.errors import UnavailableError, UnknownRequestError, quote
+from warmroute_proto.replies import PastRequest, Status, Totals
 from warmroute_router.front.collector import StateCollector
-from warmroute_router.observing.figures import Figures, Key
+from warmroute_router.observing.figures import EVERYONE, Figures, Key, Wanted
+from warmroute_router.observing.observer import EXPLAINED_REQUESTS
 from warmroute_router.observing.records import UsageRecord
+from warmroute_router.observing.totals import EndedTotals, MissTotals
 from warmroute_router.router import Router
 from warmroute_router.tenants import Tenant
 
@@ -24,7 +26,6 @@ _WAITING_PROMPTS = "warmroute_waiting_prompts"
 _BACKLOG = "warmroute_backlog_seconds"
 _LEVELS = (_WAITING_PROMPTS, _BACKLOG, "warmroute_waiting_requests", "warmroute_worker_waiting_prompts")
 """The gauges that tell of one process alone."""
-_SAVED_SECONDS = "saved_prefill_seconds"
 _PROCESSES = "processes"
 _LINKS = "links"
 
@@ -33,6 +34,7 @@ _LINKS = "links"
 class RecentRequests:
     saved_prefill_seconds: float
     requests: list[UsageRecord]
+    misses: list[MissTotals]
 
 
 class Overview:
@@ -43,10 +45,10 @@ class Overview:
 
     async def status(self, tenant: Tenant) -> Status:
         if not self._router.ask_all:
-            return self._router.status(tenant)
+            return _with_tenants(self._router.status(tenant), tenant, self._router.observer.counts)
         figures = await self._router.ask_all(None)
-        totals = _totals_in(figures, tenant.name)
-        status = self._router.status(tenant)
+        totals = _totals_in(figures, _name_of_view(tenant))
+        status = _with_tenants(self._router.status(tenant), tenant, figures.counts)
         workers = [
             worker for worker in status.workers if worker.state == "draining" or _all_use(worker.address, figures)
         ]
@@ -56,7 +58,7 @@ class Overview:
                 workers=sum(worker.served_as == model.name and worker.state != "draining" for worker in workers),
                 waiting_prompts=figures.levels[_WAITING_PROMPTS, model.name],
                 backlog_seconds=float(figures.levels[_BACKLOG, model.name]),
-                totals=_totals_in(figures, tenant.name, model.name),
+                totals=_totals_in(figures, _name_of_view(tenant), model.name),
             )
             for model in status.by_model
         ]
@@ -72,15 +74,32 @@ class Overview:
         return self._router.is_ready
 
     async def requests(self, tenant: Tenant) -> RecentRequests:
-        if not self._router.ask_all:
-            activity = self._router.observer.activity[tenant.name]
-            return RecentRequests(activity.saved_prefill_seconds, [trace.to_record() for trace in activity.traces])
-        figures = await self._router.ask_all(tenant.name)
-        return RecentRequests(float(figures.counts[_SAVED_SECONDS, tenant.name]), figures.requests)
+        name = _name_of_view(tenant)
+        figures = await self._gather(Wanted(name))
+        totals = EndedTotals(figures.counts)
+        return RecentRequests(totals.saved_seconds(name), figures.requests, totals.of_misses(name))
 
-    async def metrics(self) -> bytes:
+    async def explain_request(self, tenant: Tenant, request_id: str) -> PastRequest:
+        """An admin's own go before other tenants'. Raises UnknownRequestError."""
+        for name in dict.fromkeys((tenant.name, _name_of_view(tenant))):
+            if request_id and (found := (await self._gather(Wanted(name, request_id))).requests):
+                return found[0].explain()
+        raise UnknownRequestError(
+            f"no recent request has the id {quote(request_id)}; a router knows the last {EXPLAINED_REQUESTS:,} that it "
+            "has ended for this key's name, and the usage log has older ones"
+        )
+
+    async def metrics(self, tenant: Tenant) -> bytes:
         figures = await self._router.ask_all(None) if self._router.ask_all else None
-        return generate_latest(_Collector(self._router, figures))
+        totals = EndedTotals(figures.counts if figures else self._router.observer.counts)
+        models = [model.name for model in self._router.catalog.models.values()]
+        ended = list(totals.collect(models, names_tenants=tenant.is_admin))
+        return generate_latest(_Collector(self._router, figures, ended))
+
+    async def _gather(self, wanted: Wanted) -> Figures:
+        if self._router.ask_all:
+            return await self._router.ask_all(wanted)
+        return Figures(self._router.observer.counts, requests=self._router.observer.find_requests(wanted))
 
 
 class FigureTeller:
@@ -90,11 +109,11 @@ class FigureTeller:
         self._router = router
         self._told = Counter[Key]()
 
-    def tell(self, tenant_name: str | None) -> Figures:
+    def tell(self, wanted: Wanted | None) -> Figures:
         figures = self._read_numbers()
         new_counts = figures.counts - self._told
         self._told = figures.counts
-        return replace(figures, counts=new_counts, requests=self._hand_over_requests(tenant_name))
+        return replace(figures, counts=new_counts, requests=self._hand_over_requests(wanted))
 
     def _read_numbers(self) -> Figures:
         figures = Figures()
@@ -108,18 +127,21 @@ class FigureTeller:
             figures.levels[_WAITING_PROMPTS, model.name] += model.waiting_prompts
         for model_name, by_tenant in self._router.catalog.totals.items():
             for name, totals in by_tenant.items():
-                figures.counts.update({(total, name): count for total, count in totals.items()})
-                figures.counts.update({(total, name, model_name): count for total, count in totals.items()})
-        for name, activity in self._router.observer.activity.items():
-            figures.counts.update({(_SAVED_SECONDS, name): activity.saved_prefill_seconds})
+                for owner in ((name,), (name, model_name), (EVERYONE,), (EVERYONE, model_name)):
+                    figures.counts.update({(total, *owner): count for total, count in totals.items()})
+        figures.counts.update(self._router.observer.counts)
         return figures
 
-    def _hand_over_requests(self, tenant_name: str | None) -> list[UsageRecord]:
-        if tenant_name is None:
+    def _hand_over_requests(self, wanted: Wanted | None) -> list[UsageRecord]:
+        if wanted is None:
             return []
-        traces = self._router.observer.activity[tenant_name].traces
-        records = [trace.to_record() for trace in traces]
-        traces.clear()
+        observer = self._router.observer
+        if wanted.request_id:
+            return observer.find_requests(wanted)
+        records = []
+        for activity in wanted.pick(observer.activity):
+            records += [trace.to_record() for trace in activity.traces]
+            activity.traces.clear()
         return records
 
 
@@ -128,6 +150,8 @@ class _Collector:
     router: Router
     figures: Figures | None = None
     """Of all processes, to stand in for this one's."""
+    pooled: Sequence[Metric] = ()
+    """Further ones, which are those of all already."""
 
     def collect(self) -> Iterator[Metric]:
         for family in (*StateCollector(self.router).collect(), *self.router.observer.metrics.collect()):
@@ -135,6 +159,15 @@ class _Collector:
             if part is not None:
                 family.samples = [sample._replace(value=part[_key_of(sample)]) for sample in family.samples]
             yield family
+        yield from self.pooled
+
+
+def _name_of_view(tenant: Tenant) -> str:
+    return EVERYONE if tenant.is_admin else tenant.name
+
+
+def _with_tenants(status: Status, tenant: Tenant, counts: Counter[Key]) -> Status:
+    return replace(status, tenants=EndedTotals(counts).of_tenants()) if tenant.is_admin else status
 
 
 def _part_for(family: Metric, figures: Figures) -> Counter[Key] | None:

@@ -10,19 +10,19 @@ from msgspec.structs import replace
 from warmroute_index.members import Member
 from warmroute_proto.errors import InvalidRequestError, ServingError
 from warmroute_proto.link.jobs import Forward, Sampling
-from warmroute_proto.link.outline import outline_of
+from warmroute_proto.link.outline import join_outline, outline_parts
 from warmroute_proto.link.wire import MAX_MESSAGE_BYTES
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError
-from warmroute_router.apis.forwarded import CHAT, Api
+from warmroute_router.apis.forwarded import CHAT, RESPONSES, Api
 from warmroute_router.apis.known_items import read_each
 from warmroute_router.intake.outgoing import name_on_servers, read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
 from warmroute_router.intake.refusals import least_version_for, refuse_named_media, refuse_what_is_unsafe
 from warmroute_router.intake.rendering import Rendering, Scope
 from warmroute_router.loop_budget import SMALL_CHARACTERS
-from warmroute_router.request import ForwardedPrompt, Prompt
+from warmroute_router.request import ForwardedPrompt, Parts, Prompt
 from warmroute_router.tenants import Tenant
 
 _MAX_JOB_BYTES = MAX_MESSAGE_BYTES - 2 * 2**20
@@ -87,7 +87,7 @@ class Draft(NamedTuple):
 def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequence[Member]) -> Draft:
     """Raises ServingError."""
     api = request.api
-    known = read_settings(request.fields)
+    known = read_settings(request.fields, request.tenant)
     key = cache_key(request.tenant, known.cache_salt or "")
     refuse_what_is_unsafe(api, request.fields, key, members)
     recalled = intake.items.recall(request.fields, key)
@@ -98,7 +98,8 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
     rendering = Rendering(api, recalled, intake, scope, is_huge=len(request.body) > _MAX_RENDERED_BYTES)
     room_tokens = max(member.max_sequence_tokens for member in members) - 1
     outline_tokens = room_tokens if api.to_chat else 0
-    outline = outline_of(recalled, outline_tokens, read_each)
+    texts = outline_parts(recalled, outline_tokens, read_each)
+    outline = join_outline(texts, outline_tokens)
 
     adapter = intake.adapter_of(request.model, members)
     model = adapter or name_on_servers(request.model, members)
@@ -113,8 +114,9 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
         skips_cache=api is CHAT and _scores_its_prompt(request.fields),
         least_version=least_version_for(api, key),
         adapter=adapter,
-        priority=known.priority or 0,
+        priority=request.tenant.allowed_priority(known.priority or 0),
         stake=request.tenant.stake,
+        parts=Parts.of_outline(texts, "input" if api is RESPONSES else "messages"),
         forward=Forward(request.target, body, request.headers, model, token_ids=b"", outline_tokens=outline_tokens),
     )
     return Draft(ForwardedPrompt(prompt, bool(outline_tokens), relaying), rendering, room_tokens)

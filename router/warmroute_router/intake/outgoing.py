@@ -15,6 +15,7 @@ from warmroute_router.apis.large_encoding import encode_in_pieces
 from warmroute_router.intake.sampling import MAX_SAMPLES
 from warmroute_router.limits import LARGE_BYTES
 from warmroute_router.request import Relaying
+from warmroute_router.tenants import Tenant
 from warmroute_servers.kinds import traits_among
 
 _RUNNING_CACHED_VERSION = (0, 35)
@@ -42,12 +43,14 @@ class Settings(msgspec.Struct):
         return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
 
 
-def read_settings(fields: Fields) -> Settings:
+def read_settings(fields: Fields, tenant: Tenant) -> Settings:
     """Raises ServingError."""
     with typed_fields():
         settings = msgspec.convert(fields, Settings, strict=False)  # Like vLLM, which takes 3.0 and "3" for 3.
     if (settings.n or 1) > MAX_SAMPLES:
         raise InvalidRequestError(f"must be from 1 to {MAX_SAMPLES}, not {settings.n}", field="n")
+    if settings.priority is not None:
+        settings.priority = tenant.allowed_priority(settings.priority)
     return settings
 
 
@@ -65,6 +68,8 @@ def write_body(
     added: dict[str, object] = {"cache_salt": key} if key else {}
     if model and model != fields.get("model"):
         added["model"] = model
+    if settings.priority != fields.get("priority"):
+        added["priority"] = settings.priority
     if api in (CHAT, COMPLETIONS) and settings.stream:
         relaying, added = _ask_for_counts(relaying, added, settings, members)
     if not (added or "cache_salt" in fields) and given.startswith(b"{"):

@@ -22,7 +22,7 @@ _INPUT_FIELDS = ("query", "queries", "documents", "items", "text_1", "text_2", "
 def prepare_pooling(request: ForwardedRequest, intake: Intake, members: Sequence[Member]) -> ForwardedPrompt:
     """Its prompt has no real ids, only about as many. Raises ServingError."""
     fields = request.fields
-    known = read_settings(fields)
+    known = read_settings(fields, request.tenant)
     key = cache_key(request.tenant, known.cache_salt or "")
     refuse_unsafe_fields(fields)
     refuse_named_media(intake.items.recall(fields, key), key)
@@ -39,7 +39,7 @@ def prepare_pooling(request: ForwardedRequest, intake: Intake, members: Sequence
         Sampling(max_tokens=1),
         cache_key=key,
         adapter=adapter,
-        priority=known.priority or 0,
+        priority=request.tenant.allowed_priority(known.priority or 0),
         stake=request.tenant.stake,
         skips_cache=True,
         is_pooling=True,

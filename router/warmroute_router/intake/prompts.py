@@ -33,6 +33,7 @@ from warmroute_router.request import (
     Content,
     OutputFormat,
     PackedIds,
+    Parts,
     Plain,
     Prompt,
     Request,
@@ -116,7 +117,7 @@ class Intake:
                     samples=samples,
                     cache_key=key,
                     adapter=adapter,
-                    priority=request.priority,
+                    priority=request.tenant.allowed_priority(request.priority),
                     stake=request.tenant.stake,
                     is_seeded=options.seed is not None,
                     has_server_text=self.tokenizer.is_missing,
@@ -237,6 +238,7 @@ class Intake:
                 dialect=dialect,
             ),
             grammar_field="sampling.json_schema" if schema_rule else f"{field}.tools",
+            parts=Parts.of_chat(chat),
         )
 
     def _check_message_count(self, field: str, chat: Chat) -> None:

@@ -25,6 +25,7 @@ from warmroute_router.intake.forwarded import ForwardedRequest
 from warmroute_router.intake.prompts import Intake, adapter_names
 from warmroute_router.intake.server_fields import take_server_fields
 from warmroute_router.loop_budget import SMALL_CHARACTERS, is_small, may_need_grammar, spare_the_loop
+from warmroute_router.misses.finder import MissFinder
 from warmroute_router.models.borrowing import refuse_what_needs_a_tokenizer, with_text_tokenized
 from warmroute_router.models.explain import explain_prompt
 from warmroute_router.models.forwarding import Forwarding
@@ -58,7 +59,7 @@ class ServedModel:
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy], pulls=config.pulls)
-        self._dispatcher = Dispatcher(self._placer)
+        self._dispatcher = Dispatcher(self._placer, MissFinder(self._placer, has_siblings=config.processes > 1))
         self.fleet = Fleet(config, around, self._placer, self.tokenizer, self._dispatcher.assign_soon)
         self.totals = totals
         self._asker = Asker(self.fleet, str(checkpoint.config.get("model_type")))

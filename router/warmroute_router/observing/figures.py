@@ -4,13 +4,36 @@ Requests never touch these. They are read off each process's own counts once a s
 """
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
 from warmroute_router.observing.records import UsageRecord
 
+_Value = TypeVar("_Value")
+
 Key = tuple[str, ...]
 """A metric's series, as its name and the values of its labels, or one of a tenant's totals."""
+
+EVERYONE = "*"
+"""Stands for all tenants. No key can have this name."""
+RECENT_REQUESTS = 50
+
+
+class Wanted(NamedTuple):
+    """Whose recent requests."""
+
+    tenant_name: str
+    request_id: str = ""
+    """If given, only those with this id, from further back."""
+
+    def pick(self, by_tenant: Mapping[str, _Value]) -> list[_Value]:
+        return [value for name, value in by_tenant.items() if self.tenant_name in (name, EVERYONE)]
+
+
+def newest_of(records: Iterable[UsageRecord]) -> list[UsageRecord]:
+    return sorted(records, key=attrgetter("time"), reverse=True)[:RECENT_REQUESTS]
 
 
 @dataclass(frozen=True)
@@ -24,8 +47,8 @@ class Figures:
     worker_counts: Counter[Key] = field(default_factory=Counter)
     """Of what has happened on a worker. Every process hears of the same, so the highest stands."""
     requests: list[UsageRecord] = field(default_factory=list)
-    """Of the tenant that was asked about, the newest first."""
+    """Those that were wanted, the newest first."""
 
 
-AskAll = Callable[[str | None], Awaitable[Figures]]
-"""Gets the figures of all processes, with the requests of the tenant of this name. Raises UnavailableError."""
+AskAll = Callable[[Wanted | None], Awaitable[Figures]]
+"""Gets the figures of all processes, with the requests that are wanted. Raises UnavailableError."""

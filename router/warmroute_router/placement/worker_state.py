@@ -70,6 +70,8 @@ class WorkerState:
     timing_age: TimingAge = field(default_factory=TimingAge)
     loader: Loader = field(default_factory=Loader)
     last_cold_at: float = -math.inf
+    has_other_routers: bool = False
+    """Whether it has ever reported the load of any."""
     turnover: float = 1.0
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
     notes: set[str] = field(default_factory=set)
@@ -122,6 +124,7 @@ class WorkerState:
     def take_report(self, report: Report) -> bool:
         """Returns whether the worker has lost load or gained room, which matters to waiting prompts."""
         before, self.report = self.report, report
+        self.has_other_routers |= report.others.sequences > 0
         return (
             report.gauges.pinned_tokens < before.gauges.pinned_tokens
             or report.others.sequences < before.others.sequences

@@ -69,7 +69,7 @@ def test_a_slip_in_a_named_key_does_not_make_it_another_key(text, message):
 def test_keys_come_from_flags_and_files_and_a_bad_one_is_not_shown(tmp_path):
     def keys(*values):
         arguments = ["model", *(word for value in values for word in ("--api-key", value))]
-        return [key.secret for key in main.commands["serve"].make_context("", arguments).params["api_keys"]]
+        return [key.secret for key in main.commands["serve"].make_context("", arguments).params["api_keys"].keys]
 
     path = tmp_path / "keys"
     path.write_bytes(b"\xef\xbb\xbfann=1\r\n\r\n# gone=2\r\n  3  \r\n")

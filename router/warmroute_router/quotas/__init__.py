@@ -1,0 +1,1 @@
+"""The limits of tenants, across all routers."""
