@@ -32,6 +32,8 @@ class TierSpace:
     tier: Tier
     tokens: int = 0
     """How many it has room for. 0 if that is not known."""
+    chunk_tokens: int = 0
+    """If a hit in it ends only at a multiple of this, which spans several blocks."""
 
 
 class View(IntEnum):

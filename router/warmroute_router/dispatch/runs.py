@@ -118,6 +118,7 @@ class _PromptRun:
         self._job: tuple[JobTaker, int] | None = None
         self._attempts = 0
         self._retries = 0
+        self._may_pull = True
         self._last_fault = ""
         self._faults = Faults(fleet, dispatcher.retries)
         self._stays_until = -math.inf
@@ -247,11 +248,12 @@ class _PromptRun:
         return True
 
     def _start_over(self) -> None:
-        """Place a prompt again whose worker is well. That worker takes no pulls by now."""
+        """Place a prompt again whose worker is well. No more of its KV is moved."""
         rest = self._output.remainder(self._index)
         if isinstance(rest, Remainder) and rest.samples:
             self._attempts -= 1
             self.stop(cancel=True)
+            self._may_pull = False
             self._move(rest)
 
     def _rescue(self) -> None:
@@ -271,7 +273,9 @@ class _PromptRun:
         self._state = _State.WAITING
         self._samples = rest.samples
         prompt = replace(rest.prompt, is_moved=True)
-        self._queue(Ticket(prompt, self.ticket.match, rest.delivered_tokens, self._faults.addresses))
+        self._queue(
+            Ticket(prompt, self.ticket.match, rest.delivered_tokens, self._faults.addresses, may_pull=self._may_pull)
+        )
 
     def _queue(self, ticket: Ticket) -> None:
         self.ticket = ticket

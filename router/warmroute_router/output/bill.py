@@ -75,7 +75,7 @@ class Bill:
 
     def _is_predicted_exactly(self, offer: Offer, prompt_tokens: int) -> bool:
         is_same_prompt = not self._forwarded.is_placed_by_messages and prompt_tokens == self._forwarded.prompt.tokens
-        return is_same_prompt and offer.worker.member.follows_events and not offer.guessed_tokens
+        return is_same_prompt and offer.worker.member.follows_events and not offer.guessed_tokens and not offer.peer
 
     def _own_count(self) -> int:
         prompt = self._forwarded.prompt

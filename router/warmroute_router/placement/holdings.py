@@ -42,6 +42,9 @@ class Holding:
         worker_id = worker.report.worker_id
         self._device_units = ticket.match.units.get(worker_id, 0)
         self._host_units = ticket.match.units.get(view_id(worker_id, View.HOST), 0)
+        if chunk_units := worker.member.tiers[0].chunk_tokens // self._layout.hash_unit_tokens:
+            whole_units = max(self._device_units, self._indexed_units // chunk_units * chunk_units)
+            self._kept_units = self._indexed_units = whole_units
         if self._layout.is_plain and self._indexed_units > self._device_units:
             matched_tokens = self._indexed_units * self._layout.hash_unit_tokens
             self._resume_tokens = _loaded_hit_tokens(worker.member, ticket, matched_tokens)

@@ -187,7 +187,7 @@ class PricingRound:
 
     def _find_copies(self, ticket: Ticket, holdings: dict[WorkerState, Holding]) -> list[Copy]:
         """The longest first, and among equals the one whose link has the least to do."""
-        if self.regret is None:
+        if self.regret is None or not ticket.may_pull:
             return []
         copies = [
             (offered_tokens(peer, ticket), peer)

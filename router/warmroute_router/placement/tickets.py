@@ -42,6 +42,7 @@ class Ticket(Struct, frozen=True, eq=False):
     failed_at: tuple[str, ...] = ()
     """The addresses of the workers that have failed it."""
     standard: Standard = Standard.WELL
+    may_pull: bool = True
 
     def chain_on(self, member: Member) -> bytes:
         kind = member.chain_kinds.get(self.prompt.adapter)

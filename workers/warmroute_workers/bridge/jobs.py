@@ -228,8 +228,11 @@ class _Job:
 
     async def _await_prefill(self, stored: asyncio.Event) -> None:
         """Tell when a prefill ends: by the events, or else by the server's speed. A whole reply does not show it."""
+        seconds = self._rank.queued_seconds()
+        if self._submit.pull:  # Routers learn a link's speed from this, so a guess must not come first.
+            seconds = _PULL_SECONDS + self._rank.queued_seconds(self.prefill_tokens)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._rank.queued_seconds()):
+            async with asyncio.timeout(seconds):
                 await stored.wait()
         self._tell_prefilled()
         if self.prefill_tokens > self._rank.cache.facts.settings.block_tokens:

@@ -248,7 +248,7 @@ class RankCache:
     def _on_news(self, news: list[Event] | Break) -> None:
         self.heard_batches += 1
         counts = replace(self._counts)
-        had_evicted = self._translator.has_evicted
+        told = self._translator.has_evicted, self._translator.copies.chunk_tokens
         try:
             changes = self._translator.start_over() if isinstance(news, Break) else self._translator.translate(news)
         except Exception as error:  # No event may end the bridge, nor leave it with claims that it cannot vouch for.
@@ -267,13 +267,15 @@ class RankCache:
             self.forget_sent()
         self._events = _AFTER_NEWS.get(self._events, self._events)
         self._publish(changes)
-        if self._translator.has_evicted != had_evicted:
+        if (self._translator.has_evicted, self._translator.copies.chunk_tokens) != told:
             self._describe()
 
     def _publish(self, changes: list[CacheEvent]) -> None:
         layout = self._translator.layout
         member = self._service.member
-        if (layout is not member.layout and layout != member.layout) or self._spaces() != member.tiers:
+        if (layout is not member.layout and layout != member.layout) or len(self._translator.tiers) != len(
+            member.tiers
+        ):
             self._sent = SentBlocks(layout, self.facts.cache_tokens)
             self._describe()
         self._service.publisher.record(changes)
@@ -316,6 +318,7 @@ class RankCache:
             hints=tuple(filter(None, self._hints())),
             tiers=self._spaces(),
             capabilities=capabilities | {Capability.PULL} if pulls and self._takes_pulls else capabilities,
+            loads_whole_prompts=self._backend.traits.loads_whole_prompts and not self._translator.copies.chunk_tokens,
             kv_token_bytes=self.facts.kv_token_bytes,
             kv_digest=pulls.kv_digest if pulls else "",
             pull_address=pulls.address if pulls else "",
@@ -325,7 +328,7 @@ class RankCache:
         self._service.describe(member)
 
     def _spaces(self) -> tuple[TierSpace, ...]:
-        return tuple(map(TierSpace, self._tiers))
+        return tuple(TierSpace(tier, chunk_tokens=self._translator.copies.chunk_tokens) for tier in self._tiers)
 
     def _hints(self) -> Iterator[str]:
         """For the next tier that it lacks. By its first eviction, a tier that sends events has done so."""
