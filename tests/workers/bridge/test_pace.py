@@ -1,4 +1,4 @@
-"""In a large fleet, a server without work is looked at more rarely, and one with work as often as ever."""
+"""In a large fleet, a server without work is looked at more rarely, and the load of one with work as often as ever."""
 
 import asyncio
 import math
@@ -10,10 +10,8 @@ from warmroute_workers.bridge import pace
 from warmroute_workers.bridge.pace import Pace
 
 
-async def test_only_an_idle_server_of_a_large_fleet_is_looked_at_more_rarely():
-    stretches = [Pace(lambda count=count: count, lambda: False).stretch() for count in (4, 40, 120, 10_000)]
-    assert stretches == [1, 1, 3, 5]
-    assert Pace(lambda: 200, lambda: True).stretch() == 1
+async def test_only_a_large_fleet_is_looked_at_more_rarely():
+    assert [Pace(lambda count=count: count).stretch() for count in (4, 40, 120, 10_000)] == [1, 1, 3, 5]
 
 
 async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
@@ -21,7 +19,7 @@ async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
     worker = await add_vllm(cluster, "a")
     monkeypatch.setattr(pace, "_SERVERS_AT_FULL_PACE", 1e-5)
     monkeypatch.setattr(pace, "_MOST_STRETCH", math.inf)
-    await until(lambda: len(worker.bridge._pace._work._waiters) == 3)
+    await until(lambda: len(worker.bridge._pace._news._waiters) == 3)
     worker.gate.close_after(2)
     request = asyncio.create_task(router.client.generate([prompt(0, 64)], max_tokens=9, **GREEDY))
     await until(lambda: router.workers["a"].kv_pinned_tokens)

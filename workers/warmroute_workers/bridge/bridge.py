@@ -74,7 +74,7 @@ class Bridge:
         self.workers: dict[int, RankWorker] = {}
         self._commons = commons
         self._config = commons.config
-        self._pace = Pace(lambda: len(commons.listed_urls), self._needs_watching)
+        self._pace = Pace(lambda: len(commons.listed_urls))
         self._moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._upstream = upstream
         self._find_backend = find_backend
@@ -230,7 +230,7 @@ class Bridge:
     async def _poll_forever(self) -> NoReturn:
         while True:
             for poll in reversed(range(_DISCOVERY_POLLS)):
-                await self._pace.pause(_POLL_SECONDS)
+                await self._pace.pause(_POLL_SECONDS, self._is_in_doubt)
                 await self._poll(discovering=not poll)
 
     async def _poll(self, *, discovering: bool = False) -> None:
@@ -264,7 +264,7 @@ class Bridge:
 
     async def _read_forever(self) -> NoReturn:
         while True:
-            await self._pace.pause(_POLL_SECONDS, idle_seconds=2 * _POLL_SECONDS)
+            await self._pace.pause(_POLL_SECONDS, self._is_busy, idle_seconds=2 * _POLL_SECONDS)
             await self._read()
 
     async def _read(self) -> None:
@@ -276,7 +276,7 @@ class Bridge:
     async def _examine_forever(self) -> NoReturn:
         """Apart from the polls, which a hung server holds up."""
         while True:
-            await self._pace.pause(_POLL_SECONDS / 2, idle_seconds=_POLL_SECONDS)
+            await self._pace.pause(_POLL_SECONDS / 2, self._is_busy, idle_seconds=_POLL_SECONDS)
             for worker in self.workers.values():
                 worker.jobs.examine()
 
@@ -307,15 +307,19 @@ class Bridge:
         if self._state is not state:
             logger.warning("%s", reason)
         self._state = state
+        self._pace.wake()
         for worker in self.workers.values():
             worker.cache.forget_sent()
             worker.service.suspend(reason)
 
-    def _needs_watching(self) -> bool:
-        return self._state is not _ServerState.UP or any(worker.jobs.has_jobs for worker in self.workers.values())
+    def _is_in_doubt(self) -> bool:
+        return self._state is not _ServerState.UP
+
+    def _is_busy(self) -> bool:
+        return any(worker.jobs.is_busy for worker in self.workers.values())
 
     def _note_break(self) -> None:
-        self._pace.note_work()
+        self._pace.wake()
         if self._state is _ServerState.UP:
             self._state = _ServerState.MAYBE_RESTARTED
 

@@ -49,17 +49,18 @@ class RankJobs:
         self._pace = pace
 
     @property
-    def has_jobs(self) -> bool:
-        return bool(self._jobs)
+    def is_busy(self) -> bool:
+        """Or was at the last reading."""
+        return bool(self._jobs or self._gauges.pinned_tokens or self._gauges.ailment)
 
     def send(self, owner: int, commands: list[Command]) -> None:
         for command in commands:
             key = owner, command.job_id
             job = self._jobs.get(key)
             if job is None and isinstance(command, Submit):
-                if self._pace.stretch() > 1:  # The time since it was last examined must not count as silence.
-                    self.examine()
-                self._pace.note_work()
+                if not self._jobs and self._pace.stretch() > 1:
+                    self.watch.examine(())  # The time since it was last examined must not count as silence.
+                    self._pace.wake()
                 job = self._jobs[key] = _Job(self, owner, command)
                 job.task.add_done_callback(partial(self._forget, key))
             elif job and isinstance(command, Note):
@@ -113,7 +114,6 @@ class RankJobs:
 
     def _forget(self, key: tuple[int, int], task: asyncio.Task[Update]) -> None:
         job = self._jobs.pop(key)
-        self._pace.note_work()
         self._gauges = self.cache.gauges
         job.add_load(Load() - job.load)
         if not task.cancelled():

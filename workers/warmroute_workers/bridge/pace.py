@@ -1,45 +1,44 @@
-"""How often a bridge looks at its server. In a large fleet, one without work is looked at more rarely."""
+"""How often a bridge looks at its server. In a large fleet it does so more rarely, but for the load of a busy one.
+
+Little is learnt later for that: a failed call checks the server's health at once, and a gap in its events is replayed.
+"""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from warmroute_proto.link.channel import on_grid
 
 _SERVERS_AT_FULL_PACE = 40
 _MOST_STRETCH = 5.0
 """A poll a second then becomes one in five. No real server restarts that fast, and a lease lasts twice as long."""
-_BUSY_SECONDS = 2.0
-"""After its last work, for the metrics to show that."""
 
 
 class Pace:
-    def __init__(self, count_servers: Callable[[], int], has_work: Callable[[], bool]) -> None:
+    def __init__(self, count_servers: Callable[[], int]) -> None:
         self._count_servers = count_servers
-        self._has_work = has_work
-        self._worked_at = -math.inf
-        self._work = asyncio.Event()
+        self._news = asyncio.Event()
 
     def stretch(self) -> float:
-        """How many times as long as usual a pause may be now."""
-        stretch = min(self._count_servers() / _SERVERS_AT_FULL_PACE, _MOST_STRETCH)
-        if stretch <= 1 or self._has_work() or time.monotonic() - self._worked_at < _BUSY_SECONDS:
-            return 1.0
-        return stretch
+        """How many times as long as usual a pause may be."""
+        return max(1.0, min(self._count_servers() / _SERVERS_AT_FULL_PACE, _MOST_STRETCH))
 
-    def note_work(self) -> None:
-        self._worked_at = time.monotonic()
-        self._work.set()
+    def wake(self) -> None:
+        """Call this when a pause's `is_needed` may have turned true."""
+        self._news.set()
 
-    async def pause(self, seconds: float, *, idle_seconds: float = 0.0) -> None:
-        """Without work, `idle_seconds` are stretched, or else `seconds`. Work that comes cuts that to `seconds`."""
+    async def pause(self, seconds: float, is_needed: Callable[[], bool], *, idle_seconds: float = 0.0) -> None:
+        """For `seconds` if a look is needed by then. Otherwise for `idle_seconds`, or else `seconds`, stretched."""
         stretch = self.stretch()
-        if stretch > 1:
-            self._work.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(on_grid(stretch * (idle_seconds or seconds))):
-                    await self._work.wait()
-        if stretch == 1 or self._work.is_set():
+        due_at = time.monotonic() + stretch * (idle_seconds or seconds)
+        while True:
+            if stretch > 1 and not is_needed():
+                self._news.clear()
+                try:
+                    async with asyncio.timeout(on_grid(due_at - time.monotonic())):
+                        await self._news.wait()
+                except TimeoutError:
+                    return
             await asyncio.sleep(on_grid(seconds))
+            if stretch == 1 or is_needed() or time.monotonic() >= due_at:
+                return
