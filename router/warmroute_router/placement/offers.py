@@ -262,6 +262,7 @@ class PricingRound:
             member.cache_tokens - gauges.used_tokens * member.prefix_caching,
             1 + (worker.turnover - 1) * self._own_share,
             self.regret or 0.0,
+            worker.recent_use if member.tiers else None,
             load_seconds,
         )
 

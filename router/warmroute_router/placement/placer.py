@@ -46,6 +46,9 @@ _RECHECK_SECONDS = 1.0
 _SPEEDS_SECONDS = 0.1
 """Speeds change slowly, so a busy router compares them only this often."""
 
+_USE_SECONDS = 15.0
+"""Long enough to take in the conversations that are between two turns."""
+
 
 class _Batch(NamedTuple):
     """The prompts of one request, while they are being placed."""
@@ -192,8 +195,9 @@ class Placer:
             gauges = [worker.report.gauges for worker in self.workers]
             are_old = [worker.timing_age.is_old(worker.report.gauges.speeds, now) for worker in self.workers]
             self._speeds = settle_speeds(gauges, are_old)
-            self._speeds_at = now
             self._learn_load_speeds(now)
+            self._follow_use(now - self._speeds_at)
+            self._speeds_at = now
         return self._speeds
 
     def _learn_load_speeds(self, now: float) -> None:
@@ -201,6 +205,13 @@ class Placer:
         for worker in loading:
             worker.loader.follow(worker.report.gauges.tiers, now)
         settle_load_speeds([worker.loader for worker in loading], now)
+
+    def _follow_use(self, seconds: float) -> None:
+        kept = math.exp(-abs(seconds) / _USE_SECONDS)
+        for worker in self.workers:
+            if worker.member.tiers:
+                use = worker.load.context_tokens / worker.member.cache_tokens
+                worker.recent_use = kept * worker.recent_use + (1 - kept) * use
 
     def _set_workers(self, workers: list[WorkerState]) -> None:
         self.workers = workers
@@ -224,7 +235,8 @@ class Placer:
         offer = self._bookings.choose(ticket, offers)
         if offer and self._policy.goes_by_price and not self._goes_at_once(ticket, offer, pricing):
             seconds = min(pricing.prefill_seconds(ticket, other) for other in offers if other.price)
-            self._room.enter(candidate, ticket.prompt.priority, pricing.now, seconds)
+            is_cold = 2 * offer.best_match_tokens < ticket.prompt.tokens
+            self._room.enter(candidate, ticket.prompt.priority, pricing.now, seconds, is_cold=is_cold)
             entered.append(ticket)
         else:
             self._room.fairness.charge(ticket, offer, pricing)

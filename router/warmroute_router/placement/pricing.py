@@ -20,11 +20,19 @@ _EVICTION_WEIGHT = 0.75
 _ROOM_WAIT = 2
 """A full worker prefills about half of the time, and frees room as fast as that fills it."""
 
+_ROOM_WAIT_WITH_TIERS = 4
+"""Such a worker prefills little, and frees room only as outputs end."""
+
+_CROWDING_WEIGHT = 2
+"""What a device evicts to a slower tier is not lost. But a conversation stays where it is computed, and its later turns
+compete for that device."""
+
 _PULL_WEIGHT = 2
 """Like a prefill, a pull also delays the next one."""
 
-_COPY_WEIGHT = 8
-"""A pulled prefix is then held twice. Where memory is short, that costs other conversations their hits many times."""
+_COPY_WEIGHT = 24
+"""A pulled prefix is then held twice. Where memory is short, that costs other conversations their hits many times.
+A little regret is usual, so it counts by its square."""
 
 
 class Demand(Struct, frozen=True):
@@ -55,6 +63,8 @@ class Supply(Struct, frozen=True):
     turnover: float
     regret: float
     """The share of the fleet's recent misses that more memory would have spared."""
+    recent_use: float | None
+    """The part of the device's cache that running sequences have lately read. None if it has no slower tier."""
     load_seconds: float
     """To bring the hit from its own slower tiers."""
     pulled_tokens: int = 0
@@ -68,7 +78,8 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     hit_tokens = supply.hit_tokens
     load = supply.load
     own_seconds = speeds.prefill_seconds(hit_tokens, tokens)
-    queue = supply.queue_seconds + _ROOM_WAIT * supply.lacking_tokens * speeds.prefill_token_seconds
+    room_wait = _ROOM_WAIT if supply.recent_use is None else _ROOM_WAIT_WITH_TIERS
+    queue = supply.queue_seconds + room_wait * supply.lacking_tokens * speeds.prefill_token_seconds
 
     # A copy of a prefix that many prompts are reading will serve as many again, and they share what it costs.
     shared_tokens = (demand.best_hit_tokens - hit_tokens) * (1 - 1 / max(1, demand.readers))
@@ -81,12 +92,19 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
     output_seconds = steps * speeds.decode_seconds(load.sequences, load.context_tokens)
     decode = max(_OUTPUT_WEIGHT, demand.read_share) * output_seconds + _OUTPUT_WEIGHT * load.sequences * own_seconds
 
-    # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
-    evicting_share = 1 - max(0, supply.empty_tokens - load.prefill_tokens) / max(1, tokens - hit_tokens)
-    eviction = max(0.0, evicting_share) * _EVICTION_WEIGHT * supply.turnover * lost_seconds
+    eviction = _eviction_weight(demand, supply) * lost_seconds
     if supply.pulled_tokens:
         copy_seconds = typical.prefill_seconds(hit_tokens - supply.pulled_tokens, hit_tokens)
-        eviction += _COPY_WEIGHT * supply.regret * copy_seconds / max(1, demand.readers)
+        eviction += _COPY_WEIGHT * supply.regret**2 * copy_seconds / max(1, demand.readers)
 
     loading = supply.load_seconds + _PULL_WEIGHT * supply.pull_seconds
     return Price(queue + prefill + decode + eviction + loading, queue, prefill, decode, eviction, loading)
+
+
+def _eviction_weight(demand: Demand, supply: Supply) -> float:
+    if supply.recent_use is not None:
+        return _CROWDING_WEIGHT * supply.recent_use
+    # The faster a cache turns over, the younger is what it evicts, and the likelier to be computed again.
+    new_tokens = max(1, demand.prompt_tokens - supply.hit_tokens)
+    evicting_share = 1 - max(0, supply.empty_tokens - supply.load.prefill_tokens) / new_tokens
+    return max(0.0, evicting_share) * _EVICTION_WEIGHT * supply.turnover

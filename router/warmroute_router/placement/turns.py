@@ -79,6 +79,8 @@ class Turns:
 
     def send(self, waiter: Waiter, ticket: Ticket, offer: Offer | None) -> None:
         self._room.fairness.charge(ticket, offer, self._pricing)
+        if offer:
+            self._room.note_sending(waiter, self._now, len(self._pricing.workers))
         self._room.leave(ticket)
         self.sent.append(self._bookings.book(ticket, offer, self._pricing))
         if offer and isinstance(waiter.work, Share):
@@ -114,7 +116,7 @@ class Turns:
         if claim is None:
             return False
         if claim.account == waiter.account or self._goes_by_priority:
-            return waiter.priority_at(self._now) > claim.priority
+            return waiter.is_rationed(self._now) or waiter.priority_at(self._now) > claim.priority
         return not self._room.fairness.is_modest(ticket, worker)
 
     def _keep_waiting(self, waiter: Waiter, ticket: Ticket, offer: Offer) -> None:

@@ -6,6 +6,9 @@ Rules:
 - Within one priority, short work goes before long, which lowers the mean wait. Each waiter is *due* at its arrival
   plus a multiple of its prefill time, and the earliest due goes first. So none that comes after that can pass it.
 - A waiter rises by one priority for every `PATIENCE_SECONDS` that it is past due, so low priorities end too.
+- A prompt is *cold* if no worker holds half of it. Under overload, starting every cold one would evict the
+  conversations that are under way. So once cold prompts fall due while warm ones keep coming, they are *rationed*:
+  each that is sent makes the next due later, and until then none passes a prompt that waits for the same worker.
 - Each account has a line of its own in that order. Lines take turns by their positions in fairness.py, but one that has
   been passed over for `PATIENCE_SECONDS` goes first. Lines that heed each other's priorities are as one, until a waiter
   is overdue.
@@ -16,7 +19,7 @@ import itertools
 import math
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from warmroute_router.placement.fairness import Fairness
@@ -33,6 +36,9 @@ FRONT_WAITERS = 32
 _SLACK = 20
 """A waiter lets shorter work pass for this many times its own prefill time."""
 
+_RATION = 20
+"""Rationed prompts still get one part in this many of the workers' time, and all that warm ones leave."""
+
 _SOLE = Stake("", heeds_priorities=True)
 
 
@@ -46,21 +52,39 @@ class Share:
     """The prefill of those that are left."""
 
 
+@dataclass(eq=False)
+class _Queue:
+    """One account's cold waiters of one priority, or all its others."""
+
+    key: tuple[int, bool]
+    waiters: list["Waiter"] = field(default_factory=list)
+    rationed_until: float = -math.inf
+
+
 @dataclass(eq=False, frozen=True)
 class Waiter:
     work: Candidate | Share
     priority: int
     turn: tuple[float, int]
-    """When it is due, and a number that keeps equals in order."""
+    """When it is due unless it is rationed, and a number that keeps equals in order."""
     account: str
     seconds: float
     """Its prefill, as expected when it came."""
+    is_cold: bool
+    queue: _Queue
+
+    @property
+    def due_at(self) -> float:
+        return max(self.turn[0], self.queue.rationed_until)
+
+    def is_rationed(self, now: float) -> bool:
+        return now < self.queue.rationed_until
 
     def priority_at(self, now: float) -> int:
-        return self.priority - int(max(0.0, now - self.turn[0]) // PATIENCE_SECONDS)
+        return self.priority - int(max(0.0, now - self.due_at) // PATIENCE_SECONDS)
 
     def is_overdue(self, now: float) -> bool:
-        return now - self.turn[0] >= PATIENCE_SECONDS
+        return now - self.due_at >= PATIENCE_SECONDS
 
 
 _turn = attrgetter("turn")
@@ -71,24 +95,23 @@ class _Line:
 
     def __init__(self, stake: Stake) -> None:
         self.stake = stake
-        self.by_priority: dict[int, list[Waiter]] = {}
+        self.queues: dict[tuple[int, bool], _Queue] = {}
+        self.warm_at = -math.inf
+        """When a warm prompt last came."""
 
     @property
     def due_at(self) -> float:
-        return min([waiters[0].turn[0] for waiters in self.by_priority.values()])
-
-    def add(self, waiter: Waiter) -> None:
-        insort(self.by_priority.setdefault(waiter.priority, []), waiter, key=_turn)
+        return min([queue.waiters[0].due_at for queue in self.queues.values()])
 
     def remove(self, waiter: Waiter) -> None:
-        waiters = self.by_priority[waiter.priority]
+        waiters = waiter.queue.waiters
         del waiters[bisect_left(waiters, waiter.turn, key=_turn)]
         if not waiters:
-            del self.by_priority[waiter.priority]
+            del self.queues[waiter.queue.key]
 
     def in_order(self, now: float) -> Iterator[Waiter]:
-        copies = [waiters.copy() for waiters in self.by_priority.values()]
-        return iter(heapq.merge(*copies, key=lambda waiter: (waiter.priority_at(now), waiter.turn)))
+        copies = [queue.waiters.copy() for queue in self.queues.values()]
+        return iter(heapq.merge(*copies, key=lambda waiter: (waiter.priority_at(now), waiter.due_at, waiter.turn)))
 
 
 class WaitingRoom:
@@ -113,16 +136,32 @@ class WaitingRoom:
         works = dict.fromkeys(waiter.work for waiter in self._waiters.values())
         return [work for work in works if isinstance(work, Share) and work.worker is worker]
 
-    def enter(self, work: Candidate | Share, priority: int, arrived_at: float, prefill_seconds: float) -> None:
+    def enter(
+        self,
+        work: Candidate | Share,
+        priority: int,
+        arrived_at: float,
+        prefill_seconds: float,
+        *,
+        is_cold: bool = False,
+    ) -> None:
         tickets = list(work.offers) if isinstance(work, Share) else [work.ticket]
         stake = tickets[0].prompt.stake or _SOLE
         turn = (arrived_at + _SLACK * prefill_seconds, next(self._numbers))
-        waiter = Waiter(work, priority, turn, stake.account, prefill_seconds)
         line = self._lines.get(stake.account) or self._lines.setdefault(stake.account, _Line(stake))
         line.stake = stake  # Its weight may have been changed.
-        line.add(waiter)
+        if isinstance(work, Candidate) and not is_cold:
+            line.warm_at = arrived_at
+        queue = line.queues.setdefault((priority, is_cold), _Queue((priority, is_cold)))
+        waiter = Waiter(work, priority, turn, stake.account, prefill_seconds, is_cold, queue)
+        insort(queue.waiters, waiter, key=_turn)
         self._waiters |= dict.fromkeys(tickets, waiter)
         self.fairness.count_waiting(stake.account, len(tickets))
+
+    def note_sending(self, waiter: Waiter, now: float, workers: int) -> None:
+        """Call this before the waiter leaves."""
+        if waiter.is_cold and waiter.turn[0] < now < self._lines[waiter.account].warm_at + PATIENCE_SECONDS:
+            waiter.queue.rationed_until = now + _RATION * waiter.seconds / workers
 
     def leave(self, ticket: Ticket) -> None:
         """A share keeps its place until its last prompt has left."""
@@ -134,7 +173,7 @@ class WaitingRoom:
                 return
         line = self._lines[waiter.account]
         line.remove(waiter)
-        if not line.by_priority:
+        if not line.queues:
             del self._lines[waiter.account]
 
     def goes_by_priority(self, now: float) -> bool:
@@ -166,7 +205,7 @@ class WaitingRoom:
         heads: list[tuple[float, tuple[float, int], Waiter, _Line, Iterator[Waiter], float]] = []
 
         def line_up(line: _Line, rest: Iterator[Waiter], seconds_ahead: float) -> None:
-            if line.by_priority and line.stake.account not in closed_accounts and (waiter := next(rest, None)):
+            if line.queues and line.stake.account not in closed_accounts and (waiter := next(rest, None)):
                 rank = waiter.priority if goes_by_priority else self._rank_of(line, seconds_ahead, now)
                 heapq.heappush(heads, (rank, waiter.turn, waiter, line, rest, seconds_ahead))
 

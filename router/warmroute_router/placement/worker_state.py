@@ -74,6 +74,8 @@ class WorkerState:
     """Whether it has ever reported the load of any."""
     turnover: float = 1.0
     """How fast new tokens have lately gone through its cache, where 1 is the pace of all caches together."""
+    recent_use: float = 0.0
+    """The part of its device's cache that running sequences have lately read. It is kept only if it has tiers."""
     notes: set[str] = field(default_factory=set)
     """What this router has found its server to lack, and the cure."""
     estimated_paths: set[str] = field(default_factory=set)

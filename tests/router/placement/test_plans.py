@@ -137,3 +137,11 @@ def test_regret_counts_only_missed_tokens_that_were_sent_before():
     assert regret.share == 0
     regret.note_miss(chains[0], 25_600, 16)
     assert regret.share == pytest.approx(1 / 5, abs=0.01)
+
+
+def test_a_new_conversation_avoids_a_device_whose_conversations_are_only_pausing():
+    placement = placement_of("ab", tiers=TIERS, cache_tokens=10_000)
+    report(placement.workers[0], others=Load(4, 0, 8000))
+    assert choice(placement, ticket(prompt(0, 1000)), now=0).worker.member.name == "b"
+    report(placement.workers[0], others=Load())
+    assert choice(placement, ticket(prompt(0, 1000)), now=2).worker.member.name == "b"

@@ -151,3 +151,32 @@ def test_a_hybrid_worker_hears_at_once_of_each_place_where_a_prompt_parts_from_i
 def test_a_prompt_that_extends_one_on_a_hybrid_worker_waits_like_any_other():
     placement, first = placement_of("a", layout=HYBRID.layout), ticket(prompt(0, 970), kind=HYBRID)
     assert assign(placement, 0, first, ticket(prompt(0, 1500), kind=HYBRID)) == {first: ("a", 0)}
+
+
+def serve_in_order(placement, now, arrivals, seconds):
+    """Each prompt ends once it is prefilled. `arrivals` makes one for each tenth of a second. Returns those sent."""
+    sent, running = [], {}
+    for tick in range(round(10 * seconds)):
+        at = now + tick / 10
+        for done in [each for each, ends_at in running.items() if ends_at <= at]:
+            placement.prefilled(done, at)
+            placement.release(done, at)
+            del running[done]
+        for each, (_, hit) in assign(placement, at, *arrivals(tick)).items():
+            running[each] = max([at, *running.values()]) + (each.prompt.tokens - hit) / 1000
+            sent.append(each)
+    return sent
+
+
+def test_under_overload_warm_turns_go_first_and_cold_prompts_keep_a_share():
+    placement = placement_of("a")
+    cold = [ticket(prompt(label, 500)) for label in range(40)]
+
+    def arrivals(tick):
+        """The warm turns alone take all of the worker's time."""
+        return [ticket(prompt(100 + tick, 420), a=20), *(cold if tick == 1 else ())]
+
+    sent_cold = [each for each in serve_in_order(placement, 0, arrivals, 60) if each in cold]
+    assert sent_cold == cold[: len(sent_cold)]
+    assert 3 <= len(sent_cold) <= 8
+    assert set(cold) <= {*sent_cold, *serve_in_order(placement, 60, lambda _: [], 40)}
