@@ -100,7 +100,7 @@ class TorchRunner:
         if config.cache_tokens:  # A size that was asked for is taken now, not page by page under load.
             self._pages.memory.zero_()
 
-        self.memory = BlockCopies(self._pages, head_files.digest() if head_files else "")
+        self.memory = BlockCopies(self._pages, head_files.digest if head_files else "")
         self.forward = Forward(model, self._pages)
         if has_gpu_kernels(self.device):
             self._use_kernels(config, plan.layout)

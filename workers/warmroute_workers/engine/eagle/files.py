@@ -84,14 +84,7 @@ class HeadFiles:
     is_eagle3: bool
     taps: tuple[int, ...]
     """The model's layers whose inputs the head reads. With none, it reads the last hidden state."""
-
-    def digest(self) -> str:
-        """Tells heads apart, by their settings and evenly spread samples of each tensor."""
-        digest = hashlib.sha256(msgspec.json.encode((self.settings, self.taps)))
-        for _, tensor in sorted(self.tensors.items()):
-            values = tensor.detach().flatten()
-            digest.update(values[:: max(1, len(values) // _DIGEST_SAMPLES)].double().numpy().tobytes())
-        return digest.hexdigest()[:16]
+    digest: str
 
 
 def open_head(source: str, target: Checkpoint, target_layers: int) -> HeadFiles:
@@ -105,9 +98,19 @@ def open_head(source: str, target: Checkpoint, target_layers: int) -> HeadFiles:
         is_eagle3 = "layers.0.hidden_norm.weight" in tensors
         if not is_eagle3 and "fc.weight" not in tensors:
             raise UnfitHeadError("it has neither fc.weight nor a hidden_norm, so it is no EAGLE or EAGLE-3 head")
-        return HeadFiles(source, settings, tensors, is_eagle3, _taps(config, target_layers) if is_eagle3 else ())
+        taps = _taps(config, target_layers) if is_eagle3 else ()
+        return HeadFiles(source, settings, tensors, is_eagle3, taps, _digest(settings, taps, tensors))
     except UnfitHeadError as error:
         raise StartError(f"draft head {source!r}: {error}") from None
+
+
+def _digest(settings: Settings, taps: tuple[int, ...], tensors: dict[str, Tensor]) -> str:
+    """Tells heads apart, by their settings and evenly spread samples of each tensor."""
+    digest = hashlib.sha256(msgspec.json.encode((settings, taps)))
+    for name in sorted(tensors):
+        values = tensors[name].detach().flatten()
+        digest.update(values[:: max(1, len(values) // _DIGEST_SAMPLES)].double().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
