@@ -18,6 +18,7 @@ import msgspec
 import psutil
 
 from warmroute.local.pool_messages import Connected, Failed, Joined, Launched, Order, PoolEvent, Scale, Scaled
+from warmroute_host.memory import free_memory_bytes
 from warmroute_proto.errors import StartError, one_line
 from warmroute_workers.config import PoolConfig
 from warmroute_workers.ray_pool.connect import local_ray, remote_ray
@@ -64,7 +65,8 @@ def _serve(config: PoolConfig, emit: _Emit, closed: threading.Event, *, is_priva
             planned = scalable.plan_growth(config.workers)
         else:
             uses_torch = not config.worker.engine.simulated and config.worker.engine.device != "cpu"
-            planned = plan_pool(config, usable_local_gpus() if uses_torch else 0, _count_cores())
+            gpus = usable_local_gpus() if uses_torch else 0
+            planned = plan_pool(config, gpus, _count_cores(), free_memory_bytes() / 2**30)
         emit(Launched(len(planned)))
         for member in pool.add(planned):
             emit(Joined(member))

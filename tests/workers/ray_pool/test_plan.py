@@ -6,7 +6,7 @@ from warmroute_workers.ray_pool.plan import Node, plan_cluster, plan_pool
 
 
 def plan(gpus, workers=None, **engine):
-    planned = plan_pool(PoolConfig(WorkerConfig(EngineConfig("m", **engine), "", "c"), workers), gpus, cores=8)
+    planned = plan_pool(PoolConfig(WorkerConfig(EngineConfig("m", **engine), "", "c"), workers), gpus, 8, 100)
     assert [worker.config.name for worker in planned] == [f"worker-{number}" for number in range(len(planned))]
     return [(w.config.engine.device, w.gpus, w.config.engine.memory_share, w.config.engine.threads) for w in planned]
 
@@ -55,3 +55,9 @@ def test_too_few_gpus_on_a_ray_cluster_are_counted_by_node():
         cluster_plan([HEAD, LARGE, SMALL]).count(7, running=4, free=2)
     with pytest.raises(StartError, match="no node has any"):
         cluster_plan([HEAD], device="cuda").count(None, running=0, free=0)
+
+
+def test_the_host_caches_of_all_workers_must_fit_the_machine():
+    assert len(plan(gpus=4, host_cache_gib=25)) == 4
+    with pytest.raises(StartError, match=r"--host-cache-gib 26 for each of 4 workers is more than the 100\.0 GiB"):
+        plan(gpus=4, host_cache_gib=26)

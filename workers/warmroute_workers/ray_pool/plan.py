@@ -29,7 +29,7 @@ class Node:
     cpus: int
 
 
-def plan_pool(pool: PoolConfig, gpus: int, cores: int) -> list[PlannedWorker]:
+def plan_pool(pool: PoolConfig, gpus: int, cores: int, free_gib: float) -> list[PlannedWorker]:
     """One worker per GPU, else workers that split the cores. More workers than GPUs share them evenly."""
     engine = pool.worker.engine
     if engine.simulated or engine.device == "cpu":
@@ -39,6 +39,9 @@ def plan_pool(pool: PoolConfig, gpus: int, cores: int) -> list[PlannedWorker]:
     count = pool.workers or gpus or _DEFAULT_CPU_WORKERS
     if gpus and count > gpus and count % gpus:  # Ray fills one GPU after another, which would leave some idle.
         raise StartError(f"--workers {count} cannot share {gpus} GPUs evenly")
+    if not engine.simulated and count * engine.host_cache_gib > free_gib:
+        wanted = f"--host-cache-gib {engine.host_cache_gib:g} for each of {count} workers"
+        raise StartError(f"{wanted} is more than the {free_gib:.1f} GiB that are free")
     per_device = math.ceil(count / gpus) if gpus else count
     engine = replace(
         engine, device="cuda" if gpus else "cpu", memory_share=1 / per_device, threads=max(1, cores // count)
