@@ -117,7 +117,8 @@ def test_the_demo_shows_exact_hits_on_two_workers_and_stops():
         assert demo.family() == []
         result = json.loads(demo.stdout)
     usages = [answer["usage"] for answer in result["answers"]]
-    assert [usage["cached_tokens"] > 400 for usage in usages] == [False, False, True, True, True, True]
+    assert [usage["cached_tokens"] > 400 for usage in usages] == [False] * 2 + [True] * 6
+    assert [usage["loaded_tokens"] > 400 for usage in usages[-2:]] == [True, True]
     assert all(usage["cached_tokens"] == usage["predicted_cached_tokens"] for usage in usages)
     joint = result["joint_usage"]
     assert joint["cached_tokens"] == sum(p["cached_tokens"] for p in joint["prompts"]) > 800

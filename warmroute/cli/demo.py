@@ -18,7 +18,10 @@ from warmroute_workers.config import EngineConfig
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
-_CACHE_TOKENS = 4096
+_CACHE_TOKENS = 528
+"""Room for one document, so that another evicts it."""
+
+_HOST_CACHE_GIB = 0.25
 _ANSWER_TOKENS = 24
 _QUESTIONS = (
     ("library", "What does membership cost?"),
@@ -29,6 +32,7 @@ _QUESTIONS = (
     ("ferry", "Is smoking allowed?"),
 )
 _JOINT_QUESTIONS = (("library", "Where is food allowed?"), ("ferry", "What does the cafe sell?"))
+_LATE_QUESTIONS = (("ferry", "Where are tickets sold?"), ("library", "What does membership cost?"))
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def demo(device: str, as_json: bool) -> None:
         progress(f"Starting a router and two workers for {MODEL}. The first run downloads 270 MB.")
         folder = str((await in_background(lambda: Checkpoint.open(MODEL, weights=True, revision=REVISION))).folder)
         router = RouterConfig(folder, (MODEL,), redis_url="", cluster="demo", grpc_port=0, http_port=0)
-        engine = EngineConfig(folder, device=device, cache_tokens=_CACHE_TOKENS)
+        engine = EngineConfig(folder, device=device, cache_tokens=_CACHE_TOKENS, host_cache_gib=_HOST_CACHE_GIB)
         async with run_local_cluster(router, engine, 2, progress) as cluster:
             progress(f"The router listens at {cluster.router.grpc_address}")
             async with AsyncClient(cluster.router.grpc_address) as client:
@@ -71,13 +75,20 @@ def demo(device: str, as_json: bool) -> None:
 
 async def _show(client: AsyncClient, as_json: bool) -> None:
     say = progress if as_json else click.echo
-    say("\nEach prompt is one of two documents, followed by a question.\n")
     answers = []
-    for document, question in _QUESTIONS:
-        answers.append(await _ask(client, document, question))
-        say(f"[{document}] {question}\n    {answers[-1].text}")
+
+    async def ask_each(questions: tuple[tuple[str, str], ...]) -> None:
+        for document, question in questions:
+            answers.append(await _ask(client, document, question))
+            say(f"[{document}] {question}\n    {answers[-1].text}")
+
+    say("\nEach prompt is one of two documents, followed by a question.\n")
+    await ask_each(_QUESTIONS)
     prompts = [_prompt(document, question) for document, question in _JOINT_QUESTIONS]
     joint = (await client.generate(prompts, max_tokens=1)).usage
+    say("\nAnother caller's prompts now fill both workers' KV caches, and push the documents out to host memory.\n")
+    await client.generate(prompts, max_tokens=1, cache_salt="another caller")
+    await ask_each(_LATE_QUESTIONS)
     if as_json:
         click.echo(to_json({"answers": answers, "joint_usage": joint}))
     else:
@@ -102,7 +113,7 @@ def _prompt(document: str, question: str) -> str:
 
 
 def _summarize(answers: list[_Answer], joint: Usage) -> str:
-    header = ("document", "worker", "prompt tokens", "predicted", "cached", "first token")
+    header = ("document", "worker", "prompt tokens", "predicted", "cached", "loaded", "first token")
     rows = [
         (
             answer.document,
@@ -110,6 +121,7 @@ def _summarize(answers: list[_Answer], joint: Usage) -> str:
             answer.usage.prompt_tokens,
             answer.usage.predicted_cached_tokens,
             answer.usage.cached_tokens or 0,
+            answer.usage.loaded_tokens or 0,
             f"{answer.first_token_seconds * 1000:,.0f} ms",
         )
         for answer in answers
@@ -123,6 +135,8 @@ def _summarize(answers: list[_Answer], joint: Usage) -> str:
             f"With its document cached, a first token came {cold_mean / warm_mean:.1f} times as fast, "
             f"which saved {(cold_mean - warm_mean) * len(warm):.1f} s over {len(warm)} questions."
         )
+    if loaded_tokens := sum(answer.usage.loaded_tokens or 0 for answer in answers):
+        lines.append(f"After the eviction, {loaded_tokens} tokens were loaded back, and not computed again.")
     parts = " + ".join(f"{prompt.cached_tokens} on {prompt.worker}" for prompt in joint.prompts)
     lines.append(f"One request with both documents reported cached_tokens = {joint.cached_tokens}: {parts}.")
     return "\n".join(lines)
