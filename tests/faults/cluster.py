@@ -4,6 +4,8 @@ import asyncio
 import signal
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.support.commands import WARMROUTE, Command
 from tests.support.ports import free_port
@@ -12,9 +14,10 @@ from tests.support.waiting import until
 from warmroute import AsyncClient, RequestError
 from warmroute_index.members import WORKER_ID_BYTES
 from warmroute_index.store import IndexStore
+from warmroute_index.tiers import View, view_id
 
-CLUSTER, API_KEY = "faults", "test-key"
-ENV = {"WARMROUTE_CLUSTER": CLUSTER, "WARMROUTE_CLUSTER_SECRET": "test-secret", "WARMROUTE_API_KEY": API_KEY}
+CLUSTER, API_KEY, SECRET = "faults", "test-key", "test-secret"
+ENV = {"WARMROUTE_CLUSTER": CLUSTER, "WARMROUTE_CLUSTER_SECRET": SECRET, "WARMROUTE_API_KEY": API_KEY}
 
 
 class Part:
@@ -58,11 +61,13 @@ class ProcessCluster:
         common = (model, "--redis", self.redis.url)
         self.ports = [(free_port(), free_port()) for _ in range(routers)]
         self.routers = [Part("router", *common, "--grpc-port", grpc, "--http-port", http) for grpc, http in self.ports]
-        engine = ("--simulated", "--kv-cache-tokens", cache_tokens)
-        self.workers = [
-            Part("worker", *common, *engine, "--name", f"w{n}", "--port", free_port()) for n in range(workers)
-        ]
         self._stack = ExitStack()
+        self.disk_cache = Path(self._stack.enter_context(TemporaryDirectory()))
+        engine = ("--simulated", "--kv-cache-tokens", cache_tokens)
+        tiers = ("--host-cache-gib", 0.25, "--disk-cache", self.disk_cache, "--disk-cache-gib", 1)
+        self.workers = [
+            Part("worker", *common, *engine, *tiers, "--name", f"w{n}", "--port", free_port()) for n in range(workers)
+        ]
 
     async def __aenter__(self):
         self._stack.enter_context(self.redis)
@@ -92,7 +97,10 @@ class ProcessCluster:
         await until(is_whole, seconds=60)
 
     async def until_settled(self):
-        """No load, no pinned block, and in the index exactly as many blocks as each cache holds, and no others."""
+        """No load, no pinned block, and in the index exactly as many blocks as each device holds, and no others.
+
+        The index lists tiers as unions, whose sizes no status tells. Each must be within its tiers' total.
+        """
         store = IndexStore(self.redis.url, CLUSTER)
 
         async def is_settled():
@@ -100,16 +108,26 @@ class ProcessCluster:
             views = [(await client.status()).workers for client in self.clients]
             if any(w.in_flight or w.queued_prefill_tokens or w.kv_pinned_tokens for view in views for w in view):
                 return False
-            names = {worker_id: member.name for worker_id, member in (await store.roster()).members.items()}
+            members = (await store.roster()).members
+            names = {
+                view_id(key, view): (member.name, view) for key, member in members.items() for view in member.views
+            }
             indexed = Counter(
                 names.get(holders[at : at + WORKER_ID_BYTES], "retired")
                 for key, holders in self.redis.client.hscan_iter(store.keys[0], count=10_000)
                 if key != b"epoch"
                 for at in range(0, len(holders), WORKER_ID_BYTES)
             )
-            return all(indexed == Counter({w.name: w.kv_used_tokens // w.block_size for w in view}) for view in views)
+            return "retired" not in indexed and all(_is_indexed(worker, indexed) for view in views for worker in view)
 
         try:
             await until(is_settled, seconds=60)
         finally:
             await store.close()
+
+
+def _is_indexed(worker, indexed):
+    blocks = {tier.name: (tier.used_tokens or 0) // worker.block_size for tier in worker.tiers}
+    device, host, disk = (indexed[worker.name, view] for view in (View.DEVICE, View.HOST, View.DISK))
+    is_exact = device == worker.kv_used_tokens // worker.block_size
+    return is_exact and device <= host <= device + blocks["host"] and host <= disk <= host + blocks["disk"]

@@ -8,6 +8,7 @@ import pytest
 
 from tests.faults.cluster import ProcessCluster
 from tests.faults.load import Load, random_prompt
+from tests.faults.tier_faults import TIER_FAULTS
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(1800)
@@ -67,6 +68,9 @@ async def test_no_request_fails_or_differs_and_all_is_cleaned_up(toy_model, pyte
                     await asyncio.gather(*(fault(cluster, rng, seconds) for fault in pair))
                     await cluster.until_whole()
                     done += 2
+                for fault in TIER_FAULTS:
+                    await fault(cluster, rng)
+                    done += 1
             await until(lambda: load.has_done(requests), seconds=600)
         await cluster.until_settled()
 

@@ -6,33 +6,17 @@ import pytest
 
 from tests.support.certificates import write_certificates
 from tests.support.cluster import prompt
-from tests.support.ports import free_port
+from tests.support.pulls import run_job
 from tests.support.waiting import until
 from warmroute_host.tls import CertificateFiles, read_authorities
-from warmroute_proto.link.jobs import Pull, Sampling, Submit
-from warmroute_proto.token_ids import pack_ids
-from warmroute_router.dispatch.link import open_link
 from warmroute_workers.serving import peers
 
 TEXT = prompt(0, 1601)
 """A simulated worker asks for two blocks at a time, so this takes 50 answers."""
 
 
-class Updates(asyncio.Queue):
-    on_update = asyncio.Queue.put_nowait
-
-
-async def run(worker, token_ids=TEXT, source=None, *, secret="", authorities=b""):
-    """Returns the loaded tokens and the output."""
-    updates = Updates()
-    pull = source and Pull(source if isinstance(source, str) else source.member.pull_address, len(token_ids) - 1)
-    async with open_link(worker.member.address, secret, authorities) as link:
-        pump = asyncio.create_task(link.pump(lambda _: None))
-        link.send_job(Submit(0, pack_ids(token_ids), Sampling(1), pull=pull), updates)
-        update = await asyncio.wait_for(updates.get(), 20)
-    await pump
-    assert update.count.loaded_tokens == update.count.cached_tokens
-    return update.count.loaded_tokens, update.deltas[0].token_ids
+async def run(worker, token_ids=TEXT, source=None, **access):
+    return await run_job(worker.member.address, token_ids, source and source.member.pull_address, **access)
 
 
 def answer_only(peer, fetches):
@@ -108,7 +92,10 @@ async def test_kv_moves_only_between_workers_with_one_secret_and_one_kind(cluste
 
 
 async def test_a_peer_that_has_gone_costs_only_time(cluster, caplog):
-    assert (await run(await cluster.add_worker("puller"), source=f"127.0.0.1:{free_port()}"))[0] == 0
+    peer, puller = await cluster.add_worker("peer"), await cluster.add_worker("puller")
+    _, output = await run(peer)
+    await cluster.workers.pop("peer").stop()
+    assert await run(puller, source=peer) == (0, output)
     assert "no greeting" in caplog.text
 
 
