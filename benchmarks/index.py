@@ -19,8 +19,9 @@ from tests.index.blocks import member
 from tests.support.redis_process import RedisProcess
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.ledger import Batch
-from warmroute_index.members import ChainKind, WorkerId, new_worker_id
+from warmroute_index.members import Capability, ChainKind, Member, WorkerId, new_worker_id
 from warmroute_index.store import IndexStore
+from warmroute_index.tiers import Tier, TierSpace, View
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling
 from warmroute_router.dispatch.lookup import look_up
 from warmroute_router.placement.placer import Placer
@@ -31,17 +32,26 @@ from warmroute_router.request import Prompt
 BLOCK_TOKENS, INDEX_BLOCKS, ROUNDS, REPEATS = 16, 1_000_000, 9, 200
 GROWTH_TARGET, MEMORY_TARGET_BYTES = 4.0, 100
 RECORD = member("w", context_tokens=2**18, cache_tokens=2**19)
+TIERED = replace(
+    RECORD,
+    tiers=(TierSpace(Tier.HOST),),
+    capabilities=frozenset([Capability.PULL]),
+    kv_digest="kv",
+    pull_address="w:2",
+    offered_tiers=tuple(Tier),
+)
 rng = random.Random(0)
 
 
 class Cluster:
-    def __init__(self, store: IndexStore) -> None:
+    def __init__(self, store: IndexStore, record: Member) -> None:
         self.store, self.placer = store, Placer(POLICIES["warm"])
+        self.record = record
         self.batches: dict[WorkerId, int] = {}
 
     async def add_workers(self, count: int) -> list[WorkerId]:
         for number in range(count):
-            worker_id, record = new_worker_id(), replace(RECORD, name=f"w{number}", address=f"w{number}:1")
+            worker_id, record = new_worker_id(), replace(self.record, name=f"w{number}", address=f"w{number}:1")
             await self.store.join(worker_id, record)
             self.batches[worker_id] = 0
             # No two are alike, as in a cluster at work.
@@ -51,9 +61,12 @@ class Cluster:
         return list(self.batches)
 
     async def hold(self, worker_id: WorkerId, keys: bytes) -> None:
-        self.batches[worker_id] += 1
+        """A worker with host memory has only the first half on its device."""
         items = tuple(keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES))
-        await self.store.write(worker_id, self.batches[worker_id], Batch(True, items))
+        views = {View.DEVICE: items[: len(items) // 2], View.HOST: items} if self.record.tiers else {View.DEVICE: items}
+        for view, held in views.items():
+            self.batches[worker_id] += 1
+            await self.store.write(worker_id, self.batches[worker_id], Batch(True, held, view=view))
 
     async def look_up(self, keys: bytes) -> Ticket:
         prompt = Prompt(bytes(4 * BLOCK_TOKENS * len(keys) // KEY_BYTES), Sampling(128))
@@ -85,8 +98,8 @@ async def compare(label: str, redis_pid: int, usual: Callable[[], Awaitable], la
     return verdict(f"{label}, {medians} us", [one / other for one, other in zip(*costs, strict=True)], GROWTH_TARGET)
 
 
-async def measure_memory_and_length(redis: RedisProcess, pid: int) -> list[bool]:
-    cluster = Cluster(IndexStore(redis.url, "long", lease_seconds=3600))
+async def measure_memory_and_length(redis: RedisProcess, pid: int, record: Member) -> list[bool]:
+    cluster = Cluster(IndexStore(redis.url, "long", lease_seconds=3600), record)
     workers, before = await cluster.add_workers(16), redis.client.info("memory")["used_memory"]
     for number in range(INDEX_BLOCKS // 1000):
         await cluster.hold(workers[number % 16], random_keys(1000 * BLOCK_TOKENS))
@@ -103,8 +116,8 @@ async def measure_memory_and_length(redis: RedisProcess, pid: int) -> list[bool]
     return met
 
 
-async def measure_width(redis: RedisProcess, pid: int) -> bool:
-    few, many = (Cluster(IndexStore(redis.url, name, lease_seconds=3600)) for name in ("few", "many"))
+async def measure_width(redis: RedisProcess, pid: int, record: Member) -> bool:
+    few, many = (Cluster(IndexStore(redis.url, name, lease_seconds=3600), record) for name in ("few", "many"))
     keys = random_keys(8192)
     for cluster, count in ((few, 16), (many, 256)):
         for number, worker_id in enumerate(await cluster.add_workers(count)):
@@ -119,7 +132,12 @@ async def measure_width(redis: RedisProcess, pid: int) -> bool:
 def main() -> None:
     async def measure() -> list[bool]:
         pid = redis.client.info("server")["process_id"]
-        return [*await measure_memory_and_length(redis, pid), await measure_width(redis, pid)]
+        met = []
+        for title, record in (("Without tiers", RECORD), ("With host memory and pulls", TIERED)):
+            print(title)
+            redis.client.flushall()
+            met += [*await measure_memory_and_length(redis, pid, record), await measure_width(redis, pid, record)]
+        return met
 
     with RedisProcess() as redis:
         sys.exit(0 if all(uvloop.run(measure())) else 1)

@@ -3,16 +3,19 @@
 import random
 from collections import Counter
 
+from msgspec.structs import replace
+
 from tests.index.blocks import member
 from tests.index.oracle import brute_force_hit, random_layout
 from tests.support.engines import Driver, make_core
 from tests.workers.cache.integer_runner import IntegerRunner, continuation
-from warmroute_index.events import BlockStored
+from warmroute_index.events import BlockRemoved, BlockStored
 from warmroute_index.hashing import packed_encoding
 from warmroute_index.layout import GroupKind
 from warmroute_index.members import ChainKind
 from warmroute_index.publisher import Publisher
 from warmroute_index.store import IndexStore
+from warmroute_index.tiers import Tier, TierSpace
 from warmroute_proto.link.jobs import Gauges, Load, Report, Sampling
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.dispatch.lookup import look_up
@@ -67,13 +70,14 @@ class RandomWorker:
             self.entries ^= {entry}
         return events
 
-    def hits(self, token_ids, score_from):
-        """The engine's hit, the oracle's, and the least of the groups' own best."""
+    def hits(self, token_ids, score_from, in_tiers=frozenset()):
+        """The engine's hit, the oracle's, and the least of the groups' own best. Only the first is without tiers."""
         sequence = Sequence(token_ids, len(token_ids), packed_encoding(), Sampling(1), score_from=score_from)
         hit, layout, tokens = self.driver.core.cache.hit_tokens(sequence), self.layout, sequence.hit_rule_tokens
         ends = {digest: (at + 1) * layout.hash_unit_tokens for at, digest in enumerate(sequence.digests)}
         hashed_tokens, groups = tokens - layout.lookahead_tokens, range(len(layout.groups))
-        held = [{e for d, e in ends.items() if (g, d) in self.entries and e <= hashed_tokens} for g in groups]
+        entries = self.entries | in_tiers
+        held = [{e for d, e in ends.items() if (g, d) in entries and e <= hashed_tokens} for g in groups]
         own_best = [brute_force_hit(layout, held, tokens, [group]) for group in groups]
         return hit, brute_force_hit(layout, held, tokens), min(own_best)
 
@@ -82,9 +86,9 @@ class RandomWorker:
         assert {job_id: self.driver.results[job_id].samples for job_id in self.expected} == self.expected
 
 
-async def predict(store, publisher, layout, prompts):
+async def predict(store, publisher, layout, prompts, tiers=()):
     placement = Placer(POLICIES["warm"])
-    placement.add_worker(member("w", layout=layout), Report(publisher.worker_id, Load(), Gauges()))
+    placement.add_worker(member("w", layout=layout, tiers=tiers), Report(publisher.worker_id, Load(), Gauges()))
     matches = await look_up(store, prompts, [PromptHasher().hash(prompt, [ChainKind(layout)]) for prompt in prompts])
     tickets = [Ticket(*pair) for pair in zip(prompts, matches, strict=True)]
     return [placement.preview([ticket], 0)[ticket][0][0].predicted_tokens for ticket in tickets]
@@ -130,3 +134,39 @@ async def test_the_prediction_equals_the_engines_hit_and_the_oracles(redis_serve
         await publisher.stop()
     await store.close()
     assert min(seen.values()) >= 5, seen
+
+
+async def test_the_prediction_is_the_oracles_hit_of_all_tiers_together(redis_server):
+    """Each entry that the device stores may be copied to the other tiers, which drop entries as they like."""
+    seen, store = Counter(), IndexStore(redis_server.url, "test")
+    tiers = (TierSpace(Tier.HOST), TierSpace(Tier.DISK))
+    for seed in range(LAYOUTS // 2):
+        rng = random.Random(seed)
+        while (layout := random_layout(rng)).chain_group is None:
+            pass
+        worker = RandomWorker(rng, layout, longest_tokens=48)
+        publisher = Publisher(store, member("w", layout=layout, tiers=tiers))
+        await publisher.start()
+        copies = {}
+        for _ in range(8):
+            events = worker.churn()
+            for entry in [event for event in events if isinstance(event, BlockStored)]:
+                name = entry.digests[-1], entry.group, rng.choice([Tier.HOST, Tier.DISK])
+                if name not in copies:
+                    copies[name] = None
+                    events.append(replace(entry, tier=name[2]))
+            for name in rng.sample(list(copies), len(copies) // 20):
+                del copies[name]
+                events.append(BlockRemoved(*name))
+            publisher.record(events)
+            await publisher.settled()
+            probes = [worker.variation() for _ in range(8)]
+            prompts = [Prompt(pack_ids(ids), Sampling(1)) for ids in probes]
+            for ids, predicted in zip(probes, await predict(store, publisher, layout, prompts, tiers), strict=True):
+                on_device, in_all, _ = worker.hits(ids, None, {(group, digest) for digest, group, _ in copies})
+                assert predicted == in_all, (seed, layout)
+                if in_all > on_device:
+                    seen[layout.draft_mode, layout.is_plain] += 1
+        await publisher.stop()
+    await store.close()
+    assert len(seen) >= 5, seen

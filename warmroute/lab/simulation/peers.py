@@ -60,7 +60,7 @@ def _llm_d(ticket: Ticket, offers: list[Offer]) -> list[float]:
 def _llm_d_precise(ticket: Ticket, offers: list[Offer]) -> list[float]:
     """The least prefill among the workers that match most of the prompt, unless they are far behind the rest."""
     tokens = ticket.prompt.tokens
-    near = [offer.matched_tokens >= _PRECISE_LEAST_MATCH * tokens for offer in offers]
+    near = [_llm_d_tokens(offer) >= _PRECISE_LEAST_MATCH * tokens for offer in offers]
     queues = [offer.worker.load.prefill_tokens for offer in offers]
     near_queues = [queue for queue, is_near in zip(queues, near, strict=True) if is_near]
     takes_any = not near_queues or min(near_queues) > min(queues) + _PRECISE_BACKLOG_TOKENS
