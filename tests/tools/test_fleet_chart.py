@@ -33,6 +33,7 @@ def test_the_config_file_names_every_service_and_keeps_its_numbers(program, tmp_
         ("dns+http://warmroute-servers-chat.default.svc:8001", 7777),
         ("dns+http://warmroute-model-coder.default.svc:8000", None),
     ]
+    assert (settings.servers[-1].events, settings.servers[-1].replay) == ("tcp://*:5557", "tcp://*:5657")
     assert settings.models["coder"].prices.cached_input == Decimal("0.00000002")
     assert settings.tenants["search"].tokens_per_minute == 20_000_000
 

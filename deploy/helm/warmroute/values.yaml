@@ -6,7 +6,8 @@ servers: {}
 #    selector: {app: vllm-chat}   # the pods' labels
 #    port: 8000                   # default: vllm.port
 #    namespace: llm               # default: the release's
-#    settings: {}                 # further fields of its entry in the config file
+#    # Further fields of its entry in the config file. A vLLM without the route /kv_event_sources needs these two.
+#    settings: {events: "tcp://*:5557", replay: "tcp://*:5657"}
 
 # Models for the chart to run. Each takes `model`, `servedModelNames`, `workers`, `vllm` and `images`, which it lays
 # over those below. Their vLLM pods hold nothing of warmroute's, so a new warmroute does not restart them.

@@ -86,7 +86,10 @@ its own laid over them, its `component`, and `isMirrored` if it is vLLM without 
 {{- range (include "warmroute.pools" . | fromJson).pools -}}
   {{- if .isMirrored -}}
     {{- $service := include "warmroute.nameOf" (list . .component) -}}
-    {{- $servers = append $servers (dict "url" (printf "dns+http://%s.%s.svc:%d" $service .Release.Namespace (int .Values.vllm.port))) -}}
+    {{- $url := printf "dns+http://%s.%s.svc:%d" $service .Release.Namespace (int .Values.vllm.port) -}}
+    {{- $events := printf "tcp://*:%d" (int .Values.vllm.eventsPort) -}}
+    {{- $replay := printf "tcp://*:%d" (int .Values.vllm.replayPort) -}}
+    {{- $servers = append $servers (dict "url" $url "events" $events "replay" $replay) -}}
   {{- end -}}
 {{- end -}}
 {{- if $servers -}}
