@@ -16,6 +16,7 @@ _FLAGS = (
     *("--disable-background-networking", "--disable-component-update", "--disable-dev-shm-usage"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
+_CONTROL = "\ue009"
 
 
 class Browser:
@@ -36,16 +37,54 @@ class Browser:
 
     async def text(self, selector):
         """Empty while it is not shown."""
-        return await self.call(f"{await self._find(selector)}/text", "GET")
+        shown = "(found) => found?.checkVisibility() ? found.innerText.trim() : ''"
+        return await self.evaluate(f"({shown})(document.querySelector(arguments[0]))", selector)
 
     async def until_shown(self, selector, text):
         async def is_shown():
             return text in await self.text(selector)
 
-        await until(is_shown)
+        try:
+            await until(is_shown)
+        except AssertionError:
+            raise AssertionError(f"{selector} lacks {text!r}; it has {await self.text(selector)!r}") from None
+
+    async def until_hidden(self, selector):
+        async def is_hidden():
+            return not await self.text(selector)
+
+        await until(is_hidden)
+
+    async def is_in_sight(self, selector):
+        box = await self.evaluate("document.querySelector(arguments[0]).getBoundingClientRect()", selector)
+        width, height = await self.evaluate("[innerWidth, innerHeight]")
+        return 0 <= box["left"] < box["right"] <= width and 0 <= box["top"] < box["bottom"] <= height
+
+    async def opacity(self, selector):
+        return await self.evaluate("Number(getComputedStyle(document.querySelector(arguments[0])).opacity)", selector)
+
+    async def resize(self, width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        await self.call("/goog/cdp/execute", cmd="Emulation.setDeviceMetricsOverride", params=metrics)
+
+    async def paste(self, selector, text):
+        """Through the clipboard, in place of the field's text."""
+        await self.type(selector, "x")
+        copy = """addEventListener("copy", (event) => {
+            event.clipboardData.setData("text/plain", arguments[0]);
+            event.preventDefault();
+        }, {once: true})"""
+        await self.evaluate(copy, text)
+        await self.call(f"{await self._find(selector)}/value", text=f"{_CONTROL}acv")
+
+    async def give_key(self, key):
+        await self.until_shown("#key-form", "needs an API key")
+        await self.type("#key", key)
+        await self.click("#key-form button")
 
     async def rows(self, body_id):
-        cells = "[...document.getElementById(arguments[0]).rows].map((r) => [...r.cells].map((c) => c.textContent))"
+        words = "(cell) => cell.innerText.trim().replace(/\\s+/g, ' ')"
+        cells = f"[...document.getElementById(arguments[0]).rows].map((row) => [...row.cells].map({words}))"
         return await self.evaluate(cells, body_id)
 
     async def type(self, selector, text):

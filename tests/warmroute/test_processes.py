@@ -74,6 +74,8 @@ async def test_whichever_process_answers_tells_of_all(start, cluster, tmp_path):
         assert (await caller.get("/status"))["totals"]["cached_tokens"] == 96
         assert (await caller.get("/status", key="b"))["totals"]["prompts"] == 1
         recent = await caller.get("/requests")
+        for name in ("prompt_tokens", "cached_tokens"):
+            assert sum(minute[name] for minute in recent["last_hour"]) == sum(record[name] for record in records)
         assert sorted(recent["requests"], key=lambda record: record["id"]) == records
         assert [record["time"] for record in recent["requests"]] == [record["time"] for record in records[::-1]]
         assert recent["saved_prefill_seconds"] == pytest.approx(samples["saved_prefill_seconds_total"])

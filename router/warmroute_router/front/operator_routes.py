@@ -12,10 +12,13 @@ from warmroute_router.front.exchange import Exchange
 from warmroute_router.front.overview import Overview
 from warmroute_router.router import Router
 
-PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/script.js": ("script.js", "text/javascript"),
-    "/page/style.css": ("style.css", "text/css"),
+_PAGE_FOLDER = files(__package__) / "page"
+_KINDS = {".js": "text/javascript", ".css": "text/css"}
+PAGE_FILES = {"/": ("index.html", "text/html")} | {
+    f"/page/{file.name}": (file.name, kind)
+    for file in _PAGE_FOLDER.iterdir()
+    for suffix, kind in _KINDS.items()
+    if file.name.endswith(suffix)
 }
 _PAGE_HEADERS = (
     (
@@ -33,7 +36,7 @@ class OperatorRoutes:
         self._router = router
         self._overview = Overview(router)
         self.pages: dict[str, Callable[[Exchange], Awaitable[None]]] = {
-            path: partial(_send_file, (files(__package__) / "page" / name).read_bytes(), kind)
+            path: partial(_send_file, (_PAGE_FOLDER / name).read_bytes(), kind)
             for path, (name, kind) in PAGE_FILES.items()
         }
 

@@ -4,6 +4,7 @@ Each is read off this process. Where others share its ports, what they count apa
 What it knows of the workers stands, since that already includes every router's load.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from prometheus_client.core import Metric, Sample
 from warmroute_proto.errors import UnavailableError, UnknownRequestError, quote
 from warmroute_proto.replies import PastRequest, Status, Totals
 from warmroute_router.front.collector import StateCollector
-from warmroute_router.observing.figures import EVERYONE, Figures, Key, Wanted
+from warmroute_router.observing.figures import EVERYONE, Figures, Key, Minute, Wanted
 from warmroute_router.observing.observer import EXPLAINED_REQUESTS
 from warmroute_router.observing.records import UsageRecord
 from warmroute_router.observing.totals import EndedTotals, MissTotals
@@ -35,6 +36,7 @@ class RecentRequests:
     saved_prefill_seconds: float
     requests: list[UsageRecord]
     misses: list[MissTotals]
+    last_hour: list[Minute]
 
 
 class Overview:
@@ -77,7 +79,7 @@ class Overview:
         name = _name_of_view(tenant)
         figures = await self._gather(Wanted(name))
         totals = EndedTotals(figures.counts)
-        return RecentRequests(totals.saved_seconds(name), figures.requests, totals.of_misses(name))
+        return RecentRequests(totals.saved_seconds(name), figures.requests, totals.of_misses(name), figures.last_hour)
 
     async def explain_request(self, tenant: Tenant, request_id: str) -> PastRequest:
         """An admin's own go before other tenants'. Raises UnknownRequestError."""
@@ -99,7 +101,9 @@ class Overview:
     async def _gather(self, wanted: Wanted) -> Figures:
         if self._router.ask_all:
             return await self._router.ask_all(wanted)
-        return Figures(self._router.observer.counts, requests=self._router.observer.find_requests(wanted))
+        observer = self._router.observer
+        last_hour = observer.history.last_hour(wanted.tenant_name, time.time())
+        return Figures(observer.counts, requests=observer.find_requests(wanted), last_hour=last_hour)
 
 
 class FigureTeller:
@@ -113,7 +117,8 @@ class FigureTeller:
         figures = self._read_numbers()
         new_counts = figures.counts - self._told
         self._told = figures.counts
-        return replace(figures, counts=new_counts, requests=self._hand_over_requests(wanted))
+        new_minutes = self._router.observer.history.hand_over()
+        return replace(figures, counts=new_counts, requests=self._hand_over_requests(wanted), new_minutes=new_minutes)
 
     def _read_numbers(self) -> Figures:
         figures = Figures()

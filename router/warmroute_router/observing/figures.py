@@ -3,7 +3,7 @@
 Requests never touch these. They are read off each process's own counts once a second, and whenever an operator asks.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -15,6 +15,9 @@ _Value = TypeVar("_Value")
 
 Key = tuple[str, ...]
 """A metric's series, as its name and the values of its labels, or one of a tenant's totals."""
+
+MinuteSums = dict[int, defaultdict[str, Counter[str]]]
+"""By the minute since 1970, and then by the tenant's name."""
 
 EVERYONE = "*"
 """Stands for all tenants. No key can have this name."""
@@ -37,6 +40,16 @@ def newest_of(records: Iterable[UsageRecord]) -> list[UsageRecord]:
 
 
 @dataclass(frozen=True)
+class Minute:
+    """Of the requests that ended in it."""
+
+    prompt_tokens: int
+    """Only of those whose cached tokens are known."""
+    cached_tokens: int
+    mean_first_token_seconds: float | None
+
+
+@dataclass(frozen=True)
 class Figures:
     """One process's, whose `counts` and `requests` are only those since it last told any, or the sum of all's."""
 
@@ -48,6 +61,10 @@ class Figures:
     """Of what has happened on a worker. Every process hears of the same, so the highest stands."""
     requests: list[UsageRecord] = field(default_factory=list)
     """Those that were wanted, the newest first."""
+    new_minutes: MinuteSums = field(default_factory=dict)
+    """What one process has added to the history since it last told any."""
+    last_hour: list[Minute] = field(default_factory=list)
+    """Of all processes, for the tenant whose requests were wanted."""
 
 
 AskAll = Callable[[Wanted | None], Awaitable[Figures]]

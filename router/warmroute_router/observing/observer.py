@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from warmroute_host.logs import current_request_id
 from warmroute_router.observing.figures import RECENT_REQUESTS, Key, Wanted
+from warmroute_router.observing.history import History
 from warmroute_router.observing.metrics import Metrics
 from warmroute_router.observing.records import Outcome, UsageRecord
 from warmroute_router.observing.spans import Spans
@@ -51,6 +52,7 @@ class Observer:
         self.activity: defaultdict[str, Activity] = defaultdict(Activity)
         self.counts = Counter[Key]()
         """See totals.py."""
+        self.history = History()
         self._usage_log = usage_log
         self._spans = spans
         self._open_traces = 0
@@ -106,4 +108,6 @@ class Observer:
             self._usage_log.write(trace.to_record())
         if trace.tenant:
             count_request(self.counts, trace, trace.tenant.name)
+            tokens = trace.usage.prompt_tokens, trace.usage.cached_tokens
+            self.history.add(trace.tenant.name, trace.ended_at, *tokens, trace.first_token_seconds)
             self.activity[trace.tenant.name].add(trace)
