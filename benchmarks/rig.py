@@ -16,6 +16,8 @@ import psutil
 from tests.support.ports import free_port
 
 HOST, NAME = "127.0.0.1", "stand-in"
+KEY = "bench"
+"""Every caller sends it, for the routers that ask for one."""
 _START_SECONDS = 90
 _PROCESS_CLOCK = 2
 """The low bits of the clock ids that C's `clock_getcpuclockid` gives."""
@@ -111,7 +113,9 @@ def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:
 
 def _completes(url: str) -> bool:
     body = f'{{"model": "{NAME}", "prompt": "Hello", "max_tokens": 1}}'.encode()
-    request = urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        f"{url}/v1/completions", body, {"Content-Type": "application/json", "x-api-key": KEY}
+    )
     with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5):
         return True
     return False

@@ -11,6 +11,7 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -30,9 +31,12 @@ from costs.rows.prose import measure_prose
 from costs.rows.turns import measure_turns
 from costs.stage import Settings, Stage
 from costs.texts import Texts
+from rig import KEY
 from tokenizers import Tokenizer
 
 Row = Callable[[Stage], Awaitable[list[bool]]]
+
+_TENANTS = "tenants: {default: {requests_per_minute: 1000000, tokens_per_minute: 10000000000, concurrency: 10000}}"
 
 GROUPS: list[dict[str, Row]] = [
     {f"chunks-{api.name}": partial(measure_chunks, api) for api in (*AGENT_APIS, COMPLETIONS)},
@@ -86,17 +90,29 @@ async def run_row(name: str, row: Row, stage: Stage) -> bool:
     help="What an agent's turn adds, on average. Turns keep their mean length.",
 )
 @click.option("--serve-flags", default="", help="More flags for `warmroute serve`.")
+@click.option("--with-tenants", is_flag=True, help="Give warmroute two keys, and every limit, out of reach.")
 @click.option("--scale-out", is_flag=True, help="Open the servers' /render routes, which vllm-router then calls.")
 def main(
-    names: tuple[str, ...], rounds: int, template: str, new_tokens: int, serve_flags: str, scale_out: bool
+    names: tuple[str, ...],
+    rounds: int,
+    template: str,
+    new_tokens: int,
+    serve_flags: str,
+    with_tenants: bool,
+    scale_out: bool,
 ) -> None:
     groups = choose_groups(names)
     if not shutil.which("vllm-router"):
         raise click.ClickException("vllm-router must be on PATH; `make bench BENCHMARKS=router` sees to that")
     gc.disable()  # A pause in the callers would look like a slow router.
-    with model_folder(template) as model:
+    with model_folder(template) as model, tempfile.NamedTemporaryFile("w") as config:
         texts = Texts(Tokenizer.from_file(f"{model}/tokenizer.json"))
-        settings = Settings(model, texts, rounds, new_tokens, tuple(shlex.split(serve_flags)), scale_out)
+        flags = shlex.split(serve_flags)
+        if with_tenants:
+            config.write(_TENANTS)
+            config.flush()
+            flags += [f"--config={config.name}", f"--api-key=one={KEY}", "--api-key=two=unused"]
+        settings = Settings(model, texts, rounds, new_tokens, tuple(flags), scale_out)
         missed = [name for rows in groups for name in uvloop.run(run_group(rows, settings))]
     if missed:
         sys.exit(f"These rows failed or missed a target: {', '.join(missed)}")

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 import aiohttp
 import msgspec
+from rig import KEY
 
 from costs.agent_bodies import Json
 from costs.apis import Api
@@ -16,7 +17,9 @@ _TIMEOUT = aiohttp.ClientTimeout(total=120)
 class Caller:
     def __init__(self, url: str) -> None:
         self._url = url
-        self._session = aiohttp.ClientSession(headers={"Content-Type": "application/json"}, timeout=_TIMEOUT)
+        self._session = aiohttp.ClientSession(
+            headers={"Content-Type": "application/json", "x-api-key": KEY}, timeout=_TIMEOUT
+        )
 
     async def get(self, path: str) -> Json:
         async with self._session.get(self._url + path) as response:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import grpc
-from rig import verdict
+from rig import KEY, verdict
 
 from costs.apis import COMPLETIONS, one_token_body
 from costs.model import CONTEXT_TOKENS
@@ -70,7 +70,8 @@ async def _compare(stage: Stage, prompts: Prompts, http_target: float, grpc_targ
     ours = await stage.start_ours()
     peer = await stage.start_peer("kv_aware")
     async with grpc.aio.insecure_channel(ours.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
-        generate: Send = channel.unary_unary(_GENERATE, response_deserializer=_grpc_counts)
+        call = channel.unary_unary(_GENERATE, response_deserializer=_grpc_counts)
+        generate: Send = partial(call, metadata=(("x-api-key", KEY),))
         rounds: dict[str, Round] = {
             f"{ours.name} over HTTP": over_http(stage, ours, prompts),
             peer.name: over_http(stage, peer, prompts),
