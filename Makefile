@@ -93,7 +93,7 @@ protos: $(READY) ## Generate the gRPC stubs
 	$(@D)/bin/python -m pip --disable-pip-version-check install --quiet --requirement $<
 	@touch $@
 
-BENCHMARKS ?= routing router fleet index bridge limits largest sickness outage billing engine step_inputs hybrids drafting tiers
+BENCHMARKS ?= routing router fleet index bridge limits largest sickness outage billing tenants engine step_inputs hybrids drafting tiers
 bench: $(READY) .tools/peers/.installed .tools/trl/.installed .tools/triton/.installed ## Measure against the targets; BENCHMARKS=NAMES picks some
 	@export PATH="$$PATH:$(CURDIR)/.tools/peers/bin"; failed=; \
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \

@@ -1,7 +1,7 @@
 """What one tenant notices while another floods at ten times the capacity, at top priority.
 
 `live` sends chats through `warmroute serve` to two stand-in vLLM servers on loopback. `simulated` runs the real placer
-and scheduler in simulated time, for floods of other shapes. Without shares, the same traffic comes to a router with one key.
+and scheduler in simulated time, for floods of other shapes. Without shares, the router has just one key.
 """
 
 import asyncio
@@ -47,7 +47,7 @@ LIVE_WORDS = 800
 LIVE_TOKENS = 4000
 """About as many as those words make."""
 LIVE_FLOOD_PER_SECOND = OVERLOAD * SERVERS / SPEEDS.prefill_seconds(0, LIVE_TOKENS)
-WARM_UP_SECONDS = 4
+WARM_UP_SECONDS = 6
 TENANTS = "tenants: {two: {weight: 2}}\n"
 
 

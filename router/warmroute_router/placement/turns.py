@@ -166,6 +166,8 @@ def can_start(
         return False
     if not fairness.leaves_reserve(ticket, worker, pricing.now):
         return False
+    if fairness.is_flooding(ticket) and worker.prefills.unstarted_seconds > _lead_seconds(worker, pricing):
+        return False  # The worker may be slower than we think. A flood must not pile up there.
     if is_overdue and not worker.prefills:  # Other routers may take every opening, so queue at the worker.
         return True
     if worker.report.others.sequences and _gives_way_to_other_routers(ticket, offer, pricing, fairness):

@@ -44,6 +44,11 @@ class PrefillQueue:
             self._pop(ticket, now)
             self.done_at = min(self.done_at, now + self._total_seconds)
 
+    @property
+    def unstarted_seconds(self) -> float:
+        """Of all but the first, whatever the time."""
+        return self._total_seconds - next(iter(self._seconds.values()), 0.0)
+
     def seconds_left(self, now: float) -> float:
         """Only the first prompt can be under way. Once it is late, it is expected to take as long again."""
         if not self._seconds:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tests.support.cluster import prompt
 from tests.support.floods import FULL_STEP_SECONDS, Flood, Traffic
-from tests.support.placements import SPEEDS, assign, drain, placement_of, ticket
+from tests.support.placements import SPEEDS, assign, placement_of, ticket
 from warmroute_proto.link.jobs import Gauges, Load
 from warmroute_proto.replies import PromptUsage, Usage
 from warmroute_router.placement.waiting import PATIENCE_SECONDS
@@ -22,6 +22,17 @@ SHORT_RUN = {"seconds": 30, "warm_up_seconds": 8, "workers": 1}
 
 def tickets(stake, count, tokens=1000, first_label=0, **options):
     return [ticket(prompt(first_label + label, tokens), stake=stake, **options) for label in range(count)]
+
+
+def in_order_sent(placement, now, *requests):
+    """Each prompt gets its first token when the worker is next looked at."""
+    order = list(assign(placement, now, *requests))
+    while placement.wake_at is not None:
+        now = placement.wake_at
+        for each in order[-1:]:
+            placement.prefilled(each, now)
+        order += assign(placement, now)
+    return order
 
 
 def with_slots(slots):
@@ -68,7 +79,7 @@ def test_a_cached_token_is_nearly_free():
     placement = placement_of("a")
     cold = tickets(ANN, 20)
     warm = tickets(BOB, 100, first_label=100, a=58)
-    order = [*assign(placement, 0, *cold, *warm), *drain(placement, 0)]
+    order = in_order_sent(placement, 0, *cold, *warm)
     assert 5 < len(set(order[:60]) & set(warm)) / len(set(order[:60]) & set(cold)) < 15
 
 
@@ -77,15 +88,14 @@ def test_long_outputs_are_charged_once_they_are_known():
     (first,) = assign(placement, 0, *tickets(ANN, 1))
     placement.settle(first.prompt, Usage(1000, 5000, 6000, 0, [PromptUsage(1000, 0, 0, "a")]))
     anns, bobs = tickets(ANN, 5, first_label=10), tickets(BOB, 5, first_label=20)
-    assert [*assign(placement, 0, *anns, *bobs), *drain(placement, 0)][:5] == bobs
+    assert in_order_sent(placement, 0, *anns, *bobs)[:5] == bobs
 
 
 def test_an_account_that_was_idle_has_saved_nothing_up():
     placement = placement_of("a")
-    assign(placement, 0, *tickets(ANN, 20))
-    drain(placement, 0)
+    in_order_sent(placement, 0, *tickets(ANN, 20))
     anns, bobs = tickets(ANN, 10, first_label=30), tickets(BOB, 10, first_label=50)
-    order = [*assign(placement, 100, *bobs, *anns), *drain(placement, 100)]
+    order = in_order_sent(placement, 100, *bobs, *anns)
     assert len(set(order[:10]) & set(anns)) >= 3
 
 
@@ -93,7 +103,7 @@ def test_a_few_long_prompts_at_a_time_get_no_more_than_their_share():
     placement = placement_of("a")
     flood = tickets(ANN, 100, 250)
     long = tickets(BOB, 4, 5000, first_label=200)
-    order = [*assign(placement, 0, *flood, *long), *drain(placement, 0)]
+    order = in_order_sent(placement, 0, *flood, *long)
     assert order.index(long[-1]) > 50
 
 
@@ -106,6 +116,14 @@ def test_a_flood_of_long_outputs_leaves_slots_for_others(is_one_request):
     assert len(run(placement, 0, 2 * PATIENCE_SECONDS)) == 30
     (small,) = tickets(BOB, 1, 20, first_label=200)
     assert list(assign(placement, 2 * PATIENCE_SECONDS, small)) == [small]
+
+
+def test_a_flood_does_not_pile_up_on_a_worker_that_is_slower_than_it_seems():
+    placement = placement_of("a")
+    sent = assign(placement, 0, *tickets(ANN, 20))
+    for now in range(1, 10):
+        sent |= assign(placement, now)
+    assert len(sent) == 2
 
 
 def test_without_keys_a_large_request_enters_a_worker_in_parts():
@@ -139,6 +157,8 @@ def test_where_priorities_count_between_keys_they_hold_a_prompt_back_for_less_th
     now = 0
     while small not in sent:
         now = placement.wake_at
+        for each in sent:
+            placement.release(each, now)
         sent = assign(placement, now)
     assert PATIENCE_SECONDS <= now < 60
 
