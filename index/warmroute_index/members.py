@@ -157,6 +157,10 @@ class Member:
     """Whether its server runs a chat from given token ids, and so can carry on another server's reply."""
     runs_token_ids: bool = True
     """False for a server that takes only forwarded requests."""
+    only_prefills: bool = False
+    """Whether it gets nothing but the first legs of split prompts."""
+    takes_handoffs: bool = False
+    """Whether its server can run a leg of a split prompt."""
     engine_name: str = ""
     """Of an outside server's kind, for people."""
     uses_tls: bool = False
@@ -232,6 +236,7 @@ class Member:
         where = "simulated, so its output means nothing" if self.engine == "simulated" else f"on {self.device}"
         if self.forwards:
             where = f"{self.engine_name}, in blocks of {self.layout.scheduler_block_tokens}"
+        where += ", for prefill only" * self.only_prefills
         ready = f"{self.name} is ready: {where}, with {self.cache_tokens:,} tokens of KV cache"
         if not self.runs_token_ids:
             ready = f"{self.name} is ready: {self.engine_name}"

@@ -211,7 +211,9 @@ class Prompt(Struct, frozen=True):
     least_version: tuple[int, ...] = ()
     """Of an outside server that may run it."""
     pull: Pull | None = None
-    """Set by placement, for one attempt."""
+    """Set by placement, for one attempt. So are the next two, which `Submit` explains."""
+    is_prefill_leg: bool = False
+    handoff: bytes = b""
     stake: Stake | None = None
     """Its tenant's."""
     parts: Parts | None = None
@@ -232,6 +234,8 @@ class Prompt(Struct, frozen=True):
         """What the worker lacks to run this prompt, length aside."""
         if self.adapter and member.adapter_digest(self.adapter) is None:
             return "adapter"
+        if member.only_prefills != self.is_prefill_leg or (self.is_prefill_leg and not member.takes_handoffs):
+            return "role for it"
         if self.forward and not member.forwards:
             return Capability.FORWARD
         if not self.forward and not member.runs_token_ids:

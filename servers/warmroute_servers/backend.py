@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 from tokenizers import Tokenizer
@@ -106,6 +106,8 @@ class ServerFacts(NamedTuple):
     tier_hints: Mapping[Tier, str] = MappingProxyType({})
     """How to turn each tier on."""
     pull_hint: str = ""
+    takes_handoffs: bool = False
+    """See `Member`."""
     root: str = ""
     """The hub name or folder that it has loaded its model from, if it says."""
 
@@ -285,6 +287,8 @@ class Traits(NamedTuple):
     """Whether its chat streams can carry token ids, and a server may be able to go on from those."""
     loads_whole_prompts: bool = False
     """See `Member`."""
+    read_handoff: Callable[[bytes], bytes] | None = None
+    """For a kind that is a `SplitBackend`. From a prefill leg's reply, it gives `Submit.handoff`, or nothing."""
 
 
 class Backend(Protocol):
@@ -330,3 +334,10 @@ class Backend(Protocol):
 
     def forward(self, submit: Submit, model: str, rank: int | None) -> HttpCall:
         """For a job that has a `forward`."""
+
+
+@runtime_checkable
+class SplitBackend(Protocol):
+    """A `Backend` whose servers can compute a prompt for one another."""
+
+    def prefill_leg(self, submit: Submit, model: str, rank: int | None, context_tokens: int) -> HttpCall: ...

@@ -23,7 +23,7 @@ from warmroute_proto.errors import (
 )
 from warmroute_proto.link.jobs import Delta, Relayed, Stage, Submit, Update
 from warmroute_proto.link.sse import EventSplitter, split_event
-from warmroute_servers.backend import Backend, Completion, HttpCall
+from warmroute_servers.backend import Backend, Completion, HttpCall, SplitBackend
 from warmroute_servers.connection import Head
 from warmroute_servers.upstream import CallReader, RunningCall, Upstream
 
@@ -68,16 +68,17 @@ class Caller:
 
     def _call(self, job: "CalledJob", member: Member) -> None:
         submit = job.submit
+        model = self._model_for(submit, member, wanted=submit.forward.model if submit.forward else "")
+        if submit.is_prefill_leg and isinstance(self.backend, SplitBackend):
+            job.call(self.backend.prefill_leg(submit, model, self.rank, member.context_tokens), _ForwardReader(job))
+            return
         if submit.forward:
-            model = self._model_for(submit, member, wanted=submit.forward.model)
             job.call(self.backend.forward(submit, model, self.rank), _ForwardReader(job))
             return
         detokenizer = self.detokenizer
         if submit.sampling.keep_special_tokens:
             detokenizer = detokenizer.keeping_special_tokens()
-        completion = self.backend.completion(
-            submit, self._model_for(submit, member), self.rank, member.context_tokens, detokenizer
-        )
+        completion = self.backend.completion(submit, model, self.rank, member.context_tokens, detokenizer)
         _start_calls(job, completion, completion.first_calls())
 
     def _model_for(self, submit: Submit, member: Member, wanted: str = "") -> str:

@@ -75,20 +75,21 @@ def test_a_salted_prompt_hits_in_host_memory_and_then_on_the_disk(servers, tmp_p
         block_until(lambda: len(speeds()) == 2 and all(speeds()))
 
 
-def test_a_pull_gives_the_same_tokens_on_every_api(servers, tmp_path):
+@pytest.mark.parametrize("api", APIS)
+def test_a_pull_gives_the_same_tokens(servers, tmp_path, api):
+    """Each has a new router, which has yet to learn that so small a model computes faster than it pulls."""
     model, (small, large) = servers
     (tmp_path / "alone").mkdir()
     with serving(model, [small, large], tmp_path) as router, serving(model, [small], tmp_path / "alone") as alone:
-        for api in APIS:
-            start = words(900)
-            text = start + words(300)
-            ask(alone, api, start)
-            block_until(lambda: predict(router, api, text) >= 864)  # noqa: B023
-            before = tokens_from("p2p", large)
-            pulled = ask(router, api, text)
-            assert pulled.worker == urlsplit(large["url"]).netloc
-            assert pulled.cached_tokens == pulled.predicted_tokens == tokens_from("p2p", large) - before >= 864
-            assert pulled.text == ask(router, api, text, cache_salt="cold").text
+        start = words(900)
+        text = start + words(300)
+        ask(alone, api, start)
+        block_until(lambda: predict(router, api, text) >= 864)
+        before = tokens_from("p2p", large)
+        pulled = ask(router, api, text)
+        assert pulled.worker == urlsplit(large["url"]).netloc
+        assert pulled.cached_tokens == pulled.predicted_tokens == tokens_from("p2p", large) - before >= 864
+        assert pulled.text == ask(router, api, text, cache_salt="cold").text
 
 
 def test_a_peer_whose_host_is_spelt_otherwise_costs_only_time(servers, tmp_path):

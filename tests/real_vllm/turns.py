@@ -43,7 +43,10 @@ def body_of(api, text, max_tokens=6, **fields):
 
 def post(url, body):
     headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
-    return urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=120)
+    try:
+        return urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=120)
+    except urllib.error.HTTPError as error:
+        raise AssertionError(f"{url} answered {error.code}: {error.read()}") from None
 
 
 def read_status(router):
@@ -67,10 +70,10 @@ def ask(router, api, text, **fields):
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     assert used["cached_tokens"] == (details["cached_tokens"] if details else usage["cache_read_input_tokens"])
     counts = used["prompt_tokens"], used["cached_tokens"], used["predicted_cached_tokens"]
-    return Turn("".join(map(_text_of, parts)), *counts, used["worker"])
+    return Turn("".join(map(text_of, parts)), *counts, used["worker"])
 
 
-def _text_of(part):
+def text_of(part):
     """Of a whole reply, or of one event."""
     if "choices" in part:
         said = [choice.get("message") or choice.get("delta") or choice for choice in part["choices"]]

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from warmroute.cli.flags import flag, together
 from warmroute.cli.tls_flags import read_authority_file
 from warmroute_host.server_urls import DNS_PREFIX, check_endpoint, clean_server_url
-from warmroute_host.settings import ServerEntry, Settings
+from warmroute_host.settings import Role, ServerEntry, Settings
 from warmroute_host.sockets import is_loopback, join_address
 from warmroute_index.layout import DraftMode
 from warmroute_servers.backend import Server
@@ -72,6 +72,13 @@ vllm_flags = together(
         help="Use this server as a worker. dns+http://NAME:PORT stands for every address of NAME. May be repeated.",
     ),
     flag(
+        "--prefill-server",
+        metavar="URL",
+        multiple=True,
+        callback=_check_urls,
+        help="Like --server, for a vLLM server that only computes long, cold prompts for the others.",
+    ),
+    flag(
         "--vllm",
         metavar="URL",
         multiple=True,
@@ -115,7 +122,8 @@ def server_flag_in_use(given: dict[str, Any]) -> str:
 
 def uses_servers(given: dict[str, Any]) -> bool:
     config = given["config"]
-    return bool(given["server"] or given["vllm"] or config.settings.servers or (config.path and not given["model"]))
+    has_flags = given["server"] or given["vllm"] or given["prefill_server"]
+    return bool(has_flags or config.settings.servers or (config.path and not given["model"]))
 
 
 def uses_engines(given: dict[str, Any]) -> bool:
@@ -126,6 +134,8 @@ def uses_engines(given: dict[str, Any]) -> bool:
 def check_flags_fit(given: dict[str, Any]) -> None:
     """Refuses flags that would do nothing; a variable may be meant for another command."""
     used = server_flag_in_use(given) if given["server"] or given["vllm"] else "--config"
+    if given["prefill_server"] and used == "--config" and not given["config"].path:
+        used = "--prefill-server"
     if uses_engines(given) and not given["model"]:
         raise click.UsageError("give a MODEL to run, or name servers with --server or --config")
     for parameter in click.get_current_context().command.params:
@@ -139,6 +149,11 @@ def check_flags_fit(given: dict[str, Any]) -> None:
     for name in ("events", "replay"):
         if (urls or _is_typed(f"vllm_{name}")) and len(given[f"vllm_{name}"]) not in (0, len(urls)):
             raise click.UsageError(f"give one --vllm-{name} for each {server_flag_in_use(given)}, in the same order")
+    if twice := set(urls).intersection(given["prefill_server"]):
+        raise click.UsageError(f"{min(twice)} is given both as {used} and as --prefill-server")
+    if given["prefill_server"] and used == "--vllm":
+        raise click.UsageError("--prefill-server goes with --server, not with --vllm")
+    urls += given["prefill_server"]
     has_https = given["config"].path or any(urlsplit(url).scheme == "https" for url in urls)
     if _is_typed("server_tls_ca") and not has_https:
         raise click.UsageError("--server-tls-ca needs a server whose URL starts with https://")
@@ -162,6 +177,7 @@ class ServerFlags:
             ServerEntry(url, events=endpoint, replay=replay)
             for url, endpoint, replay in zip(urls, events, replays, strict=False)
         ]
+        self._entries += [ServerEntry(url, role=Role.PREFILL) for url in given["prefill_server"]]
 
     def list_with(self, settings: Settings) -> tuple[Server, ...]:
         """The file's entry for a URL goes before the flag's."""

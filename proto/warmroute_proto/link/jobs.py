@@ -112,6 +112,10 @@ class Submit(Value, frozen=True, tag=True):
     """Whether it was on another worker before."""
     pull: Pull | None = None
     """Only for a worker with `Capability.PULL`."""
+    is_prefill_leg: bool = False
+    """If so, the server only computes the prompt, and its reply is relayed whole."""
+    handoff: bytes = b""
+    """What such a leg has said of where the prompt's KV waits."""
 
 
 class Cancel(Value, frozen=True, tag=True):

@@ -127,8 +127,10 @@ class Asker:
         return ServerIds(token_ids, question.is_sure)
 
 
-def _reluctance(now: float, worker: WorkerState) -> tuple[bool, int, int]:
-    return worker.health.is_ailing or worker.silent_until > now, worker.open_questions, worker.load.sequences
+def _reluctance(now: float, worker: WorkerState) -> tuple[bool, int, int, int]:
+    """A server does not render what exceeds its own context."""
+    is_unwell = worker.health.is_ailing or worker.silent_until > now
+    return is_unwell, -worker.member.context_tokens, worker.open_questions, worker.load.sequences
 
 
 def _note_estimates(workers: list[WorkerState], path: str, note: str) -> None:

@@ -8,6 +8,7 @@ from warmroute_router.dispatch.retries import RetryBudget
 from warmroute_router.misses.finder import MissFinder
 from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.placer import Placer
+from warmroute_router.placement.splitting import Split
 from warmroute_router.placement.tickets import Ticket
 
 OnAssigned = Callable[[Offer | None], None]
@@ -29,6 +30,15 @@ class Dispatcher:
         self._waiting |= prompts
         self._placer.arrive(prompts)
         self._assign()
+
+    def split(self, ticket: Ticket, offer: Offer) -> Split | None:
+        """If the prompt is split, its worker has less to do for now."""
+        if split := self._placer.split(ticket, offer, time.monotonic()):
+            self.assign_soon()
+        return split
+
+    def rebook(self, ticket: Ticket, offer: Offer) -> None:
+        self._placer.rebook(ticket, offer, time.monotonic())
 
     def note_first_token(self, ticket: Ticket) -> None:
         self._placer.prefilled(ticket, time.monotonic())

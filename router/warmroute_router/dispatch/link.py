@@ -61,6 +61,8 @@ def job_of(job_id: int, prompt: Prompt, samples: tuple[Sample, ...]) -> Submit:
         priority=prompt.priority,
         is_moved=prompt.is_moved,
         pull=prompt.pull,
+        is_prefill_leg=prompt.is_prefill_leg,
+        handoff=prompt.handoff,
     )
 
 

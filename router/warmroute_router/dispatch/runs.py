@@ -20,12 +20,14 @@ from warmroute_proto.link.jobs import Update
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.link import JobTaker
+from warmroute_router.dispatch.prefill_leg import PrefillLeg
 from warmroute_router.dispatch.retries import Faults, find_refusal
 from warmroute_router.misses.finder import MOST_COMPARED_PROMPTS, Served
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts, Output
 from warmroute_router.placement.offers import Offer
+from warmroute_router.placement.splitting import Split
 from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.request import Prompt
 
@@ -116,6 +118,8 @@ class _PromptRun:
         self._samples = whole.samples
         self._state = _State.WAITING
         self._job: tuple[JobTaker, int] | None = None
+        self._leg: PrefillLeg | None = None
+        self._has_handoff = False
         self._attempts = 0
         self._retries = 0
         self._may_pull = True
@@ -140,12 +144,11 @@ class _PromptRun:
             self._worker = offer.worker
             self.served = Served(self.ticket, offer)
             self._trace.note_placed()
-            self._output.begin(self._index, offer)
-            offer.worker.note_sent(self.ticket)
-            link = self._fleet.links[offer.worker]
-            prompt = replace(self.ticket.prompt, pull=offer.pull) if offer.peer else self.ticket.prompt
-            self._job = link, link.submit(prompt, self._samples, self)
-            self._faults.note_sent(offer.worker)
+            if split := self._dispatcher.split(self.ticket, offer):
+                self._output.begin(self._index, split.billed)
+                self._leg = PrefillLeg(split, self._dispatcher, self._fleet, partial(self._hand_over, split))
+            else:
+                self._submit(offer)
         elif self.ticket.standard and not all(worker.is_fit_for(self.ticket) for worker in self._fleet.links):
             self._queue(replace(self.ticket, standard=Standard(self.ticket.standard - 1)))
         elif self._attempts:
@@ -160,13 +163,19 @@ class _PromptRun:
         self._state = _State.STOPPED
         self._dispatcher.withdraw(self.ticket)
         self._faults.note_stopped()
+        if self._leg:
+            self._leg.stop(cancel=True)
+            self._leg = None
         if self._job:
             link, job_id = self._job
             link.forget(job_id, cancel=cancel)
             self._job = None
 
     def on_update(self, update: Update) -> None:
-        if (status := find_refusal(update)) and self._retry(f"it answered with status {status}"):
+        status = find_refusal(update)
+        if status and self._has_handoff and self._start_over():  # The fault may well be the prefill server's.
+            return
+        if status and self._retry(f"it answered with status {status}"):
             return
         if update.is_pull_stalled:
             self._start_over()
@@ -220,10 +229,35 @@ class _PromptRun:
         self.stop(cancel=False)
         self._rescue()
 
+    def _submit(self, offer: Offer, handoff: bytes = b"") -> None:
+        self._has_handoff = bool(handoff)
+        self._output.begin(self._index, offer)
+        offer.worker.note_sent(self.ticket)
+        link = self._fleet.links[offer.worker]
+        prompt = self.ticket.prompt
+        if offer.peer or handoff:
+            prompt = replace(prompt, pull=offer.pull, handoff=handoff)
+        self._job = link, link.submit(prompt, self._samples, self)
+        self._faults.note_sent(offer.worker)
+
+    def _hand_over(self, split: Split, handoff: bytes) -> None:
+        """The prefill leg has ended. Without a hand-off, the worker computes the prompt after all."""
+        self._leg = None
+        if self._worker not in self._fleet.links or self._worker.health.is_stalled:
+            self._start_over()
+        elif handoff:
+            self._dispatcher.rebook(self.ticket, split.receiving)
+            self._submit(split.billed, handoff)
+        else:
+            self._dispatcher.rebook(self.ticket, split.whole)
+            self._submit(split.whole)
+
     def _on_error(self, error: ServingError) -> None:
         """A reply may break off while its server still seems well, as when that is about to die."""
         if not isinstance(error, UnavailableError):
             self._on_end(error)
+            return
+        if self._has_handoff and self._start_over():
             return
         self._last_fault = error.problem
         self._faults.note_fault(self._worker, error.problem)
@@ -247,14 +281,16 @@ class _PromptRun:
         self._move(rest)
         return True
 
-    def _start_over(self) -> None:
-        """Place a prompt again whose worker is well. No more of its KV is moved."""
+    def _start_over(self) -> bool:
+        """Place a prompt again whose KV has not come, and move none for it any more. Returns whether it could be."""
         rest = self._output.remainder(self._index)
-        if isinstance(rest, Remainder) and rest.samples:
-            self._attempts -= 1
-            self.stop(cancel=True)
-            self._may_pull = False
-            self._move(rest)
+        if isinstance(rest, CannotResume) or not rest.samples:
+            return False
+        self._attempts -= 1
+        self.stop(cancel=True)
+        self._may_pull = False
+        self._move(rest)
+        return True
 
     def _rescue(self) -> None:
         rest = self._output.remainder(self._index)

@@ -308,6 +308,7 @@ class Intake:
         for member in members:
             if prompt.fit_on(member):
                 return
+        members = [member for member in members if not member.only_prefills]
         able = [member for member in members if prompt.missing_on(member) is None]
         if members and not able:
             workers = f"these {members[0].engine} workers"

@@ -113,7 +113,10 @@ def _order_loads(offer: Offer, sign: int) -> None:
 def _time_loads(booking: Booking, now: float) -> None:
     """A late first token is put down to the slowest source that the prompt used, unless the worker times that."""
     loader = booking.worker.loader
-    if booking.offer.loaded_tokens:
+    peer = booking.offer.peer
+    if peer and peer.member.forwards and peer.member.address not in loader.met_peers:
+        loader.met_peers.add(peer.member.address)  # Their handshake can take seconds, and happens only once.
+    elif booking.offer.loaded_tokens:
         *faster, (source, tokens) = booking.offer.loaded_tokens.items()
         faster_seconds = sum(count * loader.token_seconds.get(other, 0.0) for other, count in faster)
         if not loader.meters[source].is_self_timed:

@@ -79,6 +79,8 @@ class Loader:
         """By this router's prompts that have no first token yet."""
         self.serving_tokens = 0
         """What those pull from this worker."""
+        self.met_peers: set[str] = set()
+        """The addresses of the outside servers that it has fetched KV from."""
 
     def follow(self, tiers: Iterable[TierGauges], now: float) -> None:
         for gauges in tiers:

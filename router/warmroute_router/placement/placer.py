@@ -35,6 +35,7 @@ from warmroute_router.placement.previews import (
     take_turn,
 )
 from warmroute_router.placement.speeds import FleetSpeeds, settle_speeds
+from warmroute_router.placement.splitting import Split, find_split
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.turns import Turns, can_start, open_at
 from warmroute_router.placement.waiting import Share, WaitingRoom
@@ -167,6 +168,21 @@ class Placer:
         del self._outcome  # It would keep long prompts alive.
         return assignments
 
+    def split(self, ticket: Ticket, offer: Offer, now: float) -> Split | None:
+        """Book a prefill leg for a ticket that has just been assigned, if that pays. Release that too in the end."""
+        if not offer.worker.member.takes_handoffs or not self._policy.goes_by_price:
+            return None
+        pricing = self._pricing_at(now)
+        if split := find_split(ticket, offer, pricing):
+            self._bookings.book(split.leg, split.prefill, pricing)
+            self.rebook(ticket, split.waiting, now)
+        return split
+
+    def rebook(self, ticket: Ticket, offer: Offer, now: float) -> None:
+        """The ticket's worker is to do other work for it than was booked. It must still be in use."""
+        self._bookings.release(ticket, now)
+        self._bookings.book(ticket, offer, self._pricing_at(now))
+
     def prefilled(self, ticket: Ticket, now: float) -> None:
         """Note a prompt's first token. Later calls change nothing."""
         self._bookings.prefilled(ticket, now)
@@ -201,7 +217,7 @@ class Placer:
         return self._speeds
 
     def _learn_load_speeds(self, now: float) -> None:
-        loading = [worker for worker in self.workers if worker.member.tiers or worker.member.kv_digest]
+        loading = [w for w in self.workers if w.member.tiers or w.member.kv_digest or w.member.takes_handoffs]
         for worker in loading:
             worker.loader.follow(worker.report.gauges.tiers, now)
         settle_load_speeds([worker.loader for worker in loading], now)

@@ -20,10 +20,11 @@ from warmroute_servers.questions import ask_optional
 from warmroute_servers.upstream import Upstream
 from warmroute_servers.vllm.completion_bodies import VllmBodies
 from warmroute_servers.vllm.events import decode_batch
+from warmroute_servers.vllm.handoffs import as_prefill_leg, find_bar_to_splitting, read_handoff
 from warmroute_servers.vllm.metrics import RankMetrics, parse_metrics
 from warmroute_servers.vllm.pooling import sample_outputs
 from warmroute_servers.vllm.rendering import VLLM_ID_ROUTES
-from warmroute_servers.vllm.tiers import TIER_HINTS, find_pulls, hint_at_pulls, order_pull, with_transfer
+from warmroute_servers.vllm.tiers import TIER_HINTS, find_pulls, hint_at_pulls, transfer_for, with_transfer
 from warmroute_servers.vllm.versions import version_notes
 
 _OLDEST_VERSION = (0, 24)
@@ -53,6 +54,7 @@ class VllmBackend:
         VLLM_ID_ROUTES,
         resumes_chats=True,
         loads_whole_prompts=True,
+        read_handoff=read_handoff,
     )
     decode_events = staticmethod(decode_batch)
 
@@ -117,12 +119,16 @@ class VllmBackend:
                 "it chooses the rank for /v1/responses itself, so those requests lose their affinity; "
                 "upgrade vLLM, or start each rank as a server of its own"
             )
+        has_nixl = any(shown.has_nixl for shown in metrics.values())
+        if bar_to_splitting := find_bar_to_splitting(server.role, release, has_nixl=has_nixl):
+            notes.append(bar_to_splitting)
         names = tuple(card.id for card in bases)
         label = questions.label_model(names, bases[0].root)
         facts = ServerFacts(names, label, adapters, context_tokens, ranks, notes, release, unranked_paths)
         return facts._replace(
             is_asleep=any(shown.reading.is_asleep for shown in metrics.values()),
-            tier_hints=TIER_HINTS,
+            takes_handoffs=bar_to_splitting is None,
+            tier_hints={} if has_nixl else TIER_HINTS,
             pull_hint=hint_at_pulls(server, next(iter(metrics.values()), RankMetrics())),
             root=bases[0].root or "",
         )
@@ -182,7 +188,16 @@ class VllmBackend:
 
     def forward(self, submit: Submit, model: str, rank: int | None) -> HttpCall:
         call = questions.forward_as(submit, model, rank)
-        return call._replace(body=with_transfer(call.body, order_pull(submit.pull))) if submit.pull else call
+        transfer = transfer_for(submit)
+        return call._replace(body=with_transfer(call.body, transfer)) if transfer else call
+
+    def prefill_leg(self, submit: Submit, model: str, rank: int | None, context_tokens: int) -> HttpCall:
+        if submit.forward:
+            target, body, headers = questions.forward_as(submit, model, rank)
+        else:
+            target, headers = "/v1/completions", questions.rank_headers(rank)
+            body = VllmBodies(submit, model, context_tokens, self._id_lists).for_count()
+        return HttpCall(target, as_prefill_leg(body, target), headers)
 
     async def _read_metrics(self) -> dict[int, RankMetrics]:
         try:

@@ -6,7 +6,7 @@ import msgspec
 
 from warmroute_proto.link.jobs import Sample
 from warmroute_servers.bodies import Bodies
-from warmroute_servers.vllm.tiers import order_pull
+from warmroute_servers.vllm.tiers import transfer_for
 
 _MAX_STOP_STRINGS = 4
 _MAX_STOP_TOKENS = 128
@@ -19,6 +19,9 @@ class VllmBodies(Bodies):
         "vLLM may keep to a grammar engine that cannot read ours, "
         "so start it with --structured-outputs-config.backend guidance"
     )
+
+    _has_called = False
+    """A hand-off is good for one call. Its blocks are freed then."""
 
     @property
     def has_unsent_stops(self) -> bool:
@@ -51,8 +54,9 @@ class VllmBodies(Bodies):
     def _call_fields(self, delivered: bytes, max_tokens: int, is_streamed: bool) -> dict[str, Any]:
         submit = self.submit
         fields = super()._call_fields(delivered, max_tokens, is_streamed)
-        if submit.pull:
-            fields["kv_transfer_params"] = order_pull(submit.pull)
+        if not (submit.handoff and self._has_called) and (transfer := transfer_for(submit)):
+            fields["kv_transfer_params"] = transfer
+        self._has_called = True
         if submit.priority:
             fields["priority"] = max(-_PRIORITY_BOUND, min(submit.priority, _PRIORITY_BOUND - 1))
         return fields

@@ -23,6 +23,7 @@ _CACHED = "vllm:prompt_tokens_cached_by_source_total"
 _READ_SECONDS = "vllm:kv_offload_tiering_read_time_total"
 _HOST_USAGE = "vllm:kv_offload_cpu_cache_usage_perc"
 _TIER_JOBS = "vllm:kv_offload_tiering_active_promotion_jobs"
+_NIXL_FAILURES = "vllm:nixl_num_failed_transfers_total"
 _TIER_TYPES = {"fs": "storage", "obj": "storage"}
 _TOTALS = (
     "vllm:request_prefill_time_seconds_count",
@@ -39,7 +40,7 @@ _TOTALS = (
 )
 """In the order of `Totals`. A value that has a source, a reason or a tier is kept under its name and that."""
 _USED = (_SETTINGS, _USAGE, _PREEMPTIONS, _RUNNING, _WAITING, _AWAKE, *_TOTALS)
-_USED_OF_TIERS = (_CACHED, _READ_SECONDS, _HOST_USAGE, _TIER_JOBS)
+_USED_OF_TIERS = (_CACHED, _READ_SECONDS, _HOST_USAGE, _TIER_JOBS, _NIXL_FAILURES)
 _USED_LINE = re.compile(rf"\n((?:{'|'.join(_USED + _USED_OF_TIERS)})[^\r\n]*)")
 
 
@@ -69,6 +70,10 @@ class RankMetrics:
     @property
     def has_p2p_tier(self) -> bool:
         return f"{_TIER_JOBS}:p2p" in self.values
+
+    @property
+    def has_nixl(self) -> bool:
+        return _NIXL_FAILURES in self.values
 
     @property
     def kv_token_bytes(self) -> int:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from warmroute_index.tiers import Tier
-from warmroute_proto.link.jobs import Pull
+from warmroute_proto.link.jobs import Submit
 from warmroute_servers.backend import Pulls, Server
 from warmroute_servers.vllm.metrics import RankMetrics
 
@@ -40,9 +40,13 @@ def hint_at_pulls(server: Server, shown: RankMetrics) -> str:
     return ""
 
 
-def order_pull(pull: Pull) -> dict[str, Any]:
-    """The `kv_transfer_params` of one call."""
-    peer = urlsplit(f"//{pull.address}")
+def transfer_for(submit: Submit) -> dict[str, Any]:
+    """The `kv_transfer_params` of one of a job's calls. Empty if it fetches no KV."""
+    if submit.handoff:
+        return msgspec.json.decode(submit.handoff, type=dict[str, Any])
+    if not submit.pull:
+        return {}
+    peer = urlsplit(f"//{submit.pull.address}")
     source = {"kv_request_id": uuid.uuid4().hex, "remote_host": peer.hostname, "remote_port": peer.port}
     return {"remote_kv_source": source}
 

@@ -6,6 +6,9 @@ SALTS_MESSAGES = (0, 27)
 SURVIVES_GRAMMARS = (0, 26)
 """A server keeps to the grammar engine of its first request. Older ones die of a grammar that this cannot read."""
 
+REPEATS_PREFILL_COUNTS = (0, 32)
+"""On the decode leg of a split prompt, older ones report all of it as cached."""
+
 
 def is_older(version: tuple[int, ...], release: tuple[int, ...]) -> bool:
     """A server that does not tell its version is taken for a new one."""

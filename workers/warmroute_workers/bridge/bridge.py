@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
+from warmroute_host.settings import Role
 from warmroute_index.members import Member, ModelMarks, RenderingMarks
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
@@ -142,6 +143,7 @@ class Bridge:
             engine=traits.engine,
             engine_name=traits.name,
             runs_token_ids=traits.runs_token_ids,
+            only_prefills=self._upstream.server.role is Role.PREFILL,
             device=self._url,
             capabilities=traits.capabilities,
             uses_tls=bool(endpoint.identity),
@@ -204,6 +206,8 @@ class Bridge:
                 self._resumes_replies = not self._bar_to_resuming
         model_notes = self._model.notes if self._backend.traits.runs_token_ids else ()
         notes = [*model_notes, *facts.notes, *filter(None, [self._bar_to_resuming])]
+        if self._upstream.server.role is Role.PREFILL and not self._backend.traits.read_handoff:
+            notes.append("it is left unused, as only vLLM can be a prefill server")
         return facts._replace(notes=notes, resumes_replies=self._resumes_replies)
 
     def _pool_as(self, marks: ModelMarks, facts: ServerFacts) -> None:

@@ -147,8 +147,8 @@ class _Job:
         self.prompt_tokens = tokens
         self.prefill_tokens = max(tokens - held_tokens, 0)
         """Unlike the load, this does not end by an estimate."""
-        unpulled_tokens = max(tokens - submit.pull.tokens, 0) if submit.pull else tokens
-        self.add_load(Load(samples, min(self.prefill_tokens, unpulled_tokens), samples * tokens))
+        fetched_tokens = submit.pull.tokens if submit.pull else tokens * bool(submit.handoff)
+        self.add_load(Load(samples, min(self.prefill_tokens, max(tokens - fetched_tokens, 1)), samples * tokens))
         self.task = asyncio.create_task(self._follow())
         if not submit.is_called:
             self._call = rank.caller.start(submit, rank.service.member, self)
@@ -229,7 +229,7 @@ class _Job:
     async def _await_prefill(self, stored: asyncio.Event) -> None:
         """Tell when a prefill ends: by the events, or else by the server's speed. A whole reply does not show it."""
         seconds = self._rank.queued_seconds()
-        if self._submit.pull:  # Routers learn a link's speed from this, so a guess must not come first.
+        if self._submit.pull or self._submit.handoff:  # Routers time the link by this, so no guess may come first.
             seconds = _PULL_SECONDS + self._rank.queued_seconds(self.prefill_tokens)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):

@@ -164,6 +164,7 @@ class RankCache:
             adapters=adapters,
             version=server.version,
             resumes_replies=server.resumes_replies,
+            takes_handoffs=server.takes_handoffs,
             rendering=rendering,
         )
 
