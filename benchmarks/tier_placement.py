@@ -1,7 +1,7 @@
 """Policy `warm` with host memory and pulls, simulated on the two traces of placement.py.
 
 The peer is the best of `dynamo` and both llm-d rules, with their weights for the tier. A peer that is far behind on
-seed 0 is not run again. The sweep of link speeds and the overload use seed 0.
+seed 0 is not run again. So it is with a link speed that is far inside its target. The overload uses seed 0.
 """
 
 import statistics
@@ -37,6 +37,7 @@ class Lab:
     traces: dict[str, TrafficTrace]
     seeds: int
     keep: Path
+    overloaded_workers: int = Setup.workers
 
     def run(self, setting: tuple[str, float], policy: str = "warm", seeds: int = 1, **changes: float) -> Result:
         changes = {name: value for name, value in changes.items() if value}
@@ -77,20 +78,24 @@ def with_pulls(lab: Lab) -> Iterator[Check]:
 def on_any_link(lab: Lab) -> Iterator[Check]:
     for gib, settings in ((HOST_GIB, WITH_PULLS), (0, WITHOUT_TIER)):
         for setting in settings:
-            without = lab.run(setting, host_cache_gib=gib)
             for speed in LINK_SPEEDS:
-                pulling = lab.run(setting, host_cache_gib=gib, link_gb_per_second=speed)
+                for seeds in (1, lab.seeds):
+                    without = lab.run(setting, seeds=seeds, host_cache_gib=gib)
+                    pulling = lab.run(setting, seeds=seeds, host_cache_gib=gib, link_gb_per_second=speed)
+                    if pulling.ttft_mean_seconds <= CLOSE_RATIO * without.ttft_mean_seconds:
+                        break
                 title = "{} at {:g}x, {} GiB, pulls at {} GB/s".format(*setting, gib, speed)
                 yield at_most(title, pulling.ttft_mean_seconds, without.ttft_mean_seconds, ANY_LINK_TARGET)
 
 
 def under_overload(lab: Lab) -> Iterator[Check]:
     simulation = Simulation(lab.traces[AGENTS], Setup(host_cache_gib=HOST_GIB))
-    memory_tokens = Setup.workers * (simulation.cache_tokens + simulation.host_tokens)
+    memory_tokens = lab.overloaded_workers * (simulation.cache_tokens + simulation.host_tokens)
     filling = memory_tokens / statistics.fmean(request.prompt_tokens for request in simulation.requests)
 
     def run(policy: str, fill: float) -> Result:
-        return lab.run((AGENTS, 1), policy, host_cache_gib=HOST_GIB, conversations=round(fill * filling))
+        sizes = {"workers": lab.overloaded_workers, "conversations": round(fill * filling)}
+        return lab.run((AGENTS, 1), policy, host_cache_gib=HOST_GIB, **sizes)
 
     warm = run("warm", 2)
     ours = warm.turns_per_second
@@ -114,14 +119,17 @@ PARTS = {"peers": against_peers, "pulls": with_pulls, "links": on_any_link, "ove
 @click.argument("coding_agents", type=Path)
 @click.option("--part", "parts", type=click.Choice(list(PARTS)), multiple=True, help="May be repeated.  [default: all]")
 @click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option("--overloaded-workers", "workers", type=click.IntRange(min=1), default=Setup.workers, show_default=True)
 @click.option("--keep", type=Path, help="A folder in which each result is kept, and found again by a later run.")
-def main(conversation: Path, coding_agents: Path, parts: tuple[str, ...], seeds: int, keep: Path | None) -> None:
+def main(
+    conversation: Path, coding_agents: Path, parts: tuple[str, ...], seeds: int, workers: int, keep: Path | None
+) -> None:
     try:
         traces = {CHAT: read_trace(conversation), AGENTS: read_trace(coding_agents)}
     except TraceError as error:
         raise click.ClickException(str(error)) from None
     with tempfile.TemporaryDirectory() as scratch:  # The parts share runs.
-        lab = Lab(traces, seeds, keep or Path(scratch))
+        lab = Lab(traces, seeds, keep or Path(scratch), workers)
         lab.keep.mkdir(parents=True, exist_ok=True)
         met = []
         for part in parts or PARTS:

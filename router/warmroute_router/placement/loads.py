@@ -5,7 +5,7 @@ Rules:
 - A speed is learnt from the worker's own timings. If it has none, a prompt's first token tells: what the router
   cannot put down to the queue or the prefill was the load.
 - A worker that has not been timed of late is priced like those that have. If none has, the guess is hopeful, since
-  only a load that is tried can be timed.
+  only a load that is tried can be timed. But the link may be very slow, so until then pulls go one at a time.
 """
 
 import math
@@ -81,6 +81,10 @@ class Loader:
         """What those pull from this worker."""
         self.met_peers: set[str] = set()
         """The addresses of the outside servers that it has fetched KV from."""
+
+    @property
+    def is_trying_link(self) -> bool:
+        return self.ordered_tokens[Source.PEER] > 0 and Source.PEER not in self.token_seconds
 
     def follow(self, tiers: Iterable[TierGauges], now: float) -> None:
         for gauges in tiers:

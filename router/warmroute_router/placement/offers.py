@@ -187,7 +187,7 @@ class PricingRound:
 
     def _find_copies(self, ticket: Ticket, holdings: dict[WorkerState, Holding]) -> list[Copy]:
         """The longest first, and among equals the one whose link has the least to do."""
-        if self.regret is None or not ticket.may_pull:
+        if self.regret is None or not ticket.may_pull or any(worker.loader.is_trying_link for worker in holdings):
             return []
         copies = [
             (offered_tokens(peer, ticket), peer)

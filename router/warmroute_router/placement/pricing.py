@@ -27,9 +27,6 @@ _CROWDING_WEIGHT = 2
 """What a device evicts to a slower tier is not lost. But a conversation stays where it is computed, and its later turns
 compete for that device."""
 
-_PULL_WEIGHT = 2
-"""Like a prefill, a pull also delays the next one."""
-
 _COPY_WEIGHT = 24
 """A pulled prefix is then held twice. Where memory is short, that costs other conversations their hits many times.
 A little regret is usual, so it counts by its square."""
@@ -97,7 +94,7 @@ def price(demand: Demand, supply: Supply, speeds: Speeds, typical: Speeds) -> Pr
         copy_seconds = typical.prefill_seconds(hit_tokens - supply.pulled_tokens, hit_tokens)
         eviction += _COPY_WEIGHT * supply.regret**2 * copy_seconds / max(1, demand.readers)
 
-    loading = supply.load_seconds + _PULL_WEIGHT * supply.pull_seconds
+    loading = supply.load_seconds + supply.pull_seconds
     return Price(queue + prefill + decode + eviction + loading, queue, prefill, decode, eviction, loading)
 
 

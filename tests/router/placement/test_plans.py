@@ -145,3 +145,12 @@ def test_a_new_conversation_avoids_a_device_whose_conversations_are_only_pausing
     assert choice(placement, ticket(prompt(0, 1000)), now=0).worker.member.name == "b"
     report(placement.workers[0], others=Load())
     assert choice(placement, ticket(prompt(0, 1000)), now=2).worker.member.name == "b"
+
+
+def test_pulls_go_one_at_a_time_until_a_link_has_been_timed():
+    placement = with_a_busy_holder(placement_of("abc", **PULLING))
+    assign(placement, 0, ticket(prompt(0, 1610), a=100))
+    second = ticket(prompt(1, 1610), a=100)
+    assert choice(placement, second).pull is None
+    time_loads(placement.workers[1], "peer", 1600, 0.01)
+    assert choice(placement, second, now=1).pull
