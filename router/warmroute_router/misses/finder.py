@@ -149,6 +149,9 @@ class _Case:
 
     def _find_lost_hit(self) -> Miss | None:
         """Of tokens that start both this prompt and an earlier one."""
+        most_units = max([self._shared_units, *self._ticket.match.units.values()])
+        if not self._falls_short_of(max(most_units * self._layout.hash_unit_tokens, self._offer.predicted_tokens)):
+            return None
         holder, held_tokens = self._find_better_holder()
         hit_tokens = max(held_tokens, self._hit_of(self._shared_units), self._offer.predicted_tokens)
         if not self._falls_short_of(hit_tokens):
@@ -159,8 +162,6 @@ class _Case:
     def _find_better_holder(self) -> tuple[WorkerState | None, int]:
         """Another worker for which the index had promised a longer hit, and that hit."""
         match = self._ticket.match
-        if not match.units or not self._falls_short_of(self._hit_of(max(match.units.values()))):
-            return None, 0
         holder = None
         most_tokens = 0
         for worker in self._workers:

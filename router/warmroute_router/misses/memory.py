@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from weakref import ReferenceType
 
+from warmroute_index.hashing import KEY_BYTES
 from warmroute_router.placement.sent_chains import common_units
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Parts
@@ -48,7 +49,8 @@ class TenantMemory:
         closest = None
         most_units = 0
         for neighbour in self._chains[max(0, at - 1) : at + 1]:
-            if (units := common_units(neighbour, chain)) > most_units:
+            units = len(neighbour) // KEY_BYTES if chain.startswith(neighbour) else common_units(neighbour, chain)
+            if units > most_units:
                 closest = neighbour
                 most_units = units
         return self._by_age[closest] if closest else None, most_units
