@@ -12,10 +12,11 @@ from functools import partial
 from http import HTTPStatus
 
 from warmroute_proto.errors import ServingError, UnavailableError, UpstreamError
-from warmroute_proto.link.jobs import Forward, Sample, Sampling, Update
+from warmroute_proto.link.jobs import Forward, Sample, Sampling
 from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.link import JobTaker
+from warmroute_router.dispatch.whole_reply import WholeReply
 from warmroute_router.intake.rendering import ServerIds
 from warmroute_router.loop_budget import SMALL_CHARACTERS, spare_the_loop
 from warmroute_router.placement.worker_state import WorkerState
@@ -143,49 +144,11 @@ async def _run(link: JobTaker | None, job: Prompt) -> bytes:
     """The body of a good reply. Raises ServingError."""
     if link is None:
         raise UnavailableError("the server was lost")
-    reply = _WholeReply()
+    ended = asyncio.Event()
+    reply = WholeReply(ended.set)
     job_id = link.submit(job, (Sample(0),), reply)
     try:
-        await reply.ended.wait()
+        await ended.wait()
     finally:
-        link.forget(job_id, cancel=not reply.ended.is_set())
+        link.forget(job_id, cancel=not reply.is_over)
     return reply.body()
-
-
-class _WholeReply:
-    """An `OutputListener`."""
-
-    def __init__(self) -> None:
-        self.ended = asyncio.Event()
-        self._status = 0
-        self._pieces: list[bytes] = []
-        self._error: ServingError | None = None
-
-    def body(self) -> bytes:
-        if self._error:
-            raise self._error
-        body = b"".join(self._pieces)
-        if self._status != HTTPStatus.OK:
-            raise UpstreamError.from_body(body, self._status)
-        return body
-
-    def pass_on(self, piece: bytes) -> bool:
-        return False
-
-    def on_update(self, update: Update) -> None:
-        if update.relayed:
-            self._status = self._status or update.relayed.status
-            self._pieces.append(update.relayed.body)
-        self._error = update.error
-        if update.error or any(delta.finish_reason for delta in update.deltas):
-            self.ended.set()
-
-    def on_worker_lost(self) -> None:
-        self._error = UnavailableError("the server was lost")
-        self.ended.set()
-
-    def on_worker_draining(self) -> None:
-        """A question is soon over."""
-
-    def on_worker_stalled(self) -> None:
-        self.on_worker_lost()

@@ -164,7 +164,7 @@ class _PromptRun:
         self._dispatcher.withdraw(self.ticket)
         self._faults.note_stopped()
         if self._leg:
-            self._leg.stop(cancel=True)
+            self._leg.stop()
             self._leg = None
         if self._job:
             link, job_id = self._job

@@ -146,7 +146,7 @@ def _describe_server(worker: WorkerState) -> VllmStatus:
         placed_by_messages=sorted(worker.estimated_paths),
         malformed_events=gauges.malformed_events,
         ignored_events=gauges.ignored_events,
-        notes=[*member.notes, *sorted(worker.notes)],
+        notes=[*["it only prefills"] * member.only_prefills, *member.notes, *sorted(worker.notes)],
         hints=list(member.hints),
     )
 

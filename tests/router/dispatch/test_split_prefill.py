@@ -133,7 +133,7 @@ async def test_a_request_whose_first_leg_fails_or_outlasts_its_lease_is_served_u
 async def test_a_handoff_that_is_read_after_its_lease_is_dropped(cluster, monkeypatch):
     """As when the router has been paused, and the reply is seen before the alarm."""
     monkeypatch.setattr(prefill_leg, "LEASE_SECONDS", 0.0)
-    monkeypatch.setattr(prefill_leg.PrefillLeg, "on_worker_stalled", lambda _: None)
+    monkeypatch.setattr(prefill_leg.PrefillLeg, "_give_up", lambda _: None)
     router, prefiller, decoder = await start(cluster)
     await router.client.generate([LONG], max_tokens=9)
     assert (len(prefiller.requests), decoder.transfers) == (1, [None])
@@ -167,6 +167,7 @@ async def test_a_prefill_server_without_the_connector_is_left_unused_and_status_
     router, prefiller, _ = await start(cluster, has_nixl=False)
     await router.client.generate([LONG], max_tokens=9)
     assert not prefiller.requests
+    assert "it only prefills" in router.workers["p"].vllm.notes
     assert any("NixlConnector" in note for note in router.workers["p"].vllm.notes)
 
 
