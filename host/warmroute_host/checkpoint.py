@@ -79,6 +79,12 @@ class Checkpoint:
         folder = find_folder(tokenizer, _DESCRIPTION_FILES, "tokenizer", revision)
         return replace(cls.open(str(folder) if (folder / "config.json").is_file() else model), folder=folder)
 
+    @staticmethod
+    def find_tokenizer(source: str) -> None:
+        """Fetch the files of a folder or a hub name, and see that a tokenizer is among them."""
+        if not (find_folder(source, _DESCRIPTION_FILES, "tokenizer") / "tokenizer.json").is_file():
+            raise StartError(f"{source!r} has no tokenizer.json")
+
     @classmethod
     def blank(cls) -> Self:
         """For a model whose files cannot be had. Its servers then tokenize, and have the last word on every limit."""

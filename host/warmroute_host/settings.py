@@ -12,6 +12,7 @@ from warmroute_host.server_urls import check_endpoint, clean_server_url
 from warmroute_host.typed_yaml import FieldError, read_yaml
 from warmroute_proto.errors import StartError, quote
 
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 _Limit = Annotated[int, Meta(ge=1, le=2**50)]
 
 
@@ -101,9 +102,8 @@ def read_settings(path: str) -> Settings:
         content = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from None
-    if not content.strip():  # As it is for a moment while a program writes it. That must remove no server.
-        raise StartError(f"{path} is empty; write {{}} in it for no settings")
     try:
         return read_yaml(content, Settings)
     except ValueError as error:
-        raise StartError(f"{path}: {error}") from None
+        hint = "; the file has no-break spaces, which YAML takes for letters" * (_NO_BREAK_SPACE in content)
+        raise StartError(f"{path}: {error}{hint}") from None

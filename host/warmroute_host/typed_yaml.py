@@ -18,6 +18,7 @@ from warmroute_proto.errors import one_line, quote
 _Value = TypeVar("_Value")
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
+_CURLY_QUOTES = frozenset("\u2018\u2019\u201c\u201d")
 _NUMBERS = {int: "a whole number", float: "a number", Decimal: "a number such as 0.25"}
 
 
@@ -41,7 +42,9 @@ def read_yaml(content: bytes, kind: type[_Value]) -> _Value:
     """
     try:
         node = yaml.compose(content, yaml.SafeLoader)
-        value: _Value = kind() if node is None else _read(node, kind, "")
+        if node is None:  # As it may be while a program writes it.
+            raise ValueError("it is empty; write {} in it for no settings")
+        value: _Value = _read(node, kind, "")
     except yaml.MarkedYAMLError as error:
         raise YamlError(error.problem_mark, "", _describe_syntax(error)) from None
     except yaml.reader.ReaderError as error:
@@ -65,6 +68,8 @@ def _read(node: yaml.Node, kind: Any, field: str) -> Any:
         entries = _entries(node, field).items()
         return {name: _read(value, get_args(kind)[1], f"{field}.{name}") for name, (_, value) in entries}
     if get_origin(kind) is tuple:
+        if isinstance(node, yaml.ScalarNode) and not node.style and "," in node.value:
+            raise YamlError(node.start_mark, field, f"write a list in brackets: [{node.value}]")
         return tuple(_read(item, get_args(kind)[0], f"{field}[{at}]") for at, item in enumerate(_items(node)))
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return _read_struct(node, kind, field)
@@ -102,6 +107,8 @@ def _read_scalar(node: yaml.Node, kind: Any, field: str) -> Any:
     bare = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     if not text:
         raise YamlError(node.start_mark, field, "it is empty")
+    if not _CURLY_QUOTES.isdisjoint(text):
+        raise YamlError(node.start_mark, field, f"{quote(text)} has curly quotes; use straight ones")
     if bare is str:
         return text
     if bare is bool or issubclass(bare, Enum):

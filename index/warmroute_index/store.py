@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urlsplit
 
+import msgspec
 from msgspec import Struct
 from redis.exceptions import RedisError
 
@@ -16,7 +17,7 @@ from warmroute_index.errors import HistoryLostError, IndexFullError, IndexUnreac
 from warmroute_index.hashing import KEY_BYTES
 from warmroute_index.layout import Layout
 from warmroute_index.ledger import Batch
-from warmroute_index.members import WORKER_ID_BYTES, Member, WorkerId
+from warmroute_index.members import WORKER_ID_BYTES, Member, ModelMarks, WorkerId
 from warmroute_index.pipe import CALL_SECONDS, Pipe, RefusedError
 from warmroute_index.refusals import describe_refusal
 from warmroute_index.sentinel import SENTINEL_FORM, SentinelPipe, is_sentinel_url
@@ -31,6 +32,7 @@ _SCRIPTS = (
     "check",
     "clusters",
     "heartbeat",
+    "incumbent",
     "join",
     "leave",
     "lookup",
@@ -41,6 +43,7 @@ _SCRIPTS = (
     "sweep",
 )
 _DIRECTORY = f"warmroute:{FORMAT_VERSION}:clusters"
+_INCUMBENTS = f"warmroute:{FORMAT_VERSION}:incumbents"
 _SWEEP_STEP_ENTRIES = 500
 _SWEEP_CLAIM_MS = 5_000
 
@@ -115,6 +118,14 @@ class IndexStore:
     async def clusters(self) -> list[str]:
         """The names of all in this Redis that have members, or had some when their roster was last read."""
         return [name.decode(errors="replace") for name in (await self._run("clusters", _DIRECTORY))[1::2]]
+
+    async def incumbent(self, marks: ModelMarks | None = None) -> ModelMarks | None:
+        """Those of the model that the cluster's outside servers ran last. `marks` replace them."""
+        record = await self._run("incumbent", _INCUMBENTS, msgspec.json.encode(marks) if marks else b"")
+        try:
+            return msgspec.json.decode(record or b"", type=ModelMarks)
+        except ValueError:
+            return None
 
     async def roster(self) -> Roster:
         """Retire the members whose lease has run out, and list the rest."""

@@ -55,7 +55,8 @@ class Router:
 
     @property
     def is_ready(self) -> bool:
-        return any(model.workers for model in self.catalog.models.values()) and not self.is_draining
+        has_workers = any(model.workers for model in self.catalog.models.values())
+        return has_workers and self.catalog.has_first_models and not self.is_draining
 
     def configure(self, settings: Settings) -> None:
         self.catalog.configure(settings)

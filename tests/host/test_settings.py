@@ -90,7 +90,11 @@ def test_a_name_stays_as_it_is_written(tmp_path):
         ("  ops:", "\tops:", "line 13: YAML allows no tab here; use spaces"),
         ("tenants:", "  other: {aliases: [chat]}\ntenants:", "line 11: models.other.aliases[0]: 'chat' already names"),
         (TEXT, " \n", "is empty"),
-        (TEXT, "[" * 5000, "nested too deeply"),
+        (TEXT, "# servers:\n", "is empty"),
+        ('["claude-*"]', "claude-*, gpt-4o", "line 8: models.chat.aliases: write a list in brackets"),
+        ('"claude-*"', "\u201cclaude-*\u201d", "has curly quotes"),
+        ("    tokenizer", "\xa0\xa0\xa0\xa0tokenizer", "the file has no-break spaces"),
+        (TEXT, "- " * 2000, "nested too deeply"),
     ],
 )
 def test_a_bad_file_is_refused_by_line_and_field(tmp_path, old, new, message):

@@ -30,6 +30,7 @@ class Fleet:
         self.redis = redis
         self.model = model
         self.stack = stack
+        self._mirrors = AsyncExitStack()
 
     async def stand_in(self, *names, engine=None, **settings):
         engine = {"model": self.model, "simulated": True, "speeds": QUICK, "cache_tokens": 65536, **(engine or {})}
@@ -54,13 +55,17 @@ class Fleet:
 
     async def start(self, *servers, bridge=None, **router):
         await self.start_router(**router)
+        await self.start_mirrors(*servers, **(bridge or {}))
+
+    async def start_mirrors(self, *servers, **settings):
+        """In place of those that run."""
+        await self._mirrors.aclose()
         own = self.running.config
         config = BridgeConfig(own.model, self.redis.url, own.cluster, served_names=own.served_names, relays=False)
         self.source = ListedServers(tuple(Server(server.url) for server in servers))
-        self.supervisor = await self.stack.enter_async_context(
-            run_bridges(replace(config, **(bridge or {})), self.source)
-        )
-        self.stack.callback(asyncio.create_task(self.supervisor.watch()).cancel)
+        self.supervisor = await self._mirrors.enter_async_context(run_bridges(replace(config, **settings), self.source))
+        self._mirrors.callback(asyncio.create_task(self.supervisor.watch()).cancel)
+        self.stack.push_async_callback(self._mirrors.aclose)
 
     def relist(self, *servers):
         self.source.relist(tuple(Server(server.url) for server in servers))

@@ -24,7 +24,7 @@ def test_the_exports_are_these():
         "from warmroute import Client",
         "from warmroute.cli import main; import warmroute.local.cluster",
         "from warmroute_router.server import *; from warmroute_router.models.served_model import *; "
-        "ServedModel(RouterConfig('', ('m',), '', ''), Checkpoint.open(model), Surroundings(*[None] * 4), None)",
+        "ServedModel(RouterConfig('', ('m',), '', ''), Checkpoint.open(model), Surroundings(*[None] * 5), None)",
         "from warmroute_workers.worker import *; load_engine(EngineConfig(model, simulated=True))",
         "from warmroute.local.bridges import *; from warmroute_host.checkpoint import Checkpoint;"
         "Checkpoint.describe(model, None, None).load_tokenizer()",

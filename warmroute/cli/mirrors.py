@@ -26,8 +26,8 @@ class Mirrors:
         return replace(config, tokenizers=tokenizers, waits_for_servers=has_names or bool(self._config_file.path))
 
     async def take_settings(self, supervisor: "Supervisor", settings: Settings) -> None:
-        supervisor.models.tokenizers = _tokenizers_in(settings)
         self.source.relist(self._flags.list_with(settings))
+        await supervisor.models.take_tokenizers(_tokenizers_in(settings))
 
 
 def _tokenizers_in(settings: Settings) -> dict[str, str]:

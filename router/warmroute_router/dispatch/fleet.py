@@ -15,6 +15,7 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.errors import one_line
 from warmroute_proto.link.channel import LinkError
 from warmroute_proto.link.jobs import Report
+from warmroute_proto.link.wire import ServerAddress
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.departures import Cause, Departures
 from warmroute_router.dispatch.link import JobTaker, WorkerLink, open_link
@@ -43,6 +44,8 @@ class Surroundings(NamedTuple):
     on_change: Callable[[], None]
     """Called when a worker becomes usable, changes, or stops being usable."""
     discovery_seconds: Callable[[], float]
+    on_offer: Callable[[ServerAddress, str], None]
+    """Gets each server that a mirror offers, and that mirror's address."""
     founder: Member | None = None
     """The worker that told the router which files to read, if it was not given them."""
 
@@ -62,6 +65,8 @@ class Fleet:
         """`members`, or what they last were. While no worker is left, these say what the model is called and takes."""
         self.index_reachable = True
         self.departures = Departures()
+        self.is_listed = False
+        """Whether Redis has any worker of the cluster."""
         self.rotation = Rotation(self.links, placer, around.metrics, on_opening)
         self._refilled_at = 0.0
         self._around = around
@@ -92,13 +97,10 @@ class Fleet:
         return time.monotonic() < self._refilled_at
 
     @property
-    def is_listed(self) -> bool:
-        return bool(self._listed)
-
-    @property
     def needs_other_files(self) -> bool:
-        """Whether no worker is left, and one is listed that has read other files than this router."""
-        return not self._followers and any(map(self._has_other_files, self._listed))
+        """Whether no worker or mirror is linked, and one is listed that has read other files than this router."""
+        others = [] if self._followers else filter(self._has_other_files, self._listed)
+        return any(not self._find_conflict(member) for member in others)
 
     async def start(self) -> None:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
@@ -120,6 +122,9 @@ class Fleet:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._servers.close()
+
+    def drop_unlisted(self, offered: ServerAddress, mirror_address: str) -> None:
+        self._servers.drop_unlisted(offered, mirror_address)
 
     async def changed(self) -> None:
         """Wait until a worker next becomes usable or stops being so."""
@@ -154,6 +159,9 @@ class Fleet:
 
     def _follow_listed(self) -> None:
         listed = {member.address: member for member in self._listed}
+        if bool(listed) != self.is_listed:
+            self.is_listed = bool(listed)
+            self._around.on_change()
         self._problems = {address: problem for address, problem in self._problems.items() if address in listed}
         for address, member in listed.items():
             if address in self._followers:
@@ -185,6 +193,7 @@ class Fleet:
 
     async def _use(self, link: WorkerLink) -> None:
         if link.server and link.member.engine in BACKENDS:
+            self._around.on_offer(link.server, link.member.address)
             await self._servers.use(link, link.server)
             return
         self._servers.give_way_to(link.member)
@@ -248,17 +257,19 @@ class Fleet:
             return "this router has --cluster-tls-ca, so the worker needs --cluster-tls-cert"
         if member.tokenizer_digest != self._tokenizer_digest:
             return f"its tokenizer is {member.tokenizer_digest}, and this router's is {self._tokenizer_digest}"
-        if self._has_other_files(member):
+        if not self.links and self._has_other_files(member):
             return "its model is being loaded"
         for other in self.members:
             if not member.may_run_model_of(other):
                 return f"its model is {member.model_digest}, and the other workers have {other.model_digest}"
+        return self._find_conflict(member)
+
+    def _find_conflict(self, member: Member) -> str | None:
         return member.marks.find_conflict({f"worker {w.member.name!r}": w.member.marks for w in self.links})
 
     def _has_other_files(self, member: Member) -> bool:
-        """Beside workers in use, it need only agree with them."""
         founder = self._around.founder
-        if founder is None or self.links:
+        if founder is None:
             return False
         is_same_model = member.may_run_model_of(founder) and member.tokenizer_digest == founder.tokenizer_digest
         return not is_same_model or member.source != founder.source

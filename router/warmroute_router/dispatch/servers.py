@@ -74,7 +74,6 @@ class DirectServers:
 
     async def use(self, mirror: WorkerLink, address: ServerAddress) -> None:
         """Call the server that a mirror offers. Returns when the mirror's link ends. Raises LinkError."""
-        self._drop_unlisted(address, mirror.member.address)
         key = address.url, address.rank
         server = await self._take(key, mirror, address)
         link, worker = server.link, server.worker
@@ -163,7 +162,7 @@ class DirectServers:
         await asyncio.sleep(_GUESSING_SECONDS)
         server.worker.history.is_needed = False
 
-    def _drop_unlisted(self, offered: ServerAddress, mirror_address: str) -> None:
+    def drop_unlisted(self, offered: ServerAddress, mirror_address: str) -> None:
         """Drop what a returning process has taken off its list. It is known by one of its servers, or by its port."""
         for key, server in list(self._servers.items()):
             own = server.link.address

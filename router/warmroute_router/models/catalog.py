@@ -28,6 +28,7 @@ from warmroute_index.members import Member, cluster_within
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 from warmroute_proto.link.channel import LinkError
+from warmroute_proto.link.wire import ServerAddress
 from warmroute_router.config import RouterConfig
 from warmroute_router.dispatch.fleet import DISCOVERY_SECONDS, Surroundings
 from warmroute_router.dispatch.link import open_link
@@ -37,7 +38,9 @@ from warmroute_router.observing.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_FIRST_LOADS_SECONDS = 5.0
+_START_SECONDS = 5.0
+_FIRST_LOADS_SECONDS = 60.0
+"""For which a router that serves is not called ready, so that an upgrade keeps callers on the one before it."""
 _RELOAD_SECONDS = 10.0
 _DESERTED_SECONDS = 600.0
 _ROSTERS_PER_SECOND = 10
@@ -52,6 +55,8 @@ class Catalog:
         """By cluster."""
         self.totals: defaultdict[str, defaultdict[str, Counter[str]]] = defaultdict(partial(defaultdict, Counter))
         """By the model's name and the tenant's. They outlast the model."""
+        self.has_first_models = False
+        """Whether those that had workers at the start have been loaded, or have had their time."""
         self._metrics = metrics
         self._store = IndexStore(config.redis_url, config.cluster)
         self._given: ServedModel | None = None
@@ -87,10 +92,9 @@ class Catalog:
         else:
             self._keep_each(await self._store.clusters())
         self._keepers[""] = asyncio.create_task(keep_running("the search for models", self._search_forever))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_LOADS_SECONDS):
-                while self._keepers.keys() - {"", *self.models, *self._problems}:
-                    await self.changed()
+        first_loads = asyncio.create_task(self._await_first_loads(set(self._keepers) - {""}))
+        self._stack.callback(first_loads.cancel)
+        await asyncio.wait([first_loads], timeout=_START_SECONDS)
 
     async def aclose(self) -> None:
         keepers = list(self._keepers.values())
@@ -114,8 +118,18 @@ class Catalog:
         self._change = asyncio.Event()
 
     def describe_lack_of_workers(self) -> str:
+        if not self.has_first_models:
+            return "its models are still loading"
         reasons = [model.fleet.describe_lack_of_workers() for model in self.models.values()]
         return "; ".join([*reasons, *self._problems.values()]) or "no model has a worker yet"
+
+    async def _await_first_loads(self, clusters: set[str]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LOADS_SECONDS):
+                while (clusters & self._keepers.keys()) - {*self.models, *self._problems}:
+                    await self.changed()
+        self.has_first_models = True
+        self.announce_change()
 
     async def _search_forever(self) -> NoReturn:
         while True:
@@ -141,6 +155,10 @@ class Catalog:
         self._problems.pop(cluster, None)
         self.announce_change()
 
+    def _drop_unlisted(self, offered: ServerAddress, mirror_address: str) -> None:
+        for model in self.models.values():
+            model.fleet.drop_unlisted(offered, mirror_address)
+
     def _pause_seconds(self) -> float:
         return max(DISCOVERY_SECONDS, len(self.models) / _ROSTERS_PER_SECOND)
 
@@ -153,7 +171,7 @@ class Catalog:
             used_at = time.monotonic()
             while True:
                 model = self.models.get(cluster)
-                if model and (model.workers or model.fleet.is_listed):
+                if model and model.is_present:
                     used_at = time.monotonic()
                 elif model and time.monotonic() - used_at > _DESERTED_SECONDS:
                     return
@@ -187,8 +205,11 @@ class Catalog:
         self.announce_change()
         try:
             checkpoint = await in_background(partial(_open_files, member, config.settings))
+            former = self.models.get(member.cluster)
             async with AsyncExitStack() as stack:
                 await stack.enter_async_context(self._run(config, checkpoint, store, member))
+                if former:
+                    await self._let_finish(former)
                 await serving.aclose()
                 serving.push_async_exit(stack.pop_all())
         except StartError as error:
@@ -201,11 +222,22 @@ class Catalog:
             self._loading.pop(names[0], None)
             self.announce_change()
 
+    async def _let_finish(self, model: ServedModel) -> None:
+        """Its servers may still run requests, if only its files have changed."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.config.drain_seconds):
+                while True:
+                    await asyncio.sleep(DISCOVERY_SECONDS)  # Also for those that are still being prepared.
+                    if model.is_idle:
+                        return
+
     @asynccontextmanager
     async def _run(
         self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, founder: Member | None = None
     ) -> AsyncIterator[ServedModel]:
-        around = Surroundings(store, self._metrics, self.announce_change, self._pause_seconds, founder)
+        around = Surroundings(
+            store, self._metrics, self.announce_change, self._pause_seconds, self._drop_unlisted, founder
+        )
         totals = self.totals[config.served_names[0]]
         async with aclosing(await in_background(lambda: ServedModel(config, checkpoint, around, totals))) as model:
             await model.start()
@@ -229,11 +261,12 @@ def _open_files(member: Member, settings: Settings) -> Checkpoint:
     """Raises StartError. Outside servers can tokenize for a router that lacks their mirror's files."""
     source = member.source
     entry = settings.models.get(source.names[0]) if source.names else None
-    if entry and entry.tokenizer and source.model:
-        source = replace(source, tokenizer=entry.tokenizer)
     try:
         return open_source(source)
     except StartError as error:
+        if entry and entry.tokenizer:  # This machine may have them elsewhere.
+            with suppress(StartError):
+                return open_source(replace(source, tokenizer=entry.tokenizer))
         if not member.forwards:
             raise
         logger.warning("%s; so the servers of cluster %r tokenize its prompts", error, member.cluster)

@@ -4,11 +4,12 @@ Rules:
 
 - A name that a model has goes before any alias, and so does one that the config or a model still loading has. No
   pattern can therefore send a request for a model that is away to another.
-- Of two models with one name, one with workers goes first, and then one whose first name it is.
+- Of two models with one name, one whose workers have all been removed goes last. Then one whose first name it is goes
+  first. An outage moves no name.
 - Of two aliases that match, an exact one goes first, and then the one with more text.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -25,7 +26,7 @@ class Named(Protocol):
     def names(self) -> list[str]: ...
 
     @property
-    def workers(self) -> Collection[object]: ...
+    def is_present(self) -> bool: ...
 
 
 _Model = TypeVar("_Model", bound=Named)
@@ -45,9 +46,9 @@ class Names(Generic[_Model]):
         loading: Mapping[str, str],
     ) -> None:
         """`loading` has, by name, why a model that has workers cannot be served yet."""
-        ranked = sorted(models, key=lambda model: (model is not default, not model.workers))
+        ranked = sorted(models, key=lambda model: (model is not default, not model.is_present, model.name))
         claims = [(name, model) for model in ranked for name in model.names]
-        claims.sort(key=lambda claim: (claim[1] is not default, not claim[1].workers, claim[0] != claim[1].name))
+        claims.sort(key=lambda claim: (claim[1] is not default, not claim[1].is_present, claim[0] != claim[1].name))
         self.models: dict[str, _Model] = {}
         for name, model in claims:
             self.models.setdefault(name, model)

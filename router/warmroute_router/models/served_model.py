@@ -88,6 +88,15 @@ class ServedModel:
         return self._placer.workers
 
     @property
+    def is_present(self) -> bool:
+        """Whether it has workers, be they down."""
+        return bool(self.workers) or self.fleet.is_listed
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.waiting_prompts and not any(worker.own_load.sequences for worker in self.workers)
+
+    @property
     def has_outside_servers(self) -> bool:
         return any(member.forwards for member in self.fleet.known_members)
 

@@ -13,7 +13,7 @@ from warmroute_router.models.names import Names
 @dataclass
 class Model:
     names: list
-    workers: tuple = ("one",)
+    is_present: bool = True
 
     @property
     def name(self):
@@ -64,8 +64,8 @@ def test_no_name_stands_for_the_commands_model_or_else_for_the_only_one():
     assert outcome(Names([BIG], None, {}, {"slow": "it is loading"}), "") == 400
 
 
-def test_a_name_that_two_models_have_goes_to_one_with_workers_and_then_to_the_one_that_it_names_first():
-    own, deserted = Model(["shared"]), Model(["shared"], workers=())
+def test_a_name_that_two_models_have_goes_to_one_that_is_present_and_then_to_the_one_that_it_names_first():
+    own, deserted = Model(["shared"]), Model(["shared"], is_present=False)
     assert Names([BIG, own], None, {}, {}).pick("shared") is own
     assert Names([deserted, BIG], None, {}, {}).pick("shared") is BIG
 

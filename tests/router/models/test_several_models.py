@@ -92,7 +92,7 @@ async def test_a_model_that_is_loading_or_broken_holds_up_no_other_and_no_alias_
     await until(lambda: fleet.router.catalog._loading)
     assert [await fleet.who_answers(name) for name in ("slow", "broken", "any")] == [503, 503, name_of(well)]
     may_load.set()
-    fleet.supervisor.models.tokenizers = {"broken": fleet.model}
+    await fleet.supervisor.models.take_tokenizers({"broken": fleet.model})
     await fleet.until_serving(slow=[slow], broken=[broken], well=[well])
 
 

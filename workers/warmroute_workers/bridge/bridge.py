@@ -95,6 +95,7 @@ class Bridge:
             self._backend = await self._find_backend(self._upstream)
             self._label = f"{self._backend.traits.name} at {self._url}"
             self._facts = await self._backend.discover(_USUAL_CONTEXT_TOKENS)
+            self._commons.models.hear_of(self._url, self._facts)
             self._model = await stack.enter_async_context(self._commons.models.enter(self._facts))
             stack.callback(self._model.marks.pop, self._label, None)
             facts = await self._discover(probing=True)
@@ -115,7 +116,16 @@ class Bridge:
         """Wait for `end` or a change of model, and then a bounded time for the jobs. Raises if the bridge crashes."""
         crashes = [worker.service.crash for worker in self.workers.values()]
         await next(asyncio.as_completed([*self._chores, end, self._moved, *crashes]))
+        if self._is_handing_over:
+            self._commons.incumbents.note_unsettled()
+            return
         await asyncio.gather(*(worker.service.drain(self._config.drain_seconds) for worker in self.workers.values()))
+
+    @property
+    def _is_handing_over(self) -> bool:
+        """Whether a new bridge will offer the server for the same model. Routers go on calling it meanwhile."""
+        is_listed = not self._config.relays and self._url in self._commons.listed_urls
+        return is_listed and self._state is _ServerState.UP and self._commons.models.stays(self._model, self._facts)
 
     async def _start_rank(self, stack: AsyncExitStack, facts: ServerFacts, rank: int) -> RankWorker:
         config = self._config
@@ -181,6 +191,7 @@ class Bridge:
         facts = await self._backend.discover(self._model.context_tokens)
         is_renamed = facts.model_label != self._marks.label
         self._facts = facts
+        self._commons.models.hear_of(self._url, facts)
         if not self._commons.models.is_home(self._model, facts):
             raise MovedError(f"{self._label} now runs {facts.model_label}")
         if facts.is_asleep and (probing or is_renamed):
@@ -190,7 +201,10 @@ class Bridge:
         if probing or is_renamed or is_due_again:
             self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
             # A busy server may not answer in time, and then what it answered before stands.
+            if not self.workers and len(self._commons.listed_urls) > 1:
+                await self._commons.incumbents.give_way(self._model, marks)
             self._pool_as(marks if marks.are_telling or is_renamed else self._marks, facts)
+            await self._commons.incumbents.record(self._model, marks)
         if self._marks.outputs:  # It generates nothing, so what it lacks for that is no news.
             return facts._replace(notes=[], ranks={rank: _without_cache(own) for rank, own in facts.ranks.items()})
         is_misled = has_other_tokenizer(self._marks, self._model.tokenizer)

@@ -3,6 +3,7 @@
 import itertools
 
 from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.incumbents import Incumbents
 from warmroute_workers.bridge.models import Models
 
 
@@ -10,6 +11,7 @@ class Commons:
     def __init__(self, config: BridgeConfig, models: Models) -> None:
         self.config = config
         self.models = models
+        self.incumbents = Incumbents(config.redis_url)
         self.listed_urls: tuple[str, ...] = ()
         """Of all servers, whether or not they are up."""
         self._places: dict[tuple[str, int], int] = {}

@@ -6,17 +6,21 @@ Rules:
   them, unless the config gives a tokenizer. Where they cannot be had, the servers tokenize.
 - If the command names a MODEL, the servers that list it belong to that.
 - Until some server has listed MODEL, it is only a label: all servers that run what the first one does belong to it.
+  While a server that might list it has yet to answer, those that evidently run something else do not.
 """
 
 import asyncio
+import logging
+import os
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from weakref import WeakSet
 
 from warmroute_host.background import in_background
-from warmroute_host.checkpoint import tokenizer_digest
+from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.model_sources import open_source, scored_ids
 from warmroute_host.text_stream import Detokenizer
 from warmroute_index.members import ModelMarks, ModelSource, cluster_within
@@ -24,6 +28,8 @@ from warmroute_proto.errors import StartError
 from warmroute_servers.backend import ServerFacts
 from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.config import BridgeConfig
+
+logger = logging.getLogger(__name__)
 
 _UNUSED_SECONDS = 30.0
 """For which a model's files, or the failure to read them, outlast its last server. One that fails is tried often."""
@@ -73,19 +79,21 @@ class Models:
         self.given = given
         """That of the command's MODEL."""
         self.tokenizers: Mapping[str, str] = config.tokenizers
+        self.unheard_urls: set[str] = set()
+        """Of the servers of the first list that have not said yet what they run."""
         self._cluster = config.cluster
         self._is_given_listed = False
         self._found: dict[str, _Found] = {}
         self._strangers: set[str] = set()  # The labels of servers that proved not to run the given model.
         self._misleading_roots: set[str] = set()
 
-    def hear_of(self, facts: ServerFacts) -> None:
+    def hear_of(self, url: str, facts: ServerFacts) -> None:
+        self.unheard_urls.discard(url)
         self._is_given_listed |= self._lists_given(facts)
 
     @asynccontextmanager
     async def enter(self, facts: ServerFacts) -> AsyncIterator[SharedModel]:
         """The model of a server, for as long as its bridge runs. Raises StartError."""
-        self.hear_of(facts)
         if self.given and self._belongs_to_given(facts):
             yield self.given
             return
@@ -103,13 +111,30 @@ class Models:
             if not found.roots.total():
                 found.expiry = asyncio.get_running_loop().call_later(_UNUSED_SECONDS, self._forget, name, found)
 
-    def is_home(self, model: SharedModel, facts: ServerFacts) -> bool:
-        """Whether a server still belongs to the model that it has entered."""
-        self.hear_of(facts)
+    def stays(self, model: SharedModel, facts: ServerFacts) -> bool:
+        """Whether a server still belongs to the model that it has entered, be it with other files."""
         if model is self.given or self._belongs_to_given(facts):
             return model is self.given and self._belongs_to_given(facts)
+        return model.source.names[0] == facts.names[0]
+
+    def is_home(self, model: SharedModel, facts: ServerFacts) -> bool:
+        """Whether it stays, and the files are still the right ones."""
+        if model is self.given or not self.stays(model, facts):
+            return self.stays(model, facts)
         found = self._find(model)
-        return found is not None and model.source.names[0] == facts.names[0] and self._is_current(found, facts.names[0])
+        return found is not None and self._suits(found, facts.names[0], facts.root)
+
+    async def take_tokenizers(self, wanted: Mapping[str, str]) -> None:
+        """One that cannot be read is logged, and its model keeps what it has."""
+        taken = dict(wanted)
+        for name, source in wanted.items():
+            try:
+                if source != self.tokenizers.get(name):
+                    await in_background(partial(Checkpoint.find_tokenizer, source))
+            except StartError as error:
+                logger.error("keeping the last good version of models.%s.tokenizer: %s", name, error)
+                del taken[name]
+        self.tokenizers = {name: source for name, source in self.tokenizers.items() if name in wanted} | taken
 
     def turn_away(self, model: SharedModel, facts: ServerFacts) -> bool:
         """A server differs from the model's others. Returns whether it can be a model of its own."""
@@ -137,14 +162,13 @@ class Models:
     def _belongs_to_given(self, facts: ServerFacts) -> bool:
         if not self.given or self._is_given_listed:
             return self._lists_given(facts)
+        if self.unheard_urls and (_HUB_NAME.fullmatch(facts.root) or os.path.isdir(facts.root)):
+            return False
         return facts.model_label not in self._strangers
 
     def _suits(self, found: _Found, name: str, root: str) -> bool:
         """Servers may keep one model in different places. The first one's then stands for as long as it is used."""
-        return self._is_current(found, name) and (found.root == root or found.roots[found.root] > 0)
-
-    def _is_current(self, found: _Found, name: str) -> bool:
-        return found.tokenizer == self.tokenizers.get(name)
+        return found.tokenizer == self.tokenizers.get(name) and (found.root == root or found.roots[found.root] > 0)
 
     def _find(self, model: SharedModel) -> _Found | None:
         found = self._found.get(model.source.names[0]) if model.source.names else None

@@ -6,6 +6,7 @@ Rules:
   and other faults are fatal. A list that can change is never fatal.
 - After that nothing is fatal: a bridge that crashes or cannot start is tried again, and the others go on.
 - The bridge of a server that leaves the list drains. A new one for the same URL waits until it has gone.
+- A mirror whose entry has only changed drains nothing, since routers go on without it.
 """
 
 import asyncio
@@ -56,6 +57,7 @@ class Supervisor:
         is_strict = not self._config.waits_for_servers
         faults: list[BaseException] = []
         if self.models.given:
+            self.models.unheard_urls = set(self._commons.listed_urls)
             await asyncio.gather(*map(self._ask_names, servers))
         for group in [[server] for server in servers] if self.models.given and is_strict else [servers]:
             faults += await self._await_first_tries([self._add(server) for server in group])
@@ -72,7 +74,7 @@ class Supervisor:
         """Whether any server lists MODEL decides where the others belong."""
         with closing(Upstream(server)) as upstream, suppress(ServerLostError, UpstreamError, ValueError, TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                self.models.hear_of(await (await find_backend(upstream)).discover(1))
+                self.models.hear_of(server.url, await (await find_backend(upstream)).discover(1))
 
     async def _await_first_tries(self, tries: list[_Signal]) -> list[BaseException]:
         """Returns their faults. Those that take too long go on alone."""
@@ -102,6 +104,7 @@ class Supervisor:
 
     def _relist(self, servers: set[Server]) -> None:
         self._commons.listed_urls = tuple(server.url for server in servers)
+        self.models.unheard_urls.intersection_update(self._commons.listed_urls)
         for server in self._listed.keys() - servers:
             self._listed.pop(server).set_result(None)
         for server in servers - self._listed.keys():
