@@ -39,7 +39,7 @@ def show_generation(generation: Generation) -> None:
 
 def show_status(status: Status) -> None:
     index = "" if status.index_reachable else ", index NOT reachable"
-    cluster = f"Cluster {_printable(status.cluster)}" if status.cluster else "Every model"
+    cluster = f"Cluster {printable(status.cluster)}" if status.cluster else "Every model"
     click.echo(f"{cluster}, policy {status.policy}{index}\n")
     has_several = len(status.by_model) > 1
     if has_several:
@@ -66,7 +66,7 @@ def show_status(status: Status) -> None:
     if lost := [
         f"{w.name} {'left' if w.was_drained else 'was lost'} at {w.time}: {w.reason}" for w in status.lost_workers
     ]:
-        click.echo("\n" + "\n".join(map(_printable, lost)))
+        click.echo("\n" + "\n".join(map(printable, lost)))
     if tiers := [
         _tier_row(worker.name, tier) for worker in status.workers for tier in filter(_is_in_use, worker.tiers)
     ]:
@@ -78,11 +78,11 @@ def show_status(status: Status) -> None:
     if status.waiting_prompts:
         click.echo(f"\nWaiting at this router: {status.waiting_prompts:,} prompts")
     if remarks := [f"{worker.name}: {remark}" for worker in status.workers for remark in _remarks(worker)]:
-        click.echo("\n" + "\n".join(map(_printable, remarks)))
+        click.echo("\n" + "\n".join(map(printable, remarks)))
     if hints := [*_hints(status.workers)]:
-        click.echo("\n" + "\n".join(map(_printable, hints)))
+        click.echo("\n" + "\n".join(map(printable, hints)))
     if status.adapters:
-        click.echo(f"\nAdapters: {_printable(', '.join(status.adapters))}")
+        click.echo(f"\nAdapters: {printable(', '.join(status.adapters))}")
     if status.tenants:
         header = ("tenant", "requests", "limited", "prompt tokens", "cached", "output")
         click.echo("\n" + format_table(header, [astuple(tenant) for tenant in status.tenants]))
@@ -105,9 +105,9 @@ def show_explanation(explanation: Explanation) -> None:
         lines = [
             *([""] if number else []),
             f"Prompt {number} has {prompt.prompt_tokens:,} tokens. "
-            f"Policy {explanation.policy} would send it to {_printable(prompt.worker)}.\n",
+            f"Policy {explanation.policy} would send it to {printable(prompt.worker)}.\n",
             format_table(header, rows) + "\n",
-            *(_printable(f"{match.worker}: {match.reason}") for match in prompt.workers),
+            *(printable(f"{match.worker}: {match.reason}") for match in prompt.workers),
         ]
         click.echo("\n".join(lines))
 
@@ -124,12 +124,12 @@ def show_past_request(request: PastRequest) -> None:
         ]
     if not request.prompts:
         lines.append("No worker had started on it.")
-    click.echo("\n".join(map(_printable, lines)))
+    click.echo("\n".join(map(printable, lines)))
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> str:
     """Numbers go to the right and words to the left. No cell is ever cut or wrapped."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else _printable(cell) for cell in row] for row in (header, *rows)]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligners = [str.rjust if cell[:1].isdigit() or cell == "-" else str.ljust for cell in cells[1]]
     return "\n".join(
@@ -187,7 +187,7 @@ def _show_usage(usage: Usage) -> None:
         return "unknown" if tokens is None else f"{tokens:,}"
 
     lines = [
-        f"prompt {number}: {prompt.prompt_tokens:,} tokens on {_printable(prompt.worker)}, "
+        f"prompt {number}: {prompt.prompt_tokens:,} tokens on {printable(prompt.worker)}, "
         f"cached {cached(prompt.cached_tokens)} (predicted {prompt.predicted_cached_tokens:,})"
         + (f", of which {prompt.loaded_tokens:,} were loaded" if prompt.loaded_tokens else "")
         for number, prompt in enumerate(usage.prompts)
@@ -201,9 +201,9 @@ def _show_usage(usage: Usage) -> None:
 
 def _write(text: str) -> None:
     """A pipe gets a model's text as it is. A terminal must not take it for commands."""
-    sys.stdout.write(_printable(text, keep="\n\t") if sys.stdout.isatty() else text)
+    sys.stdout.write(printable(text, keep="\n\t") if sys.stdout.isatty() else text)
     sys.stdout.flush()
 
 
-def _printable(text: str, keep: str = "") -> str:
+def printable(text: str, keep: str = "") -> str:
     return "".join(repr(c)[1:-1] if (c < " " or "\x7f" <= c <= "\x9f") and c not in keep else c for c in text)

@@ -17,8 +17,7 @@ from warmroute.billing.logs import Log, LogError
 from warmroute.billing.totals import Month, Row, Totals
 from warmroute.cli import flags
 from warmroute.cli.config_file import ConfigFile, config_flag
-from warmroute.cli.display import _printable as printable
-from warmroute.cli.display import format_table
+from warmroute.cli.display import format_table, printable
 from warmroute_proto.errors import quote
 
 _BEFORE_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@])""")
