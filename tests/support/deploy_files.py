@@ -51,6 +51,7 @@ VARIANTS = {
             "tenants": {"search": {"tokens_per_minute": 20_000_000}},
         },
         "clusterTlsSecret": "inside",
+        "secrets": {"apiKeys": ["alice=a"]},
         **dict.fromkeys(("router", "mirror", "workers"), POD_VALUES | VOLUME_VALUES),
         "redis": POD_VALUES,
         "serviceAccount": {"create": True, "annotations": {"role": "reader"}},

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 
 import pytest
 import yaml
@@ -29,9 +30,10 @@ def expect_a_hit(network, workers, **settings):
         assert (usage.cached_tokens, usage.predicted_cached_tokens) == (32, 32)
 
 
-def start(network, objects, component, config_folder="/config"):
+def start(network, objects, component, folder=None):
+    """`folder` stands in for the mounts of the config file and the keys."""
     (container,) = pod_of(objects["Deployment", component])["containers"]
-    container["args"] = [word.replace("=/config/", f"={config_folder}/") for word in container["args"]]
+    container = json.loads(re.sub(r"(?<=[=@])/(config|keys)/", f"{folder}/", json.dumps(container)))
     return network.start_container(container, objects["Secret", "warmroute"])
 
 
@@ -46,13 +48,14 @@ def test_the_cpu_compose_file_gets_a_hit(program, tmp_path):
         expect_a_hit(network, ["worker-0", "worker-1"])
 
 
-def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model):
+def test_the_chart_gets_a_hit_logs_json_and_stops_cleanly(program, toy_model, tmp_path):
     values = {"model": toy_model, "workers": {"device": "cpu", "extraArgs": ["--simulated"]}}
     values |= {"router": {"usageLog": True, "processes": 2}, "secrets": {"apiKeys": ["a=1", "b=2"]}}
     objects = render_chart(program("helm"), values)
     with Network(["warmroute-redis"], {8000: free_port()}) as network:
         start(network, objects, "redis").pass_probes()
-        router = start(network, objects, "router")
+        (tmp_path / "api-keys").write_bytes(base64.b64decode(objects["Secret", "warmroute"]["data"]["api-keys"]))
+        router = start(network, objects, "router", tmp_path)
         *alive, ready = router.probes
         router.pass_probes(alive)
         assert not router.passes(ready)

@@ -65,7 +65,8 @@ def test_a_models_values_lie_over_the_others_even_if_they_are_zero(program):
     ("path", "value", "restarted"),
     [
         ("images", {"router": "router:next", "worker": "worker:next"}, {"router", "mirror", "model-own"}),
-        ("secrets", {"apiKeys": ["a=1"], "vllmApiKey": "b"}, {"router", "mirror", "model-own"}),
+        ("secrets.vllmApiKey", "key", {"mirror", "model-own"}),
+        ("secrets.apiKeys", ["alice=new", "bob=b"], set()),
         ("config.tenants", {"ops": {"admin": True}}, set()),
         ("servers.embeddings", {"selector": {"app": "e5"}}, set()),
         ("models.coder.model", "Qwen/Qwen3-4B", {"model-coder"}),

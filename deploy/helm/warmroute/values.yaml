@@ -48,7 +48,8 @@ secrets:
   # optionally hf-token and vllm-api-key. Without one the chart makes it, and keeps its random values over upgrades.
   # redis-password must be letters, digits, - and _. Pods read a Secret once, so restart them when yours changes.
   existingSecret: ""
-  # Each is [GROUP/][NAME=]KEY. Without any, everyone who can reach a router is admitted.
+  # Each is [GROUP/][NAME=]KEY. Without any, everyone who can reach a router is admitted. A change reaches the
+  # routers within about a minute, and restarts them only if there was or is no key.
   apiKeys: []
   hfToken: ""
   # The --api-key of the vLLM pods that already run.

@@ -38,7 +38,7 @@ warmroute-member: {{ .Release.Name | quote }}
 {{- $kind := index . 2 -}}
 {{- $pod := last . -}}
 {{- $secrets := $.Values.secrets -}}
-{{- $read := dict "router" (omit $secrets "vllmApiKey") "worker" (omit $secrets "apiKeys") "redis" $secrets.existingSecret -}}
+{{- $read := dict "router" (omit $secrets "vllmApiKey" "apiKeys") "worker" (omit $secrets "apiKeys") "redis" $secrets.existingSecret -}}
 labels:
   {{- include "warmroute.selector" (slice . 0 2) | nindent 2 }}
   {{- if ne $kind "vllm" }}

@@ -57,7 +57,12 @@ spec:
             {{- end }}
           env:
             {{- include "warmroute.env" . | nindent 12 }}
+            {{- if .Values.secrets.apiKeys }}
+            # A file is read again when it changes, but may not be empty.
+            - {name: WARMROUTE_API_KEY, value: "@/keys/api-keys"}
+            {{- else }}
             {{- include "warmroute.secretVariable" (list . "WARMROUTE_API_KEY" "api-keys" false) | nindent 12 }}
+            {{- end }}
             {{- with .Values.router.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -76,6 +81,9 @@ spec:
             {{- if $hasConfig }}
             - {name: config, mountPath: /config, readOnly: true}
             {{- end }}
+            {{- if .Values.secrets.apiKeys }}
+            - {name: warmroute-keys, mountPath: /keys, readOnly: true}
+            {{- end }}
             {{- include "warmroute.items" .Values.router.extraVolumeMounts | indent 12 }}
       volumes:
         {{- include "warmroute.volumes" . | nindent 8 }}
@@ -85,6 +93,10 @@ spec:
         {{- end }}
         {{- if $hasConfig }}
         - {name: config, configMap: {name: {{ include "warmroute.nameOf" (list . "config") }}}}
+        {{- end }}
+        {{- if .Values.secrets.apiKeys }}
+        - name: warmroute-keys
+          secret: {secretName: {{ include "warmroute.secret" . | quote }}, items: [{key: api-keys, path: api-keys}]}
         {{- end }}
         {{- include "warmroute.items" .Values.router.extraVolumes | indent 8 }}
 ---
