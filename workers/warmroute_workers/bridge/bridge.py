@@ -11,19 +11,18 @@ from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
 from warmroute_host.settings import Role
-from warmroute_index.members import Member, ModelMarks, RenderingMarks
+from warmroute_index.members import Member
 from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_proto.link.wire import ServerAddress
-from warmroute_servers.backend import Backend, RankFacts, Reading, ServerFacts
+from warmroute_servers.backend import Backend, Reading, ServerFacts
 from warmroute_servers.caller import Caller
-from warmroute_servers.questions import has_other_tokenizer
 from warmroute_servers.upstream import ServerLateError, ServerLostError, Upstream
 from warmroute_servers.watch import RankWatch
 from warmroute_workers.bridge.commons import Commons
+from warmroute_workers.bridge.identity import Identity, MovedError
 from warmroute_workers.bridge.jobs import RankJobs
 from warmroute_workers.bridge.mirror.groups import Groups
 from warmroute_workers.bridge.mirror.rank_cache import RankCache
-from warmroute_workers.bridge.models import SharedModel
 from warmroute_workers.bridge.pace import Pace
 from warmroute_workers.serving.endpoint import open_endpoint
 from warmroute_workers.serving.service import WorkerService
@@ -33,10 +32,6 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _DISCOVERY_POLLS = 10
 """Adapters may be loaded while the server runs."""
-_PROBED_DISCOVERIES = frozenset(2**power for power in range(32))
-"""A server that gives no logprobs is asked ever more rarely. It may be busy, or never give any."""
-_USUAL_CONTEXT_TOKENS = 2**17
-"""For a server that does not say, until its model is known."""
 _FAULTS = (ServerLostError, UpstreamError, ValueError, StartError)
 _DOWN_BEHIND_PROXY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
@@ -45,10 +40,6 @@ FindBackend = Callable[[Upstream], Awaitable[Backend]]
 
 class ServerDownError(StartError):
     """A bridge cannot start yet, because its server is out of reach."""
-
-
-class MovedError(Exception):
-    """A server is of another kind or model than its bridge was started for, or that model's files must be read anew."""
 
 
 class _ServerState(Enum):
@@ -68,8 +59,7 @@ class Bridge:
     """A server's workers. While the server is down they turn routers away, so that their jobs move to others."""
 
     _backend: Backend
-    _model: SharedModel
-    _facts: ServerFacts
+    _identity: Identity
 
     def __init__(self, commons: Commons, upstream: Upstream, find_backend: FindBackend) -> None:
         self.workers: dict[int, RankWorker] = {}
@@ -81,12 +71,6 @@ class Bridge:
         self._find_backend = find_backend
         self._url = upstream.server.url
         self._label = f"the server at {self._url}"
-        self._notes: list[str] = []  # Of the last probe.
-        self._marks = ModelMarks()
-        self._discoveries = 0  # Since it came up.
-        self._resumes_replies = False
-        self._bar_to_resuming: str | None = None
-        self._rendering = RenderingMarks()
         self._state = _ServerState.UP
 
     async def start(self, stack: AsyncExitStack) -> None:
@@ -94,11 +78,8 @@ class Bridge:
         try:
             self._backend = await self._find_backend(self._upstream)
             self._label = f"{self._backend.traits.name} at {self._url}"
-            self._facts = await self._backend.discover(_USUAL_CONTEXT_TOKENS)
-            self._commons.models.hear_of(self._url, self._facts)
-            self._model = await stack.enter_async_context(self._commons.models.enter(self._facts))
-            stack.callback(self._model.marks.pop, self._label, None)
-            facts = await self._discover(probing=True)
+            self._identity = Identity(self._commons, self._upstream.server, self._backend, self._label, self._suspend)
+            facts = await self._identity.establish(stack)
         except _FAULTS as error:
             is_down = isinstance(error, ServerLostError) or getattr(error, "status", 0) in _DOWN_BEHIND_PROXY
             raise (ServerDownError if is_down else StartError)(self._describe_fault(error)) from None
@@ -125,14 +106,14 @@ class Bridge:
     def _is_handing_over(self) -> bool:
         """Whether a new bridge will offer the server for the same model. Routers go on calling it meanwhile."""
         is_listed = not self._config.relays and self._url in self._commons.listed_urls
-        return is_listed and self._state is _ServerState.UP and self._commons.models.stays(self._model, self._facts)
+        return is_listed and self._state is _ServerState.UP and self._identity.stays
 
     async def _start_rank(self, stack: AsyncExitStack, facts: ServerFacts, rank: int) -> RankWorker:
         config = self._config
         own = facts.ranks[rank]
         place = len(self.workers)
         port = self._commons.take_port(self._url, rank)
-        model = self._model
+        model = self._identity.model
         endpoint = await stack.enter_async_context(
             open_endpoint(config.redis_url, model.cluster, config.cluster_secret, config.host, port, config.certificate)
         )
@@ -163,17 +144,17 @@ class Bridge:
         cache = RankCache(service, own, self._backend, self._note_break, self._pace.stretch)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
-        caller = Caller(self._upstream, self._backend, called_rank, self._model.detokenizer, self._check_health)
+        caller = Caller(self._upstream, self._backend, called_rank, model.detokenizer, self._check_health)
         watch = RankWatch(
-            lambda: self._backend.try_engine(service.member.served_names[0], called_rank), self._model.find_slowest_rate
+            lambda: self._backend.try_engine(service.member.served_names[0], called_rank), model.find_slowest_rate
         )
-        self._model.watches.add(watch)
+        model.watches.add(watch)
         stack.callback(watch.stop)
         jobs = RankJobs(service, cache, caller, watch, self._pace)
         if not config.relays:
             service.offer_server = partial(self._offer, called_rank)
         stack.push_async_callback(jobs.stop)
-        await cache.adopt(facts, own, self._marks, self._rendering, facts.notes + self._notes)
+        await cache.adopt(facts, own, self._identity.marks, self._identity.rendering, facts.notes)
         await cache.caught_up()
         await stack.enter_async_context(endpoint.serve(service, jobs))
         return RankWorker(service, cache, jobs)
@@ -187,64 +168,6 @@ class Bridge:
         server = self._upstream.server
         return ServerAddress(server.url, server.api_key, rank, self._commons.listed_urls, server.authorities)
 
-    async def _discover(self, *, probing: bool) -> ServerFacts:
-        facts = await self._backend.discover(self._model.context_tokens)
-        is_renamed = facts.model_label != self._marks.label
-        self._facts = facts
-        self._commons.models.hear_of(self._url, facts)
-        if not self._commons.models.is_home(self._model, facts):
-            raise MovedError(f"{self._label} now runs {facts.model_label}")
-        if facts.is_asleep and (probing or is_renamed):
-            raise ServerLostError("it is asleep")
-        self._discoveries = 1 if probing else self._discoveries + 1
-        is_due_again = not self._marks.are_telling and self._discoveries in _PROBED_DISCOVERIES
-        if probing or is_renamed or is_due_again:
-            self._notes, marks = await self._backend.probe(facts, self._model.tokenizer, self._model.prompt)
-            # A busy server may not answer in time, and then what it answered before stands.
-            if not self.workers and len(self._commons.listed_urls) > 1:
-                await self._commons.incumbents.give_way(self._model, marks)
-            self._pool_as(marks if marks.are_telling or is_renamed else self._marks, facts)
-            await self._commons.incumbents.record(self._model, marks)
-        if self._marks.outputs:  # It generates nothing, so what it lacks for that is no news.
-            return facts._replace(notes=[], ranks={rank: _without_cache(own) for rank, own in facts.ranks.items()})
-        is_misled = has_other_tokenizer(self._marks, self._model.tokenizer)
-        if is_misled and self._commons.models.discard_files(self._model, are_misleading=True):
-            raise MovedError(f"{self._label} does not use the tokenizer of {self._model.source.model!r}")
-        if probing or is_renamed or not self._rendering.digest:
-            with suppress(ServerLostError):
-                self._rendering = await self._backend.mark_rendering(facts.names[0], self._model.tokenizer)
-        is_unknown = probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming)
-        if is_unknown and self._backend.traits.resumes_chats:
-            with suppress(ServerLostError):
-                self._bar_to_resuming = await self._backend.find_bar_to_resuming(facts)
-                self._resumes_replies = not self._bar_to_resuming
-        model_notes = self._model.notes if self._backend.traits.runs_token_ids else ()
-        notes = [*model_notes, *facts.notes, *filter(None, [self._bar_to_resuming])]
-        if self._upstream.server.role is Role.PREFILL and not self._backend.traits.read_handoff:
-            notes.append("it is left unused, as only vLLM can be a prefill server")
-        return facts._replace(notes=notes, resumes_replies=self._resumes_replies)
-
-    def _pool_as(self, marks: ModelMarks, facts: ServerFacts) -> None:
-        """Take what the server runs now. Raises StartError or MovedError if the other servers run another model."""
-        before, self._marks = self._marks, marks
-        pooled = self._model.marks
-        pooled.pop(self._label, None)
-        if conflict := marks.find_conflict(pooled):
-            if self._commons.models.turn_away(self._model, facts):
-                raise MovedError(f"{self._label} is a model of its own: {conflict}")
-            raise StartError(f"cannot use {self._label}: {conflict}")
-        if marks.differs_from(before):  # Its running jobs are for the model that it had.
-            change = f"{self._label} has changed its model, to {marks.label}"
-            if self._commons.models.discard_files(self._model, are_misleading=False):
-                raise MovedError(change)
-            self._suspend(StartError(change))
-        who, other = next(iter(pooled.items()), ("", marks))
-        if marks.label not in (other.label, before.label):
-            why = "their logprobs agree" if marks.logprobs and other.logprobs else "no logprobs tell them apart"
-            logger.warning("%s runs %s, and %s runs %s; pooled, as %s", self._label, marks.label, who, other.label, why)
-        pooled[self._label] = marks
-        self._model.server_names.update(facts.names)
-
     async def _poll_forever(self) -> NoReturn:
         while True:
             for poll in reversed(range(_DISCOVERY_POLLS)):
@@ -252,7 +175,7 @@ class Bridge:
                 await self._poll(discovering=not poll)
 
     async def _poll(self, *, discovering: bool = False) -> None:
-        if not self._moved.done() and not self._commons.models.is_home(self._model, self._facts):
+        if not self._moved.done() and not self._identity.is_home:
             self._moved.set_result(None)
         if self._moved.done():
             return
@@ -275,7 +198,7 @@ class Bridge:
         try:
             if probing and (await self._find_backend(self._upstream)).traits is not self._backend.traits:
                 raise MovedError(f"{self._label} has given way to a server of another kind")
-            await self._adopt(await self._discover(probing=probing))
+            await self._adopt(await self._identity.discover(probing=probing))
         except ServerLateError:  # Its health was good, so its streams go on.
             if probing:
                 self._note_break()
@@ -299,7 +222,8 @@ class Bridge:
                 worker.jobs.examine()
 
     async def _adopt(self, facts: ServerFacts) -> None:
-        notes = facts.notes + self._notes
+        identity = self._identity
+        notes = list(facts.notes)
         if facts.ranks.keys() - self.workers.keys():
             notes.append("it has gained data-parallel ranks; restart the bridge to use them")
         if self._state in (_ServerState.DOWN, _ServerState.OTHER_MODEL):
@@ -308,7 +232,7 @@ class Bridge:
         self._acquaint_ranks(facts)
         for rank, worker in self.workers.items():
             if rank in facts.ranks:
-                await worker.cache.adopt(facts, facts.ranks[rank], self._marks, self._rendering, notes)
+                await worker.cache.adopt(facts, facts.ranks[rank], identity.marks, identity.rendering, notes)
                 worker.service.resume()
             else:
                 worker.service.suspend(f"{self._label} has no rank {rank} any more")
@@ -351,7 +275,3 @@ class Bridge:
         if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return f"{self._label} wants {'another' if self._upstream.server.api_key else 'a'} --vllm-api-key"
         return f"{self._label} answers with status {error.status}: {str(error)[:200]}"
-
-
-def _without_cache(rank: RankFacts) -> RankFacts:
-    return rank._replace(prefix_caching=False, source=None)

@@ -21,9 +21,10 @@ from warmroute_proto.errors import StartError, UpstreamError, one_line
 from warmroute_servers.backend import Server, ServerSource
 from warmroute_servers.kinds import find_backend
 from warmroute_servers.upstream import ServerLostError, Upstream
-from warmroute_workers.bridge.bridge import Bridge, MovedError, ServerDownError
+from warmroute_workers.bridge.bridge import Bridge, ServerDownError
 from warmroute_workers.bridge.commons import Commons
 from warmroute_workers.bridge.config import BridgeConfig
+from warmroute_workers.bridge.identity import MovedError
 from warmroute_workers.bridge.models import Models, SharedModel
 
 logger = logging.getLogger(__name__)
