@@ -1,13 +1,14 @@
 """What the chart makes of `servers`, `models` and `config`, and what an upgrade restarts."""
 
 import copy
+import json
 import shutil
 from decimal import Decimal
 
 import pytest
 
 from tests.support.deploy_files import CHART, POD_VALUES, RELEASED_VALUES, VARIANTS, pod_of, render_chart
-from warmroute_host.settings import read_settings
+from warmroute_host.settings import ModelEntry, Prices, ServerEntry, Settings, TenantEntry, read_settings
 
 FLEET = VARIANTS["fleet"]
 
@@ -36,6 +37,22 @@ def test_the_config_file_names_every_service_and_keeps_its_numbers(program, tmp_
     assert (settings.servers[-1].events, settings.servers[-1].replay) == ("tcp://*:5557", "tcp://*:5657")
     assert settings.models["coder"].prices.cached_input == Decimal("0.00000002")
     assert settings.tenants["search"].tokens_per_minute == 20_000_000
+
+
+def test_the_schema_has_the_fields_of_the_config_file():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    parts = schema["definitions"] | {"config": schema["properties"]["config"]}
+    kinds = {"config": Settings, "server": ServerEntry, "model": ModelEntry, "prices": Prices, "tenant": TenantEntry}
+    for name, kind in kinds.items():
+        assert parts[name]["properties"].keys() == set(kind.__struct_fields__)
+
+
+def test_fractions_may_be_text_as_helms_set_gives_them(program, tmp_path):
+    config = {"models": {"chat": {"prices": {"input": "0.20"}}}, "tenants": {"a": {"weight": "0.5"}}}
+    path = tmp_path / "warmroute.yaml"
+    path.write_text(render_chart(program("helm"), {"config": config})["ConfigMap", "config"]["data"][path.name])
+    settings = read_settings(path)
+    assert (settings.models["chat"].prices.input, settings.tenants["a"].weight) == (Decimal("0.20"), 0.5)
 
 
 def test_every_pod_takes_the_usual_values(program):
