@@ -106,6 +106,14 @@ def test_a_draft_cache_without_a_head_is_refused(toy_model):
     assert_one_line(run("serve", toy_model, "--draft", "ngram", "--draft-cache", "drop", *FREE_PORTS), "EAGLE head")
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(("--disk-cache-gib", 3), "needs a folder"), (("--host-cache-gib", 1, "--no-prefix-caching"), "nothing to keep")],
+)
+def test_a_tier_that_would_hold_nothing_is_refused(toy_model, flags, cause):
+    assert_one_line(run("serve", toy_model, *flags, *FREE_PORTS), cause)
+
+
 def test_a_second_router_cannot_share_the_first_ones_port(port, toy_model):
     assert_one_line(run("serve", toy_model, "--grpc-port", port, "--http-port", 0), "already in use")
 

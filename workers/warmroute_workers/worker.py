@@ -93,7 +93,7 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) ->
 
 
 def _with_tiers(member: Member, tiers: Tiers, kv_digest: str) -> Member:
-    spaces = tuple(TierSpace(store.tier, store.capacity_bytes // tiers.token_bytes) for store in tiers.stores)
+    spaces = tuple(TierSpace(store.tier, tiers.as_tokens(store, store.capacity_bytes)) for store in tiers.stores)
     return replace(
         member,
         capabilities=member.capabilities | {Capability.PULL.value},

@@ -76,9 +76,13 @@ def start(toy_model, root):
 
 def test_what_was_never_evicted_survives_a_restart_and_is_private(start, root):
     engine = start()
-    assert engine.ask() == 0
+    assert engine.ask(prompt(0, 500)) == 0
+    for label in range(1, 4):
+        engine.ask(prompt(label, 500))
+    assert engine.step().gauges.tiers[0].used_tokens == 4 * 496
+    assert engine.ask(prompt(9, 161)) == 0
     (root / "kv-0").chmod(0o775)
-    assert start(engine).ask() == 160
+    assert start(engine).ask(prompt(9, 161)) == 160
     modes = {stat.filemode(path.stat().st_mode) for path in (root, *root.rglob("*"))}
     assert modes == {"drwx------", "-rw-------"}
 

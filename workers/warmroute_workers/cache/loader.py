@@ -131,7 +131,7 @@ class Loader:
         return tuple(
             TierGauges(
                 store.tier.value if store else PEER,
-                store.used_bytes // self.tiers.token_bytes if store else None,
+                self.tiers.as_tokens(store, store.used_bytes) if store else None,
                 round(tally.tokens),
                 tally.seconds,
             )

@@ -48,7 +48,7 @@ class KvStore(ABC):
         self.used_bytes = 0
         self.on_failure: Callable[[], None] = lambda: None
         """Called on any thread when `drop_failed` has something to do."""
-        self._entry_bytes = entry_bytes
+        self.entry_bytes = entry_bytes
         self._names: OrderedDict[BlockName, None] = OrderedDict()
         self._events: list[CacheEvent] = []
 
@@ -71,8 +71,8 @@ class KvStore(ABC):
         name = name_of(entry)
         if name in self._names:
             self._names.move_to_end(name)
-        elif self._accepts(self._entry_bytes[entry.group]):
-            self._shrink_to(self.capacity_bytes - self._entry_bytes[entry.group])
+        elif self._accepts(self.entry_bytes[entry.group]):
+            self._shrink_to(self.capacity_bytes - self.entry_bytes[entry.group])
             self._write(entry, copy())
             self._add(entry)
 
@@ -91,13 +91,13 @@ class KvStore(ABC):
 
     def _add(self, entry: BlockStored) -> None:
         self._names[name_of(entry)] = None
-        self.used_bytes += self._entry_bytes[entry.group]
+        self.used_bytes += self.entry_bytes[entry.group]
         self._events.append(replace(entry, tier=self.tier))
 
     def _drop(self, name: BlockName) -> None:
         group, digest = name
         del self._names[name]
-        self.used_bytes -= self._entry_bytes[group]
+        self.used_bytes -= self.entry_bytes[group]
         self._events.append(BlockRemoved(digest, group, self.tier))
         self._erase(name)
 

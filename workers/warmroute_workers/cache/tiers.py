@@ -64,6 +64,10 @@ class Tiers:
         if disk:
             cache.pool.on_idle = self._note_idle
 
+    def as_tokens(self, store: KvStore, size_bytes: int) -> int:
+        """How many tokens' KV fits in that much of a store, beside whatever else it keeps for an entry."""
+        return size_bytes * sum(self.block_bytes) // sum(store.entry_bytes) // self.token_bytes
+
     def take_events(self) -> list[CacheEvent]:
         return [event for store in self.stores for event in store.take_events()]
 

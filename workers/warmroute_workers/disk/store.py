@@ -111,7 +111,7 @@ class DiskStore(KvStore):
 
     def _write(self, entry: BlockStored, payload: memoryview) -> None:
         self._unwritten[name_of(entry)] = payload
-        self._queued_bytes += self._entry_bytes[entry.group]
+        self._queued_bytes += self.entry_bytes[entry.group]
         self._writes.put(partial(self._write_file, entry, payload))
 
     def _erase(self, name: BlockName) -> None:
@@ -126,7 +126,7 @@ class DiskStore(KvStore):
             self._fail(name, error)
         if self._unwritten.get(name) is payload:
             del self._unwritten[name]
-        self._written_bytes += self._entry_bytes[entry.group]
+        self._written_bytes += self.entry_bytes[entry.group]
 
     def _read_files(self, names: list[BlockName], transfer: Transfer) -> None:
         payloads: list[memoryview] = []
