@@ -10,6 +10,7 @@ Rules:
   has few on that worker or is light.
 - An account is *light* if few of its prompts wait, and no waiting account has a lower position. In a flood, its prompt
   queues at the worker at once. Until its first token only light ones follow it, since the others would share its step.
+  That costs throughput, so on one worker it happens only every so often.
 - A prompt without a stake has the cluster to itself, and nothing here applies to it.
 """
 
@@ -42,6 +43,8 @@ _LEAST_GROWTH_PART = 0.5
 _GROWTH_PART_STEP = 1 / 8
 _GUARD_SECONDS = 0.5
 """Past the time at which a light prompt's first token is expected, others stop waiting for it."""
+_STEPS_BETWEEN_GUARDS = 60
+"""Waiting for a light prompt leaves the worker without prefill for a few steps, which must stay a small part."""
 _USUAL_SLOTS = 256
 """vLLM's lowest default."""
 
@@ -180,7 +183,9 @@ class Fairness:
         account = self.accounts[stake.account]
         worker = offer.worker
         prefill_seconds = pricing.prefill_seconds(ticket, offer)
-        if self._do_others_wait(stake) and self.is_light(ticket):
+        if pricing.now >= worker.next_guard_at and self._do_others_wait(stake) and self.is_light(ticket):
+            step_seconds = pricing.speeds[worker].decode_seconds(worker.load.sequences, worker.load.context_tokens)
+            worker.next_guard_at = pricing.now + _STEPS_BETWEEN_GUARDS * step_seconds
             until = max(worker.prefills.done_at, pricing.now) + prefill_seconds + _GUARD_SECONDS
             self._guards[worker] = _Guard(ticket, until)
         output_seconds = _charged_output_tokens(prompt) * _token_seconds(prompt.tokens, worker, pricing.speeds[worker])

@@ -75,6 +75,8 @@ class WorkerState:
     timing_age: TimingAge = field(default_factory=TimingAge)
     loader: Loader = field(default_factory=Loader)
     last_cold_at: float = -math.inf
+    next_guard_at: float = -math.inf
+    """When a flood may again be held back here for a light prompt. See fairness.py."""
     has_other_routers: bool = False
     """Whether it has ever reported the load of any."""
     turnover: float = 1.0
