@@ -161,6 +161,8 @@ class Member:
     """Whether it gets nothing but the first legs of split prompts."""
     takes_handoffs: bool = False
     """Whether its server can run a leg of a split prompt."""
+    omits_zero_hits: bool = False
+    """Whether its server counts hits, but leaves a count of 0 out of a reply on /v1/messages."""
     engine_name: str = ""
     """Of an outside server's kind, for people."""
     uses_tls: bool = False

@@ -108,6 +108,8 @@ class ServerFacts(NamedTuple):
     pull_hint: str = ""
     takes_handoffs: bool = False
     """See `Member`."""
+    omits_zero_hits: bool = False
+    """See `Member`."""
     root: str = ""
     """The hub name or folder that it has loaded its model from, if it says."""
 

@@ -10,7 +10,7 @@ from warmroute_proto.token_ids import ID_BYTES
 from warmroute_router.intake.forwarded import ForwardedRequest, check_size
 from warmroute_router.intake.outgoing import name_on_servers, read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
-from warmroute_router.intake.refusals import refuse_named_media, refuse_unsafe_fields
+from warmroute_router.intake.refusals import refuse_fields_of_kinds, refuse_named_media, refuse_unsafe_fields
 from warmroute_router.request import ForwardedPrompt, Prompt
 
 _BYTES_PER_TOKEN = 4
@@ -25,6 +25,7 @@ def prepare_pooling(request: ForwardedRequest, intake: Intake, members: Sequence
     known = read_settings(fields, request.tenant)
     key = cache_key(request.tenant, known.cache_salt or "")
     refuse_unsafe_fields(fields)
+    refuse_fields_of_kinds(fields, members)
     refuse_named_media(intake.items.recall(fields, key), key)
     for name in _INPUT_FIELDS:
         given = fields.get(name)

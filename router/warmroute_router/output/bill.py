@@ -47,8 +47,13 @@ class Bill:
         return self._resumption
 
     def as_served(self, usage: ServerUsage) -> PromptUsage:
-        is_unknown = self._resumption and self._resumption.cached_tokens is None
-        return self._prompt_usage(usage.all_prompt_tokens, None if is_unknown else usage.cached_tokens)
+        assert self._offer is not None
+        cached_tokens = usage.cached_tokens
+        if self._resumption and self._resumption.cached_tokens is None:
+            cached_tokens = None
+        elif usage.input_tokens and self._offer.worker.member.omits_zero_hits:
+            cached_tokens = cached_tokens or 0
+        return self._prompt_usage(usage.all_prompt_tokens, cached_tokens)
 
     def settle(self, usage: ServerUsage, accounts: Accounts) -> Usage:
         if not self._has_run:

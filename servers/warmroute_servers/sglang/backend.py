@@ -42,7 +42,10 @@ _REFUSED = {
     "input_ids": "it replaces the prompt",
     "session_params": "a session is stored on one server only",
     "rid": "it can name another caller's request",
+    "request_id": "it can name another caller's request, or replace its stored response",
     "bootstrap_host": "it can name a host for the server to dial",
+    "custom_params": "it can name a peer for the server to fetch KV from",
+    "custom_logit_processor": "the server would run it as code",
 }
 
 
@@ -140,6 +143,7 @@ class SglangBackend:
             context_tokens,
             ranks,
             notes,
+            omits_zero_hits=info.enable_cache_report,
             root=info.model_path,
             tier_hints=_TIER_HINTS,
         )

@@ -1,14 +1,16 @@
 """Finding and calling SGLang. No real server stands behind these tests."""
 
 import json
+from itertools import product
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from tests.support.chat import write_chat_model
 from tests.support.cluster import prompt
 from tests.support.other_servers import ScriptedSglang, add_other
-from tests.support.vllm import add_bridge, completion_stream, stored, until_current
+from tests.support.vllm import add_bridge, completion_stream, event_stream, stored, until_current
 from tests.support.waiting import until
 from warmroute_index.tiers import Tier
 
@@ -92,17 +94,35 @@ async def test_a_completions_fields_go_by_its_names_or_are_refused(cluster):
     assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize("field", ["extra_key", "lora_path", "input_ids", "bootstrap_host"])
-async def test_fields_that_would_bypass_the_cache_or_the_router_are_refused_on_every_api(cluster, field):
+async def test_fields_that_would_bypass_the_cache_or_the_router_are_refused_on_every_api(cluster):
     server = await ScriptedSglang().start()
     await add_bridge(cluster, "w", server)
     router = await cluster.add_router()
     messages = [{"role": "user", "content": "Hi"}]
-    bodies = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}}
-    for path in ("completions", "chat/completions", "responses", "messages"):
+    bodies = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}, "embeddings": {"input": "Hi"}}
+    fields = ("extra_key", "lora_path", "input_ids", "bootstrap_host", "rid", "custom_params", "custom_logit_processor")
+    paths = ("completions", "chat/completions", "responses", "messages", "embeddings")
+    for path, field in [*product(paths, fields), ("responses", "request_id")]:
         status, text = await post(router, f"/v1/{path}", **bodies.get(path, {"messages": messages}), **{field: "x"})
-        assert (status, field in text) == (400, True)
+        assert (status, field in text) == (400, True), (path, text)
     assert not server.requests
+
+
+@pytest.mark.parametrize("reports", [True, False])
+async def test_a_cold_message_has_a_hit_of_zero_though_it_leaves_that_out(cluster, reports):
+    async def answer(_, fields):
+        usage = {"input_tokens": 9, "output_tokens": 0}
+        last = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 0}}
+        events = [{"type": "message_start", "message": {"usage": usage}}, last, {"type": "message_stop"}]
+        return event_stream(*map(json.dumps, events)) if fields["stream"] else web.json_response({"usage": usage})
+
+    server = ScriptedSglang(enable_cache_report=reports)
+    server.on_request = answer
+    await add_bridge(cluster, "w", await server.start())
+    router = await cluster.add_router()
+    for stream in (False, True):
+        _, text = await post(router, "/v1/messages", messages=[{"role": "user", "content": "Hi"}], stream=stream)
+        assert f'"prompt_tokens":9,"cached_tokens":{"0" if reports else "null"}' in text
 
 
 async def test_a_streamed_chat_is_rendered_by_the_server_and_its_next_turn_hits(cluster, tmp_path):

@@ -109,7 +109,7 @@ MEDIA = ("GPU", "CPU_PINNED")
 
 
 @pytest.mark.parametrize("pairs", [False, True], ids=["plain", "eagle"])
-@pytest.mark.parametrize("page", [1, 2, 3, 5, 8, 16, 24, 64])
+@pytest.mark.parametrize("page", [1, 2, 3, 4, 5, 7, 8, 12, 15, 16, 17, 24, 32, 64, 128])
 def test_any_page_size_is_predicted_to_the_block_with_salts_and_host_memory(page, pairs):
     draw, tree = random.Random(page), Tree(page, pairs)
     prompts, hits = [[]], 0

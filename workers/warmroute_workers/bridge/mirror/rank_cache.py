@@ -165,6 +165,7 @@ class RankCache:
             version=server.version,
             resumes_replies=server.resumes_replies,
             takes_handoffs=server.takes_handoffs,
+            omits_zero_hits=server.omits_zero_hits,
             rendering=rendering,
         )
 
