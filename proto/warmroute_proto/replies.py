@@ -100,6 +100,7 @@ class PromptExplanation:
     prompt_tokens: int
     worker: str
     workers: list[WorkerMatch]
+    prefill_worker: str = ""
 
 
 @dataclass(frozen=True, slots=True)

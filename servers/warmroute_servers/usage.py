@@ -9,6 +9,8 @@ _Tokens = Annotated[int, msgspec.Meta(ge=0, lt=2**30)]
 
 class _Details(msgspec.Struct):
     cached_tokens: _Tokens | None = None
+    created_cache_tokens: _Tokens | None = None
+    cache_write_tokens: _Tokens | None = None
 
 
 class ServerUsage(msgspec.Struct):
@@ -33,3 +35,12 @@ class ServerUsage(msgspec.Struct):
     def cached_tokens(self) -> int | None:
         details = self.prompt_tokens_details or self.input_tokens_details
         return details.cached_tokens if details else self.cache_read_input_tokens
+
+    @property
+    def written_tokens(self) -> int | None:
+        """Those that the prompt added to the cache."""
+        if self.prompt_tokens_details:
+            return self.prompt_tokens_details.created_cache_tokens
+        if self.input_tokens_details:
+            return self.input_tokens_details.cache_write_tokens
+        return self.cache_creation_input_tokens

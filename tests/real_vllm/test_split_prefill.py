@@ -104,6 +104,7 @@ def test_a_cold_prompt_is_split_and_its_next_turn_is_not(fleet, api, stream):
     text, legs, transfers = words(LONG_TOKENS), tap.legs, transfers_to(decoders)
     cold = ask(router, api, text, stream=stream)
     assert (tap.legs - legs, cold.cached_tokens, cold.predicted_tokens) == (1, 0, 0)
+    assert cold.written_tokens == (None if api == "completions" else cold.prompt_tokens // 32 * 32)
     block_until(lambda: transfers_to(decoders) > transfers)
     assert cold.text == unsplit_text(decoders[0], api, text) != ""
 

@@ -23,6 +23,7 @@ class Turn(NamedTuple):
     cached_tokens: int
     predicted_tokens: int
     worker: str
+    written_tokens: int | None
 
 
 def words(count):
@@ -70,7 +71,9 @@ def ask(router, api, text, **fields):
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     assert used["cached_tokens"] == (details["cached_tokens"] if details else usage["cache_read_input_tokens"])
     counts = used["prompt_tokens"], used["cached_tokens"], used["predicted_cached_tokens"]
-    return Turn("".join(map(text_of, parts)), *counts, used["worker"])
+    told = usage | (details or {})
+    written = told.get("created_cache_tokens", told.get("cache_write_tokens", told.get("cache_creation_input_tokens")))
+    return Turn("".join(map(text_of, parts)), *counts, used["worker"], written)
 
 
 def text_of(part):

@@ -102,10 +102,11 @@ def show_explanation(explanation: Explanation) -> None:
         for match in prompt.workers:
             seconds = [f"{part:.3f} s" for part in astuple(match.price)] if match.price else ["-"] * 6
             rows.append((match.worker, match.matched_tokens, match.predicted_cached_tokens, *seconds))
+        prefill = f", after a prefill on {printable(prompt.prefill_worker)}" if prompt.prefill_worker else ""
         lines = [
             *([""] if number else []),
             f"Prompt {number} has {prompt.prompt_tokens:,} tokens. "
-            f"Policy {explanation.policy} would send it to {printable(prompt.worker)}.\n",
+            f"Policy {explanation.policy} would send it to {printable(prompt.worker)}{prefill}.\n",
             format_table(header, rows) + "\n",
             *(printable(f"{match.worker}: {match.reason}") for match in prompt.workers),
         ]

@@ -256,14 +256,16 @@ class WorkerMatch(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., matched_tokens: _Optional[int] = ..., predicted_cached_tokens: _Optional[int] = ..., price: _Optional[_Union[Price, _Mapping]] = ..., reason: _Optional[str] = ..., host_tokens: _Optional[int] = ..., disk_tokens: _Optional[int] = ..., pulled_tokens: _Optional[int] = ..., pull_from: _Optional[str] = ...) -> None: ...
 
 class PromptExplanation(_message.Message):
-    __slots__ = ("prompt_tokens", "worker", "workers")
+    __slots__ = ("prompt_tokens", "worker", "workers", "prefill_worker")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     worker: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerMatch]
-    def __init__(self, prompt_tokens: _Optional[int] = ..., worker: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerMatch, _Mapping]]] = ...) -> None: ...
+    prefill_worker: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., worker: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerMatch, _Mapping]]] = ..., prefill_worker: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("policy", "prompts")

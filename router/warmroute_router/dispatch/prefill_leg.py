@@ -7,17 +7,22 @@ from http import HTTPStatus
 
 from warmroute_proto.errors import ServingError
 from warmroute_proto.link.jobs import Sample
+from warmroute_router.apis.forwarded import find_usage
 from warmroute_router.dispatch.dispatcher import Dispatcher
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.dispatch.whole_reply import WholeReply
 from warmroute_router.placement.splitting import LEASE_SECONDS, Split
 from warmroute_servers.kinds import BACKENDS
+from warmroute_servers.usage import ServerUsage
+
+OnEnd = Callable[[bytes, ServerUsage | None], None]
+"""It gets the hand-off, which is empty if the leg has failed, and the leg's usage."""
 
 
 class PrefillLeg:
-    """Unless it is stopped, `on_end` gets the hand-off, which is empty if the leg has failed."""
+    """Unless it is stopped, it calls `on_end`."""
 
-    def __init__(self, split: Split, dispatcher: Dispatcher, fleet: Fleet, on_end: Callable[[bytes], None]) -> None:
+    def __init__(self, split: Split, dispatcher: Dispatcher, fleet: Fleet, on_end: OnEnd) -> None:
         self._ticket = split.leg
         self._dispatcher = dispatcher
         self._rotation = fleet.rotation
@@ -37,7 +42,7 @@ class PrefillLeg:
 
     def _give_up(self) -> None:
         self.stop()
-        self._on_end(b"")
+        self._on_end(b"", None)
 
     def _end(self) -> None:
         try:
@@ -52,4 +57,5 @@ class PrefillLeg:
         self.stop()
         read = BACKENDS[self._worker.member.engine].traits.read_handoff
         # On an expired lease, vLLM 0.32 would read blocks that may be another prompt's by now.
-        self._on_end(read(body) if read and time.monotonic() < self._expires_at else b"")
+        handoff = read(body) if read and time.monotonic() < self._expires_at else b""
+        self._on_end(handoff, find_usage(body, is_event=False))

@@ -30,6 +30,7 @@ from warmroute_router.placement.offers import Offer
 from warmroute_router.placement.splitting import Split
 from warmroute_router.placement.tickets import Match, Standard, Ticket
 from warmroute_router.request import Prompt
+from warmroute_servers.usage import ServerUsage
 
 MAX_ATTEMPTS = 3
 """Bounded, so that a prompt which kills its worker cannot take every worker with it."""
@@ -240,7 +241,7 @@ class _PromptRun:
         self._job = link, link.submit(prompt, self._samples, self)
         self._faults.note_sent(offer.worker)
 
-    def _hand_over(self, split: Split, handoff: bytes) -> None:
+    def _hand_over(self, split: Split, handoff: bytes, usage: ServerUsage | None) -> None:
         """The prefill leg has ended. Without a hand-off, the worker computes the prompt after all."""
         self._leg = None
         if self._worker not in self._fleet.links or self._worker.health.is_stalled:
@@ -248,6 +249,8 @@ class _PromptRun:
         elif handoff:
             self._dispatcher.rebook(self.ticket, split.receiving)
             self._submit(split.billed, handoff)
+            if usage:
+                self._output.note_prefill(usage)
         else:
             self._dispatcher.rebook(self.ticket, split.whole)
             self._submit(split.whole)

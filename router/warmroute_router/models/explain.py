@@ -17,11 +17,13 @@ def explain_prompt(
     prompt: Prompt,
     offers: list[Offer],
     chosen: Offer,
+    prefill: Offer | None,
     tokenizer: TextTokenizer,
     index_answered: bool,
     why_estimated: str | None,
 ) -> PromptExplanation:
-    """`why_estimated` is given for a request that is placed by its outline."""
+    """`prefill` is given for a prompt that would be split, and `why_estimated` for one placed by its outline."""
+    offers = [prefill if prefill and offer.worker is prefill.worker else offer for offer in offers]
     estimate = why_estimated and f"an estimate from the request's messages, at four bytes a token: {why_estimated}"
     workers = [
         WorkerMatch(
@@ -39,12 +41,15 @@ def explain_prompt(
         )
         for offer in offers
     ]
-    return PromptExplanation(prompt.tokens, chosen.worker.member.name, workers)
+    prefill_worker = prefill.worker.member.name if prefill else ""
+    return PromptExplanation(prompt.tokens, chosen.worker.member.name, workers, prefill_worker)
 
 
 def _obstacle(prompt: Prompt, offer: Offer, index_answered: bool) -> str | None:
     member = offer.worker.member
-    if missing := prompt.missing_on(member):
+    if member.only_prefills and offer.price is None:
+        return "this worker only prefills, and would not get this prompt"
+    if not member.only_prefills and (missing := prompt.missing_on(member)):
         return f"this worker has no {missing}" + (f" named {prompt.adapter!r}" if missing == "adapter" else " support")
     if offer.price is None and offer.worker.health.cause:
         return f"this worker gets {'no' if offer.worker.health.is_out else 'little'} work: {offer.worker.health.reason}"

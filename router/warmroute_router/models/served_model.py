@@ -187,7 +187,9 @@ class ServedModel:
                 offers, chosen = rehearsal.previews.pop(ticket)
                 if chosen is None:
                     raise UnavailableError(self.fleet.describe_lack_of_workers())
-                explanations.append(explain_prompt(ticket.prompt, offers, chosen, self.tokenizer, answered, estimate))
+                prefill = rehearsal.prefill_offers.get(ticket)
+                explanation = explain_prompt(ticket.prompt, offers, chosen, prefill, self.tokenizer, answered, estimate)
+                explanations.append(explanation)
                 yield len(offers)
 
         steps = explain_each()

@@ -12,6 +12,7 @@ from warmroute_router.admission import Permit
 from warmroute_router.observing.trace import Trace
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.placement.offers import Offer
+from warmroute_servers.usage import ServerUsage
 
 
 class Accounts(Struct, frozen=True):
@@ -28,6 +29,9 @@ class Output(Protocol):
 
     def begin(self, prompt_index: int, offer: Offer) -> None:
         """The prompt's remainder is being sent to a worker."""
+
+    def note_prefill(self, usage: ServerUsage) -> None:
+        """For the attempt just begun, another server has computed the prompt, and reported this."""
 
     def correct_offer(self, offer: Offer) -> None:
         """A forwarded request turns out to run on another rank than it was sent to."""

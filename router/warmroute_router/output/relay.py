@@ -19,6 +19,7 @@ from warmroute_proto.replies import Usage
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.apis.forwarded import CHAT, COMPLETIONS, MESSAGES, RESPONSES, find_usage, with_usage_field
 from warmroute_router.output.bill import Bill
+from warmroute_router.output.cache_writes import with_cache_writes
 from warmroute_router.output.delivery import CannotResume, Remainder
 from warmroute_router.output.interface import Accounts
 from warmroute_router.output.streams.chat import ChatStream
@@ -71,6 +72,7 @@ class Relay:
         self._has_streamed = False
         self._sequel: Sequel | None = None  # Of the last remainder.
         self._whole_usage: ServerUsage | None = None
+        self._prefill_usage: ServerUsage | None = None
         self._unread = bytearray()
         self._heartbeat_at: float | None = None
         self._ending: asyncio.Future[ServingError | None] = asyncio.get_running_loop().create_future()
@@ -85,7 +87,12 @@ class Relay:
         self._whole = bytearray()
         self._splitter = EventSplitter()
         sequel, self._sequel = self._sequel, None
-        self.stream.restart(self._bill.carry_over(sequel, self.stream.prompt_usage) if sequel else None)
+        self.stream.restart(self._bill.carry_over(sequel, self._prompt_usage) if sequel else None)
+        self._prefill_usage = None
+
+    def note_prefill(self, usage: ServerUsage) -> None:
+        self._prefill_usage = usage
+        self.stream.written_tokens = usage.written_tokens
 
     def correct_offer(self, offer: Offer) -> None:
         self._offer = offer
@@ -144,7 +151,7 @@ class Relay:
         if has_ended and (usage := self._whole_usage or stream.usage):
             return self._bill.settle(usage, self._accounts)
         output_tokens = stream.said.count_tokens(self._tokenizer) + stream.unknown_events
-        return self._bill.estimate(stream.prompt_usage, output_tokens, self._accounts)
+        return self._bill.estimate(self._prompt_usage, output_tokens, self._accounts)
 
     async def turns_out_a_stream(self, patience_seconds: float | None) -> bool:
         """Wait until that is clear, or take it for one when patience runs out."""
@@ -157,7 +164,7 @@ class Relay:
 
     def whole(self) -> Relayed:
         self._raise_if_failed()
-        body = bytes(self._whole)
+        body = with_cache_writes(bytes(self._whole), self.stream.written_tokens)
         if self._head.status == HTTPStatus.OK and (usage := find_usage(body, is_event=False)):
             self._whole_usage = usage
             body = with_usage_field(body, "prompts", [self._bill.as_served(usage)])
@@ -187,6 +194,11 @@ class Relay:
             raise UpstreamError.from_body(bytes(self._whole), self._head.status)
         usage = self.stream.usage
         return self.stream.ending(self._bill.as_served(usage) if usage else None)
+
+    @property
+    def _prompt_usage(self) -> ServerUsage | None:
+        """What is known of the prompt before the reply's end."""
+        return self._prefill_usage or self.stream.prompt_usage
 
     def _take_piece(self, piece: Relayed) -> None:
         if piece.status:

@@ -17,6 +17,7 @@ from warmroute_router.output.usage import add_to_totals, sum_usage
 from warmroute_router.placement.offers import Offer
 from warmroute_router.request import Prompt
 from warmroute_router.text.tokenizer import TextTokenizer
+from warmroute_servers.usage import ServerUsage
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,9 @@ class Reply:
 
     def begin(self, prompt_index: int, offer: Offer) -> None:
         self._deliveries[prompt_index].begin(offer)
+
+    def note_prefill(self, usage: ServerUsage) -> None:
+        """The decoder repeats the hit, and these replies count no cache writes."""
 
     def correct_offer(self, offer: Offer) -> None:
         raise AssertionError("a prompt that is not forwarded runs where it was sent")

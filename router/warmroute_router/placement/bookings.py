@@ -33,6 +33,7 @@ class Booking(Struct):
 class Bookings:
     def __init__(self, policy: Policy) -> None:
         self.booked_so_far = 0
+        self.goes_by_price = policy.goes_by_price
         self._policy = policy
         self._bookings: dict[Ticket, Booking] = {}
         self._shortlister = Shortlister()

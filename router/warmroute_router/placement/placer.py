@@ -35,7 +35,7 @@ from warmroute_router.placement.previews import (
     take_turn,
 )
 from warmroute_router.placement.speeds import FleetSpeeds, settle_speeds
-from warmroute_router.placement.splitting import Split, find_split
+from warmroute_router.placement.splitting import Split, book_split
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.turns import Turns, can_start, open_at
 from warmroute_router.placement.waiting import Share, WaitingRoom
@@ -170,13 +170,9 @@ class Placer:
 
     def split(self, ticket: Ticket, offer: Offer, now: float) -> Split | None:
         """Book a prefill leg for a ticket that has just been assigned, if that pays. Release that too in the end."""
-        if not offer.worker.member.takes_handoffs or not self._policy.goes_by_price:
+        if not offer.worker.member.takes_handoffs:
             return None
-        pricing = self._pricing_at(now)
-        if split := find_split(ticket, offer, pricing):
-            self._bookings.book(split.leg, split.prefill, pricing)
-            self.rebook(ticket, split.waiting, now)
-        return split
+        return book_split(ticket, offer, self._bookings, self._pricing_at(now))
 
     def rebook(self, ticket: Ticket, offer: Offer, now: float) -> None:
         """The ticket's worker is to do other work for it than was booked. It must still be in use."""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from warmroute_router.placement.bookings import Bookings
 from warmroute_router.placement.offers import Candidate, Offer, PricingRound
+from warmroute_router.placement.splitting import book_split
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
 
@@ -49,9 +50,11 @@ class Rehearsal:
     """It sees the workers as they were when it was made."""
 
     def __init__(self, bookings: Bookings, pricing: PricingRound, *, lists_all: bool) -> None:
-        """With `lists_all`, a preview has an offer of every worker. Otherwise it has only the choice."""
+        """With `lists_all`, a preview has an offer of every worker, and splits are tried. Otherwise only the choice."""
         self.previews: dict[Ticket, Preview] = {}
         """In the order of placing."""
+        self.prefill_offers: dict[Ticket, Offer] = {}
+        """Of the prompts that would be split."""
         copies = {worker: _copy_of(worker) for worker in pricing.workers}
         self._originals = {twin: worker for worker, twin in copies.items()}
         self._bookings = bookings.for_copies(copies)
@@ -78,6 +81,8 @@ class Rehearsal:
         choice = (real.get(chosen.worker) or self._of_original(chosen)) if chosen else None
         self.previews[ticket] = list(real.values()), choice
         self._bookings.book(ticket, chosen, pricing)
+        if chosen and self._lists_all and (split := book_split(ticket, chosen, self._bookings, pricing)):
+            self.prefill_offers[ticket] = self._of_original(split.prefill)
 
     def _of_original(self, offer: Offer) -> Offer:
         peer = offer.peer and self._originals[offer.peer]

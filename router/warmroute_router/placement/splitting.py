@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmroute_proto.replies import Price
+from warmroute_router.placement.bookings import Bookings
 from warmroute_router.placement.loads import Source
 from warmroute_router.placement.offers import Candidate, Offer, PricingRound
 from warmroute_router.placement.tickets import Ticket
@@ -52,8 +53,17 @@ class Split(Struct, frozen=True):
         return replace(self.prefill, worker=self.whole.worker)
 
 
-def find_split(ticket: Ticket, offer: Offer, pricing: PricingRound) -> Split | None:
-    """`offer` is the one that the ticket has taken."""
+def book_split(ticket: Ticket, offer: Offer, bookings: Bookings, pricing: PricingRound) -> Split | None:
+    """`offer` is the one that the ticket is booked for. If a split pays, the bookings change to that."""
+    split = _find_split(ticket, offer, pricing) if bookings.goes_by_price else None
+    if split:
+        bookings.book(split.leg, split.prefill, pricing)
+        bookings.release(ticket, pricing.now)
+        bookings.book(ticket, split.waiting, pricing)
+    return split
+
+
+def _find_split(ticket: Ticket, offer: Offer, pricing: PricingRound) -> Split | None:
     prompt = ticket.prompt
     worker = offer.worker
     if not (offer.price and worker.member.takes_handoffs and _can_split(ticket)):

@@ -1,6 +1,7 @@
 """The two legs of a split prompt, with the hand-off that real vLLM 0.32.0 gave."""
 
 import asyncio
+import json
 
 import aiohttp
 import pytest
@@ -9,8 +10,9 @@ from aiohttp import web
 from tests.support.chat import write_chat_model
 from tests.support.cluster import prompt
 from tests.support.commands import run
-from tests.support.vllm import ScriptedServer, add_bridge, completion_stream, event_stream
+from tests.support.vllm import ScriptedServer, add_bridge, completion_stream, event_stream, open_event_stream
 from tests.support.waiting import until
+from warmroute.cli.display import show_explanation
 from warmroute_host.settings import Role
 from warmroute_router.dispatch import prefill_leg
 
@@ -102,6 +104,84 @@ async def test_a_forwarded_request_is_split_with_its_own_limit_on_the_second_leg
     ((_, first),), ((_, second),) = prefiller.requests, decoder.requests
     assert [value for name, value in first.items() if name.startswith("max_")] == [1]
     assert second == {**said, limit: 9, "model": "m", "kv_transfer_params": HANDOFF}
+
+
+def usage_of(path, written):
+    if path == "messages":
+        counts = {"cache_read_input_tokens": 96, "cache_creation_input_tokens": written}
+        return {"input_tokens": 6000 - 96 - written, **counts, "output_tokens": 1}
+    if path == "responses":
+        return {"input_tokens": 6000, "input_tokens_details": {"cached_tokens": 96, "cache_write_tokens": written}}
+    return {"prompt_tokens": 6000, "prompt_tokens_details": {"cached_tokens": 96, "created_cache_tokens": written}}
+
+
+def events_of(path, usage):
+    if path == "messages":
+        last = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage}
+        return [{"type": "message_start", "message": {"usage": usage}}, last, {"type": "message_stop"}]
+    if path == "responses":
+        return [{"type": "response.completed", "response": {"usage": usage}}]
+    return [{"choices": [], "usage": usage}, "[DONE]"]
+
+
+def long_body(path, **fields):
+    return {"input" if path == "responses" else "messages": [{"role": "user", "content": "ferry " * 2500}], **fields}
+
+
+def prefill_of(path):
+    async def answer(*_):
+        return web.json_response({"kv_transfer_params": HANDOFF, "usage": usage_of(path, 5888)})
+
+    return answer
+
+
+@pytest.mark.parametrize("can_fetch", [True, False], ids=["split", "unsplit"])
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+async def test_the_cache_writes_are_those_of_the_server_that_computed_the_prompt(cluster, path, stream, can_fetch):
+    async def answer(_, fields):
+        if "kv_transfer_params" in fields and not can_fetch:
+            return await _refuse()
+        usage = usage_of(path, 0 if can_fetch else 32)
+        events = [event if event == "[DONE]" else json.dumps(event) for event in events_of(path, usage)]
+        return event_stream(*events) if stream else web.json_response({"usage": usage})
+
+    router, prefiller, _ = await start(cluster, prefill_of(path), answer)
+    body = long_body(path, stream=stream, stream_options={"include_usage": True})
+    async with aiohttp.request("POST", f"{router.running.http_url}/v1/{path}", json=body) as reply:
+        parts = [json.loads(part) for part in (await reply.text()).split("data: ") if part.startswith("{")]
+    usages = [usage for part in parts if (usage := part.get("response", part.get("message", part)).get("usage"))]
+    (used,) = usages[-1].pop("prompts")
+    assert (used["prompt_tokens"], used["cached_tokens"], len(prefiller.requests)) == (6000, 96, 1)
+    assert usages == [usage_of(path, 5888 if can_fetch else 32)] * len(usages)
+
+
+async def test_a_split_stream_that_its_caller_leaves_is_billed_the_first_legs_hit(cluster):
+    async def begin(request, _):
+        await open_event_stream(request, {"choices": [{"index": 0, "delta": {"content": "Soon"}}]})
+        await _hang()
+
+    path = "chat/completions"
+    router, _, _ = await start(cluster, prefill_of(path), begin)
+    body = long_body(path, stream=True)
+    async with aiohttp.request("POST", f"{router.running.http_url}/v1/{path}", json=body) as reply:
+        await reply.content.readline()
+    await cluster.until_idle()
+    totals = router.running.router.status().totals
+    assert (totals.prompt_tokens, totals.cached_tokens) == (6000, 96)
+
+
+async def test_explain_shows_a_split_and_books_nothing(cluster, capsys):
+    router, prefiller, _ = await start(cluster)
+    for _ in range(3):
+        show_explanation(await router.client.explain([LONG], max_tokens=9))
+        shown = capsys.readouterr().out
+        assert "send it to d, after a prefill on p." in shown
+        assert "p: lacks tokens 0 to" in shown
+    (short,) = (await router.client.explain([prompt(0, 6)], max_tokens=9)).prompts
+    assert short.prefill_worker == ""
+    assert ["only prefills" in match.reason for match in short.workers if match.worker == "p"] == [True]
+    assert (router.is_idle, prefiller.requests) == (True, [])
 
 
 async def _refuse(*_):

@@ -65,9 +65,11 @@ function describeLoads({ host_tokens, disk_tokens, pulled_tokens, pull_from }) {
   return sources.filter(([tokens]) => tokens).map(([tokens, source]) => `${count(tokens)} from ${source}`);
 }
 
-const cachedOf = (prompt) => prompt.workers.find((offer) => offer.worker === prompt.worker)?.predicted_cached_tokens ?? 0;
+const computerOf = (prompt) => prompt.prefill_worker || prompt.worker;
+const cachedOf = (prompt) => prompt.workers.find((offer) => offer.worker === computerOf(prompt))?.predicted_cached_tokens ?? 0;
 const bestOf = (prompt) => Math.max(0, ...prompt.workers.map((offer) => offer.predicted_cached_tokens));
-const describePlace = (prompt) => `would go to ${prompt.worker}, which has ${count(cachedOf(prompt))} of them cached`;
+const describeRoute = ({ worker, prefill_worker }) => (prefill_worker ? `${worker} after a prefill on ${prefill_worker}` : worker);
+const describePlace = (prompt) => `would go to ${describeRoute(prompt)}, which has ${count(cachedOf(prompt))} of them cached`;
 
 function contentOf(kind, text) {
   if (kind === "text") return { prompt: text };

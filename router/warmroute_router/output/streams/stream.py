@@ -19,6 +19,7 @@ from warmroute_proto.errors import UnavailableError, UpstreamError, one_line
 from warmroute_proto.link.sse import split_event
 from warmroute_proto.replies import PromptUsage
 from warmroute_router.apis.forwarded import find_usage, is_failure, with_usage_field
+from warmroute_router.output.cache_writes import with_cache_writes
 from warmroute_router.output.streams.transcript import Kind, Tokens, Transcript
 from warmroute_router.request import Relaying
 from warmroute_servers.usage import ServerUsage
@@ -112,7 +113,9 @@ class Stream(ABC):
 
     def take(self, event: bytes) -> bytes:
         """Returns what goes to the caller now. Only with a `splice` can it raise, and then UnavailableError."""
-        data = split_event(event)[1]
+        head, data = split_event(event)
+        if self.written_tokens is not None and (restated := with_cache_writes(data, self.written_tokens)) is not data:
+            event, data = b"%bdata: %b" % (head, restated), restated
         if self.splice is None or not data.startswith(b"{"):
             return self._take(event, data)
         try:
@@ -146,6 +149,8 @@ class Stream(ABC):
     def _forget_attempt(self) -> None:
         self.usage: ServerUsage | None = None
         """The final one."""
+        self.written_tokens: int | None = None
+        """To the cache, by a prefill server."""
         self.failure: UpstreamError | None = None
         self.is_whole = False
         self._deferred: list[bytes] = []
