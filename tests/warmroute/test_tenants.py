@@ -44,7 +44,7 @@ async def test_keys_limits_and_an_admins_view_hold_across_processes(cluster, tmp
             await until(lambda: worker.gate.is_blocking)
             keys.write_text("ann=a\nbob=a\n")
             command.process.send_signal(signal.SIGHUP)
-            await until(lambda: "have the same key; the last good version stays" in command.stderr)
+            await until(lambda: "'ann' and 'bob' have the same key" in command.stderr)
             assert (await callers[0].send("/status", key="b"))[0] == 200
             keys.write_bytes(b"\xef\xbb\xbfann=a\r\nbob=new\r\n")
             await until(lambda: "again: 2 keys" in command.stdout + command.stderr, seconds=5)
