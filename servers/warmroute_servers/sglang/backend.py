@@ -76,6 +76,8 @@ class _Info(msgspec.Struct):
     disable_radix_cache: bool = False
     enable_cache_report: bool = False
     enable_hierarchical_cache: bool = False
+    enable_flexkv: bool = False
+    radix_cache_backend: str | None = None
     uses_mamba_radix_cache: bool | None = None
     kv_events: _Publisher | None = None
     internal_states: list[_State] = []
@@ -202,6 +204,8 @@ def _notes_on(info: _Info, first: RankFacts) -> list[str]:
         notes.append('missed events cannot be replayed; add "replay_endpoint": "tcp://*:5657" to --kv-events-config')
     if not info.enable_cache_report:
         notes.append("it does not report cached_tokens; start SGLang with --enable-cache-report")
+    if info.enable_flexkv or info.radix_cache_backend == "flexkv":
+        notes.append("FlexKV ignores cache_salt, so one tenant may hit another's prompts; start SGLang without it")
     if info.is_hybrid:
         notes.append("its events do not show windows or recurrent states, so predictions are only an upper bound")
     return notes

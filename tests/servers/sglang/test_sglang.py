@@ -41,6 +41,13 @@ async def test_its_settings_are_found_and_status_names_what_it_lacks(cluster):
         assert ["upper bound" in note for note in workers[name].vllm.notes] == [True]
 
 
+@pytest.mark.parametrize("info", [{"enable_flexkv": True}, {"radix_cache_backend": "flexkv"}])
+async def test_status_warns_of_a_cache_that_all_tenants_share(cluster, info):
+    await add_bridge(cluster, "w", await ScriptedSglang(**info).start())
+    (note,) = (await cluster.add_router()).workers["w"].vllm.notes
+    assert "FlexKV ignores cache_salt" in note
+
+
 async def test_each_rank_is_a_worker_with_its_own_load_and_is_named_in_calls(cluster):
     server = ScriptedSglang(dp_size=1, attn_dp_size=2, kv_events=None)
     server.loads = [{"dp_rank": 0, "token_usage": 0.5}, {"dp_rank": 1}]
