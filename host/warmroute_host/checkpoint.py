@@ -170,18 +170,15 @@ class Checkpoint:
         return tokenizer
 
     def weights_digest(self) -> str:
-        """Tells checkpoints apart, fine-tunes included, by evenly spread samples of their weight files.
-
-        It starts with `config_digest`, which is all that is known of an outside server's files.
-        """
-        digest = hashlib.sha256()
+        """Tells checkpoints apart, fine-tunes included, by evenly spread samples of their weight files."""
+        digest = hashlib.sha256(self.config_digest().encode())
         for path in self.weight_files:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // _WEIGHT_SAMPLES, 1)):
                     file.seek(offset)
                     digest.update(file.read(_WEIGHT_SAMPLE_BYTES))
-        return self.config_digest() + digest.hexdigest()[:16]
+        return digest.hexdigest()[:16]
 
     def config_digest(self) -> str:
         settings = {key: value for key, value in self.config.items() if key != "transformers_version"}

@@ -129,7 +129,7 @@ class Member:
     cluster: str
     model: str
     model_digest: str
-    """Of its config, and then of its weights if the worker can read those."""
+    """Tells models apart among the workers of one `engine`."""
     tokenizer_digest: str
     layout: Layout
     context_tokens: int
@@ -142,6 +142,8 @@ class Member:
     """Values of `Capability`, kept as strings so that a newer worker's record stays readable."""
     served_names: tuple[str, ...] = ()
     """What a vLLM server calls the model."""
+    config_digest: str = ""
+    """Tells them apart among engines, as far as that can be done. Empty if it must meet no other engine."""
     source: ModelSource = ModelSource()
     marks: ModelMarks = ModelMarks()
     follows_events: bool = True
@@ -228,7 +230,9 @@ class Member:
 
     def may_run_model_of(self, other: Self) -> bool:
         """As far as their digests tell. `marks` tell more."""
-        return self.model_digest.startswith(other.model_digest) or other.model_digest.startswith(self.model_digest)
+        if self.engine != other.engine and self.config_digest:
+            return self.config_digest == other.config_digest
+        return self.model_digest == other.model_digest
 
     def adapter_digest(self, name: str) -> str | None:
         """Empty for the base model, whose name here is empty too, and None for an adapter that the worker lacks."""

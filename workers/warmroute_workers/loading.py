@@ -50,6 +50,7 @@ class LoadedEngine:
     kv_digest: str
     logprobs: tuple[float, ...] = ()
     """Of the prompt by which models are told apart."""
+    config_digest: str = ""
 
 
 def load_engine(config: EngineConfig) -> LoadedEngine:
@@ -100,7 +101,8 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
         logprobs = () if config.simulated else score_prompt(core, scored_ids(tokenizer))
     except Exception as error:
         raise StartError(f"model {config.model!r} does not run on {device}: {one_line(error)}") from error
-    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer), kv_digest, logprobs)
+    config_digest = "" if config.simulated else checkpoint.config_digest()
+    return LoadedEngine(core, kind, device, digest, tokenizer_digest(tokenizer), kv_digest, logprobs, config_digest)
 
 
 def _simulated_memory(layout: Layout) -> SimulatedMemory:

@@ -77,6 +77,7 @@ def _describe(config: WorkerConfig, engine: LoadedEngine, endpoint: Endpoint) ->
         cluster=config.cluster,
         model=config.engine.model,
         model_digest=engine.model_digest,
+        config_digest=engine.config_digest,
         marks=ModelMarks(repr(config.engine.model), engine.logprobs),
         source=ModelSource(config.served_names or (config.engine.model,), config.engine.model),
         tokenizer_digest=engine.tokenizer_digest,

@@ -11,8 +11,10 @@ retire(ARGV[4])
 
 -- As `Member.may_run_model_of`.
 local function agree(one, other)
-  local length = math.min(#one, #other)
-  return string.sub(one, 1, length) == string.sub(other, 1, length)
+  if one.engine ~= other.engine and (one.config_digest or '') ~= '' then
+    return one.config_digest == other.config_digest
+  end
+  return one.model_digest == other.model_digest
 end
 
 local joiner = cjson.decode(record)
@@ -20,7 +22,7 @@ for _, member in ipairs((review_members())) do
   local other = cjson.decode(member[2])
   if other.address == joiner.address and other.name == joiner.name then
     retire(member[1]) -- The same worker before a restart.
-  elseif not agree(other.model_digest, joiner.model_digest) or other.tokenizer_digest ~= joiner.tokenizer_digest then
+  elseif not agree(joiner, other) or other.tokenizer_digest ~= joiner.tokenizer_digest then
     return member[2]
   end
 end

@@ -24,7 +24,7 @@ from warmroute_host.chores import keep_running
 from warmroute_host.model_sources import open_source
 from warmroute_host.settings import Settings
 from warmroute_index.errors import IndexStoreError
-from warmroute_index.members import Member, cluster_within
+from warmroute_index.members import Member, ModelSource, cluster_within
 from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 from warmroute_proto.link.channel import LinkError
@@ -199,7 +199,7 @@ class Catalog:
 
     async def _load(self, member: Member, store: IndexStore, serving: AsyncExitStack) -> None:
         """In place of what `serving` holds."""
-        names = member.source.names or (member.model,)
+        names = _source_of(member).names
         config = replace(self.config, cluster=member.cluster, served_names=names, model=member.model)
         self._loading[names[0]] = "its tokenizer is still loading"
         self.announce_change()
@@ -257,10 +257,15 @@ class Catalog:
         self.announce_change()
 
 
+def _source_of(member: Member) -> ModelSource:
+    """A worker of the first release gives none. Its cluster is mostly named for its model."""
+    return member.source if member.source.names else ModelSource((member.cluster,), member.model)
+
+
 def _open_files(member: Member, settings: Settings) -> Checkpoint:
     """Raises StartError. Outside servers can tokenize for a router that lacks their mirror's files."""
-    source = member.source
-    entry = settings.models.get(source.names[0]) if source.names else None
+    source = _source_of(member)
+    entry = settings.models.get(source.names[0])
     try:
         return open_source(source)
     except StartError as error:

@@ -1,6 +1,7 @@
 """API keys, tenants, TLS and the cluster secret."""
 
 import logging
+import re
 import ssl
 from dataclasses import replace
 
@@ -139,7 +140,7 @@ async def test_each_name_has_its_own_cache_and_totals_unless_it_is_in_a_group(gu
         metrics = await (await http.get("/metrics")).text()
     assert "warmroute_prompts_total 6" in metrics
     stored = repr([cluster.redis.client.hgetall(key) for key in cluster.redis.client.scan_iter()])
-    assert not any(word in stored + metrics + caplog.text for word in ("private", "pepper", "key-a", "bob"))
+    assert re.findall(r".{0,60}(?:private|pepper|key-a|bob).{0,60}", stored + metrics + caplog.text) == []
 
 
 async def test_both_front_ends_serve_tls_only(cluster, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from dataclasses import replace
 
 import safetensors.torch
 
@@ -9,6 +10,8 @@ from tests.support.chat import write_chat_model
 from tests.support.fleets import name_of
 from tests.support.models import write_checkpoint
 from tests.support.waiting import until
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_index.members import ModelSource, new_worker_id
 
 
 async def test_both_kinds_share_chats_and_keep_their_hits_and_other_weights_stay_out(fleet, cluster, tmp_path, caplog):
@@ -38,3 +41,13 @@ async def test_both_kinds_share_chats_and_keep_their_hits_and_other_weights_stay
     assert all(use["cached_tokens"] == use["predicted_cached_tokens"] > 100 for use in warm)
     warm_on_ours = [use["worker"] for use in cold].index(ours.member.name)
     assert (await turn(warm_on_ours, min_p=0.1))["worker"] == name_of(server)
+
+
+async def test_a_server_joins_beside_the_bridge_of_an_earlier_release(fleet):
+    server = await fleet.stand_in("chat")
+    await fleet.start(server, given="chat")
+    (ours,) = fleet.supervisor.members
+    digest = f"vllm-{Checkpoint.open(fleet.model).config_digest()}"
+    earlier = replace(ours, name="earlier", model_digest=digest, config_digest="", source=ModelSource())
+    assert ours.may_run_model_of(earlier)
+    await fleet.router.model.fleet._store.join(new_worker_id(), earlier)

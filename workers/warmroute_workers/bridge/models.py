@@ -46,7 +46,7 @@ class SharedModel:
         self.notes = notes
         checkpoint = open_source(source)
         self.context_tokens = checkpoint.context_tokens
-        self.digest = checkpoint.config_digest()
+        self.config_digest = checkpoint.config_digest()
         self.tokenizer = checkpoint.load_tokenizer_or_blank()
         self.tokenizer_digest = tokenizer_digest(self.tokenizer)
         self.detokenizer = Detokenizer(self.tokenizer)
