@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from tests.support.waiting import until
 from warmroute.lab.stand_in.server import StandInConfig
 from warmroute_host.settings import Settings
 from warmroute_router.config import RouterConfig
+from warmroute_router.models import catalog
 from warmroute_router.server import run_router
 from warmroute_servers.backend import Server
 from warmroute_servers.sources import ListedServers
@@ -23,6 +25,19 @@ from warmroute_workers.config import EngineConfig
 
 def name_of(server):
     return server.url.removeprefix("http://")
+
+
+def slow_down_loading(monkeypatch, cluster):
+    """Routers load that cluster's files only once the returned event is set."""
+    may_load = threading.Event()
+    open_files = catalog._open_files
+
+    def open_slowly(member, settings):
+        assert member.cluster != cluster or may_load.wait(20)
+        return open_files(member, settings)
+
+    monkeypatch.setattr(catalog, "_open_files", open_slowly)
+    return may_load
 
 
 class Fleet:

@@ -7,7 +7,7 @@ from warmroute_proto.errors import quote
 from warmroute_router.apis.fields import HttpError
 from warmroute_router.front.exchange import Exchange
 
-_EXPOSED = (b"access-control-expose-headers", b"x-request-id, request-id, retry-after")
+_EXPOSED = (b"access-control-expose-headers", b"x-request-id, request-id, retry-after, *")
 _VARY = (b"vary", b"origin")
 _PREFLIGHT_HEADERS = ((b"access-control-allow-methods", b"GET, HEAD, POST"), (b"access-control-max-age", b"7200"))
 

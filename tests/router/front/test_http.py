@@ -83,7 +83,7 @@ async def test_only_pages_of_the_named_origins_may_call(cluster, tmp_path):
     for key, status in (("k", 200), ("wrong", 401)):
         response = await call_from(PAGE, router, "POST", **{"x-api-key": key})
         assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (status, PAGE)
-        assert "x-request-id" in response.headers["Access-Control-Expose-Headers"]
+        assert {"x-request-id", "*"} <= set(response.headers["Access-Control-Expose-Headers"].split(", "))
 
     for method, status in (("OPTIONS", 403), ("POST", 401)):
         response = await call_from(f"{PAGE}.example.org", router, method)

@@ -2,10 +2,9 @@
 
 import asyncio
 import shutil
-import threading
 
 from tests.router.models.test_several_models import give_weights
-from tests.support.fleets import Fleet, name_of
+from tests.support.fleets import Fleet, name_of, slow_down_loading
 from tests.support.models import piece_tokenizer, write_description
 from tests.support.waiting import until
 from warmroute_router.models import catalog
@@ -89,14 +88,7 @@ async def test_a_new_router_serves_what_it_can_but_is_ready_only_with_all_models
     slow, quick = await fleet.stand_in("slow"), await fleet.stand_in("quick")
     await fleet.start(slow, quick)
     await fleet.until_serving(slow=[slow], quick=[quick])
-    may_load = threading.Event()
-    open_files = catalog._open_files
-
-    def open_slowly(member, settings):
-        assert member.cluster != "slow" or may_load.wait(20)
-        return open_files(member, settings)
-
-    monkeypatch.setattr(catalog, "_open_files", open_slowly)
+    may_load = slow_down_loading(monkeypatch, "slow")
     monkeypatch.setattr(catalog, "_START_SECONDS", 0)
     new = Fleet(fleet.redis, fleet.model, fleet.stack)
     await new.start_router()

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import threading
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.chat import write_chat_model
-from tests.support.fleets import name_of
+from tests.support.fleets import name_of, slow_down_loading
 from tests.support.models import piece_tokenizer, toy_tokenizer, write_description
 from tests.support.vllm import completion_stream
 from tests.support.waiting import until
@@ -77,14 +76,7 @@ async def test_a_model_whose_work_piles_up_holds_up_no_other_and_shows_its_backl
 
 
 async def test_a_model_that_is_loading_or_broken_holds_up_no_other_and_no_alias_takes_its_name(fleet, monkeypatch):
-    may_load = threading.Event()
-    open_files = catalog._open_files
-
-    def open_slowly(member, settings):
-        assert member.cluster != "slow" or may_load.wait(20)
-        return open_files(member, settings)
-
-    monkeypatch.setattr(catalog, "_open_files", open_slowly)
+    may_load = slow_down_loading(monkeypatch, "slow")
     slow, broken, well = [await fleet.stand_in(name) for name in ("slow", "broken", "well")]
     settings = Settings(models={"well": ModelEntry(("*",)), "broken": ModelEntry()})
     await fleet.start(slow, broken, well, settings=settings, bridge={"tokenizers": {"broken": "/no/such/folder"}})
