@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -180,6 +181,12 @@ class Checkpoint:
                     digest.update(file.read(_WEIGHT_SAMPLE_BYTES))
         return digest.hexdigest()[:16]
 
+    def exact_digest(self) -> str:
+        """Like `weights_digest`, but of every byte: samples miss an edit to a few rows, or to a norm."""
+        with ThreadPoolExecutor() as threads:
+            digest = hashlib.sha256(b"".join(threads.map(_hash_file, self.weight_files)))
+        return self.config_digest() + digest.hexdigest()[:16]
+
     def config_digest(self) -> str:
         settings = {key: value for key, value in self.config.items() if key != "transformers_version"}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
@@ -209,3 +216,8 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
 
 def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def _hash_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -99,7 +99,7 @@ def report_slow_prefill(core):
         core._meter.record(StepWork(1, 100, 5000, 0), 10)
 
 
-@pytest.mark.parametrize("change", ["nothing", "dtype", "weights", "head"])
+@pytest.mark.parametrize("change", ["nothing", "dtype", "weights", "one weight", "head"])
 async def test_the_disk_is_a_miss_for_an_engine_that_would_compute_other_bytes(cluster, tmp_path, change):
     cluster.model = write_checkpoint(tmp_path / "model")
     engine = {**ENGINE, "dtype": "float16", "draft": write_head(tmp_path / "head"), "disk_cache": str(tmp_path / "kv")}
@@ -109,6 +109,11 @@ async def test_the_disk_is_a_miss_for_an_engine_that_would_compute_other_bytes(c
         engine["dtype"] = "bfloat16"
     elif change == "weights":
         write_checkpoint(tmp_path / "model", embedding_scale=2)
+    elif change == "one weight":
+        weights = tmp_path / "model" / "model.safetensors"
+        content = bytearray(weights.read_bytes())
+        content[len(content) // 1024 * 500 + 300] ^= 1  # Between two samples of the model's digest.
+        weights.write_bytes(content)
     elif change == "head":
         head = PlainHead()
         head.tensors["fc.weight"] *= 2

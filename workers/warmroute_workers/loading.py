@@ -90,7 +90,9 @@ def load_engine(config: EngineConfig) -> LoadedEngine:
     cache = CacheManager(plan.layout, budget, prefix_caching=config.prefix_caching)
     grammars = GrammarCompiler(tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
     adapters = tuple(Adapter(files.name, files.digest) for files in adapter_files)
-    kv_digest = digest_kv(digest, plan.layout, memory) if config.prefix_caching else ""
+    kv_digest = ""
+    if config.prefix_caching:
+        kv_digest = digest_kv(digest if config.simulated else checkpoint.exact_digest(), plan.layout, memory)
     tiers = open_tiers(config, cache, memory, kv_digest)
     loader = Loader(cache, tiers, _LANDING_STEPS * limits.tokens) if config.prefix_caching else None
     scheduler = Scheduler(cache, limits, config.draft_tokens if config.draft else 0, loader)
