@@ -51,7 +51,7 @@ class LoadMeter:
             self._tokens = gauges.loaded_tokens
             self._seconds = gauges.load_seconds
         if seconds > 0 and tokens >= 0:
-            self.is_self_timed = True
+            self.is_self_timed = tokens > 0  # A source that only stalls has no speed, so first tokens must tell.
             self.add(tokens, seconds, now)
 
     def add(self, tokens: int, seconds: float, now: float) -> None:

@@ -154,3 +154,21 @@ def test_pulls_go_one_at_a_time_until_a_link_has_been_timed():
     assert choice(placement, second).pull is None
     time_loads(placement.workers[1], "peer", 1600, 0.01)
     assert choice(placement, second, now=1).pull
+
+
+@pytest.mark.parametrize("began_at", [1, 1000])
+def test_a_link_that_once_worked_and_now_only_stalls_is_soon_left_alone(began_at):
+    placement = with_a_busy_holder(placement_of("ab", **PULLING))
+    puller = placement.workers[1]
+    time_loads(puller, "peer", 1600, 0.01)
+    choice(placement, ticket(prompt(0, 1610)))
+    stalls = 0
+    for now in range(began_at, began_at + 50, 10):
+        request = ticket(prompt(now, 1610), a=100)
+        if choice(placement, request, now).pull:
+            assign(placement, now, request)
+            stalls += 1
+            time_loads(puller, "peer", 1600, 0.01 + 3 * stalls)
+            placement.prefilled(request, now + 4.6)
+            placement.release(request, now + 4.6)
+    assert 1 <= stalls <= 2

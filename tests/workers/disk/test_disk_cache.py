@@ -13,7 +13,7 @@ from tests.support.engines import Driver
 from tests.support.waiting import block_until
 from warmroute_proto.errors import StartError
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.disk import folder, store
+from warmroute_workers.disk import folder, readers, store
 from warmroute_workers.loading import load_engine
 
 TEXT = prompt(0, 161)
@@ -208,6 +208,30 @@ def test_a_disk_that_hangs_holds_up_only_those_that_read_it(start, monkeypatch):
     engine.core.cancel(0, len(engine.results) - 2)
     assert engine.core.cache.pool.pinned_pages == 0
     mended.set()
+
+
+def test_those_that_read_a_disk_that_hangs_compute_after_all_and_it_is_used_again_later(start, monkeypatch, caplog):
+    monkeypatch.setattr(readers, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(readers, "_READERS", 1)
+    engine = start()
+    texts = [prompt(label, 161) for label in range(3)]  # They take all the room on the device.
+    for text in texts:
+        engine.ask(text)
+    engine.evict_all()
+    engine.flush()
+    mended = threading.Event()
+    read = folder.Folder.read
+    monkeypatch.setattr(folder.Folder, "read", lambda *given: mended.wait() and read(*given))
+
+    results = [engine.submit(text, 2) for text in (*texts, prompt(9, 400))]
+    while not all(result.ended for result in results):
+        block_until(lambda: not engine.core.awaits_loads, seconds=5, pause_seconds=0.001)
+        engine.step()
+    assert {(result.error, result.loaded_tokens) for result in results} == {(None, 0)}
+    assert engine.core.cache.pool.pinned_pages == 0
+    assert "no answer" in caplog.text
+    mended.set()
+    assert start(engine).ask(texts[0]) == 160
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import asyncio
 
 import pytest
+import trustme
 
 from tests.support.certificates import write_certificates
 from tests.support.cluster import prompt
+from tests.support.commands import Command
 from tests.support.pulls import run_job
 from tests.support.waiting import until
 from warmroute_host.tls import CertificateFiles, read_authorities
@@ -60,6 +62,8 @@ async def test_a_peer_that_fails_in_mid_pull_costs_only_time_and_holds_up_nobody
         assert not pulling.done()
         await cluster.workers.pop("peer").stop()
     assert await pulling == (160, output)
+    if fault == "freezes":
+        assert puller.core.loader.gauges[-1].load_seconds >= 1
     await cluster.until_idle()
 
 
@@ -108,3 +112,16 @@ async def test_workers_that_share_a_certificate_pull_over_tls_and_trust_no_other
     peer = workers[0][0]
     assert [(await run(w, source=None if w is peer else peer, **access))[0] for w, access in workers] == [0, 1600, 0]
     assert "its TLS does not fit this worker's --cluster-tls-ca" in caplog.text
+
+
+async def test_a_worker_that_is_given_the_authority_pulls_from_a_peer_with_another_certificate(cluster, tmp_path):
+    authority = trustme.CA()
+    ours, theirs = (write_certificates(tmp_path / name, authority) for name in ("ours", "theirs"))
+    access = {"secret": "a", "authorities": read_authorities(ours.ca)}
+    flags = ("--redis", cluster.redis.url, "--cluster", "test", "--cluster-secret", "a")
+    tls = ("--cluster-tls-cert", ours.both, "--cluster-tls-ca", ours.ca)
+    with Command("worker", cluster.model, "--simulated", *flags, *tls) as puller:
+        peer = await cluster.add_worker("peer", secret="a", certificate=CertificateFiles(theirs.both))
+        _, output = await run(peer, **access)
+        _, address = (await asyncio.to_thread(puller.wait_for, r"Serving cluster (.+) at (\S+)\n")).groups()
+        assert await run_job(address, TEXT, peer.member.pull_address, **access) == (1600, output)

@@ -35,6 +35,9 @@ from warmroute_workers.cache.tiers import Tiers
 
 PEER = "peer"
 
+_STALL_SECONDS = 0.5
+"""A source that gives nothing after this long counts as slow. A quick refusal says nothing of its speed."""
+
 
 class Peers(Protocol):
     def pull(self, address: str, entries: list[WantedEntry], transfer: Transfer) -> None:
@@ -306,7 +309,10 @@ class Loader:
             copy_seconds = self._clock() - began_at
             part.tally.seconds += copy_seconds
             part.timed_until = part.heard_at + copy_seconds
-        return not (has_ended and part.empty and not transfer.arrived)
+        has_failed = has_ended and bool(part.empty) and not transfer.arrived
+        if has_failed and (waited_seconds := part.heard_at - part.timed_until) > _STALL_SECONDS:
+            part.tally.seconds += waited_seconds
+        return not has_failed
 
     def _fill_next(self, load: _Load, part: _Part) -> bool:
         catalog = self._cache.catalog

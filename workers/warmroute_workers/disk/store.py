@@ -4,13 +4,12 @@ Rules:
 
 - An entry is held from the moment that its write is queued. Until the file exists, reads take the queued bytes.
 - One thread writes and deletes, in order, so the files never take more than the size. Others read.
-- An entry that could not be written or read is dropped. It is a miss from then on.
+- An entry that could not be written, or read in time, is dropped. It is a miss from then on.
 - When the disk is full, the cache makes do with a little less than it has, and tries for its own size again later.
 """
 
 import errno
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -22,23 +21,18 @@ from warmroute_index.tiers import Tier
 from warmroute_workers.cache.pool import BlockName
 from warmroute_workers.cache.stores import KvStore, Transfer, name_of
 from warmroute_workers.disk.folder import Folder
+from warmroute_workers.disk.readers import Readers, start_thread
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 2**29
 """Entries are passed over while this much waits to be written."""
 
-_DELIVERY_BYTES = 2**23
-"""Each delivery wakes the engine."""
-
-_READERS = 4
 _FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 _FULL_SHARE = 0.9
 _RETRY_SECONDS = 60.0
 _WARNING_SECONDS = 60.0
 _CLOSE_SECONDS = 2.0
-
-_Tasks = SimpleQueue[Callable[[], None] | None]
 
 
 class DiskStore(KvStore):
@@ -62,13 +56,12 @@ class DiskStore(KvStore):
         self._queued_bytes = 0  # Two totals, since two threads count.
         self._written_bytes = 0
         self._failures: deque[tuple[BlockName, OSError]] = deque()
-        self._writes: _Tasks = SimpleQueue()
-        self._reads: _Tasks = SimpleQueue()
+        self._writes: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         for entry in _oldest_first(folder.scan()):
             self._add(entry)
         self._shrink_to(capacity_bytes)
-        self._writer = _start_thread("disk writer", self._writes)
-        self._readers = [_start_thread("disk reader", self._reads) for _ in range(_READERS)]
+        self._writer = start_thread("disk writer", self._write_in_order)
+        self._readers = Readers(self._read_entry, self._fail)
 
     @property
     def backlog_bytes(self) -> int:
@@ -77,9 +70,8 @@ class DiskStore(KvStore):
     def close(self) -> None:
         """Finish the queued writes, as far as a short wait allows."""
         self._writes.put(None)
-        for _ in self._readers:
-            self._reads.put(None)
-        threads = [self._writer, *self._readers]
+        self._readers.close()
+        threads = [self._writer, *self._readers.threads]
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -102,7 +94,7 @@ class DiskStore(KvStore):
     def read(self, names: list[BlockName], transfer: Transfer) -> None:
         for name in reversed(names):
             self._names.move_to_end(name)
-        self._reads.put(partial(self._read_files, names, transfer))
+        self._readers.begin(names, transfer)
 
     def _accepts(self, size_bytes: int) -> bool:
         if self._clock() >= self._retry_at:
@@ -117,37 +109,26 @@ class DiskStore(KvStore):
     def _erase(self, name: BlockName) -> None:
         self._writes.put(partial(self._folder.delete, name))
 
+    def _write_in_order(self) -> None:
+        while task := self._writes.get():
+            task()
+
     def _write_file(self, entry: BlockStored, payload: memoryview) -> None:
         name = name_of(entry)
         try:
             self._folder.write(entry, payload)
         except OSError as error:
             self._folder.delete(name)
-            self._fail(name, error)
+            self._fail([name], error)
         if self._unwritten.get(name) is payload:
             del self._unwritten[name]
         self._written_bytes += self.entry_bytes[entry.group]
 
-    def _read_files(self, names: list[BlockName], transfer: Transfer) -> None:
-        payloads: list[memoryview] = []
-        payload_bytes = 0
-        for name in names:
-            if transfer.is_cancelled:
-                break
-            if payload_bytes >= _DELIVERY_BYTES:
-                transfer.deliver(payloads, is_last=False)
-                payloads = []
-                payload_bytes = 0
-            try:
-                payloads.append(self._unwritten.get(name) or self._folder.read(name))
-            except OSError as error:
-                self._fail(name, error)
-                break
-            payload_bytes += len(payloads[-1])
-        transfer.deliver(payloads, is_last=True)
+    def _read_entry(self, name: BlockName) -> memoryview:
+        return self._unwritten.get(name) or self._folder.read(name)
 
-    def _fail(self, name: BlockName, error: OSError) -> None:
-        self._failures.append((name, error.with_traceback(None)))
+    def _fail(self, names: list[BlockName], error: OSError) -> None:
+        self._failures.extend([(name, error.with_traceback(None)) for name in names])
         self.on_failure()
 
     def _warn(self, error: OSError) -> None:
@@ -166,15 +147,3 @@ def _oldest_first(found: list[tuple[BlockStored, float]]) -> list[BlockStored]:
         youngest[digest] = max(youngest.get(digest, written_at), written_at)
         youngest[entry.parent] = max(youngest.get(entry.parent, written_at), youngest[digest])
     return sorted((entry for entry, _ in deepest_first), key=lambda entry: youngest[entry.digests[-1]])
-
-
-def _start_thread(name: str, tasks: _Tasks) -> threading.Thread:
-    """A daemon, so that a disk that hangs does not keep the process from ending."""
-
-    def work() -> None:
-        while task := tasks.get():
-            task()
-
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    thread.start()
-    return thread
