@@ -118,6 +118,9 @@ def _read_scalar(node: yaml.Node, kind: Any, field: str) -> Any:
         return choices[text.lower()]
     if not re.fullmatch(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", text, re.ASCII):
         raise YamlError(node.start_mark, field, f"{quote(text)} is not {_NUMBERS[bare]}")
+    if bare is int and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # Much of the world groups thousands so.
+        readings = f"{Decimal(text).normalize():f} or {text.replace('.', '')}"
+        raise YamlError(node.start_mark, field, f"{quote(text)} may mean {readings}; write it without the dot")
     number = Decimal(text.replace("_", ""))
     if bare is int and number != int(number):
         raise YamlError(node.start_mark, field, f"{quote(text)} is not {_NUMBERS[bare]}")

@@ -85,6 +85,7 @@ def test_a_name_stays_as_it_is_written(tmp_path):
         ("input: 0.20, ", "", "line 10: models.chat.prices: it needs input"),
         ("{input: 0.20, cached_input: 0.02, output: 0.60}", "0.2", "line 10: models.chat.prices: it must be a mapping"),
         ("200000", "200,000", "line 12: tenants.search: there is no field '000'"),
+        ("200000", "200.000", "tokens_per_minute: '200.000' may mean 200 or 200000; write it without the dot"),
         ("600", "1.5", "line 12: tenants.search.requests_per_minute: '1.5' is not a whole number"),
         ("  ops:", "  search:", "line 13: tenants: 'search' is given twice"),
         ("  ops:", "\tops:", "line 13: YAML allows no tab here; use spaces"),
