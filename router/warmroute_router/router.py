@@ -74,6 +74,15 @@ class Router:
     def pick(self, name: str) -> ServedModel:
         return self.catalog.names.pick(name)
 
+    def pick_for(self, tenant: Tenant, given: str) -> ServedModel:
+        """A model that the tenant may not use is refused as such, whether or not it is served now."""
+        name = self.name_of(given)
+        if name and not self.allows(tenant, name):
+            allowed = ", ".join(map(repr, tenant.entry.models or ())) or "none"
+            problem = f"this key may not use {quote(name)}; the models of {tenant.account!r} are {allowed}"
+            raise UnknownModelError(problem, field="model")
+        return self.pick(given)
+
     async def generate(self, request: Request, trace: Trace) -> RequestRun[Reply]:
         """For a `with` block, with no wait between."""
         return await self._start(ServedModel.generate, request, trace)
@@ -107,11 +116,14 @@ class Router:
         return describe_router(self.catalog, None if tenant and tenant.is_admin else tenant)
 
     def allows(self, tenant: Tenant, name: str) -> bool:
-        """Whether the tenant may use the model of this name. A base model's adapters come with it."""
+        """Whether the tenant may use the model that `name_of` names so. Its adapters come with it."""
         if tenant.entry.models is None:
             return True
-        names = {self.name_of(name), *self.pick(name).base_names}
-        return not names.isdisjoint(map(self.name_of, filter(None, tenant.entry.models)))
+        allowed = set(map(self.name_of, filter(None, tenant.entry.models)))
+        served = self.catalog.names.models
+        if name in served:
+            return not allowed.isdisjoint((name, *served[name].base_names))
+        return name in allowed or not allowed <= served.keys()  # It may yet turn out to be a name of one that is away.
 
     async def _start(
         self,
@@ -140,13 +152,9 @@ class Router:
 
     def _admit(self, request: _Request) -> tuple[ServedModel, _Request, Permit]:
         """The request comes back with its model's own name in place of an alias."""
-        model = self.pick(request.model)
-        name = self.name_of(request.model)
         tenant = request.tenant
-        if not self.allows(tenant, name):
-            allowed = ", ".join(map(repr, tenant.entry.models or ())) or "none"
-            problem = f"this key may not use {quote(name)}; the models of {tenant.account!r} are {allowed}"
-            raise UnknownModelError(problem, field="model")
+        model = self.pick_for(tenant, request.model)
+        name = self.name_of(request.model)
         if request.model not in ("", name):
             request = replace(request, model=name)
         return model, request, self.admission.admit(model.name if len(self.catalog.models) > 1 else "", tenant.stake)

@@ -192,9 +192,9 @@ class _RouterService:
         return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context, trace: Trace) -> pb.DetokenizeResponse:
-        return pb.DetokenizeResponse(
-            text=await self._router.pick(request.model).detokenize(decode_ids(request.token_ids))
-        )
+        assert trace.tenant is not None
+        model = self._router.pick_for(trace.tenant, request.model)
+        return pb.DetokenizeResponse(text=await model.detokenize(decode_ids(request.token_ids)))
 
 
 def _limit_trailers(error: LimitError, trace: Trace) -> Metadata:

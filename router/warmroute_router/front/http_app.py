@@ -128,7 +128,7 @@ class HttpFront:
         with typed_fields():
             name = msgspec.convert(fields, ModelField).model or ""
         exchange.trace.model = self._router.name_of(name)
-        model = self._router.pick(name)
+        model = self._router.pick_for(exchange.tenant, name)
         if not model.has_outside_servers:
             await run(exchange, with_items_decoded(fields))
             return

@@ -43,7 +43,7 @@ class OpenAiRoutes:
         fields, token_ids = await exchange.digest(partial(self._decode, text, exchange.tenant))
         name = read_as(bodies.ModelField, fields).model or ""
         exchange.trace.model = self._router.name_of(name)
-        model = self._router.pick(name)
+        model = self._router.pick_for(exchange.tenant, name)
         if model.takes_only_whole_requests:
             skimmed = await exchange.digest(partial(skim_object, text))
             await forward(self._router, exchange, forwarded_request(COMPLETIONS, exchange, text, skimmed))

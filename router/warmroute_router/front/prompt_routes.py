@@ -57,7 +57,8 @@ class PromptRoutes:
         await exchange.respond(to_json(answer))
 
     async def _detokenize(self, exchange: Exchange, name: str, token_ids: list[int] | PackedIds) -> None:
-        await exchange.respond(to_json({"prompt": await self._router.pick(name).detokenize(token_ids)}))
+        model = self._router.pick_for(exchange.tenant, name)
+        await exchange.respond(to_json({"prompt": await model.detokenize(token_ids)}))
 
     async def _explain(self, exchange: Exchange, request: Request | ForwardedRequest) -> None:
         await exchange.respond(to_json(await self._router.explain(request)))
@@ -68,7 +69,7 @@ class PromptRoutes:
         is_from_anthropic_client = any(name == b"anthropic-version" for name, _ in exchange.header_pairs)
         api = api_of(fields, is_from_anthropic_client=is_from_anthropic_client)
         name = read_as(_AnyBody, fields).model or ""
-        model = self._router.pick(name)
+        model = self._router.pick_for(exchange.tenant, name)
         exchange.field_names = api.field_names if api else {"prompt[0]": "prompt"}
         if api is None or not model.has_outside_servers:
             read = partial(_as_own_request, api, fields, is_for_servers=model.takes_server_fields)

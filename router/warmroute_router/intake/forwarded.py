@@ -114,7 +114,7 @@ def prepare_forwarded(request: ForwardedRequest, intake: Intake, members: Sequen
         skips_cache=api is CHAT and _scores_its_prompt(request.fields),
         least_version=least_version_for(api, key),
         adapter=adapter,
-        priority=request.tenant.allowed_priority(known.priority or 0),
+        priority=known.priority or 0,
         stake=request.tenant.stake,
         parts=Parts.of_outline(texts, "input" if api is RESPONSES else "messages"),
         forward=Forward(request.target, body, request.headers, model, token_ids=b"", outline_tokens=outline_tokens),

@@ -49,8 +49,9 @@ def read_settings(fields: Fields, tenant: Tenant) -> Settings:
         settings = msgspec.convert(fields, Settings, strict=False)  # Like vLLM, which takes 3.0 and "3" for 3.
     if (settings.n or 1) > MAX_SAMPLES:
         raise InvalidRequestError(f"must be from 1 to {MAX_SAMPLES}, not {settings.n}", field="n")
-    if settings.priority is not None:
-        settings.priority = tenant.allowed_priority(settings.priority)
+    priority = tenant.allowed_priority(settings.priority or 0)
+    if priority or settings.priority is not None:
+        settings.priority = priority
     return settings
 
 

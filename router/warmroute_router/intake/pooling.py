@@ -40,7 +40,7 @@ def prepare_pooling(request: ForwardedRequest, intake: Intake, members: Sequence
         Sampling(max_tokens=1),
         cache_key=key,
         adapter=adapter,
-        priority=request.tenant.allowed_priority(known.priority or 0),
+        priority=known.priority or 0,
         stake=request.tenant.stake,
         skips_cache=True,
         is_pooling=True,

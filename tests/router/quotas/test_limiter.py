@@ -1,6 +1,7 @@
 """Tenants' limits, through real routers and Redis."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import grpc
@@ -13,6 +14,7 @@ from tests.support.tenants import APIS, CHAT, MESSAGES, ask, chat_body, complete
 from tests.support.vllm import add_vllm
 from tests.support.waiting import until
 from warmroute import AsyncClient
+from warmroute_host.settings import ModelEntry
 from warmroute_proto.errors import OverloadedError
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_proto.v1.router_pb2_grpc import RouterStub
@@ -152,7 +154,20 @@ async def test_a_tenant_sees_and_uses_only_its_models(cluster):
     assert (refused.status, (await complete(router, "Hello", "bob", model="toy")).status) == (404, 200)
     assert "may not use 'toy'; the models of 'ann' are 'other'" in refused.text
     assert (await ask(router, "/explain", {"prompt": "Hello"})).status == 404
+    assert (await ask(router, "/detokenize", {"tokens": [5]})).status == 404
     assert [len((await ask(router, "/v1/models", key=key)).json["data"]) for key in ("ann", "bob")] == [0, 2]
+
+
+async def test_a_forbidden_model_is_refused_for_good_even_while_it_is_away(cluster):
+    await cluster.add_worker("w")
+    given = with_tenants(ann={"models": ("toy",)}, bob={"models": ("away",)})
+    given["settings"].models["away"] = ModelEntry(aliases=("claude-*",))
+    router = await cluster.add_router(**given)
+    for path in (*APIS, "/v1/completions", "/v1/embeddings", "/tokenize"):
+        answers = [await ask(router, path, {"model": "claude-1", "prompt": "Hi"}, key) for key in ("ann", "bob")]
+        assert [answer.status for answer in answers] == [404, 503], path
+        assert "may not use 'away'; the models of 'ann' are 'toy'" in answers[0].text
+    assert (await complete(router, "Hello", model="typo")).text.count("the models of 'ann' are 'toy'") == 1
 
 
 async def test_a_priority_above_a_tenants_best_is_lowered_here_and_for_the_server(cluster, server, monkeypatch):
@@ -166,6 +181,10 @@ async def test_a_priority_above_a_tenants_best_is_lowered_here_and_for_the_serve
     del sent[:-4]  # The router may first have asked the server for token ids.
     assert [prompt.priority for prompt in sent] == [3, 3, 9, -7]
     assert b'"priority":3' in sent[0].forward.body
+    for path in APIS:
+        for key, wanted in (("ann", 3), ("bob", None)):  # Saying nothing asks for 0.
+            await ask(router, path, chat_body(path, "Hello"), key)
+            assert json.loads(sent[-1].forward.body).get("priority") == wanted
 
 
 async def test_a_changed_limit_counts_what_was_spent_under_the_old_one(cluster):
