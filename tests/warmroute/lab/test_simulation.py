@@ -212,3 +212,9 @@ def test_a_turn_waits_for_the_last_reply_and_then_for_its_pause(simulate):
     rows = [Row(5000 * turn, 1024, 1, (1, 2)) for turn in range(300)]
     result = Simulation(TrafficTrace("one long chat", rows), Setup(conversations=3)).run("warm")
     assert result.turns_per_second == pytest.approx(3 / (5 + result.ttft_mean_seconds), rel=0.02)
+
+
+def test_the_pooled_cache_gets_the_conversations_as_they_were_run():
+    rows = [Row(1000 * turn, 1100, 1, (at, at + 1, at + 2)) for turn in range(2) for at in range(0, 60, 3)]
+    simulation = Simulation(TrafficTrace("chats at once", rows), Setup(workers=1, cache_tokens=4096, conversations=1))
+    assert simulation.run("warm").hit_rate == simulation.pooled_hit_rate() == 512 / 1100

@@ -24,10 +24,10 @@ Send = Callable[[TracedRequest, int, Callable[[], None]], None]
 class AsTraced:
     def __init__(self, requests: Sequence[TracedRequest]) -> None:
         self.requests = len(requests)
-        self._traced = requests
+        self.sent = requests
 
     def start(self, clock: Clock, rng: random.Random, routers: int, send: Send) -> None:
-        for request in self._traced:
+        for request in self.sent:
             arrive = partial(send, request, rng.randrange(routers), lambda: None)
             clock.call_at(request.arrival_seconds + rng.random() * _JITTER_SECONDS, arrive)
 
@@ -41,13 +41,16 @@ class InConversations:
         self._prefixes = 1 + max(max(request.prefixes) for request in requests)
         self.requests = max(len(requests), 2 * count * len(requests) // len(self._conversations))
         """Enough for two conversations in each place. The first third only warms the caches up."""
+        self.sent: list[TracedRequest] = list(requests)
+        """In the order of the last run, or else of the trace."""
 
     def start(self, clock: Clock, rng: random.Random, routers: int, send: Send) -> None:
         unused = self._laps(rng)
-        numbers = itertools.count()
+        self.sent = []
 
         def take_turn(turns: list[TracedRequest]) -> None:
-            if next(numbers) < self.requests:
+            if len(self.sent) < self.requests:
+                self.sent.append(turns[0])
                 send(turns[0], rng.randrange(routers), partial(go_on, turns))
 
         def go_on(turns: list[TracedRequest]) -> None:

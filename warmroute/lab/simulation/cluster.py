@@ -61,7 +61,7 @@ class Simulation:
         self.arrivals = InConversations(self.requests, count) if count else AsTraced(self.requests)
 
     def pooled_hit_rate(self) -> float:
-        prompts = ((request.prompt_tokens, self.keys(request)) for request in self.requests)
+        prompts = ((request.prompt_tokens, self.keys(request)) for request in self.arrivals.sent)
         tokens = self.setup.workers * (self.cache_tokens + self.host_tokens)
         return pooled_hit_rate(prompts, self.layout, tokens // self.setup.block_tokens)
 
