@@ -30,6 +30,7 @@ from warmroute_router.output.interface import Accounts
 from warmroute_router.output.relay import Relay
 from warmroute_router.placement.offers import Offer
 from warmroute_router.request import ForwardedPrompt, Prompt
+from warmroute_router.tenants import Tenant
 from warmroute_router.text.tokenizer import TextTokenizer
 from warmroute_servers.usage import ServerUsage
 
@@ -153,7 +154,7 @@ class Trial:
         fields = self.case.fields
         prompt_ids = json.loads(tape.answer(f"{self._path}/render", self.case.body))["token_ids"]
         body, relaying = write_body(
-            APIS[self._path], b"", fields, read_settings(fields), name, [member("a", version=version)]
+            APIS[self._path], b"", fields, read_settings(fields, Tenant()), name, [member("a", version=version)]
         )
         prompt = Prompt(pack_ids(prompt_ids), Sampling(self.case.limit), forward=Forward(self._path, body))
         self._forwarded = ForwardedPrompt(prompt, False, relaying)

@@ -36,6 +36,7 @@ def served(tmp_path_factory):
     flags = [word for name, folder in adapters.items() for word in ("--lora", f"{name}={folder}")]
     flags += [f"--served-model-name={name}" for name in (SMOL_NAME, "toy")]
     flags += ["--device", "cpu", "--kv-cache-tokens", 8192]
+    flags += ["--no-pulls"]  # These tests count on a warm prompt staying with its worker, even a busy one.
     with Command("serve", SMOL, *flags, *FREE_PORTS) as serve, Client(serve.grpc_address()) as client:
         url = serve.wait_for(r"OpenAI +(\S+)")[1]
         yield SimpleNamespace(grpc=client, address=serve.grpc_address(), url=url, adapters=adapters, command=serve)

@@ -69,7 +69,7 @@ def test_a_message_of_another_release_may_have_fewer_fields_or_more():
 
 def test_each_reply_value_has_the_fields_of_its_message():
     renamed = {"Generation": "GenerateResponse", "GenerationChunk": "GenerateResponse"}
-    renamed |= {"Explanation": "ExplainResponse", "Status": "GetStatusResponse"}
+    renamed |= {"Explanation": "ExplainResponse", "Status": "GetStatusResponse", "PastRequest": "ExplainPastResponse"}
     values = [value for value in vars(replies).values() if dataclasses.is_dataclass(value)]
     assert len(values) > 10
     for value in values:
