@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urlsplit
@@ -84,10 +85,13 @@ class Answer(NamedTuple):
 class IndexStore:
     """Any call may raise IndexUnreachableError."""
 
-    def __init__(self, url: str, cluster: str, *, lease_seconds: float = 10.0) -> None:
+    def __init__(self, url: str, cluster: str, *, lease_seconds: float = 10.0, beside: Self | None = None) -> None:
+        """With a store to be `beside`, it uses that one's connection. Calls for many clusters then share a write."""
+        self._owns_pipe = beside is None
+        self._pipe: Pipe | SentinelPipe
         try:
             self.location = _without_secrets(url)
-            self._pipe = SentinelPipe(url) if is_sentinel_url(url) else Pipe(url)
+            self._pipe = beside._pipe if beside else (SentinelPipe if is_sentinel_url(url) else Pipe)(url)
         except (TypeError, ValueError, RedisError) as error:
             # Without its "@", a URL's password is taken for the port, and the error would quote it.
             cause = "the port is not a number" if "Port" in str(error) else error
@@ -102,7 +106,8 @@ class IndexStore:
         self._records: dict[bytes, Member] = {}
 
     async def close(self) -> None:
-        await self._pipe.close()
+        if self._owns_pipe:
+            await self._pipe.close()
 
     async def check(self) -> None:
         """Raises IndexUnreachableError unless this Redis, and our user there, can do all that the index needs."""
@@ -214,6 +219,7 @@ def _by_worker(pairs: list[Any]) -> dict[WorkerId, int]:
     }
 
 
+@cache
 def _read_script(name: str) -> tuple[bytes, str]:
     """Its source and Redis's digest of that. The prelude goes behind the first line, which holds the flags."""
     folder = files(__package__) / "lua"

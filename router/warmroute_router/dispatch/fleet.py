@@ -137,7 +137,9 @@ class Fleet:
 
     async def _discover_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(self._around.discovery_seconds())
+            pause_seconds = self._around.discovery_seconds()
+            self._placer.speeds_stretch = pause_seconds / DISCOVERY_SECONDS
+            await asyncio.sleep(pause_seconds)
             try:
                 self._listed = list((await self._store.roster()).members.values())
             except IndexStoreError as error:

@@ -164,10 +164,8 @@ class Catalog:
 
     async def _keep(self, cluster: str) -> None:
         """Serve a cluster's model until it has long been deserted. Load it anew when its workers have other files."""
-        store = IndexStore(self.config.redis_url, cluster)
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(store.close)
-            serving = await stack.enter_async_context(AsyncExitStack())
+        store = IndexStore(self.config.redis_url, cluster, beside=self._store)
+        async with AsyncExitStack() as serving:
             used_at = time.monotonic()
             while True:
                 model = self.models.get(cluster)

@@ -73,6 +73,8 @@ class Placer:
 
     def __init__(self, policy: Policy, *, pulls: bool = True) -> None:
         self.workers: list[WorkerState] = []
+        self.speeds_stretch = 1.0
+        """How many times as rarely as usual it compares speeds. A router with many models does so for each."""
         self.wake_at: float | None = None
         """When `assign` wants to be called again if nothing happens before. None while nothing waits."""
         self._members: list[Member] | None = None
@@ -203,7 +205,7 @@ class Placer:
 
     def speeds_at(self, now: float) -> FleetSpeeds:
         """In the order of `workers`."""
-        if not 0 <= now - self._speeds_at < _SPEEDS_SECONDS:
+        if not 0 <= now - self._speeds_at < _SPEEDS_SECONDS * self.speeds_stretch:
             gauges = [worker.report.gauges for worker in self.workers]
             are_old = [worker.timing_age.is_old(worker.report.gauges.speeds, now) for worker in self.workers]
             self._speeds = settle_speeds(gauges, are_old)

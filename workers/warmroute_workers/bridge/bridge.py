@@ -114,8 +114,11 @@ class Bridge:
         place = len(self.workers)
         port = self._commons.take_port(self._url, rank)
         model = self._identity.model
+        store = self._commons.store
         endpoint = await stack.enter_async_context(
-            open_endpoint(config.redis_url, model.cluster, config.cluster_secret, config.host, port, config.certificate)
+            open_endpoint(
+                config.redis_url, model.cluster, config.cluster_secret, config.host, port, config.certificate, store
+            )
         )
         traits = self._backend.traits
         is_one_of_many = len(facts.ranks) > 1

@@ -2,6 +2,9 @@
 
 import itertools
 
+from warmroute_index.errors import IndexStoreError
+from warmroute_index.store import IndexStore
+from warmroute_proto.errors import StartError
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.incumbents import Incumbents
 from warmroute_workers.bridge.models import Models
@@ -9,9 +12,14 @@ from warmroute_workers.bridge.models import Models
 
 class Commons:
     def __init__(self, config: BridgeConfig, models: Models) -> None:
+        """Raises StartError."""
+        try:
+            self.store = IndexStore(config.redis_url, config.cluster)
+        except IndexStoreError as error:
+            raise StartError(str(error)) from None
         self.config = config
         self.models = models
-        self.incumbents = Incumbents(config.redis_url)
+        self.incumbents = Incumbents(config.redis_url, self.store)
         self.listed_urls: tuple[str, ...] = ()
         """Of all servers, whether or not they are up."""
         self._places: dict[tuple[str, int], int] = {}

@@ -15,7 +15,8 @@ _CHECK_SECONDS = 0.1
 
 
 class Incumbents:
-    def __init__(self, redis_url: str) -> None:
+    def __init__(self, redis_url: str, store: IndexStore) -> None:
+        self._store = store
         self._redis_url = redis_url
         self._unsettled_at = time.monotonic()
 
@@ -38,9 +39,5 @@ class Incumbents:
 
     async def _exchange(self, model: SharedModel, marks: ModelMarks | None) -> ModelMarks | None:
         with suppress(IndexStoreError):  # Joining reports the same fault.
-            store = IndexStore(self._redis_url, model.cluster)
-            try:
-                return await store.incumbent(marks)
-            finally:
-                await store.close()
+            return await IndexStore(self._redis_url, model.cluster, beside=self._store).incumbent(marks)
         return None

@@ -102,6 +102,7 @@ class Supervisor:
         for keeper in self._keepers:
             keeper.cancel()
         await self.drain()
+        await self._commons.store.close()
 
     def _relist(self, servers: set[Server]) -> None:
         self._commons.listed_urls = tuple(server.url for server in servers)

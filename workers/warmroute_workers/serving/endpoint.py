@@ -61,7 +61,13 @@ class Endpoint:
 
 @asynccontextmanager
 async def open_endpoint(
-    redis_url: str, cluster: str, secret: str, host: str, port: int, certificate: CertificateFiles | None
+    redis_url: str,
+    cluster: str,
+    secret: str,
+    host: str,
+    port: int,
+    certificate: CertificateFiles | None,
+    beside: IndexStore | None = None,
 ) -> AsyncIterator[Endpoint]:
     """Check Redis and bind the port, without joining yet. Raises StartError."""
     if host in _WILDCARD_HOSTS:
@@ -71,7 +77,7 @@ async def open_endpoint(
     identity = certificate.load() if certificate else None
     async with AsyncExitStack() as stack:
         try:
-            store = IndexStore(redis_url, cluster)
+            store = IndexStore(redis_url, cluster, beside=beside)
             stack.push_async_callback(store.close)
             await store.check()
         except IndexStoreError as error:
