@@ -15,7 +15,15 @@ def test_grpcurl_lists_the_service_and_generates_without_proto_files(program, to
 
         assert "warmroute.v1.Router" in call("list").split()
         methods = {name.rpartition(".")[2] for name in call("list", "warmroute.v1.Router").split()}
-        assert methods == {"Generate", "GenerateStream", "Explain", "GetStatus", "Tokenize", "Detokenize"}
+        assert methods == {
+            "Generate",
+            "GenerateStream",
+            "Explain",
+            "ExplainPast",
+            "GetStatus",
+            "Tokenize",
+            "Detokenize",
+        }
         assert json.loads(call("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
 
         request = {

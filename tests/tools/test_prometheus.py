@@ -17,6 +17,7 @@ from tests.support.deploy_files import DEPLOY, ROOT, output_of
 from tests.support.observing import TOKEN_COUNTS, read_records, scrape, token_sums
 from tests.support.ports import free_port
 from tests.support.waiting import until
+from warmroute_router.front.collector import StateCollector
 
 MONITORING = DEPLOY / "monitoring"
 
@@ -93,6 +94,8 @@ async def test_the_alerts_and_the_manual_name_the_metrics_that_exist(cluster):
     await cluster.start(1)
     samples = [key if isinstance(key, str) else key[0] for key in await scrape(cluster.routers[0])]
     exported = {re.sub("_(bucket|count|sum)$", "", name) for name in samples}
+    declared = StateCollector(cluster.routers[0].running.router).collect()
+    exported |= {family.name.removeprefix("warmroute_") for family in declared if family.type == "gauge"}
     assert set(re.findall(r"warmroute_(\w+)", (MONITORING / "alerts.yaml").read_text())) <= exported
     manual = (ROOT / "docs" / "operations.md").read_text().partition("## Metrics")[2].partition("\n## ")[0]
     names = [name for row in re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE) for name in re.findall("`(.+?)`", row)]
