@@ -80,9 +80,9 @@ class Identity:
         is_due_again = not self.marks.are_telling and self._discoveries in _PROBED_DISCOVERIES
         if probing or is_renamed or is_due_again:
             self._notes, marks = await self._backend.probe(facts, self.model.tokenizer, self.model.prompt)
-            # A busy server may not answer in time, and then what it answered before stands.
             if not self._is_established and len(self._commons.listed_urls) > 1:
                 await self._commons.incumbents.give_way(self.model, marks)
+            # A busy server may not answer in time, and then what it answered before stands.
             self._pool_as(marks if marks.are_telling or is_renamed else self.marks, facts)
             await self._commons.incumbents.record(self.model, marks)
         if self.marks.outputs:  # It generates nothing, so what it lacks for that is no news.

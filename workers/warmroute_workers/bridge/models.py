@@ -119,8 +119,10 @@ class Models:
 
     def is_home(self, model: SharedModel, facts: ServerFacts) -> bool:
         """Whether it stays, and the files are still the right ones."""
-        if model is self.given or not self.stays(model, facts):
-            return self.stays(model, facts)
+        if not self.stays(model, facts):
+            return False
+        if model is self.given:
+            return True
         found = self._find(model)
         return found is not None and self._suits(found, facts.names[0], facts.root)
 
