@@ -151,16 +151,20 @@ class Checkpoint:
         return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
 
     @property
+    def tokenizer_path(self) -> Path:
+        return self.folder / "tokenizer.json"
+
+    @property
     def has_tokenizer(self) -> bool:
         """Some models, such as Kimi's and Mistral's, come with one that only their own code can read."""
-        return (self.folder / "tokenizer.json").exists()
+        return self.tokenizer_path.exists()
 
     def load_tokenizer_or_blank(self) -> Tokenizer:
         """The blank one finds no token in any text, and no text in any token. Outside servers then have to."""
         return self.load_tokenizer() if self.has_tokenizer else Tokenizer(models.BPE())
 
     def load_tokenizer(self) -> Tokenizer:
-        path = self.folder / "tokenizer.json"
+        path = self.tokenizer_path
         try:
             tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing narrower.

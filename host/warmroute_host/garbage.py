@@ -3,6 +3,9 @@
 import gc
 import threading
 
+_THRESHOLDS = (10_000, 2, 10)
+"""Python 3.11 collects after 700 new objects, which a few requests in flight exceed without leaving any garbage."""
+
 _POSTPONED_SECONDS = 10.0
 _NEVER = 2**30
 
@@ -10,6 +13,7 @@ _NEVER = 2**30
 def exempt_what_exists() -> None:
     """For the end of start-up. A full collection would otherwise walk every imported module."""
     gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
 
 
 def postpone_full_collections() -> None:

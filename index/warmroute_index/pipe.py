@@ -88,11 +88,14 @@ class _Stream(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(replyError=RefusedError, notEnoughData=...)
         self._pending: deque[_PendingReply] = deque()
+        self._unsent: list[bytes] = []
         self._is_watched = False
         transport.set_protocol(self)
 
     def ask(self, command: Command, seconds: float) -> asyncio.Future[Any]:
-        self.transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
+        if not self._unsent:
+            self._loop.call_soon(self._send)
+        self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
         future = self._loop.create_future()
         self._pending.append(_PendingReply(future, self._loop.time(), seconds))
         if not self._is_watched:
@@ -123,6 +126,12 @@ class _Stream(asyncio.Protocol):
             future = self._pending.popleft().future
             if not future.done():
                 future.set_exception(ConnectionResetError(str(error or "Redis closed the connection")))
+
+    def _send(self) -> None:
+        """The commands of one turn of the event loop share a write, since each wakes Redis."""
+        unsent, self._unsent = self._unsent, []
+        if not self.transport.is_closing():
+            self.transport.writelines(unsent)
 
     def _check_deadlines(self) -> None:
         now = self._loop.time()

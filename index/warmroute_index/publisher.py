@@ -116,9 +116,9 @@ class Publisher:
 
     async def settled(self) -> None:
         """Wait until the index has all that was recorded, unless Redis is slow, full or down."""
-        if self._lagging:
-            return
         awaited_events = self._recorded_events
+        if self._lagging or self._published_events >= awaited_events:
+            return
         try:
             async with asyncio.timeout(_SETTLE_SECONDS):
                 while self._published_events < awaited_events:

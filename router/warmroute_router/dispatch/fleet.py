@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.chores import keep_running
 from warmroute_host.links import RefusedError
 from warmroute_index.errors import IndexStoreError
@@ -48,6 +49,7 @@ class Surroundings(NamedTuple):
     """Gets each server that a mirror offers, and that mirror's address."""
     founder: Member | None = None
     """The worker that told the router which files to read, if it was not given them."""
+    load_tokenizer: Callable[[Checkpoint], TextTokenizer] = TextTokenizer
 
 
 class Fleet:

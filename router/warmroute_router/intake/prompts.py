@@ -60,11 +60,15 @@ class Intake:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, served_names: tuple[str, ...], workers: Callable[[], Sequence[Member]] = tuple
+        self,
+        checkpoint: Checkpoint,
+        served_names: tuple[str, ...],
+        workers: Callable[[], Sequence[Member]] = tuple,
+        load_tokenizer: Callable[[Checkpoint], TextTokenizer] = TextTokenizer,
     ) -> None:
         """`workers` gives the members, for the methods that are not given them."""
         self._workers = workers
-        self.tokenizer = TextTokenizer(checkpoint)
+        self.tokenizer = load_tokenizer(checkpoint)
         self.items = KnownItems()
         self.findings = Findings()
         self.context_tokens = checkpoint.context_tokens

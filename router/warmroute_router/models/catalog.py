@@ -35,6 +35,7 @@ from warmroute_router.dispatch.link import open_link
 from warmroute_router.models.names import Names
 from warmroute_router.models.served_model import ServedModel
 from warmroute_router.observing.metrics import Metrics
+from warmroute_router.text.sharing import SharedTokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class Catalog:
         """Whether those that had workers at the start have been loaded, or have had their time."""
         self._metrics = metrics
         self._store = IndexStore(config.redis_url, config.cluster)
+        self._tokenizers = SharedTokenizers()
         self._given: ServedModel | None = None
         self._is_directory_reachable = True
         self._keepers: dict[str, asyncio.Task[None]] = {}
@@ -234,7 +236,13 @@ class Catalog:
         self, config: RouterConfig, checkpoint: Checkpoint, store: IndexStore, founder: Member | None = None
     ) -> AsyncIterator[ServedModel]:
         around = Surroundings(
-            store, self._metrics, self.announce_change, self._pause_seconds, self._drop_unlisted, founder
+            store,
+            self._metrics,
+            self.announce_change,
+            self._pause_seconds,
+            self._drop_unlisted,
+            founder,
+            self._tokenizers.load,
         )
         totals = self.totals[config.served_names[0]]
         async with aclosing(await in_background(lambda: ServedModel(config, checkpoint, around, totals))) as model:

@@ -55,7 +55,7 @@ class ServedModel:
         self._config = config
         self._store = around.store
         self._metrics = around.metrics
-        self._intake = Intake(checkpoint, config.served_names, lambda: self.fleet.known_members)
+        self._intake = Intake(checkpoint, config.served_names, lambda: self.fleet.known_members, around.load_tokenizer)
         self.tokenizer = self._intake.tokenizer
         self._hasher = PromptHasher()
         self._placer = Placer(POLICIES[config.policy], pulls=config.pulls)

@@ -56,6 +56,22 @@ async def test_each_model_has_its_own_servers_tokenizer_cache_and_figures(fleet,
     assert all(repr(name) in reply["error"]["message"] for name in ("chta", "chat", "code"))
 
 
+async def test_models_with_the_same_tokenizer_file_share_it_and_keep_their_own_templates(fleet, tmp_path):
+    tuned_model, _ = write_chat_model(tmp_path / "tuned")
+    (tmp_path / "tuned/chat_template.jinja").write_text("{{ messages[0].content }} Answer:")
+    base = await fleet.stand_in("base")
+    tuned = await fleet.stand_in("tuned", engine={"model": tuned_model})
+    await fleet.start(base, tuned)
+    await fleet.until_serving(base=[base], tuned=[tuned])
+
+    first, second = fleet.router.catalog.models.values()
+    assert first.tokenizer is second.tokenizer
+    uses = [(await fleet.chat(name, NOTES))[1]["usage"]["prompts"][0] for name in ("base", "tuned") * 2]
+    assert [use["cached_tokens"] > 100 for use in uses] == [False, False, True, True]
+    assert all(use["cached_tokens"] == use["predicted_cached_tokens"] for use in uses)
+    assert uses[0]["prompt_tokens"] != uses[1]["prompt_tokens"]
+
+
 async def test_a_model_whose_work_piles_up_holds_up_no_other_and_shows_its_backlog(fleet):
     stuck, well = await fleet.stand_in("stuck"), await fleet.stand_in("well")
     await fleet.start(stuck, well, max_waiting_requests=8)

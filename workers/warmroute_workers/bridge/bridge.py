@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from enum import Enum
@@ -173,10 +174,11 @@ class Bridge:
         return ServerAddress(server.url, server.api_key, rank, self._commons.listed_urls, server.authorities)
 
     async def _poll_forever(self) -> NoReturn:
+        polls = random.randrange(_DISCOVERY_POLLS)  # Or a whole fleet would be discovered at the same moment.
         while True:
-            for poll in reversed(range(_DISCOVERY_POLLS)):
-                await self._pace.pause(_POLL_SECONDS, self._is_in_doubt)
-                await self._poll(discovering=not poll)
+            await self._pace.pause(_POLL_SECONDS, self._is_in_doubt)
+            polls += 1
+            await self._poll(discovering=not polls % _DISCOVERY_POLLS)
 
     async def _poll(self, *, discovering: bool = False) -> None:
         if not self._moved.done() and not self._identity.is_home:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -148,7 +148,8 @@ class WorkerService:
     def _report_for(self, owner: int) -> Report:
         others = sum((load for other, load in self._latest.loads.items() if other != owner), Load())
         index = self.publisher
-        counts = index.removed_blocks, index.republishes, index.lag_seconds
+        # Any finer, and the usual lag of a moment would make every report news.
+        counts = index.removed_blocks, index.republishes, round(index.lag_seconds, 1)
         return Report(index.worker_id or b"", others, self._latest.gauges, *counts)
 
     def report_to_all(self) -> None:
@@ -157,14 +158,22 @@ class WorkerService:
 
     def on_progress(self, progress: Progress) -> None:
         self.publisher.record(progress.events)
-        if progress.loads != self._latest.loads:
-            self.report_to_all()
+        if progress.loads is not self._latest.loads:
+            self._report_changed_loads(progress.loads)
         self._latest = progress
         self._send([item for item in progress.outgoing if not item.ends_job])
         if endings := [item for item in progress.outgoing if item.ends_job]:
             task = asyncio.create_task(self._send_once_published(endings))
             self._endings.add(task)
             task.add_done_callback(self._endings.discard)
+
+    def _report_changed_loads(self, loads: Mapping[int, Load]) -> None:
+        """A router knows its own."""
+        before = self._latest.loads
+        changed = {owner for owner in loads.keys() | before.keys() if loads.get(owner) != before.get(owner)}
+        for owner, channel in self._channels.items():
+            if changed - {owner}:
+                channel.wake()
 
     async def _send_once_published(self, endings: list[Outgoing]) -> None:
         """A caller's next turn may come at once and through any router, and must find this turn's blocks."""
