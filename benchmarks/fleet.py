@@ -78,9 +78,15 @@ def chat_script(texts: Texts) -> Script:
     return write
 
 
-async def run_round(contender: Contender, idle: Cost, talks: list[tuple[Caller, str, Script]]) -> Cost:
+async def run_round(contender: Contender, idle: Cost, talks: list[tuple[Caller, str, Script]], at_once: int) -> Cost:
+    turns = asyncio.Semaphore(at_once)
+
+    async def ask(caller: Caller, body: bytes) -> Stream:
+        async with turns:
+            return await caller.stream(Stream(_CHAT), body)
+
     async def send(caller: Caller, bodies: list[bytes]) -> list[Stream]:
-        return [await caller.stream(Stream(_CHAT), body) for body in bodies]
+        return [await ask(caller, body) for body in bodies]
 
     runs = [
         (caller, [body.replace(f'"{NAME}"'.encode(), f'"{model}"'.encode(), 1) for body in script()])
@@ -115,7 +121,7 @@ async def measure_idle(contender: Contender, seconds: float) -> Cost:
     return cost
 
 
-async def measure(folders: list[str], each: int, rounds: int, idle_seconds: float) -> list[bool]:
+async def measure(folders: list[str], each: int, rounds: int, idle_seconds: float, at_once: int) -> list[bool]:
     texts = Texts(Tokenizer.from_file(f"{folders[0]}/tokenizer.json"))
     names = [Path(folder).name for folder in folders]
     async with AsyncExitStack() as stack:
@@ -132,7 +138,7 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
                 talks = [(Caller(contender.url), model, make_script(texts)) for model in models]
                 for caller, _, _ in talks:
                     stack.push_async_callback(caller.close)
-                loads[contender.name] = partial(run_round, contender, idle, talks)
+                loads[contender.name] = partial(run_round, contender, idle, talks, at_once)
             costs = await take_turns(rounds, loads, label)
             verdicts.append(verdict(f"CPU per warm {label}, against {small.name}", ratios(*costs), _CPU_RATIO))
         return verdicts
@@ -143,10 +149,11 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
 @click.option("--servers-each", default=10, type=click.IntRange(min=1))
 @click.option("--rounds", default=5, type=click.IntRange(min=1))
 @click.option("--idle-seconds", default=50.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 50.")
-def main(models: int, servers_each: int, rounds: int, idle_seconds: float) -> None:
+@click.option("--at-once", type=click.IntRange(min=1), help="Requests in flight.  [default: one for each model]")
+def main(models: int, servers_each: int, rounds: int, idle_seconds: float, at_once: int | None) -> None:
     with model_folder("qwen3_coder") as model, tempfile.TemporaryDirectory() as parent:
         folders = [shutil.copytree(model, f"{parent}/model-{number}") for number in range(models)]
-        if not all(uvloop.run(measure(folders, servers_each, rounds, idle_seconds))):
+        if not all(uvloop.run(measure(folders, servers_each, rounds, idle_seconds, at_once or models))):
             sys.exit("A target was missed.")
 
 

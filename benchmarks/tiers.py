@@ -39,6 +39,7 @@ PULLED_ANSWER_TOKENS = 24
 """Too many for the small cache, so the router must choose the other worker."""
 
 DECODE_SEQUENCES, DECODE_TOKENS = 16, 48
+DECODE_PAIRS = 4
 SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24, "head_dim": 64}
 SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 STATES = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
@@ -136,6 +137,14 @@ def time_first_tokens(case: str, folder: Path, rounds: int) -> bool:
 
 
 def time_decoding(folder: Path, rounds: int) -> bool:
+    """Two equal workers differ by a few percent for as long as they run. So several pairs start, in either order."""
+    ratios = []
+    for pair in range(DECODE_PAIRS):
+        ratios += compare_decoding(folder / str(pair), rounds, tiered_first=bool(pair % 2))
+    return verdict("decode speed with tiers that are never hit", ratios, DECODE_TARGET, at_least=True)
+
+
+def compare_decoding(folder: Path, rounds: int, *, tiered_first: bool) -> list[float]:
     rng = random.Random(0)
 
     def seconds_on(rig: Rig) -> float:
@@ -150,8 +159,10 @@ def time_decoding(folder: Path, rounds: int) -> bool:
     with ExitStack() as stack:
         rigs = [Rig(stack, SMOL), Rig(stack, SMOL)]
         cache = {"kv_cache_tokens": DECODE_SEQUENCES * (DECODE_TOKENS + 32)}
-        stack.enter_context(rigs[0].worker("plain", **cache))
-        stack.enter_context(rigs[1].worker("tiered", **cache, host_cache_gib=1, disk_cache=folder))
+        tiers = {"host_cache_gib": 1, "disk_cache": folder}
+        workers = [rigs[0].worker("plain", **cache), rigs[1].worker("tiered", **cache, **tiers)]
+        for worker in reversed(workers) if tiered_first else workers:
+            stack.enter_context(worker)
         for rig in rigs:
             rig.ask(new_prompt(rng))
             seconds_on(rig)
@@ -159,12 +170,14 @@ def time_decoding(folder: Path, rounds: int) -> bool:
         for number in range(rounds):
             seconds = {rig: seconds_on(rig) for rig in rigs[:: -1 if number % 2 else 1]}
             ratios.append(seconds[rigs[0]] / seconds[rigs[1]])
-    return verdict("decode speed with tiers that are never hit", ratios, DECODE_TARGET, at_least=True)
+    order = "first" if tiered_first else "second"
+    print(f"  the worker with tiers started {order}: {statistics.median(ratios):.2f}x", flush=True)
+    return ratios
 
 
 @click.command(help=__doc__)
 @click.option("--case", "cases", type=click.Choice(CASES), multiple=True, help="May be repeated.  [default: all]")
-@click.option("--rounds", default=5, show_default=True, help="Decoding takes twice as many.")
+@click.option("--rounds", default=5, show_default=True, help="Decoding takes twice as many for each pair.")
 def main(cases: tuple[str, ...], rounds: int) -> None:
     transformers.logging.disable_progress_bar()
     outcomes = []
