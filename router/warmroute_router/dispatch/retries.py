@@ -50,7 +50,7 @@ class Faults:
     def __init__(self, fleet: Fleet, budget: RetryBudget) -> None:
         self._fleet = fleet
         self._budget = budget
-        self._workers: list[WorkerState] = []
+        self._workers: tuple[WorkerState, ...] = ()
         self._unproven: dict[WorkerState, str] = {}
         self._paid_retries = 0
         self._blaming: asyncio.TimerHandle | None = None
@@ -84,7 +84,7 @@ class Faults:
 
     def note_fault(self, worker: WorkerState, fault: str) -> None:
         worker.health.failed_at = time.monotonic()
-        self._workers.append(worker)
+        self._workers += (worker,)
         if worker.health.cause:  # It gets no benefit of the doubt.
             self._fleet.rotation.blame(worker, fault)
         else:

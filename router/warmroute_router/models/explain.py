@@ -1,5 +1,7 @@
 """Says in words why a worker's match of a prompt ends where it does."""
 
+from collections.abc import Sequence
+
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.layout import DraftMode, GroupKind
 from warmroute_proto.replies import PromptExplanation, WorkerMatch
@@ -15,7 +17,7 @@ _KEPT = {GroupKind.SLIDING_WINDOW: "sliding window", GroupKind.RECURRENT: "recur
 
 def explain_prompt(
     prompt: Prompt,
-    offers: list[Offer],
+    offers: Sequence[Offer],
     chosen: Offer,
     prefill: Offer | None,
     tokenizer: TextTokenizer,

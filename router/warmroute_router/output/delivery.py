@@ -51,7 +51,8 @@ class Delivery:
         self._count: Count | None = None
         self._is_on_server = False
         self._scores = 0
-        self._delivered = {sample: array("I") for sample in range(prompt.samples)}  # Of unfinished samples.
+        self._unfinished = prompt.samples
+        self._delivered: list[array[int] | None] = [array("I") for _ in range(prompt.samples)]  # None once finished.
 
     @property
     def usage(self) -> PromptUsage:
@@ -92,21 +93,25 @@ class Delivery:
         self._scores += len(update.prompt_scores)
         for delta in update.deltas:
             self.completion_tokens += len(delta.token_ids)
-            self._delivered[delta.sample].extend(delta.token_ids)
+            delivered = self._delivered[delta.sample]
+            assert delivered is not None
+            delivered.extend(delta.token_ids)
             if delta.finish_reason:
-                del self._delivered[delta.sample]
-        return not self._delivered
+                self._delivered[delta.sample] = None
+                self._unfinished -= 1
+        return not self._unfinished
 
     def remainder(self) -> Remainder | CannotResume:
         prompt = self._prompt
         bar = self._is_on_server and _bar_to_resuming_on_a_server(prompt)
-        if bar and any(self._delivered.values()):
+        if bar and any(self._delivered):
             return CannotResume(
                 f"its worker was lost in mid-stream, and vLLM cannot resume a request with {bar} exactly"
             )
         if prompt.score_from is not None:
             prompt = replace(prompt, score_from=prompt.score_from + self._scores)
-        samples = [Sample(sample, pack_ids(ids) if ids else b"") for sample, ids in self._delivered.items()]
+        unfinished = [(sample, ids) for sample, ids in enumerate(self._delivered) if ids is not None]
+        samples = [Sample(sample, pack_ids(ids) if ids else b"") for sample, ids in unfinished]
         return Remainder(prompt, tuple(samples))
 
 

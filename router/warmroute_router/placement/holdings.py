@@ -6,6 +6,8 @@
 Blocks of prompts already sent to a worker count as held on its device, since the worker makes a prompt wait for them.
 """
 
+from collections.abc import Mapping
+
 from warmroute_index.hit_rule import chain_hit_tokens
 from warmroute_index.members import Member
 from warmroute_index.tiers import View, view_id
@@ -13,6 +15,8 @@ from warmroute_router.placement.loads import Source
 from warmroute_router.placement.sent_chains import common_units
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
+
+_NOTHING_LOADED: Mapping[Source, int] = {}
 
 
 class Holding:
@@ -74,10 +78,10 @@ class Holding:
         self._kept_units = max(self._kept_units, units)
         self._device_units = max(self._device_units, units)
 
-    def loaded_tokens(self) -> dict[Source, int]:
+    def loaded_tokens(self) -> Mapping[Source, int]:
         """The parts of `predicted_tokens` that are not on the device."""
         if self._host_units is None:
-            return {}
+            return _NOTHING_LOADED
         unit = self._layout.hash_unit_tokens
         device_tokens = max(self._device_units * unit, self._guessed_units * unit, self.pinned_tokens)
         host_tokens = min(max(self._host_units * unit, device_tokens), self.predicted_tokens)

@@ -5,7 +5,7 @@ For thousands of prompts that takes seconds. So it goes in *steps*, between whic
 
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from copy import copy
 from itertools import repeat
 from typing import TypeVar
@@ -18,7 +18,7 @@ from warmroute_router.placement.splitting import book_split
 from warmroute_router.placement.tickets import Ticket
 from warmroute_router.placement.worker_state import WorkerState
 
-Preview = tuple[list[Offer], Offer | None]
+Preview = tuple[Sequence[Offer], Offer | None]
 """A prompt's offers, and the one that it would take."""
 
 Steps = Iterator[float]
@@ -79,7 +79,7 @@ class Rehearsal:
             offers = [listed.get(offer.worker, offer) for offer in pricing.offers(candidate, pricing.workers)]
         real = {offer.worker: self._of_original(offer) for offer in offers}
         choice = (real.get(chosen.worker) or self._of_original(chosen)) if chosen else None
-        self.previews[ticket] = list(real.values()), choice
+        self.previews[ticket] = tuple(real.values()), choice
         self._bookings.book(ticket, chosen, pricing)
         if chosen and self._lists_all and (split := book_split(ticket, chosen, self._bookings, pricing)):
             self.prefill_offers[ticket] = self._of_original(split.prefill)
