@@ -24,7 +24,7 @@ from warmroute_proto.errors import (
 from warmroute_proto.link.jobs import Delta, Relayed, Stage, Submit, Update
 from warmroute_proto.link.sse import EventSplitter, split_event
 from warmroute_servers.backend import Backend, Completion, HttpCall, SplitBackend
-from warmroute_servers.connection import Head
+from warmroute_servers.connection import Head, is_stray_answer
 from warmroute_servers.upstream import CallReader, RunningCall, Upstream
 
 logger = logging.getLogger(__name__)
@@ -199,7 +199,9 @@ class _CompletionReader:
     def on_head(self, head: Head) -> None:
         self._status = head.status
         self._job.retry_after = head.retry_after
-        if head.status == 200:
+        if is_stray_answer(head.status, head.content_type):
+            self._job.lose(f"something else answered in its place, with status {head.status}")
+        elif head.status == 200:
             self._job.listener.on_stage(Stage.ACCEPTED)
 
     def on_body(self, piece: bytes) -> None:

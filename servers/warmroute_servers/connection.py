@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import NamedTuple, Protocol, cast
 
 import httptools
@@ -15,6 +16,16 @@ class Head(NamedTuple):
     content_length: int | None
     retry_after: int | None = None
     """In seconds."""
+
+
+def is_stray_answer(status: int, content_type: str) -> bool:
+    """Whether it comes from something in a server's place, such as a proxy that has lost its route, or a login page."""
+    if status == HTTPStatus.OK:
+        return content_type.startswith("text/html")
+    is_redirect = HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST
+    return is_redirect or (
+        status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED) and "json" not in content_type
+    )
 
 
 class Reader(Protocol):

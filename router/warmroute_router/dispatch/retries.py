@@ -9,10 +9,11 @@ import time
 
 from warmroute_proto.errors import UpstreamError
 from warmroute_proto.link.fit import Fit
-from warmroute_proto.link.jobs import Update
+from warmroute_proto.link.jobs import Relayed, Update
 from warmroute_router.dispatch.fleet import Fleet
 from warmroute_router.placement.worker_state import WorkerState
 from warmroute_router.request import Prompt
+from warmroute_servers.connection import is_stray_answer
 
 _OWN_STATUSES = frozenset((401, 429, 500, 502, 503, 504))
 """Those that say something of the server, and not of the request. A 401 is about our key."""
@@ -23,11 +24,16 @@ _BLAME_SECONDS = 1.0
 """A server that has kept a prompt for so long has taken it. Refusals come sooner, and a whole reply may come late."""
 
 
-def find_refusal(update: Update) -> int | None:
-    """The status, if the update is a refusal that another server might not give."""
-    if isinstance(update.error, UpstreamError):
-        return update.error.status if update.error.status in _OWN_STATUSES else None
-    return update.relayed.status if update.relayed and update.relayed.status in _OWN_STATUSES else None
+def find_refusal(update: Update) -> str | None:
+    """What happened, if the update is a refusal that another server might not give."""
+    answer = update.error if isinstance(update.error, UpstreamError) else update.relayed
+    if answer is None or not answer.status:
+        return None
+    if answer.status in _OWN_STATUSES:
+        return f"it answered with status {answer.status}"
+    if isinstance(answer, Relayed) and is_stray_answer(answer.status, answer.content_type):
+        return f"something else answered in its place, with status {answer.status}"
+    return None
 
 
 class RetryBudget:

@@ -173,10 +173,10 @@ class _PromptRun:
             self._job = None
 
     def on_update(self, update: Update) -> None:
-        status = find_refusal(update)
-        if status and self._has_handoff and self._start_over():  # The fault may well be the prefill server's.
+        refusal = find_refusal(update)
+        if refusal and self._has_handoff and self._start_over():  # The fault may well be the prefill server's.
             return
-        if status and self._retry(f"it answered with status {status}"):
+        if refusal and self._retry(refusal):
             return
         if update.is_pull_stalled:
             self._start_over()

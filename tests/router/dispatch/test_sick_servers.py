@@ -58,6 +58,8 @@ class Fleet:
             stream = await open_event_stream(request, {"choices": [{"index": 0, "text": "", "token_ids": [7]}]})
             request.transport.close()
             return stream
+        if isinstance(status, tuple):
+            return web.Response(status=status[0], content_type=status[1], text="Please sign in")
         if status != 200:
             return web.json_response({"error": {"message": "no"}}, status=status, headers={"Retry-After": "7"})
         return completion_stream([7], 0) if request.path == PATHS[0] else web.json_response({"choices": []})
@@ -82,6 +84,23 @@ async def test_callers_do_not_notice_a_server_that_refuses_all_and_it_gets_no_mo
     assert (worker.state, f"status {status}" in worker.state_reason) == ("ailing", True)
     assert await fleet.ejections() == 1
     await until(lambda: fleet.router.is_idle)
+
+
+@pytest.mark.parametrize("answer", [(200, "text/html"), (302, "text/html"), (404, "text/plain")])
+@pytest.mark.parametrize("kind", [0, 1], ids=["chat", "completion"])
+async def test_a_proxys_own_answer_counts_against_its_server(fleet, answer, kind):
+    await fleet.start(a=answer, b=200)
+    responses = [await fleet.ask(kind) for _ in range(8)]
+    assert {(response.status, response.content_type) for response in responses} == {(200, "application/json")}
+    assert fleet.attempts("a") == 3
+    assert "something else answered" in fleet.router.workers["a"].state_reason
+
+
+@pytest.mark.parametrize("answer", [404, (413, "text/html")])
+async def test_a_servers_own_404_and_a_proxys_limit_are_passed_on(fleet, answer):
+    await fleet.start(a=answer, b=answer)
+    assert await fleet.ask_many(4) <= {404, 413}
+    assert fleet.attempts() == 4
 
 
 async def test_a_server_that_has_recovered_gets_its_share_again(fleet, monkeypatch, caplog):
