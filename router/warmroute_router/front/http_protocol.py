@@ -4,6 +4,8 @@
 parser takes all that follows the head for the new protocol. So such a head is parsed again, without the offer.
 """
 
+import asyncio
+
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -18,13 +20,25 @@ class HttpProtocol(HttpToolsProtocol):
 
     _head_bytes = 0
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """A connection counts as idle until a whole head has come. uvicorn would wait for one without end."""
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def on_headers_complete(self) -> None:
+        self._unset_keepalive_if_required()
+        super().on_headers_complete()
+
     def close_if_idle(self, seconds: float) -> None:
         timer = self.timeout_keep_alive_task
         if timer and self.loop.time() - (timer.when() - self.timeout_keep_alive) > seconds:
             self.transport.close()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self._feed(data)
         is_within_head = self.cycle is None or self.cycle.scope is not self.scope
         self._head_bytes = self._head_bytes + len(data) if is_within_head else 0

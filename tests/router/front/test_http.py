@@ -6,6 +6,7 @@ import json
 import zlib
 
 import aiohttp
+import pytest
 
 from tests.support.observing import read_records
 from warmroute_router.front import encodings
@@ -103,3 +104,24 @@ async def test_a_head_without_end_is_refused(cluster):
     writer.write(b"GET /health HTTP/1.1\r\nanthropic-beta: ".ljust(MAX_HEAD_BYTES + 1, b"a"))
     assert b"headers exceed" in await asyncio.wait_for(reader.read(), 20)
     writer.close()
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\n\r\nGET /hea"])
+async def test_a_connection_that_sends_no_whole_head_is_closed_but_a_slow_body_is_not(cluster, monkeypatch, sent):
+    monkeypatch.setattr("warmroute_router.front.http_server._IDLE_CONNECTION_SECONDS", 0.3)
+    await cluster.start(1)
+    port = cluster.routers[0].running.config.http_port
+    slow_reader, slow_writer = await asyncio.open_connection("127.0.0.1", port)
+    slow_writer.write(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(BODY))
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    *whole, rest = sent.split(b"\r\n\r\n")
+    for head in whole:
+        writer.write(head + b"\r\n\r\n")
+        await read_reply(reader)
+    writer.write(rest)
+
+    assert await asyncio.wait_for(reader.read(), 10) == b""
+    slow_writer.write(BODY)
+    assert (await read_reply(slow_reader))[0] == "http/1.1 200 ok"
+    writer.close()
+    slow_writer.close()
