@@ -53,7 +53,7 @@ async def test_every_dashboard_query_has_data_and_the_token_counts_agree(program
         core.runner._next_tokens = lambda _, drafts: [5] * (len(drafts) + 1)
 
     for name in "ab":
-        await cluster.add_worker(name, draft="ngram", cache_tokens=512, adjust=repeat_one_token)
+        await cluster.add_worker(name, draft="ngram", cache_tokens=512, host_cache_gib=0.1, adjust=repeat_one_token)
     log, address = tmp_path / "usage.jsonl", f"127.0.0.1:{free_port()}"
     routers = [await cluster.add_router(usage_log=str(log)) for _ in range(2)]
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]

@@ -149,7 +149,7 @@ class WorkerService:
         others = sum((load for other, load in self._latest.loads.items() if other != owner), Load())
         index = self.publisher
         # Any finer, and the usual lag of a moment would make every report news.
-        counts = index.removed_blocks, index.republishes, round(index.lag_seconds, 1)
+        counts = index.removed_blocks, index.republishes, round(index.lag_seconds, 2)
         return Report(index.worker_id or b"", others, self._latest.gauges, *counts)
 
     def report_to_all(self) -> None:
