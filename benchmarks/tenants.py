@@ -192,7 +192,7 @@ async def measure_live(processes: int, seconds: float) -> list[bool]:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice(["live", "simulated"]))
 @click.option("--processes", default=[1], multiple=True, type=click.IntRange(min=1), help="May be repeated.")
-@click.option("--seconds", default=20.0, help="Of each of the four live runs.")
+@click.option("--seconds", default=45.0, help="Of each live run. In 20, one prompt is 3% of the weights' ratio.")
 def main(parts: tuple[str, ...], processes: Iterable[int], seconds: float) -> None:
     verdicts = []
     if "live" in parts or not parts:
