@@ -38,6 +38,8 @@ FLOODS = {
     "long outputs": Traffic("flood", 15 * OVERLOAD, 200, 1500, priority=TOP),
 }
 SIMULATED_RUN = {"seconds": 70, "warm_up_seconds": 20}
+WEIGHED_RUN = {"seconds": 160, "warm_up_seconds": 80}
+"""Idle workers first fill up with whatever comes, and long outputs keep that mix for a minute."""
 
 SERVERS = 2
 SPEEDS = Speeds(step_seconds=0.02, prefill_token_seconds=1e-4, prefill_pair_seconds=0, decode_context_seconds=0)
@@ -77,7 +79,7 @@ def simulate() -> list[bool]:
         verdicts += judge_waits(label, alone, waits_of(shared), FULL_STEP_SECONDS)
         throughput = shared.tokens.total() / unshared.tokens.total()
         verdicts.append(verdict(f"{label}, throughput against none", [throughput], 0.9, at_least=True))
-        served = Flood([flood, replace(flood, name="two", weight=2, priority=0)], **SIMULATED_RUN).tokens
+        served = Flood([flood, replace(flood, name="two", weight=2, priority=0)], **WEIGHED_RUN).tokens
         verdicts.append(judge_weights(label, served["two"] / served["flood"]))
     return verdicts
 

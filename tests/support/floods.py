@@ -65,6 +65,7 @@ class Flood:
     def __init__(self, traffic, *, seconds, warm_up_seconds, workers=2, has_shares=True, heeds_priorities=False):
         self.waits = defaultdict(list)
         """By tenant, the time to each first token. One that never came counts until the end."""
+        self.started = Counter()
         self.ended = Counter()
         self.tokens = Counter()
         self.seconds = seconds - warm_up_seconds
@@ -149,6 +150,7 @@ class Flood:
             self._placers[job.router].prefilled(job.ticket, now)
             del self._unanswered[self._names[job]][job]
             if now > self._from:
+                self.started[self._names[job]] += 1
                 self.waits[self._names[job]].append(now - job.arrived_at)
         for job in ended:
             self._end(job)

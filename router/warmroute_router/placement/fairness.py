@@ -4,7 +4,8 @@ Rules:
 
 - An account's *position* is the seconds that it has had, over its weight. The lowest position has the next turn. One
   that was idle catches up to just behind the others, so it cannot save up.
-- A prompt is charged when it is sent: its uncached tokens, and a guess at its output. Real usage settles that later.
+- A prompt is charged when it is sent: its uncached tokens, and its account's usual output. Real usage settles that
+  later. If long outputs were paid for only at their end, accounts would take turns by the minute.
 - A turn is worth nothing if the worker is full of long outputs. So the last sixteenth of its cache and of its slots
   for sequences is a *reserve*, which only a *modest* account may use: one with few prompts waiting, which
   has few on that worker or is light.
@@ -35,7 +36,6 @@ _RESERVE = 1 / 16
 _FEW_WAITING = 4
 _MODEST_PART = 1 / 4
 """Of a worker's sequences."""
-_CHARGED_OUTPUT_TOKENS = 128
 _FIRST_OUTPUT_TOKENS = 1024.0
 """What an account's outputs are expected to reach, until one has ended."""
 _LEARNING_RATE = 0.1
@@ -56,6 +56,8 @@ class Account:
     output_tokens: float | None = None
     """The mean of its recent outputs."""
     sequences: Counter[WorkerState] = field(default_factory=Counter)
+    prepaid_tokens: int = 0
+    """The output that its ended prompts were charged for, until that is settled."""
 
 
 class _Growth:
@@ -188,14 +190,16 @@ class Fairness:
             worker.next_guard_at = pricing.now + _STEPS_BETWEEN_GUARDS * step_seconds
             until = max(worker.prefills.done_at, pricing.now) + prefill_seconds + _GUARD_SECONDS
             self._guards[worker] = _Guard(ticket, until)
-        output_seconds = _charged_output_tokens(prompt) * _token_seconds(prompt.tokens, worker, pricing.speeds[worker])
+        growth_tokens = _growth_of(prompt, account)
+        mean_context_tokens = prompt.tokens + growth_tokens / prompt.samples / 2
+        output_seconds = growth_tokens * _token_seconds(mean_context_tokens, worker, pricing.speeds[worker])
         start = self.position_of(stake)
         self._position = max(self._position, start)
         account.position = start + (prefill_seconds + output_seconds) / stake.weight
         account.served_at = pricing.now
         account.sequences[worker] += prompt.samples
-        running = self._running[ticket] = _Running(account, worker, _growth_of(prompt, account))
-        self._growths[worker].add(running.growth_tokens)
+        self._running[ticket] = _Running(account, worker, growth_tokens)
+        self._growths[worker].add(growth_tokens)
 
     def prefilled(self, ticket: Ticket) -> None:
         running = self._running.get(ticket)
@@ -206,6 +210,7 @@ class Fairness:
     def release(self, ticket: Ticket) -> None:
         self.prefilled(ticket)
         if running := self._running.pop(ticket, None):
+            running.account.prepaid_tokens += running.growth_tokens
             _add_to(running.account.sequences, running.worker, -ticket.prompt.samples)
             growth = self._growths[running.worker]
             growth.remove(running.growth_tokens, running.worker)
@@ -220,7 +225,8 @@ class Fairness:
         account = self.accounts[stake.account]
         prompts = len(usage.prompts)
         output_tokens = usage.completion_tokens / prompts / prompt.samples
-        extra_tokens = usage.completion_tokens - prompts * _charged_output_tokens(prompt)
+        extra_tokens = usage.completion_tokens - account.prepaid_tokens
+        account.prepaid_tokens = 0
         seconds = extra_tokens * _token_seconds(usage.prompt_tokens / prompts + output_tokens / 2, worker, speeds)
         for used in usage.prompts:
             if used.cached_tokens is not None and used.cached_tokens < used.predicted_cached_tokens:
@@ -235,10 +241,6 @@ class Fairness:
 
 def slots_of(worker: WorkerState) -> int:
     return worker.report.gauges.slots or _USUAL_SLOTS
-
-
-def _charged_output_tokens(prompt: Prompt) -> int:
-    return prompt.samples * min(prompt.sampling.max_tokens, _CHARGED_OUTPUT_TOKENS)
 
 
 def _growth_of(prompt: Prompt, account: Account) -> int:

@@ -75,6 +75,12 @@ def test_served_work_follows_the_weights_whatever_the_priorities_and_lengths():
     assert served["two"] / served["one"] == pytest.approx(2, rel=0.1)
 
 
+def test_floods_of_long_outputs_take_turns_all_the_time():
+    one = Traffic("one", 40, 50, 900)
+    started = Flood([one, replace(one, name="two", weight=2)], seconds=24, warm_up_seconds=12, workers=1).started
+    assert started["two"] / started["one"] == pytest.approx(2, rel=0.3)
+
+
 def test_a_cached_token_is_nearly_free():
     placement = placement_of("a")
     cold = tickets(ANN, 20)
