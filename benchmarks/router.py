@@ -34,6 +34,9 @@ from costs.texts import Texts
 from rig import KEY
 from tokenizers import Tokenizer
 
+from warmroute_router.intake.prompts import cache_key
+from warmroute_router.tenants import Tenant
+
 Row = Callable[[Stage], Awaitable[list[bool]]]
 
 _TENANTS = "tenants: {default: {requests_per_minute: 1000000, tokens_per_minute: 10000000000, concurrency: 10000}}"
@@ -108,11 +111,12 @@ def main(
     with model_folder(template) as model, tempfile.NamedTemporaryFile("w") as config:
         texts = Texts(Tokenizer.from_file(f"{model}/tokenizer.json"))
         flags = shlex.split(serve_flags)
+        salt = cache_key(Tenant("one", cache="one"), "") if with_tenants else ""
         if with_tenants:
             config.write(_TENANTS)
             config.flush()
             flags += [f"--config={config.name}", f"--api-key=one={KEY}", "--api-key=two=unused"]
-        settings = Settings(model, texts, rounds, new_tokens, tuple(flags), scale_out)
+        settings = Settings(model, texts, rounds, new_tokens, tuple(flags), scale_out, salt)
         missed = [name for rows in groups for name in uvloop.run(run_group(rows, settings))]
     if missed:
         sys.exit(f"These rows failed or missed a target: {', '.join(missed)}")

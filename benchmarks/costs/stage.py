@@ -42,6 +42,8 @@ class Settings:
     serve_flags: tuple[str, ...]
     scale_out: bool
     """Whether the servers have `/render` routes. vllm-router then asks them for each chat's token ids."""
+    cache_salt: str = ""
+    """What warmroute gives the servers for the callers' key."""
 
 
 class Stage:

@@ -104,13 +104,14 @@ async def _send_round(
 
 async def _check_events(stage: Stage, contender: Contender) -> None:
     """Only by its events can a router know of a prompt that went straight to a server."""
-    bodies = [_http_body(stage.settings.texts.token_ids(128 * BLOCK_TOKENS)) for _ in stage.servers]
-    for server, body in zip(stage.servers, bodies, strict=True):
-        await stage.caller(server.url).post(COMPLETIONS, body)
+    prompts = [stage.settings.texts.token_ids(128 * BLOCK_TOKENS) for _ in stage.servers]
+    salt = {"cache_salt": stage.settings.cache_salt} if contender.is_ours and stage.settings.cache_salt else {}
+    for server, prompt in zip(stage.servers, prompts, strict=True):
+        await stage.caller(server.url).post(COMPLETIONS, one_token_body(prompt=prompt, **salt))
     await asyncio.sleep(_EVENT_SECONDS)
     caller = stage.caller(contender.url)
-    for body in reversed(bodies):
-        reply = await caller.post(COMPLETIONS, body)
+    for prompt in reversed(prompts):
+        reply = await caller.post(COMPLETIONS, _http_body(prompt))
         check(reply.cached_tokens > reply.prompt_tokens / 2, f"{contender.name} does not follow the servers' events")
 
 
