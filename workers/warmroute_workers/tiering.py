@@ -31,8 +31,6 @@ def open_tiers(config: EngineConfig, cache: CacheManager, memory: KvMemory, dige
     """Raises StartError."""
     block_bytes = count_block_bytes(cache, memory)
     host = _open_host(config, block_bytes) if config.host_cache_gib else None
-    if host:
-        memory.reserve(host.capacity_bytes)
     disk = _open_disk(config, cache.layout, block_bytes, digest) if config.disk_cache else None
     return Tiers(cache, memory, host, disk)
 

@@ -65,9 +65,6 @@ class IntegerRunner:
     def write_block(self, block, payload):
         self._pages.update(zip(block, pickle.loads(payload), strict=True))
 
-    def finish_writes(self):
-        pass
-
     def _verify(self, chunk):
         if not chunk.draws_token:
             assert not chunk.drafts

@@ -6,27 +6,12 @@ A store keeps whole entries, each as the bytes of its block, under the names tha
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from warmroute_index.events import BlockRemoved, BlockStored, CacheEvent
 from warmroute_index.tiers import Tier
 from warmroute_workers.cache.pool import BlockName
-
-
-class PendingBytes(Protocol):
-    """A copy of a block that the device may not have finished."""
-
-    def read(self) -> memoryview:
-        """This waits for it. Only the engine's thread may call it."""
-
-
-Payload = memoryview | PendingBytes
-
-
-def bytes_of(payload: Payload) -> memoryview:
-    return payload if isinstance(payload, memoryview) else payload.read()
 
 
 def name_of(entry: BlockStored) -> BlockName:
@@ -40,13 +25,13 @@ class Transfer:
     """
 
     def __init__(self, on_news: Callable[[], None]) -> None:
-        self.arrived: deque[Payload] = deque()
+        self.arrived: deque[memoryview] = deque()
         self.has_ended = False
         self.is_cancelled = False
         """Nobody needs the rest."""
         self._on_news = on_news
 
-    def deliver(self, payloads: Iterable[Payload], *, is_last: bool) -> None:
+    def deliver(self, payloads: Iterable[memoryview], *, is_last: bool) -> None:
         self.arrived.extend(payloads)
         self.has_ended = is_last
         self._on_news()
@@ -81,7 +66,7 @@ class KvStore(ABC):
     def close(self) -> None:  # noqa: B027
         """Call this once the engine has stopped."""
 
-    def keep(self, entry: BlockStored, copy: Callable[[], Payload]) -> None:
+    def keep(self, entry: BlockStored, copy: Callable[[], memoryview]) -> None:
         """Count the entry as just used. `copy` is called only if its bytes are needed."""
         name = name_of(entry)
         if name in self._names:
@@ -99,7 +84,7 @@ class KvStore(ABC):
         return size_bytes <= self.capacity_bytes
 
     @abstractmethod
-    def _write(self, entry: BlockStored, payload: Payload) -> None: ...
+    def _write(self, entry: BlockStored, payload: memoryview) -> None: ...
 
     @abstractmethod
     def _erase(self, name: BlockName) -> None: ...
@@ -126,7 +111,7 @@ class HostStore(KvStore):
 
     def __init__(self, capacity_bytes: int, entry_bytes: tuple[int, ...]) -> None:
         super().__init__(capacity_bytes, entry_bytes)
-        self.payloads: dict[BlockName, Payload] = {}
+        self.payloads: dict[BlockName, memoryview] = {}
 
     def read(self, names: list[BlockName], transfer: Transfer) -> None:
         transfer.deliver([self.payloads[name] for name in names], is_last=True)
@@ -136,7 +121,7 @@ class HostStore(KvStore):
         if name in self._names:
             self._names.move_to_end(name, last=False)
 
-    def _write(self, entry: BlockStored, payload: Payload) -> None:
+    def _write(self, entry: BlockStored, payload: memoryview) -> None:
         self.payloads[name_of(entry)] = payload
 
     def _erase(self, name: BlockName) -> None:

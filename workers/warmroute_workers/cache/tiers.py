@@ -18,7 +18,7 @@ from warmroute_index.layout import GroupKind
 from warmroute_proto.link.wire import WantedEntry
 from warmroute_workers.cache.manager import CacheManager
 from warmroute_workers.cache.pool import Block, BlockName
-from warmroute_workers.cache.stores import HostStore, KvStore, Payload, Transfer, bytes_of, name_of
+from warmroute_workers.cache.stores import HostStore, KvStore, Transfer, name_of
 
 
 class KvMemory(Protocol):
@@ -28,17 +28,11 @@ class KvMemory(Protocol):
     kv_format: str
     """All that decides a block's bytes, beside the model's weights and the layout."""
 
-    def reserve(self, size_bytes: int, /) -> None:
-        """Set host memory aside for copies that will be kept. Raises StartError."""
-
-    def read_block(self, block: Block, /) -> Payload:
+    def read_block(self, block: Block, /) -> memoryview:
         """A copy in host memory."""
 
-    def write_block(self, block: Block, payload: Payload, /) -> None:
+    def write_block(self, block: Block, payload: memoryview, /) -> None:
         """Raises ValueError if the payload is not the size of such a block."""
-
-    def finish_writes(self) -> None:
-        """Call this after some writes, before their blocks are used or let go."""
 
 
 def count_block_bytes(cache: CacheManager, memory: KvMemory) -> tuple[int, ...]:
@@ -90,7 +84,7 @@ class Tiers:
         on_disk: list[BlockName] = []
         for wanted in entries:
             if payload := self._find_in_memory(wanted):
-                found.append(bytes_of(payload))
+                found.append(payload)
             elif stored := self.find_stored(wanted):
                 found.append(None)
                 on_disk.append(stored[1])
@@ -109,7 +103,7 @@ class Tiers:
         else:
             reading.deliver([], is_last=True)
 
-    def note_loaded(self, entry: BlockStored, payload: Payload) -> None:
+    def note_loaded(self, entry: BlockStored, payload: memoryview) -> None:
         """Call this before the entry is named on the device. It spares copying it back."""
         if self.host:
             self.host.demote(name_of(entry))
@@ -126,7 +120,7 @@ class Tiers:
         for store in self.stores:
             store.keep(entry, partial(self.memory.read_block, block))
 
-    def _find_in_memory(self, wanted: WantedEntry) -> Payload | None:
+    def _find_in_memory(self, wanted: WantedEntry) -> memoryview | None:
         for digest in wanted.digests:
             name = wanted.group, digest
             if self.host and name in self.host:

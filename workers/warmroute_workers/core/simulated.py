@@ -10,7 +10,6 @@ from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.cache.pool import Block
 from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk, Sequence
-from warmroute_workers.cache.stores import Payload
 from warmroute_workers.core.draws import draw_key
 from warmroute_workers.core.speed_meter import count_work
 
@@ -37,16 +36,10 @@ class SimulatedMemory:
         self.page_bytes = page_bytes
         self._payload = memoryview(bytes(SIMULATED_PAYLOAD_BYTES))
 
-    def reserve(self, _size_bytes: int, /) -> None:
-        pass
-
     def read_block(self, _block: Block, /) -> memoryview:
         return self._payload
 
-    def write_block(self, _block: Block, _payload: Payload, /) -> None:
-        pass
-
-    def finish_writes(self) -> None:
+    def write_block(self, _block: Block, _payload: memoryview, /) -> None:
         pass
 
 

@@ -19,7 +19,7 @@ from queue import SimpleQueue
 from warmroute_index.events import BlockStored
 from warmroute_index.tiers import Tier
 from warmroute_workers.cache.pool import BlockName
-from warmroute_workers.cache.stores import KvStore, Payload, Transfer, bytes_of, name_of
+from warmroute_workers.cache.stores import KvStore, Transfer, name_of
 from warmroute_workers.disk.folder import Folder
 from warmroute_workers.disk.readers import Readers, start_thread
 
@@ -101,8 +101,7 @@ class DiskStore(KvStore):
             self.capacity_bytes = self._full_bytes
         return self.backlog_bytes < _BACKLOG_BYTES and super()._accepts(size_bytes)
 
-    def _write(self, entry: BlockStored, payload: Payload) -> None:
-        payload = bytes_of(payload)
+    def _write(self, entry: BlockStored, payload: memoryview) -> None:
         self._unwritten[name_of(entry)] = payload
         self._queued_bytes += self.entry_bytes[entry.group]
         self._writes.put(partial(self._write_file, entry, payload))

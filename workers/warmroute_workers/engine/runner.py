@@ -16,7 +16,7 @@ from warmroute_workers.cache.scheduler import StepLimits
 from warmroute_workers.cache.sequence import Chunk
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
-from warmroute_workers.engine.block_copies import STAGING_BYTES, BlockCopies
+from warmroute_workers.engine.block_copies import BlockCopies
 from warmroute_workers.engine.eagle.drafter import Drafter
 from warmroute_workers.engine.eagle.files import open_head
 from warmroute_workers.engine.eagle.head import load_head
@@ -59,7 +59,6 @@ class TorchRunner:
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
         with devices.selected(self.device), torch.inference_mode():
-            self.memory.start_reads()
             return (self.limits.runs_ahead and self._ahead.run(chunks)) or self._run_to_end(chunks)
 
     def _run_to_end(self, chunks: list[Chunk]) -> list[list[int]]:
@@ -127,7 +126,6 @@ class TorchRunner:
     def _budget(self, config: EngineConfig, layout: Layout, geometry: Geometry) -> Budget:
         if config.cache_tokens is None:
             spare = devices.default_cache_bytes(self.device, config.memory_share, self._step_bytes(config, geometry))
-            spare -= STAGING_BYTES if config.host_cache_gib else 0
             budget = Budget(spare // geometry.page_bytes, geometry.block_pages)
             if budget.tokens(layout) < 1:
                 raise StartError(f"{self.device} has no memory left for a KV cache once the model is loaded")
