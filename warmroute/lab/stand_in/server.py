@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -266,12 +266,13 @@ async def _stream(
     request: web.Request, shape: shapes.Shape, opening: bytes, updates: AsyncIterator[Update]
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    await response.prepare(request)
-    await response.write(opening)
-    async for update in updates:
-        await response.write(_encode(shape, shape.add(update)))
-    ending = b"" if shape.names_events else b"data: [DONE]\n\n"
-    await response.write_eof(_encode(shape, shape.closing_events()) + ending)
+    with suppress(ConnectionResetError):  # A write can come before the cancellation, when the caller has just left.
+        await response.prepare(request)
+        await response.write(opening)
+        async for update in updates:
+            await response.write(_encode(shape, shape.add(update)))
+        ending = b"" if shape.names_events else b"data: [DONE]\n\n"
+        await response.write_eof(_encode(shape, shape.closing_events()) + ending)
     return response
 
 
