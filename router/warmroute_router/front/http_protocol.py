@@ -34,7 +34,8 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
     def close_if_idle(self, seconds: float) -> None:
-        timer = self.timeout_keep_alive_task
+        """Only between two requests. A caller that has yet to send its first, or has begun one, would lose it."""
+        timer = self.timeout_keep_alive_task if self.cycle and not self._head_bytes else None
         if timer and self.loop.time() - (timer.when() - self.timeout_keep_alive) > seconds:
             self.transport.close()
 
