@@ -188,7 +188,7 @@ class Checkpoint:
     def exact_digest(self) -> str:
         """Like `weights_digest`, but of every byte: samples miss an edit to a few rows, or to a norm."""
         with ThreadPoolExecutor() as threads:
-            digest = hashlib.sha256(b"".join(threads.map(_hash_file, self.weight_files)))
+            digest = hashlib.sha256(b"".join(threads.map(hash_file, self.weight_files)))
         return self.config_digest() + digest.hexdigest()[:16]
 
     def config_digest(self) -> str:
@@ -197,7 +197,7 @@ class Checkpoint:
 
     def _tokenizer_eos_ids(self) -> list[int]:
         eos = self.special_tokens().get("eos_token")
-        path = self.folder / "tokenizer.json"
+        path = self.tokenizer_path
         if eos is None or not path.exists():
             return []
         try:
@@ -222,6 +222,6 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _hash_file(path: Path) -> bytes:
+def hash_file(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

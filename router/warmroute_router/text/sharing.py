@@ -3,11 +3,10 @@
 Each takes about half a second to prepare, and 25 MiB before its cache fills.
 """
 
-import hashlib
 import threading
 from weakref import WeakValueDictionary
 
-from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.checkpoint import Checkpoint, hash_file
 from warmroute_router.text.tokenizer import TextTokenizer
 
 
@@ -21,7 +20,7 @@ class SharedTokenizers:
     def load(self, checkpoint: Checkpoint) -> TextTokenizer:
         """Raises StartError."""
         try:
-            digest = hashlib.sha256(checkpoint.tokenizer_path.read_bytes()).digest()
+            digest = hash_file(checkpoint.tokenizer_path)
         except OSError:  # The model has none, or loading will name the fault.
             return TextTokenizer(checkpoint)
         with self._locks.setdefault(digest, threading.Lock()):
