@@ -5,7 +5,8 @@ Rules:
 - A speed is learnt from the worker's own timings. If it has none, a prompt's first token tells: what the router
   cannot put down to the queue or the prefill was the load.
 - A worker that has not been timed of late is priced like those that have. If none has, the guess is hopeful, since
-  only a load that is tried can be timed. But the link may be very slow, so until then pulls go one at a time.
+  only a load that is tried can be timed. But a link may be very slow, and a caller waits for the trial. So until then
+  pulls go one at a time, and the hope covers only a short one.
 """
 
 import math
@@ -28,6 +29,10 @@ _GUESSED_BYTES_PER_SECOND = {Source.HOST: 50e9, Source.DISK: 7e9, Source.PEER: 1
 
 _GUESSED_BYTES_PER_PREFILL_SECOND = 2**17 / Speeds().prefill_token_seconds
 """For a worker that does not say how large its KV is: the rate at which an 8B model makes it on an H100."""
+
+_TRIAL_TOKENS = 8192
+_WARY_BYTES_PER_SECOND = 1.25e9
+"""10G Ethernet. What a pull has beyond the tokens of a trial is guessed to move this slowly."""
 
 _KEPT_TIMINGS = 16
 _FADE_SECONDS = 600.0
@@ -95,7 +100,9 @@ class Loader:
         if source in self.token_seconds:
             return tokens * self.token_seconds[source]
         guessed_bytes = token_bytes or speeds.prefill_token_seconds * _GUESSED_BYTES_PER_PREFILL_SECOND
-        return tokens * guessed_bytes / _GUESSED_BYTES_PER_SECOND[source]
+        hopeful_tokens = min(tokens, _TRIAL_TOKENS) if source is Source.PEER else tokens
+        hopeful_seconds = hopeful_tokens * guessed_bytes / _GUESSED_BYTES_PER_SECOND[source]
+        return hopeful_seconds + (tokens - hopeful_tokens) * guessed_bytes / _WARY_BYTES_PER_SECOND
 
 
 def settle_load_speeds(loaders: Collection[Loader], now: float) -> None:

@@ -172,3 +172,13 @@ def test_a_link_that_once_worked_and_now_only_stalls_is_soon_left_alone(began_at
             placement.prefilled(request, now + 4.6)
             placement.release(request, now + 4.6)
     assert 1 <= stalls <= 2
+
+
+def test_a_long_pull_is_not_risked_on_a_link_that_has_never_been_timed():
+    """Its 8 GB would take 0.7 s on the link that is hoped for, and the holder is busy for 3 s."""
+    placement = placement_of("ab", **PULLING, context_tokens=2**17, cache_tokens=2**20)
+    report(placement.workers[0], others=Load(1, 3000, 3000))
+    request = ticket(prompt(0, 64_010), a=4000)
+    assert choice(placement, request).worker.member.name == "a"
+    time_loads(placement.workers[1], "peer", 1600, 0.01)
+    assert choice(placement, request, now=1).pull == Pull("somewhere:1", 64_000)
