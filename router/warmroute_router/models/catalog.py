@@ -67,13 +67,16 @@ class Catalog:
         self._loading: dict[str, str] = {}  # By the model's name, what it waits for.
         self._problems: dict[str, str] = {}  # By cluster, why it is not served.
         self._names: Names[ServedModel] | None = None
+        self._former_names: set[str] = set()
         self._change = asyncio.Event()
         self._stack = AsyncExitStack()
 
     @property
     def names(self) -> Names[ServedModel]:
         if self._names is None:
-            self._names = Names(self.models.values(), self._given, self.config.settings.models, dict(self._loading))
+            entries = self.config.settings.models
+            self._names = Names(self.models.values(), self._given, entries, dict(self._loading), self._former_names)
+            self._former_names.update(self._names.models)
         return self._names
 
     @property

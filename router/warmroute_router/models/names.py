@@ -2,14 +2,14 @@
 
 Rules:
 
-- A name that a model has goes before any alias, and so does one that the config or a model still loading has. No
-  pattern can therefore send a request for a model that is away to another.
+- A name that a model has goes before any alias, and so does one that the config or a model still loading has. One
+  that a model once had goes before any pattern. So no pattern can send a request for a model that is away to another.
 - Of two models with one name, one whose workers have all been removed goes last. Then one whose first name it is goes
   first. An outage moves no name.
 - Of two aliases that match, an exact one goes first, and then the one with more text.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -44,6 +44,7 @@ class Names(Generic[_Model]):
         default: _Model | None,
         entries: Mapping[str, ModelEntry],
         loading: Mapping[str, str],
+        former: Container[str] = (),
     ) -> None:
         """`loading` has, by name, why a model that has workers cannot be served yet."""
         ranked = sorted(models, key=lambda model: (model is not default, not model.is_present, model.name))
@@ -53,6 +54,7 @@ class Names(Generic[_Model]):
         for name, model in claims:
             self.models.setdefault(name, model)
         self._loading = loading
+        self._former = former
         self._reserved = {*self.models, *entries, *loading}
         aliases = [(alias, name) for name, entry in entries.items() for alias in entry.aliases]
         self.aliases = {alias: name for alias, name in aliases if "*" not in alias and alias not in self._reserved}
@@ -70,6 +72,8 @@ class Names(Generic[_Model]):
             return given
         if given in self.aliases:
             return self.aliases[given]
+        if given in self._former:
+            return given
         return next((pattern.target for pattern in self._patterns if fnmatchcase(given, pattern.glob)), given)
 
     def pick(self, given: str) -> _Model:

@@ -229,5 +229,7 @@ async def test_a_model_without_servers_is_unavailable_and_later_forgotten(fleet,
     monkeypatch.setattr(catalog, "_DESERTED_SECONDS", 0)
     await until(lambda: fleet.router.catalog._keepers.keys() == {"", "staying"})
     assert await fleet.who_answers("leaving") == 404
+    fleet.router.configure(Settings(models={"staying": ModelEntry(("*",))}))
+    assert await fleet.who_answers("leaving") == 404
     assert fleet.router.status().totals.prompts == 1
     assert not [key for key in fleet.redis.client.keys() if b"leaving" in key]  # noqa: SIM118
