@@ -96,6 +96,26 @@ async def test_only_pages_of_the_named_origins_may_call(cluster, tmp_path):
     assert (await call_from(PAGE, await cluster.add_router(allowed_origins=("*",)), "OPTIONS")).status == 200
 
 
+async def test_when_files_run_short_only_a_connection_between_two_requests_gives_way(cluster, monkeypatch):
+    port = (await cluster.add_router()).running.config.http_port
+    used, new, begun = [await asyncio.open_connection("127.0.0.1", port) for _ in range(3)]
+    request = b"GET /health HTTP/1.1\r\n\r\n"
+    for reader, writer in (begun, used):
+        writer.write(request)
+        await read_reply(reader)
+        writer.write(request[:9] * (reader is begun[0]))
+    monkeypatch.setattr("warmroute_router.front.http_server._IDLE_WHEN_CROWDED_SECONDS", 0)
+    monkeypatch.setattr("warmroute_router.front.acceptor.lies_in_reserve", lambda *_: True)
+    crowding = await asyncio.open_connection("127.0.0.1", port)
+
+    assert await asyncio.wait_for(used[0].read(), 10) == b""
+    for (reader, writer), rest in ((new, request), (begun, request[9:])):
+        writer.write(rest)
+        assert (await read_reply(reader))[0] == "http/1.1 200 ok"
+    for _, writer in (used, new, begun, crowding):
+        writer.close()
+
+
 async def test_a_head_without_end_is_refused(cluster):
     port = (await cluster.add_router()).running.config.http_port
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
