@@ -14,7 +14,7 @@ import uvloop
 from costs.model import CONTEXT_TOKENS
 from warmroute.lab.stand_in.server import StandInConfig, run_stand_in
 from warmroute_host.checkpoint import Checkpoint
-from warmroute_host.garbage import exempt_what_exists
+from warmroute_host.garbage import make_collections_brief
 from warmroute_host.open_files import raise_file_limit
 from warmroute_proto.link.jobs import Speeds
 from warmroute_workers import loading
@@ -38,7 +38,7 @@ async def serve(count: int, folders: list[str]) -> None:
             engine = EngineConfig(folder, simulated=True, speeds=_SPEEDS, cache_tokens=_CACHE_TOKENS)
             config = StandInConfig(engine, (Path(folder).name,), remembers_text=True, other_metrics=_OTHER_METRICS)
             urls += [(await stack.enter_async_context(run_stand_in(config))).url for _ in range(count)]
-        exempt_what_exists()
+        make_collections_brief()
         print(*urls, flush=True)
         await asyncio.Future()
 

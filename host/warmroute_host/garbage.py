@@ -10,7 +10,7 @@ _POSTPONED_SECONDS = 10.0
 _NEVER = 2**30
 
 
-def exempt_what_exists() -> None:
+def make_collections_brief() -> None:
     """For the end of start-up. A full collection would otherwise walk every imported module."""
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)

@@ -12,7 +12,7 @@ import click
 import uvloop
 
 from warmroute_host.following import Follower
-from warmroute_host.garbage import exempt_what_exists
+from warmroute_host.garbage import make_collections_brief
 from warmroute_host.logs import configure_logs, exit_now, flush_logs, logs_are_json
 from warmroute_host.open_files import raise_file_limit
 from warmroute_host.spool import STANDARD_ERROR, STANDARD_OUTPUT, spool_of, wait_until_writable
@@ -45,7 +45,7 @@ class Lifetime:
 
     def start_serving(self, drain: Callable[[], Awaitable[None]] | None) -> None:
         self.drain = drain
-        exempt_what_exists()
+        make_collections_brief()
 
 
 def run_until_signalled(

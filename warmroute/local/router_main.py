@@ -17,7 +17,7 @@ import uvloop
 from warmroute.local.line import Line
 from warmroute.local.links import wait_for_links
 from warmroute.local.router_messages import AwaitLinks, Reconfigure, Start, TellFigures
-from warmroute_host.garbage import exempt_what_exists
+from warmroute_host.garbage import make_collections_brief
 from warmroute_host.logs import configure_logs, exit_now
 from warmroute_proto.errors import StartError, UnavailableError
 from warmroute_router.front.overview import FigureTeller
@@ -72,7 +72,7 @@ class _RouterProcess:
         self._running = await self._stack.enter_async_context(run_router(start.config, share))
         self._teller = FigureTeller(self._running.router)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: asyncio.create_task(self._drain()))
-        exempt_what_exists()
+        make_collections_brief()
         return len(self._running.router.workers)
 
     async def _drain(self) -> None:
