@@ -102,6 +102,9 @@ _NO_GRAMMARS = "simulated workers"
 
 INPUTS = {
     "size": Input("64 MiB of JSON", COMPLETION, lambda: _body(prompt="Hello", user="a" * (MAX_MESSAGE_BYTES - _ROOM))),
+    "protobuf": Input(
+        "64 MiB of protobuf", GRPC, lambda: _message([{"text": "a" * (MAX_MESSAGE_BYTES - _ROOM)}]), _TOO_LONG
+    ),
     "depth": Input("128 levels", COMPLETION, lambda: _body(prompt="Hello", metadata=_nested(limits.MAX_DEPTH - 1))),
     "items": Input(
         "1,048,576 strings, arrays and objects",

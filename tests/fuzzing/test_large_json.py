@@ -3,6 +3,8 @@
 Here every body counts as large.
 """
 
+import sys
+
 import msgspec
 
 from tests.support.fuzzing import JSON_SPLINTERS, any_spelling, any_value, spoilt
@@ -11,6 +13,7 @@ from warmroute_router import json_slices
 from warmroute_router.apis import fields
 from warmroute_router.apis.fields import HttpError, decode_object
 from warmroute_router.apis.id_runs import joined
+from warmroute_router.apis.joining import join_in_turns
 from warmroute_router.apis.large_encoding import encode_in_pieces
 from warmroute_router.request import PackedIds
 
@@ -31,6 +34,16 @@ def unpacked(value):
         assert value.largest == max(ids)
         return ids
     return list(map(unpacked, value)) if isinstance(value, list) else value
+
+
+def test_parts_of_any_width_join_to_the_string_that_python_would_make(cases):
+    for rng in cases:
+        parts = [
+            "".join(rng.choices("a\x7f\xff\u0100\uffff🙂"[: rng.randint(1, 6)], k=rng.randrange(4))) for _ in range(3)
+        ]
+        ours = join_in_turns(parts)
+        assert (ours, ours.isascii()) == ("".join(parts), "".join(parts).isascii())
+        assert len(ours) < 2 or sys.getrefcount(ours) == 2
 
 
 def test_large_json(cases, monkeypatch):

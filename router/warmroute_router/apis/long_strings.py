@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from warmroute_router import json_slices
+from warmroute_router.apis.joining import join_in_turns
 from warmroute_router.errands import stop_if_abandoned
 
 _LONGEST_ESCAPE_BYTES = len(r"\ud83d\ude42")
@@ -21,11 +22,8 @@ class LongStrings:
 
     def take(self, text: bytes, start: int, end: int) -> bytes:
         """For what stands between two quotes. Returns its stand-in. Raises ValueError."""
-        decoded = ""
-        for part in _decode_parts(text, start, end):
-            decoded += part  # Python lengthens it in place, whereas a join would copy all at once.
         stand_in = secrets.token_hex(16)
-        self._by_stand_in[stand_in] = decoded
+        self._by_stand_in[stand_in] = join_in_turns(list(_decode_parts(text, start, end)))
         return stand_in.encode()
 
     def put_back(self, value: Any) -> Any:

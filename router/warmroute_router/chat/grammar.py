@@ -1,12 +1,10 @@
-"""Writes the llguidance grammar that holds an answer to a JSON schema or to its tools. Workers enforce it.
+"""Writes the grammar, in llguidance's Lark, that holds an answer to a JSON schema or to its tools. Workers enforce it.
 
 Calls are spelt as their templates spell them, so that the next turn repeats these tokens and hits them.
 """
 
 import json
 from collections.abc import Mapping
-
-from llguidance import LLMatcher
 
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_router import dialects
@@ -32,7 +30,7 @@ def write_grammar(
     lines = [f"start: {start}", *(f"{name}: {rule}" for name, rule in writer.rules.items())]
     if sum(map(len, lines)) > MAX_GRAMMAR_CHARACTERS:
         raise InvalidRequestError(f"their grammar exceeds {MAX_GRAMMAR_CHARACTERS} characters", field="tools")
-    return LLMatcher.grammar_from_lark("\n".join(lines))
+    return "\n".join(lines)
 
 
 class _Writer:

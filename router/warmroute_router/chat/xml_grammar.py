@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llguidance import LLMatcher
-
 from warmroute_proto.errors import InvalidRequestError, quote
 from warmroute_router.chat.calls import PYTHON_CONSTANTS, follow, parts_of, types_of
 from warmroute_router.chat.checking import find_fault
@@ -125,7 +123,7 @@ class _Strings:
         bare = (pattern[:-1] if is_closed else pattern).removeprefix("^")
         bare = bare.replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
         terminal = f"/{'' if pattern.startswith('^') else '(?s:.*)'}(?:{bare}){'' if is_closed else '(?s:.*)'}/"
-        if find_fault(LLMatcher.grammar_from_lark(f"start: {terminal}")):
+        if find_fault(f"start: {terminal}"):
             raise InvalidRequestError(
                 f"cannot enforce the pattern {quote(pattern)} for this model", field=self._tool.field
             )
