@@ -1,6 +1,7 @@
 """Builds an engine's tiers from its settings."""
 
 import hashlib
+import statistics
 import sys
 
 import msgspec
@@ -30,17 +31,19 @@ def digest_kv(model_digest: str, layout: Layout, memory: KvMemory) -> str:
 def open_tiers(config: EngineConfig, cache: CacheManager, memory: KvMemory, digest: str) -> Tiers:
     """Raises StartError."""
     block_bytes = count_block_bytes(cache, memory)
-    host = _open_host(config, block_bytes) if config.host_cache_gib else None
+    host = _open_host(config, memory, block_bytes) if config.host_cache_gib else None
     disk = _open_disk(config, cache.layout, block_bytes, digest) if config.disk_cache else None
     return Tiers(cache, memory, host, disk)
 
 
-def _open_host(config: EngineConfig, block_bytes: tuple[int, ...]) -> HostStore:
+def _open_host(config: EngineConfig, memory: KvMemory, block_bytes: tuple[int, ...]) -> HostStore:
     size_bytes = _size_bytes("--host-cache-gib", config.host_cache_gib, block_bytes)
     if not config.simulated and size_bytes > (free_bytes := free_memory_bytes()):
         raise StartError(
             f"--host-cache-gib {config.host_cache_gib:g} is more than the {free_bytes / _GIB:.1f} GiB that are free"
         )
+    usual_bytes = statistics.mode(block_bytes)
+    memory.reserve_copies(usual_bytes, size_bytes // usual_bytes)
     return HostStore(size_bytes, block_bytes)
 
 

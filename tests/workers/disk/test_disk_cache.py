@@ -56,9 +56,10 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def start(toy_model, root):
+def start(toy_model, root, monkeypatch):
     """Starts an engine. Given one, it stops that first."""
     running = []
+    monkeypatch.setattr(store, "_GATHERING_SECONDS", 0.001)
 
     def start(stopping=None, **settings):
         if stopping:
@@ -157,6 +158,17 @@ def test_a_damaged_file_ends_the_hit_there_and_is_written_anew(start, damage, re
         engine = start(engine)
     assert engine.ask() == 64
     assert start(engine).ask() == 160
+
+
+def test_writes_gather_but_a_stop_or_a_large_backlog_does_not_wait_for_that(start, root, monkeypatch):
+    monkeypatch.setattr(store, "_GATHERING_SECONDS", 3600)
+    engine = start()
+    engine.ask(prompt(1, 33))
+    assert not list(root.glob("*/*.kv"))
+    engine = start(engine)
+    assert engine.ask(prompt(1, 33)) == 32
+    engine.ask(prompt(2, 161))
+    block_until(lambda: len(list(root.glob("*/*.kv"))) >= 10)
 
 
 def test_on_a_full_disk_it_makes_do_with_less_and_later_grows_again(start, root, monkeypatch, caplog):

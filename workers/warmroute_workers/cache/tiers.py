@@ -28,6 +28,9 @@ class KvMemory(Protocol):
     kv_format: str
     """All that decides a block's bytes, beside the model's weights and the layout."""
 
+    def reserve_copies(self, block_bytes: int, count: int, /) -> None:
+        """Take host memory for so many copies now."""
+
     def read_block(self, block: Block, /) -> memoryview:
         """A copy in host memory."""
 

@@ -36,6 +36,9 @@ class SimulatedMemory:
         self.page_bytes = page_bytes
         self._payload = memoryview(bytes(SIMULATED_PAYLOAD_BYTES))
 
+    def reserve_copies(self, _block_bytes: int, _count: int, /) -> None:
+        pass
+
     def read_block(self, _block: Block, /) -> memoryview:
         return self._payload
 

@@ -5,16 +5,18 @@ Workers that share the folder each lock a subfolder, `kv-0`, `kv-1` and so on, w
 
 An entry's file is named by its cache group and its hash, and holds:
 
-    format | mark | header's length | header's CRC-32 | payload's CRC-32 | header | payload
+    format | mark | header's length | header's CRC-32 | payload's CRC-32 | header | zeros | payload
 
-The header is the entry's `BlockStored`, in MessagePack. The mark is a hash of all that shapes the payload: the model,
-its draft head, the dtype and the layout. A file that differs in any of these, or in its length, is no entry.
+The header is the entry's `BlockStored`, in MessagePack, and the zeros make the file whole sectors. The mark is a hash
+of all that shapes the payload: the model, its draft head, the dtype and the layout. A file that differs in any of
+these, or in its length, is no entry.
 """
 
 import errno
 import fcntl
 import hashlib
 import itertools
+import mmap
 import os
 import re
 import stat
@@ -33,7 +35,7 @@ from warmroute_proto.errors import StartError
 from warmroute_workers.cache.pool import BlockName
 from warmroute_workers.cache.stores import name_of
 
-FORMAT = b"wrkv0001"
+FORMAT = b"wrkv0002"
 """Raise this when a file's bytes change their meaning."""
 
 _PREFIX = struct.Struct("<8s16sIII")
@@ -62,7 +64,7 @@ class _Claim(NamedTuple):
 def file_bytes(payload_bytes: int, digests: int) -> int:
     """The most that an entry with this many hashes takes on the disk."""
     header_bytes = 96 + 34 * digests
-    return -(-(_PREFIX.size + header_bytes + payload_bytes) // _SECTOR_BYTES) * _SECTOR_BYTES
+    return _in_whole_sectors(_PREFIX.size + header_bytes + payload_bytes)
 
 
 def make_root(root: str) -> None:
@@ -81,6 +83,7 @@ class Folder:
         self._claim = claim
         self._mark = mark
         self._payload_bytes = payload_bytes
+        self._sectors = mmap.mmap(-1, _in_whole_sectors(_PREFIX.size + _MAX_HEADER_BYTES + max(payload_bytes)))
 
     @classmethod
     def claim(cls, root: str, kv_digest: str, payload_bytes: tuple[int, ...]) -> Self:
@@ -106,7 +109,7 @@ class Folder:
         entries = []
         for file_name in filter(_ENTRY_FILE.fullmatch, os.listdir(self._claim.folder)):
             try:
-                with self._open(file_name, "rb") as file:
+                with open(file_name, "rb", opener=self._open) as file:
                     entry, _ = self._read_header(file, file_name)
                     entries.append((entry, os.fstat(file.fileno()).st_mtime))
             except OSError:
@@ -114,7 +117,7 @@ class Folder:
         return entries
 
     def read(self, name: BlockName) -> memoryview:
-        with self._open(_file_name(name), "rb") as file:
+        with open(_file_name(name), "rb", opener=self._open) as file:
             entry, checksum = self._read_header(file, _file_name(name))
             payload = np.empty(self._payload_bytes[entry.group], np.uint8).data
             if file.readinto(payload) != len(payload) or zlib.crc32(payload) != checksum:  # type: ignore[attr-defined]
@@ -122,12 +125,27 @@ class Folder:
         return payload
 
     def write(self, entry: BlockStored, payload: memoryview) -> None:
-        """Nothing is synced. A file that a crash has torn fails its checks."""
+        """Nothing is synced. A file that a crash has torn fails its checks. Only one thread may write.
+
+        It goes past the system's own cache where the file system allows. Filling that would cost ten times the CPU
+        time, which a model may need, and would push all else out of it.
+        """
         header = msgspec.msgpack.encode(entry)
         prefix = _PREFIX.pack(FORMAT, self._mark, len(header), zlib.crc32(header), zlib.crc32(payload))
-        with self._open(_file_name(name_of(entry)), "wb") as file:
-            file.write(prefix + header)
-            file.write(payload)
+        start = prefix + header
+        size_bytes = _in_whole_sectors(len(start) + len(payload))
+        self._sectors.seek(0)
+        self._sectors.write(start.ljust(size_bytes - len(payload), b"\0"))
+        self._sectors.write(payload)
+        unwritten = memoryview(self._sectors)[:size_bytes]
+        file = self._open(_file_name(name_of(entry)), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        try:
+            with suppress(OSError):
+                fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+            while unwritten:
+                unwritten = unwritten[os.write(file, unwritten) :]
+        finally:
+            os.close(file)
 
     def delete(self, name: BlockName) -> None:
         """This does not raise."""
@@ -137,14 +155,11 @@ class Folder:
         with suppress(OSError):
             os.unlink(file_name, dir_fd=self._claim.folder)
 
-    def _open(self, file_name: str, mode: str) -> BinaryIO:
-        def opener(path: str, flags: int) -> int:
-            return os.open(path, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._claim.folder)
-
-        return open(file_name, mode, opener=opener)  # type: ignore[return-value]
+    def _open(self, file_name: str, flags: int) -> int:
+        return os.open(file_name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._claim.folder)
 
     def _read_header(self, file: BinaryIO, file_name: str) -> tuple[BlockStored, int]:
-        """Returns the entry and its payload's checksum."""
+        """Returns the entry and its payload's checksum, and leaves the file at the payload."""
         prefix = file.read(_PREFIX.size)
         if len(prefix) < _PREFIX.size:
             raise DamagedError("it is cut short")
@@ -157,9 +172,15 @@ class Folder:
         entry = _HEADER.decode(header)
         if _file_name(name_of(entry)) != file_name:
             raise DamagedError("it holds another entry")
-        if os.fstat(file.fileno()).st_size != file.tell() + self._payload_bytes[entry.group]:
+        payload_bytes = self._payload_bytes[entry.group]
+        if os.fstat(file.fileno()).st_size != _in_whole_sectors(file.tell() + payload_bytes):
             raise DamagedError("its length is wrong")
+        file.seek(-payload_bytes, os.SEEK_END)
         return entry, payload_checksum
+
+
+def _in_whole_sectors(size_bytes: int) -> int:
+    return -(-size_bytes // _SECTOR_BYTES) * _SECTOR_BYTES
 
 
 def _file_name(name: BlockName) -> str:

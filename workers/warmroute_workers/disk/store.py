@@ -10,6 +10,7 @@ Rules:
 
 import errno
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 2**29
 """Entries are passed over while this much waits to be written."""
+
+_GATHERED_BYTES = 2**24
+_GATHERING_SECONDS = 0.5
+"""Writes wait for either of these. Each time that their thread wakes, it holds up a model that runs on all cores."""
 
 _FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 _FULL_SHARE = 0.9
@@ -57,6 +62,7 @@ class DiskStore(KvStore):
         self._written_bytes = 0
         self._failures: deque[tuple[BlockName, OSError]] = deque()
         self._writes: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._has_gathered = threading.Event()
         for entry in _oldest_first(folder.scan()):
             self._add(entry)
         self._shrink_to(capacity_bytes)
@@ -70,6 +76,7 @@ class DiskStore(KvStore):
     def close(self) -> None:
         """Finish the queued writes, as far as a short wait allows."""
         self._writes.put(None)
+        self._has_gathered.set()
         self._readers.close()
         threads = [self._writer, *self._readers.threads]
         deadline = time.monotonic() + _CLOSE_SECONDS
@@ -105,13 +112,20 @@ class DiskStore(KvStore):
         self._unwritten[name_of(entry)] = payload
         self._queued_bytes += self.entry_bytes[entry.group]
         self._writes.put(partial(self._write_file, entry, payload))
+        if self.backlog_bytes >= _GATHERED_BYTES:
+            self._has_gathered.set()
 
     def _erase(self, name: BlockName) -> None:
         self._writes.put(partial(self._folder.delete, name))
 
     def _write_in_order(self) -> None:
+        has_rested = True
         while task := self._writes.get():
+            if has_rested:
+                self._has_gathered.wait(_GATHERING_SECONDS)
+                self._has_gathered.clear()
             task()
+            has_rested = self._writes.empty()
 
     def _write_file(self, entry: BlockStored, payload: memoryview) -> None:
         name = name_of(entry)

@@ -7,6 +7,7 @@ not run on a GPU.
 import torch
 
 from warmroute_workers.cache.pool import Block
+from warmroute_workers.engine.buffers import Buffers
 from warmroute_workers.engine.pages import Pages
 
 
@@ -19,14 +20,23 @@ class BlockCopies:
         self.page_bytes = geometry.page_bytes
         self.kv_format = f"{geometry.dtype} {geometry.kv_shape} {geometry.planes} {geometry.block_pages} {head_digest}"
         self._bits = pages.page_bits
+        self._buffers = Buffers()
+
+    def reserve_copies(self, block_bytes: int, count: int) -> None:
+        self._buffers.reserve(block_bytes, count)
 
     def read_block(self, block: Block) -> memoryview:
-        copy = torch.stack([self._bits[:, page] for page in block])
-        return copy.cpu().numpy().data.cast("B")
+        payload = self._buffers.take(len(block) * self.page_bytes).data
+        for page, planes in zip(block, self._as_pages(payload), strict=True):
+            planes.copy_(self._bits[:, page])
+        return payload
 
     def write_block(self, block: Block, payload: memoryview) -> None:
         if len(payload) != len(block) * self.page_bytes:
             raise ValueError(f"{len(payload)} bytes are not a block of {len(block)} pages")
-        bits = torch.frombuffer(payload, dtype=self._bits.dtype).to(self._bits.device)
-        for page, planes in zip(block, bits.view(len(block), len(self._bits), -1), strict=True):
+        for page, planes in zip(block, self._as_pages(payload).to(self._bits.device), strict=True):
             self._bits[:, page] = planes
+
+    def _as_pages(self, payload: memoryview) -> torch.Tensor:
+        bits = torch.frombuffer(payload, dtype=self._bits.dtype)
+        return bits.view(len(payload) // self.page_bytes, len(self._bits), -1)
