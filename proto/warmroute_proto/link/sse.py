@@ -16,7 +16,14 @@ class EventSplitter:
         """The events that `chunk` completes, each without its blank line."""
         if _RETURN in chunk or (self._follows_return and chunk):
             chunk = self._with_newlines(chunk)
-        *events, self.rest = (self.rest + chunk).split(b"\n\n")
+        text = self.rest + chunk
+        at = text.find(_NEWLINE)  # A search for one byte is many times as fast, and a first line may be very long.
+        if at < 0:
+            self.rest = text
+            return []
+        events = text[at:].split(b"\n\n")
+        events[0] = text[:at] + events[0]
+        self.rest = events.pop()
         return events
 
     def _with_newlines(self, chunk: bytes) -> bytes:

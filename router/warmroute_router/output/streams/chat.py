@@ -5,6 +5,7 @@ from array import array
 from typing import Annotated
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 
 from warmroute_proto.errors import UnavailableError, UpstreamError
@@ -14,6 +15,7 @@ from warmroute_router.request import Relaying
 from warmroute_servers.usage import ServerUsage
 
 _IDS_KEY = b'"token_ids":['
+_PROMPT_IDS_KEY = re.compile(rb'"prompt_token_ids":\s*(?=\[)')
 _USAGE_KEY = b',"usage":{'
 _USAGE_FIELD = re.compile(rb',"usage":\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
 _TEXT_FIELDS = {"reasoning": Kind.REASONING, "reasoning_content": Kind.REASONING, "content": Kind.TEXT}
@@ -42,7 +44,6 @@ class _Chunk(Struct, gc=False):
 class _Opening(Struct):
     id: str | None = None
     created: int | None = None
-    prompt_token_ids: Raw = Raw(b"null")
     usage: ServerUsage | None = None
 
 
@@ -68,14 +69,15 @@ class ChatStream(Stream):
         return _ChatSplice(resumption, self.said.kind, self._opening)
 
     def _take(self, event: bytes, data: bytes) -> bytes:
+        bare, prompt_ids = _part_prompt_ids(data)
         try:
-            (choice,) = _read_chunk(data).choices
+            (choice,) = _read_chunk(bare).choices
         except UNREADABLE:
             return self._take_end(event, data)
         delta = choice.delta
         reasoning = delta.reasoning or delta.reasoning_content
         if delta.role and not (delta.content or reasoning or delta.tool_calls or choice.finish_reason):
-            return self._take_opening(event, data, choice.index)
+            return self._take_opening(event, bare, prompt_ids, choice.index)
         relaying = self._relaying
         if relaying.hides_ids and (at := event.rfind(_IDS_KEY)) > 0:
             event = b'%b"token_ids":null%b' % (event[:at], event[event.find(b"]", at) + 1 :])
@@ -102,23 +104,23 @@ class ChatStream(Stream):
         self._unsent_ids.clear()
         return self._send(event)
 
-    def _take_opening(self, event: bytes, data: bytes, index: int) -> bytes:
+    def _take_opening(self, event: bytes, data: bytes, prompt_ids: bytes, index: int) -> bytes:
         try:
             opening = msgspec.json.decode(data, type=_Opening)
             fields = msgspec.json.decode(data, type=dict[str, Raw])
         except UNREADABLE:
             return self._take_other(event, data)
         self._opening = _Opening(opening.id, opening.created)
-        ids = bytes(opening.prompt_token_ids)
-        if ids.startswith(b"["):
-            self.prompt_ids = Raw(ids)
-            self.prompt_usage = ServerUsage(prompt_tokens=ids.count(b",") + 1)
+        if prompt_ids:
+            self.prompt_ids = Raw(prompt_ids)
+            commas = np.count_nonzero(np.frombuffer(prompt_ids, np.uint8) == ord(","))
+            self.prompt_usage = ServerUsage(prompt_tokens=int(commas) + 1)
         self.prompt_usage = opening.usage or self.prompt_usage
         if index in self._opened_choices:
             return b""
         self._opened_choices.add(index)
-        if self._relaying.hides_ids and self.prompt_ids:
-            fields["prompt_token_ids"] = Raw(b"null")
+        if prompt_ids and not self._relaying.hides_ids:
+            fields["prompt_token_ids"] = Raw(prompt_ids)
         if self._relaying.hides_running_usage:
             fields.pop("usage", None)
         return self._open(b"data: " + msgspec.json.encode(fields))
@@ -149,6 +151,15 @@ class ChatStream(Stream):
             has_finished = len(self._finished_choices) >= self._relaying.choices
             self.is_whole = has_finished or bool(self.usage or self.unknown_events)
         return events
+
+
+def _part_prompt_ids(data: bytes) -> tuple[bytes, bytes]:
+    """A chunk with null in place of its prompt's ids, and those. Even to skip them would take a parser long."""
+    key = _PROMPT_IDS_KEY.search(data)
+    if key is None:
+        return data, b""
+    end = data.find(b"]", key.end()) + 1
+    return b"%bnull%b" % (data[: key.end()], data[end:]), data[key.end() : end]
 
 
 class _ChatSplice(Splice):
