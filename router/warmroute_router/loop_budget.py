@@ -1,19 +1,22 @@
 """Decides where a request is prepared: on the event loop if it is small, and else on a thread.
 
 Long work on the loop would stall every stream, while short work costs less than the hop to a thread. A small request
-takes the loop about 2.5 ms at most, even if none of it has been seen before.
+takes the loop about 2.5 ms at most, even if none of it has been seen before. A long conversation's next turn takes
+little more if little of it is new, which shows only while it is read.
 """
 
 import asyncio
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from typing import TypeVar
 
 from warmroute_host.garbage import postpone_full_collections
 from warmroute_proto.token_ids import count_ids
-from warmroute_router.errands import Errand, current_errand
+from warmroute_router.errands import Errand, NeedsThreadError, current_errand
 from warmroute_router.request import Chat, Content, PackedIds, Request
 
 SMALL_CHARACTERS = 4096
@@ -25,6 +28,8 @@ _ITEM_CHARACTERS = 64
 """What a prompt or a message costs beside its text."""
 
 _LONG_SECONDS = 0.01
+_STALLED_SHARE = 0.005
+"""Of the loop's time, the most that wrong guesses may take."""
 _QUICK_SWITCH_SECONDS = 2e-5
 _USUAL_SWITCH_SECONDS = sys.getswitchinterval()
 _long_errands: set[Errand] = set()
@@ -70,6 +75,31 @@ async def spare_the_loop(compute: Callable[[], _Result], *, is_small: bool, has_
         alarm.cancel()
         if errand in _long_errands:
             _note_over(errand)
+
+
+class LoopTries:
+    """Tries work on the event loop that is likely to be brief. After a wrong guess, it uses threads for a while."""
+
+    def __init__(self) -> None:
+        self._paused_until = 0.0
+
+    async def run(self, compute: Callable[[], _Result]) -> _Result:
+        """If `compute` calls `leave_the_loop`, it begins again on a thread."""
+        if time.monotonic() >= self._paused_until:
+            with suppress(NeedsThreadError):
+                return self._try(compute)
+        return await spare_the_loop(compute, is_small=False)
+
+    def _try(self, compute: Callable[[], _Result]) -> _Result:
+        token = current_errand.set(Errand(is_on_loop=True))
+        began_at = time.thread_time()
+        try:
+            return compute()
+        finally:
+            current_errand.reset(token)
+            seconds = time.thread_time() - began_at
+            if seconds > _LONG_SECONDS:
+                self._paused_until = time.monotonic() + seconds / _STALLED_SHARE
 
 
 def _note_long(errand: Errand) -> None:

@@ -9,9 +9,14 @@ import msgspec
 
 from warmroute_index.memo import Memo
 from warmroute_router.apis.skimming import decode_item, skimmed_items
+from warmroute_router.errands import leave_the_loop
 
 MAX_BYTES = 2**27
 """About 8 million tokens."""
+
+_BRIEF_BYTES = 2**14
+_BRIEF_ITEMS = 16
+"""What may be new in a turn that is read on the event loop."""
 
 _OBJECT_BYTES = 400
 """What an item's own objects take."""
@@ -42,6 +47,10 @@ class _Item:
         self.results, self._size_bytes = memo.get(key) or _UNREAD
         self._decoded: object = None
 
+    @property
+    def text_bytes(self) -> int:
+        return len(self._key[1])
+
     def read_anew(self, read: Callable[[Any], _Result]) -> _Result:
         if self._decoded is None:
             self._decoded = decode_item(self._key[1])
@@ -64,6 +73,10 @@ class KnownItems:
             name: [_Item(self.readings, (owner, bytes(item))) for item in items]
             for name, items in skimmed_items(fields).items()
         }
+        unread_bytes = [item.text_bytes for items in recalled.values() for item in items if not item.results]
+        has_new_tools = not all(tool.results for tool in recalled.get("tools", ()))  # They may take a template long.
+        if has_new_tools or len(unread_bytes) > _BRIEF_ITEMS or sum(unread_bytes) > _BRIEF_BYTES:
+            leave_the_loop()
         return fields | recalled
 
 

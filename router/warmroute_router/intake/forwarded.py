@@ -17,6 +17,7 @@ from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.fields import HttpError
 from warmroute_router.apis.forwarded import CHAT, RESPONSES, Api
 from warmroute_router.apis.known_items import read_each
+from warmroute_router.apis.skimming import skimmed_items
 from warmroute_router.intake.outgoing import name_on_servers, read_settings, write_body
 from warmroute_router.intake.prompts import Intake, cache_key
 from warmroute_router.intake.refusals import least_version_for, refuse_named_media, refuse_what_is_unsafe
@@ -29,6 +30,11 @@ _MAX_JOB_BYTES = MAX_MESSAGE_BYTES - 2 * 2**20
 """A job shares its message to the worker with others."""
 _MAX_RENDERED_BYTES = 2**24
 """Millions of tokens. A larger body is mostly media, or else too long to run."""
+_BRIEF_BYTES = 2**19
+_BRIEF_ITEMS = 256
+"""A turn is rendered whole, however little of it is new."""
+_BRIEF_OTHER_BYTES = 2**16
+"""Only messages and tools are remembered, so all else is read anew."""
 
 
 class ForwardedRequest(Struct, frozen=True):
@@ -52,6 +58,16 @@ class ForwardedRequest(Struct, frozen=True):
         """By the measure of loop_budget.py."""
         has_settings = self.fields.get("tools") or self.fields.get("chat_template_kwargs")
         return len(self.body) <= SMALL_CHARACTERS and not has_settings
+
+    @property
+    def may_be_brief(self) -> bool:
+        """As it is if most of it has been sent before. Of a template's settings, only switches cost nothing."""
+        items = [item for own in skimmed_items(self.fields).values() for item in own]
+        if not 0 < len(items) <= _BRIEF_ITEMS or len(self.body) > _BRIEF_BYTES:
+            return False
+        settings = self.fields.get("chat_template_kwargs") or {}
+        has_only_switches = isinstance(settings, dict) and all(isinstance(value, bool) for value in settings.values())
+        return has_only_switches and len(self.body) - sum(map(len, items)) <= _BRIEF_OTHER_BYTES
 
 
 class Draft(NamedTuple):

@@ -15,7 +15,7 @@ from warmroute_router.intake.forwarded import Draft, ForwardedRequest, prepare_f
 from warmroute_router.intake.pooling import prepare_pooling
 from warmroute_router.intake.prompts import Intake
 from warmroute_router.intake.rendering import ServerIds
-from warmroute_router.loop_budget import spare_the_loop
+from warmroute_router.loop_budget import LoopTries, spare_the_loop
 from warmroute_router.request import ForwardedPrompt, Prompt
 
 Hash = Callable[[list[Member], list[Prompt]], list[Chains]]
@@ -47,6 +47,7 @@ class Forwarding:
         self._fleet = fleet
         self._asker = asker
         self._hash_for = hash_for
+        self._tries = LoopTries()
 
     async def prepare(self, request: ForwardedRequest) -> Prepared:
         """A request whose ids are known here takes one turn on a thread at most."""
@@ -63,7 +64,10 @@ class Forwarding:
             failure = answer if isinstance(answer, ServingError) else draft.find_excess()
             return Prepared(forwarded, self._hash_for(members, [forwarded.prompt]), draft.rendering.trial, failure)
 
-        begun = await spare_the_loop(begin, is_small=request.is_small)
+        if request.may_be_brief:
+            begun = await self._tries.run(begin)
+        else:
+            begun = await spare_the_loop(begin, is_small=request.is_small)
         if isinstance(begun, Prepared):
             return begun
         answer = await self._asker.ask(request.api.path, begun.by_outline.prompt)

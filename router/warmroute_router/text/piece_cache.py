@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from warmroute_index.memo import Memo
 from warmroute_proto.token_ids import ID_BYTES, pack_ids
+from warmroute_router.errands import leave_the_loop
 from warmroute_router.text.cuts import LEAD, cut, find_cut_pattern
 from warmroute_router.text.words import find_word_encoder
 
@@ -72,5 +73,6 @@ class PieceCache:
         if sum(map(len, texts)) <= _BRIEF_CHARACTERS:
             results = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         else:
+            leave_the_loop()
             results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return {text: pack_ids(result.ids) for text, result in zip(texts, results, strict=True)}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.text_stream import Detokenizer
 from warmroute_proto.token_ids import pack_ids
-from warmroute_router.errands import stop_if_abandoned
+from warmroute_router.errands import leave_the_loop, stop_if_abandoned
 from warmroute_router.text.piece_cache import PieceCache
 
 MISSING = "this model has no tokenizer.json"
@@ -58,6 +58,7 @@ class TextTokenizer:
             return True
         if len(text) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * tokens):
             return False
+        leave_the_loop()
         for start in range(0, len(text), _SLICE_CHARACTERS):
             stop_if_abandoned()
             piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
@@ -76,6 +77,7 @@ class TextTokenizer:
         """Like `encode`, but skips the work on text that this owner has sent before. None owns and keeps nothing."""
         wrapping = self._wrapping if add_special_tokens else (b"", b"")
         if owner is None or wrapping is None:
+            leave_the_loop()
             return pack_ids(self.encode(text, add_special_tokens=add_special_tokens))
         return self._pieces.encode(text, owner).join(wrapping)
 
