@@ -1,7 +1,7 @@
 """Policy `warm` with host memory and pulls, simulated on the two traces of placement.py.
 
 The peer is the best of `dynamo` and both llm-d rules, with their weights for the tier. A peer that is far behind on
-seed 0 is not run again. So it is with a link speed that is far inside its target. The overload uses seed 0.
+seed 0 is not run again. The overload uses seed 0.
 """
 
 import statistics
@@ -79,11 +79,8 @@ def on_any_link(lab: Lab) -> Iterator[Check]:
     for gib, settings in ((HOST_GIB, WITH_PULLS), (0, WITHOUT_TIER)):
         for setting in settings:
             for speed in LINK_SPEEDS:
-                for seeds in (1, lab.seeds):
-                    without = lab.run(setting, seeds=seeds, host_cache_gib=gib)
-                    pulling = lab.run(setting, seeds=seeds, host_cache_gib=gib, link_gb_per_second=speed)
-                    if pulling.ttft_mean_seconds <= CLOSE_RATIO * without.ttft_mean_seconds:
-                        break
+                without = lab.run(setting, seeds=lab.seeds, host_cache_gib=gib)
+                pulling = lab.run(setting, seeds=lab.seeds, host_cache_gib=gib, link_gb_per_second=speed)
                 title = "{} at {:g}x, {} GiB, pulls at {} GB/s".format(*setting, gib, speed)
                 yield at_most(title, pulling.ttft_mean_seconds, without.ttft_mean_seconds, ANY_LINK_TARGET)
 
