@@ -9,6 +9,7 @@ Rules:
 - A prompt is *cold* if no worker holds half of it. Under overload, starting every cold one would evict the
   conversations that are under way. So once cold prompts fall due while warm ones keep coming, they are *rationed*:
   each that is sent makes the next due later, and until then none passes a prompt that waits for the same worker.
+  Those that pass the first of them do not put that one off, or a large one would never be overdue.
 - Each account has a line of its own in that order. Lines take turns by their positions in fairness.py, but one that has
   been passed over for `PATIENCE_SECONDS` goes first. Lines that heed each other's priorities are as one, until a waiter
   is overdue.
@@ -59,6 +60,8 @@ class _Queue:
     key: tuple[int, bool]
     waiters: list["Waiter"] = field(default_factory=list)
     rationed_until: float = -math.inf
+    first_due_at: float = -math.inf
+    """What `rationed_until` was when the waiter before the first one left."""
 
 
 @dataclass(eq=False, frozen=True)
@@ -75,7 +78,9 @@ class Waiter:
 
     @property
     def due_at(self) -> float:
-        return max(self.turn[0], self.queue.rationed_until)
+        queue = self.queue
+        is_first = queue.waiters and queue.waiters[0] is self
+        return max(self.turn[0], min(queue.first_due_at, queue.rationed_until) if is_first else queue.rationed_until)
 
     def is_rationed(self, now: float) -> bool:
         return now < self.queue.rationed_until
@@ -105,6 +110,8 @@ class _Line:
 
     def remove(self, waiter: Waiter) -> None:
         waiters = waiter.queue.waiters
+        if waiter is waiters[0]:
+            waiter.queue.first_due_at = waiter.queue.rationed_until
         del waiters[bisect_left(waiters, waiter.turn, key=_turn)]
         if not waiters:
             del self.queues[waiter.queue.key]

@@ -180,3 +180,21 @@ def test_under_overload_warm_turns_go_first_and_cold_prompts_keep_a_share():
     assert sent_cold == cold[: len(sent_cold)]
     assert 3 <= len(sent_cold) <= 8
     assert set(cold) <= {*sent_cold, *serve_in_order(placement, 60, lambda _: [], 40)}
+
+
+def test_small_cold_prompts_that_pass_a_large_one_do_not_put_off_its_turn():
+    """Warm turns overlap, so the worker never has room for it unless it is overdue."""
+    placement = placement_of("a", cache_tokens=8000)
+    large = ticket(prompt(0, 6500))
+    ends = {}
+    for now in range(1, 400):
+        for ended in [each for each, end in ends.items() if end == now]:
+            placement.release(ended, now)
+        arrivals = {0: [ticket(prompt(now, 2000), a=75)], 2: [ticket(prompt(now, 10))]}.get(now % 10, [])
+        sent = assign(placement, now, *arrivals, *[large] * (now == 105))
+        if large in sent:
+            break
+        for each in sent:
+            placement.prefilled(each, now)
+            ends[each] = now + (15 if each.prompt.tokens > 10 else 1)
+    assert 105 + PATIENCE_SECONDS < now < 105 + 20 * 6.5 + 2 * PATIENCE_SECONDS
