@@ -190,8 +190,10 @@ def test_small_cold_prompts_that_pass_a_large_one_do_not_put_off_its_turn():
     for now in range(1, 400):
         for ended in [each for each, end in ends.items() if end == now]:
             placement.release(ended, now)
-        arrivals = {0: [ticket(prompt(now, 2000), a=75)], 2: [ticket(prompt(now, 10))]}.get(now % 10, [])
-        sent = assign(placement, now, *arrivals, *[large] * (now == 105))
+        sent = assign(placement, now, *[large] * (now == 105))
+        if not now % 10:
+            sent |= assign(placement, now, ticket(prompt(now, 2000), a=75))
+            sent |= assign(placement, now, ticket(prompt(now + 1, 10)))  # It falls due behind that one's prefill.
         if large in sent:
             break
         for each in sent:
