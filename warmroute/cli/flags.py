@@ -178,7 +178,7 @@ engine_flags = together(
         "--host-cache-gib",
         type=Number(0, _MAX_CACHE_GIB),
         default=0,
-        help="Keep the blocks that each worker evicts in this much host memory. May be a fraction.",
+        help="Keep the blocks that each worker evicts in this much host memory, taken at the start. May be a fraction.",
     ),
     flag(
         "--disk-cache",

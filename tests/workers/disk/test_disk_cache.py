@@ -1,6 +1,7 @@
 """The disk cache, on real files, under a simulated engine."""
 
 import errno
+import fcntl
 import os
 import stat
 import threading
@@ -169,6 +170,20 @@ def test_writes_gather_but_a_stop_or_a_large_backlog_does_not_wait_for_that(star
     assert engine.ask(prompt(1, 33)) == 32
     engine.ask(prompt(2, 161))
     block_until(lambda: len(list(root.glob("*/*.kv"))) >= 10)
+
+
+def test_a_file_system_that_refuses_direct_writes_gets_plain_ones(start, monkeypatch):
+    write = os.write
+
+    def write_plainly(file, data):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return write(file, data)
+
+    monkeypatch.setattr(os, "write", write_plainly)
+    engine = start()
+    engine.ask()
+    assert start(engine).ask() == 160
 
 
 def test_on_a_full_disk_it_makes_do_with_less_and_later_grows_again(start, root, monkeypatch, caplog):

@@ -83,6 +83,7 @@ class Folder:
         self._claim = claim
         self._mark = mark
         self._payload_bytes = payload_bytes
+        self._direct_flag: int = getattr(os, "O_DIRECT", 0)
         self._sectors = mmap.mmap(-1, _in_whole_sectors(_PREFIX.size + _MAX_HEADER_BYTES + max(payload_bytes)))
 
     @classmethod
@@ -120,7 +121,7 @@ class Folder:
         with open(_file_name(name), "rb", opener=self._open) as file:
             entry, checksum = self._read_header(file, _file_name(name))
             payload = np.empty(self._payload_bytes[entry.group], np.uint8).data
-            if file.readinto(payload) != len(payload) or zlib.crc32(payload) != checksum:  # type: ignore[attr-defined]
+            if file.readinto(payload) != len(payload) or zlib.crc32(payload) != checksum:
                 raise DamagedError("its checksum is wrong")
         return payload
 
@@ -137,19 +138,26 @@ class Folder:
         self._sectors.seek(0)
         self._sectors.write(start.ljust(size_bytes - len(payload), b"\0"))
         self._sectors.write(payload)
-        unwritten = memoryview(self._sectors)[:size_bytes]
-        file = self._open(_file_name(name_of(entry)), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         try:
-            with suppress(OSError):
-                fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
-            while unwritten:
-                unwritten = unwritten[os.write(file, unwritten) :]
-        finally:
-            os.close(file)
+            self._write_sectors(_file_name(name_of(entry)), size_bytes)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not self._direct_flag:
+                raise
+            self._direct_flag = 0
+            self._write_sectors(_file_name(name_of(entry)), size_bytes)
 
     def delete(self, name: BlockName) -> None:
         """This does not raise."""
         self._unlink(_file_name(name))
+
+    def _write_sectors(self, file_name: str, size_bytes: int) -> None:
+        unwritten = memoryview(self._sectors)[:size_bytes]
+        file = self._open(file_name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | self._direct_flag)
+        try:
+            while unwritten:
+                unwritten = unwritten[os.write(file, unwritten) :]
+        finally:
+            os.close(file)
 
     def _unlink(self, file_name: str) -> None:
         with suppress(OSError):

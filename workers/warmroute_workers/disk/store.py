@@ -82,6 +82,8 @@ class DiskStore(KvStore):
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
+        if self._writer.is_alive():
+            logger.warning("the disk is too slow to take the last %d MiB of the cache", self.backlog_bytes >> 20)
         if not any(thread.is_alive() for thread in threads):
             self._folder.close()
 
