@@ -64,7 +64,7 @@ class Forwarding:
             failure = answer if isinstance(answer, ServingError) else draft.find_excess()
             return Prepared(forwarded, self._hash_for(members, [forwarded.prompt]), draft.rendering.trial, failure)
 
-        if request.may_be_brief:
+        if not request.is_small and request.may_be_brief:
             begun = await self._tries.run(begin)
         else:
             begun = await spare_the_loop(begin, is_small=request.is_small)
