@@ -1,7 +1,7 @@
 """Policy `warm` with host memory and pulls, simulated on the two traces of placement.py.
 
 The peer is the best of `dynamo` and both llm-d rules, with their weights for the tier. A peer that is far behind on
-seed 0 is not run again. The overload uses seed 0.
+seed 0 is not run again.
 """
 
 import statistics
@@ -90,9 +90,9 @@ def under_overload(lab: Lab) -> Iterator[Check]:
     memory_tokens = lab.overloaded_workers * (simulation.cache_tokens + simulation.host_tokens)
     filling = memory_tokens / statistics.fmean(request.prompt_tokens for request in simulation.requests)
 
-    def run(policy: str, fill: float) -> Result:
+    def run(policy: str, fill: float, seeds: int = lab.seeds) -> Result:
         sizes = {"workers": lab.overloaded_workers, "conversations": round(fill * filling)}
-        return lab.run((AGENTS, 1), policy, host_cache_gib=HOST_GIB, **sizes)
+        return lab.run((AGENTS, 1), policy, seeds, host_cache_gib=HOST_GIB, **sizes)
 
     warm = run("warm", 2)
     ours = warm.turns_per_second
@@ -104,7 +104,9 @@ def under_overload(lab: Lab) -> Iterator[Check]:
         ours >= PEAK_TARGET * peak,
     )
     for peer in PEER_RULES:
-        theirs = run(peer, 2).turns_per_second
+        theirs = run(peer, 2, seeds=1).turns_per_second
+        if CLOSE_RATIO * theirs > ours:
+            theirs = run(peer, 2).turns_per_second
         yield f"{title}, against {peer}'s {theirs:.2f}", ours > theirs
 
 
