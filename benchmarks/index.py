@@ -66,7 +66,7 @@ class Cluster:
         views = {View.DEVICE: items[: len(items) // 2], View.HOST: items} if self.record.tiers else {View.DEVICE: items}
         for view, held in views.items():
             self.batches[worker_id] += 1
-            await self.store.write(worker_id, self.batches[worker_id], Batch(True, held, view=view))
+            await self.store.write(worker_id, self.batches[worker_id], Batch(True, held, views=(view,)))
 
     async def look_up(self, keys: bytes) -> Ticket:
         prompt = Prompt(bytes(4 * BLOCK_TOKENS * len(keys) // KEY_BYTES), Sampling(128))

@@ -41,7 +41,7 @@ class Batch:
     items: tuple[bytes, ...]
     """Index keys. A point has its tag behind its key."""
     kind: EntryKind = EntryKind.CHAIN
-    view: View = View.DEVICE
+    views: tuple[View, ...] = (View.DEVICE,)
 
 
 class Ledger:
@@ -156,15 +156,24 @@ class Ledgers:
             self._ledgers[view].settle()
 
     def next_batch(self, max_items: int) -> Batch | None:
-        """No store goes before any view's removals, which a full Redis still takes."""
-        for only_removals in (True, False):
-            for view, ledger in self._ledgers.items():
-                if batch := ledger.next_batch(max_items, only_removals=only_removals):
-                    return replace(batch, view=view)
-        return None
+        """No store goes before any view's removals, which a full Redis still takes. Views share equal stores."""
+        for view, ledger in self._ledgers.items():
+            if removals := ledger.next_batch(max_items, only_removals=True):
+                return replace(removals, views=(view,))
+        stores = None
+        views = []
+        for view, ledger in self._ledgers.items():
+            own = ledger.next_batch(max_items)
+            stores = stores or own
+            if own and own == stores:
+                views.append(view)
+            elif own:
+                ledger.take_back(own)
+        return stores and replace(stores, views=tuple(views))
 
     def take_back(self, stores: Batch) -> None:
-        self._ledgers[stores.view].take_back(stores)
+        for view in stores.views:
+            self._ledgers[view].take_back(stores)
 
     def forget_sent(self) -> None:
         for ledger in self._ledgers.values():

@@ -167,8 +167,8 @@ class IndexStore:
         Raises HistoryLostError and IndexFullError.
         """
         script = "store" if batch.is_store else "remove"
-        holder = view_id(worker_id, batch.view)
-        arguments = worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value, holder
+        holders = b"".join([view_id(worker_id, view) for view in batch.views])
+        arguments = worker_id, sequence, self._lease_ms, b"".join(batch.items), batch.kind.value, holders
         if not await self._run(script, *arguments):
             raise HistoryLostError(f"the index lacks what came before batch {sequence}")
 

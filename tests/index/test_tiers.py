@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.index.blocks import keys, member, removed, stored
+from warmroute_index.ledger import Ledgers
 from warmroute_index.members import Capability, Member
 from warmroute_index.publisher import Publisher
 from warmroute_index.store import Query
@@ -46,6 +47,15 @@ async def test_a_slower_tier_extends_the_match_of_the_faster_ones(store, publish
     await change(publisher, removed, Tier.HOST, "abc")
     assert await depths(store, publisher) == [0, 2, 2, 2]
     assert publisher.removed_blocks == 2
+
+
+def test_views_with_equal_stores_share_a_batch_and_all_get_a_refused_one_back():
+    worker = member("w", tiers=BOTH)
+    ledgers = Ledgers(worker.layout, worker.views)
+    ledgers.record([stored("a"), replace(stored("ab"), tier=Tier.DISK)])
+    ledgers.take_back(ledgers.next_batch(10))
+    batches = [(len(batch.items), batch.views) for batch in iter(lambda: ledgers.next_batch(10), None)]
+    assert batches == [(1, (View.DEVICE, View.HOST)), (2, (View.DISK,))]
 
 
 async def test_a_tier_that_was_not_declared_is_ignored(store, publish):

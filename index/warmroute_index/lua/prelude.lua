@@ -75,14 +75,8 @@ local function split_at(holders, id, size)
   return before, after
 end
 
--- Applies one batch exactly once. ARGV: worker id, batch number, lease in ms, the keys end to end, each with its
--- tag if it has one, the prefix of their fields, and the id of the view that holds them. Returns 0 if an earlier
--- batch is missing, and 1 otherwise.
-local function apply_batch(is_store)
-  local id, sequence, items, prefix, holder = ARGV[1], tonumber(ARGV[2]), ARGV[4], ARGV[5], ARGV[6]
-  local last = last_sequence(id)
-  if not last or sequence > last + 1 then return 0 end
-  if sequence <= last then return 1 end
+-- Adds one holder to the entries of `items`, or takes it off them.
+local function change_entries(is_store, items, prefix, holder)
   local tag = tag_bytes(prefix)
   local size = KEY_BYTES + tag
   -- A call costs more than a field, so fields go in slices. A slice must fit Lua's stack.
@@ -106,6 +100,19 @@ local function apply_batch(is_store)
     end
     if #changed > 0 then redis.call('HSET', ENTRIES, unpack(changed)) end
     if #emptied > 0 then redis.call('HDEL', ENTRIES, unpack(emptied)) end
+  end
+end
+
+-- Applies one batch exactly once. ARGV: worker id, batch number, lease in ms, the keys end to end, each with its
+-- tag if it has one, the prefix of their fields, and the ids of the views that hold them, end to end. Returns 0 if an
+-- earlier batch is missing, and 1 otherwise.
+local function apply_batch(is_store)
+  local id, sequence, items, prefix, holders = ARGV[1], tonumber(ARGV[2]), ARGV[4], ARGV[5], ARGV[6]
+  local last = last_sequence(id)
+  if not last or sequence > last + 1 then return 0 end
+  if sequence <= last then return 1 end
+  for at = 1, #holders, ID_BYTES do
+    change_entries(is_store, items, prefix, string.sub(holders, at, at + ID_BYTES - 1))
   end
   redis.call('HSET', MEMBERS, 'sequence:' .. id, sequence)
   renew_lease(id, ARGV[3])
