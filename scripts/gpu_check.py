@@ -33,6 +33,7 @@ MOST_TEST_PROCESSES = 12
 BROUGHT = (
     *("accelerate", "click", "execnet", "llguidance", "msgspec", "peft", "psutil", "pytest-timeout", "pytest-xdist"),
     *("transformers", "hf-xet", "httpcore2", "httpx2", "huggingface-hub", "kernels<0.20", "tomlkit", "truststore"),
+    "xxhash",
 )
 PLATFORMS = ("manylinux_2_31", "manylinux_2_28", "manylinux_2_17", "manylinux2014")
 

@@ -5,7 +5,7 @@ Workers that share the folder each lock a subfolder, `kv-0`, `kv-1` and so on, w
 
 An entry's file is named by its cache group and its hash, and holds:
 
-    format | mark | header's length | header's CRC-32 | payload's CRC-32 | header | zeros | payload
+    format | mark | header's length | header's XXH3 | payload's XXH3 | header | zeros | payload
 
 The header is the entry's `BlockStored`, in MessagePack, and the zeros make the file whole sectors. The mark is a hash
 of all that shapes the payload: the model, its draft head, the dtype and the layout. A file that differs in any of
@@ -21,7 +21,6 @@ import os
 import re
 import stat
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -29,6 +28,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_intdigest as checksum_of
 
 from warmroute_index.events import BlockStored
 from warmroute_proto.errors import StartError
@@ -38,7 +38,7 @@ from warmroute_workers.cache.stores import name_of
 FORMAT = b"wrkv0002"
 """Raise this when a file's bytes change their meaning."""
 
-_PREFIX = struct.Struct("<8s16sIII")
+_PREFIX = struct.Struct("<8s16sIQQ")
 _MAX_HEADER_BYTES = 2**20
 _HEADER = msgspec.msgpack.Decoder(BlockStored)
 _ENTRY_FILE = re.compile(r"\d+-[0-9a-f]+\.kv")
@@ -121,7 +121,7 @@ class Folder:
         with open(_file_name(name), "rb", opener=self._open) as file:
             entry, checksum = self._read_header(file, _file_name(name))
             payload = np.empty(self._payload_bytes[entry.group], np.uint8).data
-            if file.readinto(payload) != len(payload) or zlib.crc32(payload) != checksum:
+            if file.readinto(payload) != len(payload) or checksum_of(payload) != checksum:
                 raise DamagedError("its checksum is wrong")
         return payload
 
@@ -132,7 +132,7 @@ class Folder:
         time, which a model may need, and would push all else out of it.
         """
         header = msgspec.msgpack.encode(entry)
-        prefix = _PREFIX.pack(FORMAT, self._mark, len(header), zlib.crc32(header), zlib.crc32(payload))
+        prefix = _PREFIX.pack(FORMAT, self._mark, len(header), checksum_of(header), checksum_of(payload))
         start = prefix + header
         size_bytes = _in_whole_sectors(len(start) + len(payload))
         self._sectors.seek(0)
@@ -175,7 +175,7 @@ class Folder:
         if file_format != FORMAT or mark != self._mark:
             raise DamagedError("it is of another format or model")
         header = file.read(min(header_bytes, _MAX_HEADER_BYTES))
-        if not header or zlib.crc32(header) != header_checksum:
+        if not header or checksum_of(header) != header_checksum:
             raise DamagedError("its header's checksum is wrong")
         entry = _HEADER.decode(header)
         if _file_name(name_of(entry)) != file_name:
