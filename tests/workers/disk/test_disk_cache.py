@@ -119,8 +119,8 @@ def test_it_stays_within_its_size_and_a_smaller_one_keeps_the_start_of_the_newes
         engine.ask(prompt(label, 161))
         engine.flush()
         assert len(list(root.glob("*/*.kv"))) <= 25
-        for path in root.glob("*/*.kv"):  # A file's clock is coarse.
-            os.utime(path, (0, path.stat().st_mtime - 1))
+    for path in root.glob("*/*.kv"):  # A file's clock is coarse, and a copy of the folder loses its times.
+        os.utime(path, (0, 0))
     engine = start(engine, disk_cache_gib=6 * BLOCK_GIB)
     assert engine.ask() == 96
     engine.flush()

@@ -5,11 +5,12 @@ Workers that share the folder each lock a subfolder, `kv-0`, `kv-1` and so on, w
 
 An entry's file is named by its cache group and its hash, and holds:
 
-    format | mark | header's length | header's XXH3 | payload's XXH3 | header | zeros | payload
+    format | mark | header's length | header's XXH3 | payload's XXH3 | time | header | zeros | payload
 
 The header is the entry's `BlockStored`, in MessagePack, and the zeros make the file whole sectors. The mark is a hash
 of all that shapes the payload: the model, its draft head, the dtype and the layout. A file that differs in any of
-these, or in its length, is no entry.
+these, or in its length, is no entry. The time of the write is in nanoseconds, since a file's own is too coarse to
+put writes in order.
 """
 
 import errno
@@ -21,6 +22,7 @@ import os
 import re
 import stat
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -35,10 +37,10 @@ from warmroute_proto.errors import StartError
 from warmroute_workers.cache.pool import BlockName
 from warmroute_workers.cache.stores import name_of
 
-FORMAT = b"wrkv0002"
+FORMAT = b"wrkv0003"
 """Raise this when a file's bytes change their meaning."""
 
-_PREFIX = struct.Struct("<8s16sIQQ")
+_PREFIX = struct.Struct("<8s16sIQQQ")
 _MAX_HEADER_BYTES = 2**20
 _HEADER = msgspec.msgpack.Decoder(BlockStored)
 _ENTRY_FILE = re.compile(r"\d+-[0-9a-f]+\.kv")
@@ -105,21 +107,21 @@ class Folder:
     def close(self) -> None:
         self._claim.close()
 
-    def scan(self) -> list[tuple[BlockStored, float]]:
+    def scan(self) -> list[tuple[BlockStored, int]]:
         """Each entry, with when it was written. Files that are named like entries, but are none, are deleted."""
         entries = []
         for file_name in filter(_ENTRY_FILE.fullmatch, os.listdir(self._claim.folder)):
             try:
                 with open(file_name, "rb", opener=self._open) as file:
-                    entry, _ = self._read_header(file, file_name)
-                    entries.append((entry, os.fstat(file.fileno()).st_mtime))
+                    entry, _, written_at = self._read_header(file, file_name)
+                    entries.append((entry, written_at))
             except OSError:
                 self._unlink(file_name)
         return entries
 
     def read(self, name: BlockName) -> memoryview:
         with open(_file_name(name), "rb", opener=self._open) as file:
-            entry, checksum = self._read_header(file, _file_name(name))
+            entry, checksum, _ = self._read_header(file, _file_name(name))
             payload = np.empty(self._payload_bytes[entry.group], np.uint8).data
             if file.readinto(payload) != len(payload) or checksum_of(payload) != checksum:
                 raise DamagedError("its checksum is wrong")
@@ -132,7 +134,7 @@ class Folder:
         time, which a model may need, and would push all else out of it.
         """
         header = msgspec.msgpack.encode(entry)
-        prefix = _PREFIX.pack(FORMAT, self._mark, len(header), checksum_of(header), checksum_of(payload))
+        prefix = _PREFIX.pack(FORMAT, self._mark, len(header), checksum_of(header), checksum_of(payload), time.time_ns())
         start = prefix + header
         size_bytes = _in_whole_sectors(len(start) + len(payload))
         self._sectors.seek(0)
@@ -166,12 +168,12 @@ class Folder:
     def _open(self, file_name: str, flags: int) -> int:
         return os.open(file_name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._claim.folder)
 
-    def _read_header(self, file: BinaryIO, file_name: str) -> tuple[BlockStored, int]:
-        """Returns the entry and its payload's checksum, and leaves the file at the payload."""
+    def _read_header(self, file: BinaryIO, file_name: str) -> tuple[BlockStored, int, int]:
+        """Returns the entry, its payload's checksum and its time, and leaves the file at the payload."""
         prefix = file.read(_PREFIX.size)
         if len(prefix) < _PREFIX.size:
             raise DamagedError("it is cut short")
-        file_format, mark, header_bytes, header_checksum, payload_checksum = _PREFIX.unpack(prefix)
+        file_format, mark, header_bytes, header_checksum, payload_checksum, written_at = _PREFIX.unpack(prefix)
         if file_format != FORMAT or mark != self._mark:
             raise DamagedError("it is of another format or model")
         header = file.read(min(header_bytes, _MAX_HEADER_BYTES))
@@ -184,7 +186,7 @@ class Folder:
         if os.fstat(file.fileno()).st_size != _in_whole_sectors(file.tell() + payload_bytes):
             raise DamagedError("its length is wrong")
         file.seek(-payload_bytes, os.SEEK_END)
-        return entry, payload_checksum
+        return entry, payload_checksum, written_at
 
 
 def _in_whole_sectors(size_bytes: int) -> int:

@@ -154,10 +154,10 @@ class DiskStore(KvStore):
             logger.warning("the disk cache in %s has lost a block: %s", self._folder.path, cause)
 
 
-def _oldest_first(found: list[tuple[BlockStored, float]]) -> list[BlockStored]:
+def _oldest_first(found: list[tuple[BlockStored, int]]) -> list[BlockStored]:
     """A prefix was written from its start, and must go from its end. So a parent is as young as its children."""
     deepest_first = sorted(found, key=lambda item: -item[0].end_tokens)
-    youngest: dict[bytes | None, float] = {}
+    youngest: dict[bytes | None, int] = {}
     for entry, written_at in deepest_first:
         digest = entry.digests[-1]
         youngest[digest] = max(youngest.get(digest, written_at), written_at)
