@@ -6,9 +6,12 @@ Live: each input goes to a new router process, with real Redis and simulated wor
 import asyncio
 import gc
 import http.client
+import multiprocessing
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from itertools import groupby, pairwise
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -18,7 +21,7 @@ import click
 import grpc
 from costs.replies import check
 from costs.rounds import p99
-from largest_inputs.inputs import GRPC, INPUTS, Input
+from largest_inputs.inputs import INPUTS
 from largest_inputs.workers import CLUSTER, STEADY_MODEL, STEP_SECONDS, running_workers, write_model
 from limits import memory_mib, until_workers
 from rig import verdict
@@ -27,12 +30,14 @@ from tests.support.commands import FREE_PORTS, Command
 from tests.support.redis_process import RedisProcess
 from tests.support.waiting import until
 from warmroute import AsyncClient
+from warmroute_proto.grpc_options import channel_options
 
 STREAMS = 64
 GAP_TARGET = 3.0
 MEMORY_TARGET = 10
 MEMORY_ALLOWANCE_MIB = 64
 
+_SPAWN = multiprocessing.get_context("spawn")
 _CALM_SECONDS = 1.0
 _AFTERMATH_SECONDS = 0.2
 """A request is recorded and freed after its reply."""
@@ -47,12 +52,24 @@ async def follow_stream(http: aiohttp.ClientSession, moments: list[float]) -> No
             moments.append(time.perf_counter())
 
 
-def send(given: Input, data: bytes, url: str, grpc_address: str) -> str:
-    """Returns the error, if any. Neither client holds Python's lock for long, which would look like a gap."""
-    if given.route == GRPC:
-        with grpc.insecure_channel(grpc_address) as channel:
+@cache
+def data_of(name: str) -> bytes:
+    return INPUTS[name].make()
+
+
+def prepare(name: str) -> int:
+    """Returns the input's size."""
+    return len(data_of(name))
+
+
+def send(name: str, url: str, grpc_address: str) -> str:
+    """Returns the error, if any. It runs in a process of its own, since its pauses would look like gaps."""
+    given = INPUTS[name]
+    data = data_of(name)
+    if given.is_grpc:
+        with grpc.insecure_channel(grpc_address, channel_options(uses_proxy=False)) as channel:
             try:
-                channel.unary_unary(GRPC)(data)
+                channel.unary_unary(given.route)(data)
             except grpc.RpcError as error:
                 return str(error.details())
             return ""
@@ -64,7 +81,9 @@ def send(given: Input, data: bytes, url: str, grpc_address: str) -> str:
     return "" if reply.status == http.client.OK else text.decode()
 
 
-async def measure(given: Input, data: bytes, router: Command, workers: int) -> list[bool]:
+async def measure(name: str, sender: ProcessPoolExecutor, router: Command, workers: int) -> list[bool]:
+    given = INPUTS[name]
+    input_mib = sender.submit(prepare, name).result() / 2**20
     grpc_address = router.grpc_address()
     url = router.wait_for(r"OpenAI +(\S+)/v1")[1]
     pid = router.process.pid
@@ -78,7 +97,7 @@ async def measure(given: Input, data: bytes, router: Command, workers: int) -> l
         await asyncio.sleep(_CALM_SECONDS)
         mib_before = memory_mib(pid, "VmRSS")
         sent_at = time.perf_counter()
-        error = await asyncio.to_thread(send, given, data, url, grpc_address)
+        error = await asyncio.wrap_future(sender.submit(send, name, url, grpc_address))
         answered_at = time.perf_counter()
         over_at = answered_at + _AFTERMATH_SECONDS
         await until(lambda: all(moments[-1] > over_at for moments in streams))
@@ -89,7 +108,6 @@ async def measure(given: Input, data: bytes, router: Command, workers: int) -> l
     gaps = [gap for moments in streams for gap in pairwise(moments)]
     usual = p99([end - start for start, end in gaps if calm_from < start and end < sent_at])
     disturbed = [end - start for start, end in gaps if end > sent_at and start < over_at]
-    input_mib = len(data) / 2**20
     print(f"{given.label} ({input_mib:.1f} MiB, answered in {answered_at - sent_at:.2f} s)")
     check(usual < GAP_TARGET * STEP_SECONDS, "the streams stutter even without it")
     label = (
@@ -107,15 +125,14 @@ async def measure(given: Input, data: bytes, router: Command, workers: int) -> l
 def main(names: tuple[str, ...]) -> None:
     gc.disable()  # A pause in the callers would look like a slow router.
     met = []
-    inputs = [INPUTS[name] for name in names or INPUTS]
-    for is_forwarded, group in groupby(inputs, lambda given: given.is_forwarded):
+    for is_forwarded, group in groupby(names or INPUTS, lambda name: INPUTS[name].is_forwarded):
         with tempfile.TemporaryDirectory() as folder, RedisProcess() as redis:
             model = write_model(Path(folder))
             flags = ("--redis", redis.url, "--cluster", CLUSTER, "--usage-log", Path(folder, "usage"), *FREE_PORTS)
             with running_workers(model, redis.url, is_forwarded=is_forwarded) as workers:
-                for given in group:
-                    with Command("router", model, *flags) as router:
-                        met += asyncio.run(measure(given, given.make(), router, workers))
+                for name in group:
+                    with Command("router", model, *flags) as router, ProcessPoolExecutor(1, _SPAWN) as sender:
+                        met += asyncio.run(measure(name, sender, router, workers))
     sys.exit(0 if all(met) else 1)
 
 

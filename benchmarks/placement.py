@@ -69,8 +69,9 @@ def measure(trace: TrafficTrace, case: Case, policy: str, seed: int, folder: Pat
 
 def average(results: list[Result]) -> Result:
     figures = ("ttft_mean_seconds", "ttft_p50_seconds", "ttft_p99_seconds", "tpot_mean_seconds", "hit_rate")
-    figures += ("turns_per_second", "ttft_max_seconds")
-    return replace(results[0], **{name: statistics.fmean(getattr(r, name) for r in results) for name in figures})
+    figures += ("turns_per_second",)
+    means = {name: statistics.fmean(getattr(result, name) for result in results) for name in figures}
+    return replace(results[0], **means, ttft_max_seconds=max(result.ttft_max_seconds for result in results))
 
 
 def contenders(results: list[Result]) -> list[str]:

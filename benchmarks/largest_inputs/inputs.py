@@ -16,7 +16,8 @@ from warmroute_router.intake.prompts import MAX_CHOICES, MAX_REQUEST_TOKENS
 
 MODEL = "heavy"
 CONTEXT_TOKENS = 2**17
-GRPC = "/warmroute.v1.Router/Generate"
+_SERVICE = "/warmroute.v1.Router/"
+GRPC = f"{_SERVICE}Generate"
 CHAT = "/v1/chat/completions"
 COMPLETION = "/v1/completions"
 
@@ -33,6 +34,10 @@ class Input(NamedTuple):
     refusal: str = ""
     """Words of the error that it must get, if it passes its own limit and then fails another."""
     is_forwarded: bool = False
+
+    @property
+    def is_grpc(self) -> bool:
+        return self.route.startswith((_SERVICE, "/grpc."))
 
 
 def _body(**fields: object) -> bytes:
@@ -81,6 +86,14 @@ def _empty_messages(count: int) -> bytes:
     return _message([{"chat": {"messages": [{"role": "user"}] * count}}])
 
 
+def _long_chat() -> bytes:
+    return _message([{"chat": {"messages": _turns(1000, MAX_MESSAGE_BYTES // 1024)}}])
+
+
+def _longest_texts() -> list[str]:
+    return [_text(CONTEXT_TOKENS - _ROOM) for _ in range(MAX_REQUEST_TOKENS // CONTEXT_TOKENS)]
+
+
 def _forwarded(label: str, make_messages: Callable[[], object]) -> Input:
     """A streamed chat, which the router must encode again."""
     return Input(f"{label}, for vLLM", CHAT, lambda: _body(messages=make_messages(), stream=True), is_forwarded=True)
@@ -105,6 +118,8 @@ INPUTS = {
     "protobuf": Input(
         "64 MiB of protobuf", GRPC, lambda: _message([{"text": "a" * (MAX_MESSAGE_BYTES - _ROOM)}]), _TOO_LONG
     ),
+    "chat": Input("A chat of 1,000 long messages over gRPC", GRPC, _long_chat, _TOO_LONG),
+    "health": Input("64 MiB to gRPC's health check", "/grpc.health.v1.Health/Check", _long_chat, "at most"),
     "depth": Input("128 levels", COMPLETION, lambda: _body(prompt="Hello", metadata=_nested(limits.MAX_DEPTH - 1))),
     "items": Input(
         "1,048,576 strings, arrays and objects",
@@ -115,6 +130,7 @@ INPUTS = {
     "detokenize": Input(
         "The same to /detokenize", "/detokenize", lambda: _body(tokens=_ids(limits.MAX_VALUES - _ROOM))
     ),
+    "tokenize": Input("The same, as text, to /tokenize", "/tokenize", lambda: _body(prompt=_longest_texts())),
     "fields": Input(
         "524,288 protobuf fields", GRPC, lambda: _empty_messages(limits.MAX_FIELDS // 2 - _ROOM), _TOO_LONG
     ),
@@ -123,6 +139,21 @@ INPUTS = {
         "8,388,608 tokens over gRPC",
         GRPC,
         lambda: _message([{"token_ids": {"ids": ids}} for ids in _longest_prompts()]),
+    ),
+    "one": Input(
+        "The same in one prompt", GRPC, lambda: _message([{"token_ids": {"ids": _ids(MAX_REQUEST_TOKENS)}}]), _TOO_LONG
+    ),
+    "ids": Input(
+        "The same to Detokenize",
+        f"{_SERVICE}Detokenize",
+        lambda: pb.DetokenizeRequest(model=MODEL, token_ids=_ids(MAX_REQUEST_TOKENS)).SerializeToString(),
+    ),
+    "text": Input(
+        "The same, as text, to Tokenize",
+        f"{_SERVICE}Tokenize",
+        lambda: pb.TokenizeRequest(
+            model=MODEL, prompts=[{"text": text} for text in _longest_texts()]
+        ).SerializeToString(),
     ),
     "packed": Input(
         "32 MiB of ids over gRPC",

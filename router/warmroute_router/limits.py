@@ -3,8 +3,6 @@
 Parsed, a few megabytes of brackets would take gigabytes and seconds, and two bytes of protobuf can take a hundred.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from google.protobuf.descriptor import Descriptor
 
@@ -71,8 +69,7 @@ MAX_NUMBERS = MAX_VALUES + 2**11
 SMALL_BYTES = 2 * MAX_FIELDS
 """No message of this size can be past a limit."""
 
-_PART_BYTES = 2**17
-_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, SIZED, _FIXED32 = 0, 1, 2, 5
 
 
 def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
@@ -88,39 +85,28 @@ def check_protobuf_limits(data: bytes, descriptor: Descriptor) -> None:
             if (fields := fields + 1) > MAX_FIELDS:
                 raise ValueError(f"it has more than {MAX_FIELDS} fields")
             tag, at = read_varint(data, at)
-            if tag & 7 in (_FIXED64, _FIXED32):
-                at += 8 if tag & 7 == _FIXED64 else 4
-                continue
-            value, at = read_varint(data, at)
-            if tag & 7 == _SIZED:
+            start, at = bounds_of_value(data, tag, at)
+            if tag & 7 == SIZED:
                 field = descriptor.fields_by_number.get(tag >> 3) if tag < 2**32 else None
                 if field and field.message_type:
-                    messages.append((field.message_type, at, min(at + value, end)))
+                    messages.append((field.message_type, start, min(at, end)))
                 elif field and field.is_packed:
-                    packed_bytes += value
-                    numbers += _count_varints(memoryview(data)[at : at + value])
-                at += value
-            elif tag & 7 != _VARINT:
-                raise ValueError("it is not protobuf 3")
+                    packed_bytes += at - start
+                    numbers += _count_varints(memoryview(data)[start:at])
     if packed_bytes > MAX_PACKED_BYTES:
         raise ValueError(f"its lists of ids take more than {MAX_PACKED_BYTES} bytes")
     if numbers > MAX_NUMBERS:
         raise ValueError(f"a request may have {MAX_VALUES} tokens in all")
 
 
-def cut_between_fields(data: bytes) -> Iterator[bytes]:
-    """Parts that parse to the same message when merged in order. For bytes that are within the limits."""
-    start = at = 0
-    while at < len(data):
-        tag, at = read_varint(data, at)
-        if tag & 7 in (_FIXED64, _FIXED32):
-            at += 8 if tag & 7 == _FIXED64 else 4
-        else:
-            value, at = read_varint(data, at)
-            at += value if tag & 7 == _SIZED else 0
-        if at - start >= _PART_BYTES or at >= len(data):
-            yield data[start:at]
-            start = at
+def bounds_of_value(data: bytes, tag: int, at: int) -> tuple[int, int]:
+    """Where the value of a field begins and ends, whose tag ends `at`. Raises ValueError."""
+    if tag & 7 in (_FIXED64, _FIXED32):
+        return at, at + (8 if tag & 7 == _FIXED64 else 4)
+    if tag & 7 not in (_VARINT, SIZED):
+        raise ValueError("it is not protobuf 3")
+    value, end = read_varint(data, at)
+    return (end, end + value) if tag & 7 == SIZED else (at, end)
 
 
 def _count_varints(packed: memoryview) -> int:

@@ -23,6 +23,7 @@ SMALL_CHARACTERS = 4096
 
 _IDS_PER_CHARACTER = 8
 """So many ids are checked and hashed in the time that one character is tokenized."""
+SMALL_IDS = SMALL_CHARACTERS * _IDS_PER_CHARACTER
 
 _ITEM_CHARACTERS = 64
 """What a prompt or a message costs beside its text."""

@@ -83,6 +83,10 @@ class Chat(Struct, frozen=True):
     """How many of the last tools are kept from the template, because a message describes them."""
 
 
+_IDS_AT_ONCE = 2**18
+"""Other threads wait while ids are copied, but not while their parts are joined."""
+
+
 class PackedIds(Struct, frozen=True):
     """Token ids that a front end has read in bulk. There is at least one."""
 
@@ -93,7 +97,8 @@ class PackedIds(Struct, frozen=True):
     def narrow(cls, ids: NDArray[np.uint64]) -> Self | None:
         """None if there is no id, or one that does not fit."""
         if len(ids) and (largest := ids.item(ids.argmax())) < 2**32:  # `max` goes through far more code.
-            return cls(ids.astype("<u4").tobytes(), largest)
+            starts = range(0, len(ids), _IDS_AT_ONCE)
+            return cls(b"".join([ids[at : at + _IDS_AT_ONCE].astype("<u4").tobytes() for at in starts]), largest)
         return None
 
 

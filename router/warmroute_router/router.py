@@ -101,7 +101,7 @@ class Router:
         with permit:
             return await model.explain(request)
 
-    async def tokenize(self, request: Request) -> list[list[int]]:
+    async def tokenize(self, request: Request) -> list[bytes]:
         model, request, permit = self._admit(request)
         with permit:
             return await model.tokenize(request)

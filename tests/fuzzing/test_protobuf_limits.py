@@ -1,5 +1,7 @@
 """Against the protobuf package's list of a message's fields. The limits are made small, so that cases straddle them."""
 
+from pprint import pformat
+
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -9,7 +11,7 @@ from tests.support.fuzzing import any_text, spoilt
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router import limits
-from warmroute_router.front import grpc_requests
+from warmroute_router.front import grpc_requests, large_protobuf
 
 SPLINTERS = [
     b"\x0a\x00",
@@ -48,11 +50,29 @@ def list_fields(data, descriptor):
             yield from list_fields(given.data, field.message_type)
 
 
+def values_of(message):
+    """Read by attribute, as the router does."""
+    values = {}
+    for field, _ in message.ListFields():
+        value = getattr(message, field.name)
+        if field.name == "logit_bias":
+            value = dict(value)
+        elif field.message_type:
+            value = list(map(values_of, value)) if field.is_repeated else values_of(value)
+        values[field.name] = list(value) if field.is_repeated and not field.message_type else value
+    return values
+
+
 def parsed(data):
     try:
-        return grpc_requests.message_parser(pb.GenerateRequest.DESCRIPTOR)(data).SerializeToString(deterministic=True)
+        return repr_of(grpc_requests.message_parser(pb.GenerateRequest.DESCRIPTOR)(data))
     except InvalidRequestError:
         return None
+
+
+def repr_of(message):
+    """A NaN equals nothing."""
+    return pformat(values_of(message))
 
 
 def count_numbers(packed):
@@ -60,11 +80,12 @@ def count_numbers(packed):
 
 
 def test_protobuf_limits(cases, monkeypatch):
-    for name in ("SMALL_BYTES", "MAX_FIELDS", "MAX_PACKED_BYTES", "MAX_NUMBERS", "_PART_BYTES"):
+    for name in ("SMALL_BYTES", "MAX_FIELDS", "MAX_PACKED_BYTES", "MAX_NUMBERS"):
         monkeypatch.setattr(limits, name, 0)
     monkeypatch.setattr(grpc_requests, "SMALL_BYTES", 0)
+    monkeypatch.setattr(large_protobuf, "_PART_BYTES", 0)
     for rng in cases:
-        limits._PART_BYTES = rng.choice([1, 30])
+        large_protobuf._PART_BYTES = rng.choice([1, 30])
         data = spoilt(rng, any_request(rng) + rng.choice([b"", any_request(rng)]), SPLINTERS)
         try:
             whole = pb.GenerateRequest.FromString(data)
@@ -79,4 +100,4 @@ def test_protobuf_limits(cases, monkeypatch):
         limits.MAX_FIELDS, limits.MAX_PACKED_BYTES, limits.MAX_NUMBERS = most
         has_group = any(given.wire_type == GROUP for given, _ in fields)
         is_refused = has_group or any(size > limit for size, limit in zip(sizes, most, strict=True))
-        assert parsed(data) == (None if is_refused else whole.SerializeToString(deterministic=True)), data
+        assert parsed(data) == (None if is_refused else repr_of(whole)), data

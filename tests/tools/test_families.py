@@ -166,7 +166,7 @@ async def test_a_model_that_writes_at_random_is_held_to_valid_calls(served, clus
 
 def renderer(folder, name):
     intake = Intake(Checkpoint.open(write_family(folder, name)[0]), ())
-    return lambda **fields: intake.detokenize(intake.tokenize(Request([chat_of(fields)]))[0])
+    return lambda **fields: intake.tokenizer.decode_packed(intake.tokenize(Request([chat_of(fields)]))[0])
 
 
 def random_chat(rng):

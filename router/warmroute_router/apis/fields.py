@@ -58,7 +58,7 @@ def decode_object(body: bytes, ids_field: str | None = None) -> dict[str, Any]:
     body = body.removeprefix(b"\xef\xbb\xbf")
     try:
         if len(body) > LARGE_BYTES:
-            return decode_in_pieces(body, RunPacker(ids_field) if ids_field else lambda _: None)
+            return decode_in_pieces(body, RunPacker(ids_field)) if ids_field else decode_in_pieces(body)
         return _FIELDS.decode(body)
     except (ValueError, RecursionError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"the body must be a JSON object: {error}") from None

@@ -1,18 +1,33 @@
 """Encodes large JSON in pieces, since msgspec lets no other thread run until it is done."""
 
+from collections.abc import Iterator
+
 import msgspec
 
+from warmroute_proto.token_ids import unpack_ids
 from warmroute_router import json_slices
 from warmroute_router.errands import stop_if_abandoned
 
 _encode = msgspec.json.Encoder().encode
+_ID_SLICE_BYTES = 2**16
 
 
 def encode_in_pieces(value: object) -> bytes:
-    """The very bytes that msgspec would give, for a value that was decoded from JSON."""
+    """The very bytes that msgspec would give, for a value that was decoded from JSON. Bytes stand for packed ids."""
     writer = _Writer()
     writer.write(value)
     return b"".join([*writer.pieces, bytes(writer.rest)])  # This lets other threads run.
+
+
+def encode_utf8(text: str) -> bytes:
+    starts = range(0, len(text), json_slices.SLICE_BYTES)
+    return b"".join([text[start : start + json_slices.SLICE_BYTES].encode() for start in starts])
+
+
+def ids_in_slices(packed: bytes) -> Iterator[tuple[int, ...]]:
+    for start in range(0, len(packed), _ID_SLICE_BYTES):
+        stop_if_abandoned()
+        yield unpack_ids(packed[start : start + _ID_SLICE_BYTES])
 
 
 class _Writer:
@@ -38,6 +53,12 @@ class _Writer:
             for start in range(0, len(value), json_slices.SLICE_BYTES):
                 self._add(_encode(value[start : start + json_slices.SLICE_BYTES])[1:-1])
             self.rest += b'"'
+        elif isinstance(value, bytes):
+            self.rest += b"["
+            for number, ids in enumerate(ids_in_slices(value)):
+                self.rest += b"," if number else b""
+                self._add(_encode(ids)[1:-1])
+            self.rest += b"]"
         else:
             self._add(_encode(value))
 

@@ -31,7 +31,7 @@ _Container = Any
 """A list or a dict."""
 
 
-def decode_in_pieces(text: bytes, after_piece: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+def decode_in_pieces(text: bytes, after_piece: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any]:
     """For text within the limits on JSON. Raises ValueError. `after_piece` may change the lists that it has so far."""
     whole: dict[str, Any] = {}
     open_containers: list[_Container] = []

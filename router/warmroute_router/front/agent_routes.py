@@ -1,6 +1,7 @@
 """The Responses and Messages routes, where the workers are our own. Each request runs as a chat."""
 
 from warmroute_proto.replies import to_json
+from warmroute_proto.token_ids import count_ids
 from warmroute_router.apis.agents.bodies import MessagesBody, ResponsesBody
 from warmroute_router.apis.agents.message_shape import MessageShape
 from warmroute_router.apis.agents.response_shape import ResponseShape
@@ -42,7 +43,7 @@ class AgentRoutes:
 
         async def count() -> None:
             (token_ids,) = await self._router.tokenize(request)
-            await exchange.respond(to_json({"input_tokens": len(token_ids)}))
+            await exchange.respond(to_json({"input_tokens": count_ids(token_ids)}))
 
         await exchange.until_disconnect(count())
 

@@ -12,9 +12,12 @@ from google.protobuf.message_factory import GetMessageClass
 from warmroute_proto.errors import InvalidRequestError
 from warmroute_proto.replies import ToolCall, from_message
 from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_router.apis.large_encoding import encode_utf8
+from warmroute_router.apis.large_json import decode_in_pieces
 from warmroute_router.errands import stop_if_abandoned
+from warmroute_router.front.large_protobuf import parse_in_parts
 from warmroute_router.intake.prompts import MAX_CHOICES
-from warmroute_router.limits import SMALL_BYTES, check_json_limits, check_protobuf_limits, cut_between_fields
+from warmroute_router.limits import LARGE_BYTES, SMALL_BYTES, check_json_limits, check_protobuf_limits
 from warmroute_router.request import COMMON_ROLES, Chat, Content, Message, PackedIds, Request, SamplingOptions
 from warmroute_router.tenants import Tenant
 
@@ -27,12 +30,7 @@ def message_parser(descriptor: Descriptor) -> Callable[[bytes], Any]:
     def parse(data: bytes) -> Any:
         try:
             check_protobuf_limits(data, descriptor)
-            if len(data) <= SMALL_BYTES:
-                return kind.FromString(data)
-            message = kind()
-            for part in cut_between_fields(data):  # The parser lets no other thread run.
-                message.MergeFromString(part)
-            return message
+            return kind.FromString(data) if len(data) <= SMALL_BYTES else parse_in_parts(kind(), data)
         except (ValueError, DecodeError) as error:
             raise InvalidRequestError(f"the request is not a usable {descriptor.name}: {error}") from None
 
@@ -43,7 +41,8 @@ def decode_request(
     request: pb.GenerateRequest | pb.ExplainRequest, tenant: Tenant, first_prompt: PackedIds | None = None
 ) -> Request:
     """`first_prompt` has been lifted out of the message."""
-    options = {field.name: value for field, value in request.sampling.ListFields()}
+    given = request.sampling
+    options = {field.name: getattr(given, field.name) for field, _ in given.ListFields()}
     if "json_schema" in options:
         options["json_schema"] = _json_object("sampling.json_schema", options["json_schema"])
     prompts = decode_prompts(request.prompts, [first_prompt] if first_prompt else [])
@@ -59,7 +58,13 @@ def decode_prompts(prompts: Sequence[pb.Prompt], before: Sequence[Content] = ())
 
 def decode_ids(given: Sequence[int]) -> Sequence[int] | PackedIds:
     """Through NumPy, no id becomes a Python object. One that does not fit is left for the intake to name."""
-    return PackedIds.narrow(np.asarray(given, np.int64).view(np.uint64)) or given
+    ids = np.asarray(given)
+    return PackedIds.narrow(ids.view(f"u{ids.itemsize}")) or given
+
+
+def decode_detokenize(request: pb.DetokenizeRequest, _: Tenant) -> tuple[str, Sequence[int] | PackedIds]:
+    """The model's name and the ids."""
+    return request.model, decode_ids(request.token_ids)
 
 
 def _decode_prompt(number: int, prompt: pb.Prompt) -> Content:
@@ -97,7 +102,8 @@ def _decode_message(message: pb.Message) -> Message:
 
 def _json_object(field: str, text: str) -> dict[str, Any]:
     try:
-        check_json_limits(text.encode())
-        return msgspec.json.decode(text, type=dict[str, Any])
+        data = encode_utf8(text)
+        check_json_limits(data)
+        return decode_in_pieces(data) if len(data) > LARGE_BYTES else msgspec.json.decode(data, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"must be a JSON object: {error}", field=field) from None

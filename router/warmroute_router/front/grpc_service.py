@@ -1,32 +1,34 @@
-"""The gRPC front end: router.proto, with reflection and health."""
+"""The gRPC front end: router.proto."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health
 from msgspec.structs import replace
 
 from warmroute_host.sockets import join_address, listen
 from warmroute_proto.errors import LimitError, ServingError, StartError, UnauthenticatedError
 from warmroute_proto.grpc_options import server_options
 from warmroute_proto.replies import to_message
+from warmroute_proto.token_ids import count_ids
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.front.access import Access
 from warmroute_router.front.errors import meaning_of
-from warmroute_router.front.grpc_requests import decode_ids, decode_prompts, decode_request, message_parser
+from warmroute_router.front.grpc_reading import MessageReader, handlers_of
+from warmroute_router.front.grpc_requests import decode_detokenize, decode_prompts, decode_request, message_parser
+from warmroute_router.front.grpc_standard import standard_services
 from warmroute_router.front.id_prompts import ProtobufLifter
+from warmroute_router.front.large_protobuf import encode_prompts, encode_text
 from warmroute_router.front.limit_headers import refusal_headers, standing_headers
 from warmroute_router.front.overview import Overview
-from warmroute_router.loop_budget import spare_the_loop
+from warmroute_router.loop_budget import SMALL_IDS, spare_the_loop
 from warmroute_router.observing.observer import Observer
 from warmroute_router.observing.records import Outcome
 from warmroute_router.observing.trace import ID_HEADER, Trace, as_text
-from warmroute_router.request import Request
+from warmroute_router.request import PackedIds, Request
 from warmroute_router.router import Router
 from warmroute_router.tenants import Tenant
 
@@ -37,7 +39,8 @@ _INLINE_BYTES = 2**16
 _CONVERTERS: dict[str, Callable[[Any, Tenant], Any]] = {
     **dict.fromkeys(("Generate", "GenerateStream", "Explain"), decode_request),
     "Tokenize": lambda message, tenant: Request(decode_prompts(message.prompts), model=message.model, tenant=tenant),
-    **dict.fromkeys(("ExplainPast", "GetStatus", "Detokenize"), lambda message, _: message),
+    "Detokenize": decode_detokenize,
+    **dict.fromkeys(("ExplainPast", "GetStatus"), lambda message, _: message),
 }
 """By method, what makes its handler's argument of its message."""
 
@@ -92,38 +95,23 @@ async def _refuse(error: ServingError, _requests: object, context: _Context) -> 
 
 def add_grpc_front(server: grpc.aio.Server, router: Router, access: Access, trailers: Metadata) -> None:
     """`trailers` end every reply."""
-    service = _RouterService(router, access, trailers)
-    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
-    for method in _SERVICE.methods:
-        # With gRPC's own parsing, a bad message would end as UNKNOWN, and a bloated one would be parsed.
-        kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        handlers[method.name] = kind(service.handler_of(method), response_serializer=methodcaller("SerializeToString"))
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
-    by_name: Any = _ByNameOnly(server)
-    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(router), by_name)
-    reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), by_name)
-
-
-class _ByNameOnly:
-    """A server keeps a task waiting for each *registered* method, and goes through them all for every call."""
-
-    def __init__(self, server: grpc.aio.Server) -> None:
-        self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
-
-    def add_registered_method_handlers(self, *_: object) -> None:
-        pass
+    reader = MessageReader()
+    service = _RouterService(router, access, trailers, reader)
+    handlers = handlers_of(_SERVICE, {method.name: service.handler_of(method) for method in _SERVICE.methods})
+    server.add_generic_rpc_handlers([handlers, *standard_services(router, reader)])
 
 
 class _RouterService:
     """When a caller cancels or its deadline passes, gRPC cancels the handler, which stops the workers."""
 
-    def __init__(self, router: Router, access: Access, trailers: Metadata) -> None:
+    def __init__(self, router: Router, access: Access, trailers: Metadata, reader: MessageReader) -> None:
         self._router = router
         self._access = access
         self._trailers = trailers
         self._id_lifter = ProtobufLifter()
+        self._reader = reader
 
-    def handler_of(self, method: MethodDescriptor) -> Callable[[bytes, _Context], Awaitable[Any]]:
+    def handler_of(self, method: MethodDescriptor) -> Callable[[object, _Context], Awaitable[Any]]:
         route = f"/{SERVICE_NAME}/{method.name}"
         serve = getattr(self, method.name)
         parse = message_parser(method.input_type)
@@ -139,7 +127,8 @@ class _RouterService:
                 permit.hold(len(data))
                 return await spare_the_loop(lambda: convert(parse(data), tenant), is_small=False)
 
-        async def handle(data: bytes, context: _Context) -> Any:
+        async def handle(_: object, context: _Context) -> Any:
+            data = await self._reader.read_only(context)
             headers = context.invocation_metadata() or ()
             with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
                 try:
@@ -187,14 +176,19 @@ class _RouterService:
         assert trace.tenant is not None
         return to_message(await Overview(self._router).status(trace.tenant), pb.GetStatusResponse)
 
-    async def Tokenize(self, request: Request, context: _Context, trace: Trace) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: Request, context: _Context, trace: Trace) -> bytes:
         prompts = await self._router.tokenize(request)
-        return pb.TokenizeResponse(prompts=[pb.TokenIds(ids=token_ids) for token_ids in prompts])
+        return await spare_the_loop(
+            partial(encode_prompts, prompts), is_small=sum(map(count_ids, prompts)) <= SMALL_IDS
+        )
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context, trace: Trace) -> pb.DetokenizeResponse:
+    async def Detokenize(
+        self, request: tuple[str, Sequence[int] | PackedIds], context: _Context, trace: Trace
+    ) -> bytes:
         assert trace.tenant is not None
-        model = self._router.pick_for(trace.tenant, request.model)
-        return pb.DetokenizeResponse(text=await model.detokenize(decode_ids(request.token_ids)))
+        name, token_ids = request
+        text = await self._router.pick_for(trace.tenant, name).detokenize(token_ids)
+        return await spare_the_loop(partial(encode_text, text), is_small=len(text) <= _INLINE_BYTES)
 
 
 def _limit_trailers(error: LimitError, trace: Trace) -> Metadata:
@@ -209,30 +203,3 @@ async def _write(context: _Context, message: pb.GenerateResponse, trace: Trace) 
     except Exception:  # A caller that goes away during a write shows as an error of gRPC's own.
         trace.end(Outcome.CANCELLED)
         raise
-
-
-class _HealthService(health_pb2_grpc.HealthServicer):
-    """SERVING while a worker can serve, for the router's service and for the server as a whole."""
-
-    def __init__(self, router: Router) -> None:
-        self._router = router
-
-    async def Check(self, request: health_pb2.HealthCheckRequest, context: _Context) -> health_pb2.HealthCheckResponse:
-        response = self._health_of(request.service)
-        if response.status == response.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"the only service here is {SERVICE_NAME}")
-        return response
-
-    async def Watch(self, request: health_pb2.HealthCheckRequest, context: _Context) -> None:
-        while True:
-            response = self._health_of(request.service)
-            await context.write(response)
-            if self._router.is_draining:  # A watcher must not keep the router from stopping.
-                return
-            while response == self._health_of(request.service) and not self._router.is_draining:
-                await self._router.catalog.changed()
-
-    def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:
-        if service not in ("", SERVICE_NAME):
-            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return health_pb2.HealthCheckResponse(status="SERVING" if self._router.is_ready else "NOT_SERVING")

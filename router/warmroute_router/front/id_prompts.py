@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from warmroute_index.memo import Memo
 from warmroute_proto.v1 import router_pb2 as pb
+from warmroute_router.front.large_protobuf import VARINT_END, parse_ids
 from warmroute_router.intake.prompts import cache_key
 from warmroute_router.limits import LARGE_BYTES, SMALL_BYTES, read_varint
 from warmroute_router.request import PackedIds
@@ -28,7 +29,6 @@ MAX_BYTES = 2**25
 _JSON_START = re.compile(rb'"prompt": ?\[\d')
 _PROTOBUF_TAGS = (0x0A, 0x12, 0x0A)
 """Of the first of `prompts`, its `token_ids` and their `ids`."""
-_VARINT_END = re.compile(rb"[\x00-\x7f]")
 _COMMA = re.compile(rb",")
 
 
@@ -89,7 +89,7 @@ class JsonLifter:
 
 class ProtobufLifter:
     def __init__(self) -> None:
-        self._stretches = _Stretches(_VARINT_END, self._decode)
+        self._stretches = _Stretches(VARINT_END, self._decode)
 
     def lift(self, data: bytes, tenant: Tenant) -> tuple[pb.GenerateRequest, PackedIds] | None:
         """The request without its first prompt, and that prompt's ids."""
@@ -111,9 +111,7 @@ class ProtobufLifter:
         return (rest, ids) if ids else None
 
     def _decode(self, stretch: bytes) -> PackedIds | None:
-        size = len(stretch)  # As a varint, padded to three bytes.
-        head = bytes((_PROTOBUF_TAGS[-1], size & 0x7F | 0x80, size >> 7 & 0x7F | 0x80, size >> 14))
         try:
-            return PackedIds.narrow(np.asarray(pb.TokenIds.FromString(head + stretch).ids).view(np.uint64))
+            return PackedIds.narrow(parse_ids(stretch).view(np.uint64))
         except DecodeError:
             return None

@@ -6,16 +6,18 @@ import msgspec
 from msgspec.structs import replace
 
 from warmroute_proto.replies import to_json
-from warmroute_proto.token_ids import unpack_ids
+from warmroute_proto.token_ids import count_ids
 from warmroute_router.apis import bodies
 from warmroute_router.apis.agents.bodies import MessagesBody, ResponsesBody
 from warmroute_router.apis.chats import Fields
 from warmroute_router.apis.completions import read_completion
 from warmroute_router.apis.fields import check_body, decode_object, read_as, supported_fields, typed_fields
 from warmroute_router.apis.forwarded import MESSAGES, RESPONSES, Api
+from warmroute_router.apis.large_encoding import encode_in_pieces
 from warmroute_router.apis.telling import api_of
 from warmroute_router.front.exchange import Exchange
 from warmroute_router.intake.forwarded import ForwardedRequest
+from warmroute_router.loop_budget import SMALL_IDS, spare_the_loop
 from warmroute_router.request import PackedIds, Request
 from warmroute_router.router import Router
 
@@ -45,16 +47,17 @@ class PromptRoutes:
         answer: Fields = {}
         if isinstance(request, ForwardedRequest):
             found = await self._router.find_ids(request)
-            prompts = [list(unpack_ids(found.token_ids))]
+            prompts = [found.token_ids]
             answer = {} if found.is_exact else {"is_estimate": True}
         else:
             prompts = await self._router.tokenize(request)
+        count = sum(map(count_ids, prompts))
         answer |= {
-            "count": sum(map(len, prompts)),
+            "count": count,
             "max_model_len": self._router.pick(request.model).context_tokens,
             "tokens": prompts[0] if len(prompts) == 1 else prompts,
         }
-        await exchange.respond(to_json(answer))
+        await exchange.respond(await spare_the_loop(partial(encode_in_pieces, answer), is_small=count <= SMALL_IDS))
 
     async def _detokenize(self, exchange: Exchange, name: str, token_ids: list[int] | PackedIds) -> None:
         model = self._router.pick_for(exchange.tenant, name)

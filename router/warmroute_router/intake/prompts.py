@@ -13,7 +13,7 @@ from warmroute_index.members import Capability, Member
 from warmroute_proto.errors import InvalidRequestError, PromptTooLongError
 from warmroute_proto.link.fit import fit_of
 from warmroute_proto.link.jobs import Sampling
-from warmroute_proto.token_ids import ID_BYTES, count_ids, pack_ids, unpack_ids
+from warmroute_proto.token_ids import ID_BYTES, count_ids, pack_ids
 from warmroute_router.apis.known_items import KnownItems
 from warmroute_router.chat.grammar import write_grammar
 from warmroute_router.chat.schemas import json_rule
@@ -134,7 +134,7 @@ class Intake:
             _check_request_tokens(total_tokens)
         return prompts
 
-    def tokenize(self, request: Request) -> list[list[int]]:
+    def tokenize(self, request: Request) -> list[bytes]:
         """The ids that `prepare` would run, also if they are none or somewhat too many."""
         prompts = []
         total_tokens = 0
@@ -146,7 +146,7 @@ class Intake:
                 token_ids = self.pack(number, content, None, add_special_tokens=request.add_special_tokens)
             total_tokens += count_ids(token_ids)
             _check_request_tokens(total_tokens)
-            prompts.append(list(unpack_ids(token_ids)))
+            prompts.append(token_ids)
         return prompts
 
     def pack(

@@ -197,7 +197,7 @@ class ServedModel:
             await asyncio.sleep(0)
         return Explanation(self._config.policy, explanations)
 
-    async def tokenize(self, request: Request) -> list[list[int]]:
+    async def tokenize(self, request: Request) -> list[bytes]:
         request = await self._with_servers_ids(request)
         return await spare_the_loop(lambda: self._intake.tokenize(request), is_small=is_small(request))
 

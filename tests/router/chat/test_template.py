@@ -7,6 +7,7 @@ from tests.support.chat import CLOCK, WEATHER, write_chat_model
 from tests.support.smol import SMOL
 from warmroute_host.checkpoint import Checkpoint
 from warmroute_proto.errors import InvalidRequestError
+from warmroute_proto.token_ids import unpack_ids
 from warmroute_router.apis.bodies import chat_of
 from warmroute_router.intake.prompts import Intake
 from warmroute_router.request import Request
@@ -26,7 +27,7 @@ def history(arguments):
 
 
 def ids_of(model, **fields):
-    return Intake(Checkpoint.open(model), ()).tokenize(Request([chat_of(fields)]))[0]
+    return list(unpack_ids(Intake(Checkpoint.open(model), ()).tokenize(Request([chat_of(fields)]))[0]))
 
 
 def text_of(model, **fields):

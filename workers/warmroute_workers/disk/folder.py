@@ -134,7 +134,9 @@ class Folder:
         time, which a model may need, and would push all else out of it.
         """
         header = msgspec.msgpack.encode(entry)
-        prefix = _PREFIX.pack(FORMAT, self._mark, len(header), checksum_of(header), checksum_of(payload), time.time_ns())
+        prefix = _PREFIX.pack(
+            FORMAT, self._mark, len(header), checksum_of(header), checksum_of(payload), time.time_ns()
+        )
         start = prefix + header
         size_bytes = _in_whole_sectors(len(start) + len(payload))
         self._sectors.seek(0)
