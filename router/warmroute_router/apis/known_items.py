@@ -14,8 +14,8 @@ from warmroute_router.errands import leave_the_loop
 MAX_BYTES = 2**27
 """About 8 million tokens."""
 
-_BRIEF_BYTES = 2**14
-_BRIEF_ITEMS = 16
+_NEW_BYTES = 2**14
+_NEW_ITEMS = 16
 """What may be new in a turn that is read on the event loop."""
 
 _OBJECT_BYTES = 400
@@ -75,7 +75,7 @@ class KnownItems:
         }
         unread_bytes = [item.text_bytes for items in recalled.values() for item in items if not item.results]
         has_new_tools = not all(tool.results for tool in recalled.get("tools", ()))  # They may take a template long.
-        if has_new_tools or len(unread_bytes) > _BRIEF_ITEMS or sum(unread_bytes) > _BRIEF_BYTES:
+        if has_new_tools or len(unread_bytes) > _NEW_ITEMS or sum(unread_bytes) > _NEW_BYTES:
             leave_the_loop()
         return fields | recalled
 
