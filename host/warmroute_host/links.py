@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from warmroute_host.inner_links import connect_within
 from warmroute_host.sockets import is_loopback, split_address
 from warmroute_host.tls import describe_failure, link_context
 from warmroute_index.members import Member
@@ -37,8 +38,11 @@ async def call_worker(address: str, secret: str, authorities: bytes, *, caller: 
     try:
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
-                transport, _ = await loop.create_connection(lambda: channel, *split_address(address), ssl=tls)
-                greeting = await _await_greeting(channel, address, secret, _certificate_of(transport), caller)
+                certificate = b""
+                if tls or not connect_within(address, channel):
+                    transport, _ = await loop.create_connection(lambda: channel, *split_address(address), ssl=tls)
+                    certificate = _certificate_of(transport)
+                greeting = await _await_greeting(channel, address, secret, certificate, caller)
         except ssl.SSLError as error:
             cause = describe_failure(error)
             raise LinkError(f"its TLS does not fit this {caller}'s --cluster-tls-ca ({cause})") from None

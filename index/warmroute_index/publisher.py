@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 _BATCH_BLOCKS = 1024
 _SETTLE_SECONDS = 1.0
+_EARLY_SECONDS = 0.002
+"""A timer may be this early."""
 _SWEEP_HEARTBEATS = 10
 _STABLE_HEARTBEATS = 60
 _FREE_REPUBLISHES = 3
@@ -61,6 +63,7 @@ class Publisher:
         self._renewed_at = 0.0
         self._recent_republishes = 0
         self._changed = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
         self._queued: list[CacheEvent] = []
         self._recorded_events = self._published_events = 0
         self._round_ended = asyncio.Event()
@@ -149,14 +152,18 @@ class Publisher:
         self._round_ended.set()
         self._round_ended = asyncio.Event()
         due_at = self._renewed_at + self._heartbeat_seconds * self.stretch()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(due_at - time.monotonic()):
-                await self._changed.wait()
-        if not self._changed.is_set() or time.monotonic() >= due_at:
+        if self._alarm is None:  # One that an earlier round has set merely rings too soon.
+            self._alarm = asyncio.get_running_loop().call_later(due_at - time.monotonic(), self._ring)
+        await self._changed.wait()
+        if time.monotonic() >= due_at - _EARLY_SECONDS:
             await self._heartbeat()
             if self._trouble:
                 logger.warning("the index is up to date again")
                 self._trouble = None
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._changed.set()
 
     def _take_in_queued(self) -> None:
         if self._needs_new_ledger:

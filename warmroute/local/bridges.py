@@ -50,7 +50,7 @@ async def run_mirrors(
     config = BridgeConfig(
         router.model, router.redis_url, router.cluster, router.cluster_secret, router.tokenizer, router.revision
     )
-    config = replace(config, relays=False, served_names=router.served_names)
+    config = replace(config, relays=False, is_beside_router=True, served_names=router.served_names)
     async with run_bridges(complete(config), source) as bridges:
         for member in bridges.members:
             progress(member.describe())

@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -104,17 +105,24 @@ class RankMetrics:
         return int(value) or None if value.isdecimal() else None
 
 
+class _Series(NamedTuple):
+    rank: int
+    key: str
+    """Empty if its values are of no use."""
+    labels: dict[str, str]
+
+
 def parse_metrics(text: str) -> dict[int, RankMetrics]:
     """By data-parallel rank."""
     ranks: defaultdict[int, RankMetrics] = defaultdict(RankMetrics)
     for line in _USED_LINE.findall(f"\n{text}"):
         with suppress(ValueError):
-            sample = _read_sample(line)
-            rank = ranks[int(sample.labels.get("engine") or 0)]
-            if sample.name == _SETTINGS:
-                rank.settings.update(sample.labels)
-            elif 0 <= sample.value < math.inf and sample.labels.get("sleep_state", "awake") == "awake":
-                rank.values[_key_of(sample)] = sample.value
+            series, value = _part_value(line)
+            rank = ranks[series.rank]
+            if series.key == _SETTINGS:
+                rank.settings.update(series.labels)
+            elif 0 <= value < math.inf and series.key:
+                rank.values[series.key] = value
     return dict(ranks)
 
 
@@ -125,8 +133,17 @@ def _key_of(sample: Sample) -> str:
     return f"{sample.name}:{_TIER_TYPES.get(kind, kind)}" if kind else sample.name
 
 
-@lru_cache(maxsize=1024)
-def _read_sample(line: str) -> Sample:
-    """The line of settings is long, and the same at every poll."""
-    (sample,) = next(iter(text_string_to_metric_families(line))).samples
-    return sample
+def _part_value(line: str) -> tuple[_Series, float]:
+    """A timestamp may follow the value."""
+    value_at = line.rfind("}") + 1 or line.index(" ")
+    value, *_ = line[value_at:].split()
+    return _read_series(line[:value_at]), float(value)
+
+
+@lru_cache(maxsize=16_384)
+def _read_series(text: str) -> _Series:
+    """Only values change from poll to poll, and the library is slow to read labels."""
+    (sample,) = next(iter(text_string_to_metric_families(f"{text} 0"))).samples
+    is_used = sample.labels.get("sleep_state", "awake") == "awake"
+    key = sample.name if sample.name == _SETTINGS else _key_of(sample) if is_used else ""
+    return _Series(int(sample.labels.get("engine") or 0), key, sample.labels)

@@ -246,7 +246,7 @@ async def test_a_caller_who_reads_nothing_holds_up_no_other_and_is_cut_off(clust
 
 
 async def test_events_gather_only_while_no_prompt_needs_them(cluster, monkeypatch):
-    monkeypatch.setattr("warmroute_workers.bridge.mirror.feed._PAUSE_SECONDS", 600)
+    monkeypatch.setattr("warmroute_workers.bridge.mirror.live_reader._PAUSE_SECONDS", 600)
     monkeypatch.setattr("warmroute_workers.bridge.mirror.feed._IDLE_SECONDS", 600)
     worker = await add_vllm(cluster, "w")
     router = await cluster.add_router()

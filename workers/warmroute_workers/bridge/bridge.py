@@ -161,7 +161,7 @@ class Bridge:
         stack.push_async_callback(jobs.stop)
         await cache.adopt(facts, own, self._identity.marks, self._identity.rendering, facts.notes)
         await cache.caught_up()
-        await stack.enter_async_context(endpoint.serve(service, jobs))
+        await stack.enter_async_context(endpoint.serve(service, jobs, is_beside_router=config.is_beside_router))
         return RankWorker(service, cache, jobs)
 
     def _acquaint_ranks(self, facts: ServerFacts) -> None:

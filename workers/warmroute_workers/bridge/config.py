@@ -26,6 +26,8 @@ class BridgeConfig:
     drain_seconds: float = 120.0
     relays: bool = True
     """Whether requests pass through here. If not, routers call the servers themselves, and this only mirrors."""
+    is_beside_router: bool = False
+    """Whether a router may run in this process."""
     certificate: CertificateFiles | None = None
     """With one, routers are answered only over TLS."""
     served_names: tuple[str, ...] = ()

@@ -9,7 +9,9 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
+from warmroute_host.inner_links import accept_within
 from warmroute_host.sockets import is_loopback, join_address, listen
 from warmroute_host.tls import CertificateFiles, Identity
 from warmroute_index.errors import IndexStoreError
@@ -43,7 +45,9 @@ class Endpoint:
     """With one, the port speaks only TLS, to health probes too."""
 
     @asynccontextmanager
-    async def serve(self, service: WorkerService, engine: Engine) -> AsyncIterator[None]:
+    async def serve(
+        self, service: WorkerService, engine: Engine, *, is_beside_router: bool = False
+    ) -> AsyncIterator[None]:
         """Be a member of the cluster until the block is left. Raises StartError."""
         service.engine = engine
         async with AsyncExitStack() as stack:
@@ -55,7 +59,9 @@ class Endpoint:
             for task in service.publisher.tasks:
                 service.depend_on(task)
             # The port is open while the model loads, but answers only now. It closes first, so routers hear first.
-            await stack.enter_async_context(_accept_routers(self.listener, service, self.identity))
+            connect = await stack.enter_async_context(_accept_routers(self.listener, service, self.identity))
+            if is_beside_router and not self.identity:
+                stack.enter_context(accept_within(self.address, connect))
             yield
 
 
@@ -90,7 +96,7 @@ async def open_endpoint(
 @asynccontextmanager
 async def _accept_routers(
     listener: socket.socket, service: WorkerService, identity: Identity | None
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Callable[[], asyncio.Protocol]]:
     """Hand each connection to the service. Leaving the block closes the port and every connection."""
     tasks: set[asyncio.Task[None]] = set()
     is_open = True
@@ -104,15 +110,16 @@ async def _accept_routers(
         task.add_done_callback(tasks.discard)
         task.add_done_callback(lambda _: connection.close())
 
+    connect = partial(_Connection, begin)
     server = await asyncio.get_running_loop().create_server(
-        lambda: _Connection(begin),
+        connect,
         sock=listener.dup(),
         ssl=identity.context if identity else None,
         ssl_handshake_timeout=HANDSHAKE_SECONDS if identity else None,
     )
     listener.close()
     try:
-        yield
+        yield connect
     finally:
         is_open = False
         server.close()
@@ -133,7 +140,8 @@ class _Connection(Channel[wire.ToWorker]):
         super().connection_made(transport)
         # asyncio does this only if a listening socket names its protocol. Otherwise tokens would go in 40 ms bursts.
         with suppress(OSError):
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if tcp := transport.get_extra_info("socket"):
+                tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._on_connected(self)
 
     def data_received(self, data: bytes) -> None:

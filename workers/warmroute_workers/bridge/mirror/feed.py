@@ -11,14 +11,11 @@ import zmq
 import zmq.asyncio
 
 from warmroute_servers.backend import Backend, Event, EventSource, Malformed
+from warmroute_workers.bridge.mirror.live_reader import BUSY_SECONDS, LiveReader
 from warmroute_workers.bridge.mirror.sequencing import Break, Sequencer, Step
 
 _IDLE_SECONDS = 1.0
 _REPLY_SECONDS = 2.0
-_BUSY_SECONDS = 0.005
-"""How long a backlog may keep the event loop from its other work."""
-_PAUSE_SECONDS = 0.2
-"""While no prompt's blocks are awaited, events gather for this long, and then share a call to Redis."""
 _END_OF_REPLAY = b"\xff" * 8
 
 
@@ -34,8 +31,7 @@ class EventFeed:
         """Call `hurry` when `is_awaited` turns true."""
         self._is_awaited = is_awaited
         self._stretch = stretch
-        self._pause: asyncio.Future[None] | None = None
-        self._backlog: zmq.Socket[bytes] | None = None
+        self._reader: LiveReader | None = None
         self.replay_fails = False
         self.caught_up = asyncio.Event()
         """Set once the first replay has ended, one way or the other."""
@@ -67,14 +63,14 @@ class EventFeed:
             self.caught_up.set()
             for task in tasks:
                 task.cancel()
+            if self._reader:
+                self._reader.stop()
             context.destroy()
 
     def hurry(self) -> None:
         """If events are being left to gather, take them in now."""
-        if self._pause and not self._pause.done():
-            self._pause.set_result(None)
-            while frames := self._next_in_backlog():
-                self._take_live(frames)
+        if self._reader:
+            self._reader.hurry()
 
     async def _attach(self, live: zmq.asyncio.Socket) -> None:
         endpoint = self._source.events
@@ -85,30 +81,8 @@ class EventFeed:
         live.connect(endpoint)
 
     async def _read_forever(self, live: zmq.asyncio.Socket) -> NoReturn:
-        self._backlog = zmq.Socket.shadow(live.underlying)  # The same socket, far cheaper to read.
-        while True:
-            self._take_live(await live.recv_multipart())
-            await self._read_backlog()
-            while not self._is_awaited():
-                await self._let_gather()
-                if not await self._read_backlog():
-                    break
-
-    async def _read_backlog(self) -> bool:
-        """Returns whether there was any."""
-        has_read = False
-        while frames := self._next_in_backlog():
-            has_read = True
-            self._take_live(frames)
-            await self._rest()
-        return has_read
-
-    def _next_in_backlog(self) -> list[bytes] | None:
-        assert self._backlog is not None
-        try:
-            return self._backlog.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
-            return None
+        self._reader = LiveReader(zmq.Socket.shadow(live.underlying), self._take_live, self._is_awaited)
+        await self._reader.run()
 
     def _take_live(self, frames: list[bytes]) -> None:
         self._heard_at = time.monotonic()
@@ -116,12 +90,6 @@ class EventFeed:
             self._pass_on(self._sequencer.on_live(*batch))
         else:  # If this was a batch, a replay will bring it.
             self._on_news([Malformed("a message has no sequence number", may_remove=not self._source.replay)])
-
-    async def _let_gather(self) -> None:
-        self._pause = asyncio.get_running_loop().create_future()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_PAUSE_SECONDS):
-                await self._pause
 
     async def _watch_forever(self, monitor: zmq.asyncio.Socket) -> NoReturn:
         while True:
@@ -181,7 +149,7 @@ class EventFeed:
 
     async def _rest(self) -> None:
         """A socket that has a message ready returns it without letting other tasks run."""
-        if time.monotonic() - self._rested_at > _BUSY_SECONDS:
+        if time.monotonic() - self._rested_at > BUSY_SECONDS:
             await asyncio.sleep(0)
             self._rested_at = time.monotonic()
 
