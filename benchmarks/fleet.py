@@ -147,7 +147,7 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--models", default=20, type=click.IntRange(min=1))
 @click.option("--servers-each", default=10, type=click.IntRange(min=1))
-@click.option("--rounds", default=5, type=click.IntRange(min=1))
+@click.option("--rounds", default=11, type=click.IntRange(min=1))
 @click.option("--idle-seconds", default=50.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 50.")
 @click.option("--at-once", type=click.IntRange(min=1), help="Requests in flight.  [default: one for each model]")
 def main(models: int, servers_each: int, rounds: int, idle_seconds: float, at_once: int | None) -> None:

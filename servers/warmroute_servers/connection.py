@@ -9,6 +9,8 @@ import httptools
 
 from warmroute_proto.errors import one_line
 
+_NO_PARSER = httptools.HttpResponseParser(None)
+
 
 class Head(NamedTuple):
     status: int
@@ -77,6 +79,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._on_closed(self)
+        self._parser = _NO_PARSER  # Its own points back here.
         reader, self._reader = self._reader, None
         if reader and self._ends_by_closing and not error:
             reader.on_end()

@@ -151,6 +151,7 @@ class _Job:
 
     def stop(self) -> None:
         self._call.cancel()
+        del self._call  # It points back here. Left to the collector, whole requests would pile up.
         if self._held:
             self._held[1].cancel()
             self._held = None

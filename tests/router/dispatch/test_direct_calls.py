@@ -1,6 +1,7 @@
 """Routers that call servers themselves, while those servers' mirrors come and go."""
 
 import asyncio
+import gc
 import itertools
 import json
 from contextlib import AsyncExitStack
@@ -17,6 +18,7 @@ from tests.support.vllm import ScriptedServer, StandIn, add_bridge, add_vllm, co
 from tests.support.waiting import until
 from warmroute import RequestError
 from warmroute.lab.stand_in.server import StandInConfig
+from warmroute_router.output.relay import Relay
 from warmroute_servers.backend import FixedServers, Server
 from warmroute_workers.bridge.config import BridgeConfig
 from warmroute_workers.bridge.jobs import RankJobs
@@ -243,6 +245,21 @@ async def test_a_caller_who_reads_nothing_holds_up_no_other_and_is_cut_off(clust
     numbers = [int(event.split()[1]) for event in events if b"error" not in event]
     assert numbers == list(range(len(numbers)))
     assert b"left unread" in events[-1] + ending
+
+
+async def test_an_ended_chat_leaves_nothing_of_its_own_to_the_collector(cluster, tmp_path):
+    cluster.model, _ = write_chat_model(tmp_path)
+    await add_vllm(cluster, "w")
+    url = f"{(await cluster.add_router()).running.http_url}/v1/chat/completions"
+    fields = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 3, "stream": True}
+    gc.collect()
+    gc.disable()
+    try:
+        async with aiohttp.request("POST", url, json=fields) as reply:
+            assert (await reply.read()).endswith(b"[DONE]\n\n")
+        await until(lambda: not any(type(each) is Relay for each in gc.get_objects()), 2)
+    finally:
+        gc.enable()
 
 
 async def test_events_gather_only_while_no_prompt_needs_them(cluster, monkeypatch):

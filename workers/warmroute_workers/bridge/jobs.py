@@ -132,6 +132,7 @@ class _Job:
         self._prompt = SentPrompt(token_ids, submit.adapter, submit.cache_key)
         """Empty for a forwarded request whose ids the router has not even guessed."""
         self._outline = SentPrompt(_outline(submit, forward), submit.adapter, submit.cache_key) if forward else None
+        self._is_guess = forward is not None and forward.token_ids is not None
         self._ending: asyncio.Future[tuple[Update, bool]] = asyncio.get_running_loop().create_future()
         self._call: CalledJob | None = None
 
@@ -165,7 +166,7 @@ class _Job:
 
     def on_stage(self, stage: Stage) -> None:
         if stage is Stage.ACCEPTED:
-            self._rank.cache.note_accepted(self._prompt, self._outline)
+            self._rank.cache.note_accepted(self._prompt, self._outline, is_guess=self._is_guess)
         elif stage is Stage.PREFILLED:
             self._rank.watch.note_work(self)
             self._note_prefilled()
@@ -211,8 +212,7 @@ class _Job:
                 self._tell_prefilled()
             if search and not await search.conclude():
                 return last
-            is_guess = forward is not None and forward.token_ids is not None
-            were_stored = await self._host.cache.note_answered(self._prompt, self._outline, is_guess=is_guess)
+            were_stored = await self._host.cache.note_answered(self._prompt, self._outline, is_guess=self._is_guess)
             if self._host is not self._rank:
                 await self._host.service.publisher.settled()
         return replace(last, were_ids_stored=were_stored) if forward else last

@@ -206,11 +206,11 @@ class RankCache:
         finally:
             self._awaited.pop(prompt, None)
 
-    def note_accepted(self, prompt: SentPrompt, outline: SentPrompt | None) -> None:
-        if outline:
-            self._claim(outline)
-        if not self._is_exact:
-            self._claim(prompt)
+    def note_accepted(self, prompt: SentPrompt, outline: SentPrompt | None, *, is_guess: bool) -> None:
+        """If the prompt's own blocks are sure to come, its outline waits to share their call to Redis."""
+        are_due = self._events is _Events.ON_TIME and self._is_exact and not is_guess and prompt in self._awaited
+        if not (are_due and self._last_block(prompt)):
+            self._claim_sent(prompt, outline)
 
     async def note_answered(self, prompt: SentPrompt, outline: SentPrompt | None, *, is_guess: bool) -> bool | None:
         """Wait a moment for a prompt's blocks, since the caller's next turn may come at once. Call it in `running`.
@@ -235,7 +235,7 @@ class RankCache:
             elif self._events is not _Events.NONE:
                 self._events = _Events.EXPECTED if have_come else _Events.MISSING
             self._describe()
-        self.note_accepted(prompt, outline)
+        self._claim_sent(prompt, outline)
         return were_stored
 
     async def _run_feed(self) -> None:
@@ -285,6 +285,12 @@ class RankCache:
             for prompt in list(self._awaited):
                 self._check_awaited(prompt)
 
+    def _claim_sent(self, prompt: SentPrompt, outline: SentPrompt | None) -> None:
+        if outline:
+            self._claim(outline)
+        if not self._is_exact:
+            self._claim(prompt)
+
     def _claim(self, prompt: SentPrompt) -> None:
         if self.facts.prefix_caching:
             self._service.publisher.record(self._sent.add(prompt.digests(self._sent.layout, self._known)))
@@ -293,7 +299,7 @@ class RankCache:
         if (digest := self._last_block(prompt)) and self._translator.claims(digest):
             awaited = self._awaited.pop(prompt)
             awaited.stored.set()
-            if awaited.outline:  # Now it shares a call to Redis with the prompt's own blocks.
+            if awaited.outline:
                 self._claim(awaited.outline)
 
     def _awaits_blocks(self) -> bool:
