@@ -15,6 +15,9 @@ class Backlog:
         self._newer: dict[bytes, bool] = {}
         self._older: dict[bytes, bool] = {}  # The oldest is last.
 
+    def __bool__(self) -> bool:
+        return bool(self._newer or self._older)
+
     def extend(self, items: Sequence[bytes]) -> None:
         self._newer.update(zip(items, repeat(True)))
 

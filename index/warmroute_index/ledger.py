@@ -10,11 +10,13 @@ Rules:
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from warmroute_index.chain import Chain
 from warmroute_index.difference import Difference
@@ -33,8 +35,7 @@ class EntryKind(Enum):
     POINT = "p"
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(Struct, frozen=True):
     """Stores or removals, never both: a full Redis refuses the first and must still take the second."""
 
     is_store: bool
@@ -72,13 +73,12 @@ class Ledger:
     def next_batch(self, max_items: int, *, only_removals: bool = False) -> Batch | None:
         """Take the next batch, which from now on counts as sent."""
         self.settle()
-        kinds = self._differences.items()
-        queues = [(False, kind, difference.removals) for kind, difference in reversed(kinds)]
-        if not only_removals:
-            queues += [(True, kind, difference.stores) for kind, difference in kinds]
-        for is_store, kind, unsent in queues:
-            if items := unsent.take(max_items):
-                return Batch(is_store, items, kind)
+        for kind, difference in reversed(self._differences.items()):
+            if difference.removals:
+                return Batch(False, difference.removals.take(max_items), kind)
+        for kind, difference in () if only_removals else self._differences.items():
+            if difference.stores:
+                return Batch(True, difference.stores.take(max_items), kind)
         return None
 
     def settle(self) -> None:
@@ -157,6 +157,8 @@ class Ledgers:
 
     def next_batch(self, max_items: int) -> Batch | None:
         """No store goes before any view's removals, which a full Redis still takes. Views share equal stores."""
+        if len(self._ledgers) == 1:
+            return self._ledgers[View.DEVICE].next_batch(max_items)
         for view, ledger in self._ledgers.items():
             if removals := ledger.next_batch(max_items, only_removals=True):
                 return replace(removals, views=(view,))

@@ -152,7 +152,7 @@ class Publisher:
         self._round_ended.set()
         self._round_ended = asyncio.Event()
         due_at = self._renewed_at + self._heartbeat_seconds * self.stretch()
-        if self._alarm is None:  # One that an earlier round has set merely rings too soon.
+        if self._alarm is None:  # An earlier round's will do: if it rings too soon, the next round sets another.
             self._alarm = asyncio.get_running_loop().call_later(due_at - time.monotonic(), self._ring)
         await self._changed.wait()
         if time.monotonic() >= due_at - _EARLY_SECONDS:

@@ -79,7 +79,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._on_closed(self)
-        self._parser = _NO_PARSER  # Its own points back here.
+        self._parser = _NO_PARSER  # A parser and its connection would keep each other alive.
         reader, self._reader = self._reader, None
         if reader and self._ends_by_closing and not error:
             reader.on_end()

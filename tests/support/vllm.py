@@ -82,9 +82,11 @@ class BridgedWorker:
         await self.stack.aclose()
 
 
-async def add_bridge(cluster, name, server, *, relays=False, **settings):
+async def add_bridge(cluster, name, server, *, relays=False, is_beside_router=False, **settings):
     stack = AsyncExitStack()
-    config = BridgeConfig(cluster.model, cluster.redis.url, "test", name=name, relays=relays)
+    config = BridgeConfig(
+        cluster.model, cluster.redis.url, "test", name=name, relays=relays, is_beside_router=is_beside_router
+    )
     try:
         supervisor = await stack.enter_async_context(
             run_bridges(config, FixedServers((Server(server.url, **settings),)))

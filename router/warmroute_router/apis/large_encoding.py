@@ -13,7 +13,7 @@ _ID_SLICE_BYTES = 2**16
 
 
 def encode_in_pieces(value: object) -> bytes:
-    """The very bytes that msgspec would give, for a value that was decoded from JSON. Bytes stand for packed ids."""
+    """What msgspec would give for a value that was decoded from JSON. Bytes in it are packed ids, and become lists."""
     writer = _Writer()
     writer.write(value)
     return b"".join([*writer.pieces, bytes(writer.rest)])  # This lets other threads run.

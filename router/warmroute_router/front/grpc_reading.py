@@ -5,14 +5,15 @@ of its time go to the first use of each page of memory. On the event loop, 64 Mi
 
 Nothing tells a message's size before that step, but a large one takes a while to arrive. So for a message that was
 slow, the step runs on a thread. That first uses and frees as much memory as the process has taken on while such
-messages arrived, up to one message's limit. The first copy then takes about 10 ms.
+messages arrived, up to one message's limit. The process keeps that memory, and the first copy then takes about 10 ms.
 """
 
 import asyncio
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 import psutil
@@ -26,9 +27,18 @@ _PIECE_BYTES = 2**16
 """The most that gRPC copies at once."""
 
 _Reading = Generator[Any, None, Any]
+_Context = grpc.aio.ServicerContext[Any, Any]
+_Handler = Callable[[_Context], Awaitable[Any]]
 
 
-def handlers_of(service: Any, by_method: Mapping[str, Callable[..., Any]]) -> grpc.GenericRpcHandler:
+class Refusal(NamedTuple):
+    """A handler returns this to end its call in an error."""
+
+    code: grpc.StatusCode
+    problem: str
+
+
+def handlers_of(service: Any, by_method: Mapping[str, _Handler]) -> grpc.GenericRpcHandler:
     """Each reads its own message, which gRPC allows only in a stream's handler. Callers see no difference.
 
     No method is *registered*, since a server keeps a task waiting for each, and goes through them all for every call.
@@ -37,8 +47,14 @@ def handlers_of(service: Any, by_method: Mapping[str, Callable[..., Any]]) -> gr
     for name, handle in by_method.items():
         streams_back = service.methods_by_name[name].server_streaming
         kind = grpc.stream_stream_rpc_method_handler if streams_back else grpc.stream_unary_rpc_method_handler
-        handlers[name] = kind(handle, response_serializer=_serialize)
+        handlers[name] = kind(partial(_run, handle), response_serializer=_serialize)
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+async def _run(handle: _Handler, _: object, context: _Context) -> Any:
+    """gRPC keeps the frames that led to an abort until garbage is collected, so none of them may hold a message."""
+    reply = await handle(context)
+    return await context.abort(*reply) if isinstance(reply, Refusal) else reply
 
 
 def _serialize(reply: Message | bytes) -> bytes:
@@ -53,13 +69,13 @@ class MessageReader:
         self._last_piece = bytearray()
         """While this is in use, the C library keeps the freed memory below it."""
 
-    async def read(self, context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
+    async def read(self, context: _Context) -> bytes | None:
         """None if the caller has sent no more, or has gone."""
         # A reading that is never finished would leak its message.
         message = await asyncio.shield(self._read(context.read().__await__()))
         return message if isinstance(message, bytes) else None
 
-    async def read_only(self, context: grpc.aio.ServicerContext[Any, Any]) -> bytes:
+    async def read_only(self, context: _Context) -> bytes:
         """The one message of a call."""
         if (message := await self.read(context)) is None:
             with suppress(grpc.aio.InternalError):  # The caller has gone.

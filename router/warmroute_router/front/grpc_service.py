@@ -17,7 +17,7 @@ from warmroute_proto.token_ids import count_ids
 from warmroute_proto.v1 import router_pb2 as pb
 from warmroute_router.front.access import Access
 from warmroute_router.front.errors import meaning_of
-from warmroute_router.front.grpc_reading import MessageReader, handlers_of
+from warmroute_router.front.grpc_reading import MessageReader, Refusal, handlers_of
 from warmroute_router.front.grpc_requests import decode_detokenize, decode_prompts, decode_request, message_parser
 from warmroute_router.front.grpc_standard import standard_services
 from warmroute_router.front.id_prompts import ProtobufLifter
@@ -111,7 +111,7 @@ class _RouterService:
         self._id_lifter = ProtobufLifter()
         self._reader = reader
 
-    def handler_of(self, method: MethodDescriptor) -> Callable[[object, _Context], Awaitable[Any]]:
+    def handler_of(self, method: MethodDescriptor) -> Callable[[_Context], Awaitable[Any]]:
         route = f"/{SERVICE_NAME}/{method.name}"
         serve = getattr(self, method.name)
         parse = message_parser(method.input_type)
@@ -127,7 +127,7 @@ class _RouterService:
                 permit.hold(len(data))
                 return await spare_the_loop(lambda: convert(parse(data), tenant), is_small=False)
 
-        async def handle(_: object, context: _Context) -> Any:
+        async def answer(context: _Context) -> Any:
             data = await self._reader.read_only(context)
             headers = context.invocation_metadata() or ()
             with self._router.observer.trace(route, headers, is_recorded=is_recorded) as trace:
@@ -138,18 +138,15 @@ class _RouterService:
                     reply = await serve(await read(data, trace.tenant), context, trace)
                 except ServingError as error:
                     trace.end(meaning_of(error).outcome)
-                    code = meaning_of(error).grpc_code
-                    message = str(error)
                     if isinstance(error, LimitError):
                         context.set_trailing_metadata(
                             ((ID_HEADER, trace.id), *self._trailers, *_limit_trailers(error, trace))
                         )
-                else:
-                    trace.end(Outcome.OK)
-                    return reply
-            return await context.abort(code, message)  # Once the request is on record.
+                    return Refusal(meaning_of(error).grpc_code, str(error))
+                trace.end(Outcome.OK)
+                return reply
 
-        return handle
+        return answer
 
     async def Generate(self, request: Request, context: _Context, trace: Trace) -> pb.GenerateResponse:
         with await self._router.generate(request, trace) as reply:

@@ -1,6 +1,5 @@
 """gRPC's standard services: health and reflection."""
 
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from warmroute_proto.v1 import router_pb2 as pb
-from warmroute_router.front.grpc_reading import MessageReader, handlers_of
+from warmroute_router.front.grpc_reading import MessageReader, Refusal, handlers_of
 from warmroute_router.router import Router
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Router"].full_name
@@ -32,22 +31,23 @@ def standard_services(router: Router, reader: MessageReader) -> list[grpc.Generi
     ]
 
 
-async def _reflect(reader: MessageReader, _: object, context: _Context) -> None:
-    async def requests() -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
-        while (data := await reader.read(context)) is not None:
-            yield await _parse(reflection_pb2.ServerReflectionRequest, data, context)
+async def _reflect(reader: MessageReader, context: _Context) -> Refusal | None:
+    servicer: Any = reflection.ReflectionServicer((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME))
+    while (data := await reader.read(context)) is not None:
+        request = _parse(reflection_pb2.ServerReflectionRequest, data)
+        if isinstance(request, Refusal):
+            return request
+        for reply in servicer.ServerReflectionInfo([request], context):
+            await context.write(reply)
+    return None
 
-    servicer: Any = reflection.aio.ReflectionServicer((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME))
-    async for reply in servicer.ServerReflectionInfo(requests(), context):
-        await context.write(reply)
 
-
-async def _parse(kind: type[_Request], data: bytes, context: _Context) -> _Request:
+def _parse(kind: type[_Request], data: bytes) -> _Request | Refusal:
     if len(data) <= _MAX_BYTES:
         with suppress(DecodeError):
             return kind.FromString(data)
     problem = f"the request is not a {kind.__name__} of at most {_MAX_BYTES} bytes"
-    return await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+    return Refusal(grpc.StatusCode.INVALID_ARGUMENT, problem)
 
 
 class _HealthService:
@@ -57,25 +57,26 @@ class _HealthService:
         self._router = router
         self._reader = reader
 
-    async def Check(self, _: object, context: _Context) -> health_pb2.HealthCheckResponse:
-        request = await self._read(context)
+    async def Check(self, context: _Context) -> health_pb2.HealthCheckResponse | Refusal:
+        request = _parse(health_pb2.HealthCheckRequest, await self._reader.read_only(context))
+        if isinstance(request, Refusal):
+            return request
         response = self._health_of(request.service)
         if response.status == response.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"the only service here is {SERVICE_NAME}")
+            return Refusal(grpc.StatusCode.NOT_FOUND, f"the only service here is {SERVICE_NAME}")
         return response
 
-    async def Watch(self, _: object, context: _Context) -> None:
-        request = await self._read(context)
+    async def Watch(self, context: _Context) -> Refusal | None:
+        request = _parse(health_pb2.HealthCheckRequest, await self._reader.read_only(context))
+        if isinstance(request, Refusal):
+            return request
         while True:
             response = self._health_of(request.service)
             await context.write(response)
             if self._router.is_draining:  # A watcher must not keep the router from stopping.
-                return
+                return None
             while response == self._health_of(request.service) and not self._router.is_draining:
                 await self._router.catalog.changed()
-
-    async def _read(self, context: _Context) -> health_pb2.HealthCheckRequest:
-        return await _parse(health_pb2.HealthCheckRequest, await self._reader.read_only(context), context)
 
     def _health_of(self, service: str) -> health_pb2.HealthCheckResponse:
         if service not in ("", SERVICE_NAME):

@@ -53,14 +53,15 @@ def encode_prompts(prompts: list[bytes]) -> bytes:
 
 def encode_text(text: str) -> bytes:
     """A DetokenizeResponse."""
-    return _field(_FIRST_TAG, encode_utf8(text))
+    return _field(_FIRST_TAG, encode_utf8(text)) if text else b""
 
 
 class _Parser:
+    """It keeps the real `texts` and `ids` by their stand-ins."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.texts: dict[str, str] = {}
-        """By stand-in, like the next."""
         self.ids: dict[int, list[_Ids]] = {}
 
     def merge(self, message: Message, start: int, end: int) -> None:

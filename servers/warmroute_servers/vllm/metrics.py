@@ -117,7 +117,7 @@ def parse_metrics(text: str) -> dict[int, RankMetrics]:
     ranks: defaultdict[int, RankMetrics] = defaultdict(RankMetrics)
     for line in _USED_LINE.findall(f"\n{text}"):
         with suppress(ValueError):
-            series, value = _part_value(line)
+            series, value = _split_line(line)
             rank = ranks[series.rank]
             if series.key == _SETTINGS:
                 rank.settings.update(series.labels)
@@ -133,7 +133,7 @@ def _key_of(sample: Sample) -> str:
     return f"{sample.name}:{_TIER_TYPES.get(kind, kind)}" if kind else sample.name
 
 
-def _part_value(line: str) -> tuple[_Series, float]:
+def _split_line(line: str) -> tuple[_Series, float]:
     """A timestamp may follow the value."""
     value_at = line.rfind("}") + 1 or line.index(" ")
     value, *_ = line[value_at:].split()

@@ -341,3 +341,18 @@ async def test_a_request_moves_even_when_new_ones_are_refused_for_lack_of_open_f
     assert [len(server.requests) for server in servers] == [1, 1]
     with pytest.raises(RequestError, match="open files"):
         await router.client.generate("hi", max_tokens=1)
+
+
+async def test_a_mirror_beside_its_router_needs_no_socket_and_is_missed_when_it_stops(cluster):
+    worker = await add_vllm(cluster, "w", bridge={"is_beside_router": True})
+    router = await cluster.add_router()
+    (rank,) = worker.bridge.workers.values()
+    (channel,) = rank.service._channels.values()
+    assert channel._transport.get_extra_info("socket") is None
+    for cached in (0, 64):
+        usage = (await router.client.generate([prompt(0, 70)], max_tokens=2)).usage
+        assert usage.cached_tokens == usage.prompts[0].predicted_cached_tokens == cached
+    rank.service.suspend("it is away")
+    await until(lambda: not rank.service._channels)
+    rank.service.resume()
+    await until(lambda: rank.service._channels)

@@ -1,5 +1,6 @@
 """gRPC messages that are large, slow or absent. benchmarks/largest.py measures what they do to others."""
 
+import gc
 import threading
 
 import aiohttp
@@ -91,3 +92,22 @@ async def test_long_lists_of_ids_come_back_whole(router, channel):
     assert (await stub.Detokenize(pb.DetokenizeRequest(token_ids=lists[1]))).text == said["prompt"]
     call = stub.Detokenize(pb.DetokenizeRequest(token_ids=[*lists[1], -1]))
     assert "token_ids[700000]: unknown token id -1" in await call.details()
+
+
+@pytest.mark.parametrize("route", [GENERATE, CHECK, REFLECT])
+async def test_a_refused_message_is_not_left_to_the_collector(channel, monkeypatch, route):
+    freed = []
+
+    class Watched(bytes):
+        def __del__(self):
+            freed.append(len(self))
+
+    finish = grpc_reading._finish
+    monkeypatch.setattr(grpc_reading, "_finish", lambda reading: Watched(finish(reading)))
+    data = pb.GenerateRequest(model="unknown", prompts=[{"text": "a" * 2**21}]).SerializeToString()
+    gc.disable()
+    try:
+        assert await channel.unary_unary(route)(data).code() != grpc.StatusCode.OK
+        await until(lambda: freed == [len(data)], 2)
+    finally:
+        gc.enable()

@@ -249,7 +249,7 @@ class RankCache:
 
     def _on_news(self, news: list[Event] | Break) -> None:
         self.heard_batches += 1
-        counts = replace(self._counts)
+        malformed, clearings = self._counts.malformed, self._counts.clearings
         told = self._translator.has_evicted, self._translator.copies.chunk_tokens
         try:
             changes = self._translator.start_over() if isinstance(news, Break) else self._translator.translate(news)
@@ -263,9 +263,9 @@ class RankCache:
         if isinstance(news, Break):
             logger.info("%s: %s", self._service.member.name, news.value)
             self._on_break()
-        if counts.malformed == 0 < self._counts.malformed:
+        if malformed == 0 < self._counts.malformed:
             logger.warning("%s: skipping a malformed event: %s", self._service.member.name, self._counts.last_problem)
-        if counts.clearings != self._counts.clearings or self._events not in _HEARD:
+        if clearings != self._counts.clearings or self._events not in _HEARD:
             self.forget_sent()
         self._events = _AFTER_NEWS.get(self._events, self._events)
         self._publish(changes)

@@ -20,7 +20,8 @@ from warmroute_index.layout import Layout
 class _Stretch(msgspec.Struct, gc=False):
     """Tokens that all groups end a block with. It is known by its last hash."""
 
-    blocks: list[BlockStored]
+    blocks: tuple[BlockStored, ...]
+    """The collector of garbage would go through a list again and again."""
     children: int = 0
 
 
@@ -63,7 +64,7 @@ class SentBlocks:
         for blocks in stretches:
             if parent := blocks[0].parent:
                 self._held[parent].children += 1
-            self._held[blocks[-1].digests[-1]] = _Stretch(blocks)
+            self._held[blocks[-1].digests[-1]] = _Stretch(tuple(blocks))
         return [block for blocks in stretches for block in blocks]
 
     def _evict(self, keep: int) -> list[CacheEvent]:
