@@ -5,6 +5,7 @@ It prints their URLs on one line. A server's model is named for its folder.
 
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -28,6 +29,8 @@ _OTHER_METRICS = "".join(map(_BUCKET.format, range(650)))
 
 
 async def serve(count: int, folders: list[str]) -> None:
+    # Each steps on a thread. With asyncio's usual few, a large fleet's servers would take turns, and be slower.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(count * len(folders)))
     tokenizer = Checkpoint.open(folders[0]).load_tokenizer()
     async with AsyncExitStack() as stack:
         # A copy for each would not fit in memory.
