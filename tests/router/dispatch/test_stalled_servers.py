@@ -167,6 +167,7 @@ async def test_a_full_server_whose_metrics_show_nothing_is_no_hung_one(cluster, 
     monkeypatch.setattr("warmroute_servers.watch._QUIET_SECONDS", 0.2)
     monkeypatch.setattr("warmroute_servers.watch._UNTIMED_TOKENS_PER_SECOND", 1e6)
     monkeypatch.setattr("warmroute_workers.loading.SIMULATED_LIMITS", StepLimits(tokens=8192, sequences=1))
+    monkeypatch.setattr("warmroute_workers.bridge.bridge._DISCOVERY_POLLS", 1)  # A discovery waits for metrics too.
     if sign == "events":
         monkeypatch.setattr("warmroute_servers.vllm.backend.VllmBackend.read_ranks", lambda _: asyncio.sleep(0, {}))
     settings = {} if sign == "events" else {"events_port": None}

@@ -186,9 +186,7 @@ class Bridge:
         if self._moved.done():
             return
         try:
-            await self._backend.check_health()
-            for worker in self.workers.values():
-                worker.jobs.watch.note_health()
+            await self._ask_for_health()
             if discovering or self._state is not _ServerState.UP:
                 await self._rediscover()
         except MovedError as error:
@@ -197,10 +195,23 @@ class Bridge:
         except _FAULTS as error:
             self._suspend(error)
 
+    async def _ask_for_health(self) -> None:
+        await self._backend.check_health()
+        for worker in self.workers.values():
+            worker.jobs.watch.note_health()
+
+    async def _ask_for_health_forever(self) -> NoReturn:
+        """Beside a discovery, which late metrics hold up. Only good health tells those from a server that hangs."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(*_FAULTS):
+                await self._ask_for_health()
+
     async def _rediscover(self) -> None:
         probing = self._state is not _ServerState.UP
         if self._state is _ServerState.MAYBE_RESTARTED:  # Now, so that a break during the probe calls for another.
             self._state = _ServerState.UP
+        asking = asyncio.create_task(self._ask_for_health_forever())
         try:
             if probing and (await self._find_backend(self._upstream)).traits is not self._backend.traits:
                 raise MovedError(f"{self._label} has given way to a server of another kind")
@@ -208,6 +219,8 @@ class Bridge:
         except ServerLateError:  # Its health was good, so its streams go on.
             if probing:
                 self._note_break()
+        finally:
+            asking.cancel()
 
     async def _read_forever(self) -> NoReturn:
         while True:
