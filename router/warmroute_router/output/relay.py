@@ -116,6 +116,8 @@ class Relay:
         stream = self.stream
         if shortcut is None or self._answer is not _Answer.STREAM or stream.splice or stream.is_holding:
             return False
+        if self._splitter.rest:  # The event may prove too long, and nothing may be raised from here.
+            return False
         self._accounts.trace.note_output()
         if not shortcut(b"".join(map(stream.take, self._splitter.push(piece)))):
             self._shortcut = None

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+from contextlib import suppress
 
 import aiohttp
 import pytest
@@ -57,6 +58,14 @@ class Fleet:
         if status == "break":
             stream = await open_event_stream(request, {"choices": [{"index": 0, "text": "", "token_ids": [7]}]})
             request.transport.close()
+            return stream
+        if status == "endless":
+            stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+            await stream.prepare(request)
+            with suppress(ConnectionError):
+                while True:
+                    await stream.write(b"data: " * 1000)
+                    await asyncio.sleep(0.001)
             return stream
         if isinstance(status, tuple):
             return web.Response(status=status[0], content_type=status[1], text="Please sign in")
@@ -214,6 +223,17 @@ async def test_a_server_that_breaks_every_stream_after_a_token_is_taken_out(flee
     await fleet.start(a="break", b=200)
     assert {(await fleet.ask(1, max_tokens=2)).status for _ in range(12)} == {200}
     assert (fleet.attempts("a"), fleet.router.workers["a"].state) == (3, "ailing")
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["chat", "completion"])
+async def test_an_event_that_never_ends_moves_its_request(fleet, monkeypatch, caplog, kind):
+    monkeypatch.setattr("warmroute_proto.link.sse.MAX_EVENT_BYTES", 50_000)
+    await fleet.start(a="endless", b=200)
+    async with asyncio.timeout(30):
+        assert {(await fleet.ask(kind, stream=True)).status for _ in range(8)} == {200}
+    assert fleet.attempts("a") == 3
+    assert "an event of more than 50000 bytes" in fleet.router.workers["a"].state_reason
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_each_relapse_doubles_the_rest_and_a_recovery_is_gradual():
