@@ -2,7 +2,7 @@
 
 Rules:
 
-- Sending never waits. The messages of one turn of the event loop share a frame, since each write wakes the peer.
+- Sending never waits. The messages of one turn of the event loop go together.
 - Each end writes at least once a second, and gives up on a peer that has been silent for too long. Seconds are counted
   by ticks and not by the clock, so that a pause of this process is not held against the peer.
 - Messages are handed over as they arrive, without waking a task.
@@ -16,9 +16,7 @@ import msgspec
 
 from warmroute_proto.errors import one_line
 from warmroute_proto.link import wire
-
-_FRAME_BYTES = 2**20
-"""A frame is closed once it has this many, which keeps it well below any limit."""
+from warmroute_proto.link.outbox import FrameOutbox, Outbox
 
 _GRID_SECONDS = 0.25
 
@@ -44,11 +42,12 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         self.max_frame_bytes = max_frame_bytes
         self.before_write: Callable[[], None] = lambda: None
         """May send what is best worked out at the last moment. It is called at least once a second."""
+        self.outbox: Outbox | None = None
+        """None while it is not connected."""
         self._decoder, self._patience_seconds = decoder, patience_seconds
         self._loop = asyncio.get_running_loop()
         self._silent_seconds = 0
-        self._unsent: list[bytes] = []
-        self._unsent_bytes, self._is_due, self._has_written = 0, False, False
+        self._is_due = False
         self._partial = bytearray()
         self._unread: list[_Message] = []
         self._take: Callable[[list[_Message]], None] = self._keep
@@ -59,11 +58,9 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         self._ticker: asyncio.TimerHandle | None = None
 
     def send(self, message: wire.ToWorker | wire.ToRouter) -> None:
-        self._unsent.append(encoded := wire.encode(message))
-        self._unsent_bytes += len(encoded)
-        if self._unsent_bytes >= _FRAME_BYTES:
-            self._write()
-        self.wake()
+        if self.outbox:
+            self.outbox.add(message)
+            self.wake()
 
     def wake(self) -> None:
         """Call `before_write` soon, even if nothing is sent."""
@@ -94,24 +91,25 @@ class Channel(asyncio.Protocol, Generic[_Message]):
 
     def close(self) -> None:
         """What was sent still goes out, if the peer takes it within a second."""
-        if self._unsent:
-            self._write()
+        if self.outbox:
+            self.outbox.flush()
         self._end(None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.outbox = FrameOutbox(self._transport)
         self._ticker = self._loop.call_later(1, self._tick)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._ticker:
             self._ticker.cancel()
-        self._transport = None
+        self._transport = self.outbox = None
         self._end(LinkError(one_line(error)) if error else None)
 
     def data_received(self, data: bytes) -> None:
         if self._is_closed:
             return
-        self._silent_seconds = 0
+        self.note_pulse()
         self._partial += data
         try:
             for frame in self._whole_frames():
@@ -119,6 +117,18 @@ class Channel(asyncio.Protocol, Generic[_Message]):
                     self._take(self._decode(frame))
         except Exception as error:
             self._end(error)
+
+    def messages_received(self, messages: list[_Message]) -> None:
+        """From a peer on this event loop, which needs no frames."""
+        if self._is_closed:
+            return
+        try:
+            self._take(messages)
+        except Exception as error:
+            self._end(error)
+
+    def note_pulse(self) -> None:
+        self._silent_seconds = 0
 
     def _whole_frames(self) -> Iterator[memoryview]:
         partial, start = self._partial, 0
@@ -151,14 +161,8 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         if not self._is_closed:
             self.before_write()
         self._is_due = False
-        if self._unsent:
-            self._write()
-
-    def _write(self) -> None:
-        unsent, size, self._unsent, self._unsent_bytes = self._unsent, self._unsent_bytes, [], 0
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(wire.frame(unsent, size))
-            self._has_written = True
+        if self.outbox:
+            self.outbox.flush()
 
     def _tick(self) -> None:
         self._silent_seconds += 1
@@ -167,8 +171,8 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         else:
             self._ticker = self._loop.call_later(on_grid(1), self._tick)
             self.before_write()
-            if self._has_written:  # A caller that has yet to say who it is gets no pulse.
-                self._write()
+            if self.outbox:
+                self.outbox.pulse()
 
     def _end(self, fault: Exception | None) -> None:
         if not self._is_closed:

@@ -85,7 +85,7 @@ async def test_an_idle_link_lasts_and_a_silent_peer_is_given_up(pair):
     (one, idle), (frozen, waiting) = [await pair(patience_seconds=2) for _ in range(2)]
     for channel in (one, idle, frozen, waiting):
         channel.send(Cancel(0))
-    frozen._write = lambda: None
+    frozen.outbox = None
     pulses = []
     pump = asyncio.create_task(idle.pump(pulses.append))
     with pytest.raises(LinkError, match="said nothing for 2 s"):

@@ -123,6 +123,6 @@ async def test_a_worker_that_falls_silent_counts_as_lost(cluster, monkeypatch, c
     client = await cluster.start(2)
     call, expected = await stalled_stream(cluster, client)
     for channel in cluster.workers["worker-0"].running.service._channels.values():
-        channel._write = lambda: None
+        channel.outbox = None
     assert (await call)[0] == expected
     assert "said nothing" in caplog.text

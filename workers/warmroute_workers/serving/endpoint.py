@@ -96,7 +96,7 @@ async def open_endpoint(
 @asynccontextmanager
 async def _accept_routers(
     listener: socket.socket, service: WorkerService, identity: Identity | None
-) -> AsyncIterator[Callable[[], asyncio.Protocol]]:
+) -> AsyncIterator[Callable[[], Channel[wire.ToWorker]]]:
     """Hand each connection to the service. Leaving the block closes the port and every connection."""
     tasks: set[asyncio.Task[None]] = set()
     is_open = True

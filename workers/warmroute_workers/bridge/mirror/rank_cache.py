@@ -234,7 +234,8 @@ class RankCache:
                     self._events = _Events.ON_TIME if have_come else _Events.LATE
             elif self._events is not _Events.NONE:
                 self._events = _Events.EXPECTED if have_come else _Events.MISSING
-            self._describe()
+            if self._is_exact != self._service.member.follows_events or self._notes() != self._service.member.notes:
+                self._describe()
         self._claim_sent(prompt, outline)
         return were_stored
 
@@ -322,7 +323,7 @@ class RankCache:
             cache_tokens=self.facts.cache_tokens,
             prefix_caching=self.facts.prefix_caching,
             follows_events=self._is_exact,
-            notes=(*self._server_notes, *self._own_notes()),
+            notes=self._notes(),
             hints=tuple(filter(None, self._hints())),
             tiers=self._spaces(),
             capabilities=capabilities | {Capability.PULL} if pulls and self._takes_pulls else capabilities,
@@ -345,6 +346,9 @@ class RankCache:
             present = translator.copies.heard if translator.has_evicted else translator.tiers
             yield next((hint for tier, hint in self._tier_hints.items() if tier not in present), "")
         yield self._pull_hint
+
+    def _notes(self) -> tuple[str, ...]:
+        return (*self._server_notes, *self._own_notes())
 
     def _own_notes(self) -> Iterator[str]:
         source = self.facts.source
