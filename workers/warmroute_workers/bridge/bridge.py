@@ -130,7 +130,7 @@ class Bridge:
             model=model.source.model or model.source.names[0],
             model_digest=f"{traits.engine}-{model.config_digest}",
             config_digest=model.config_digest,
-            tokenizer_digest=model.tokenizer_digest,
+            tokenizer_digest=model.vocabulary.digest,
             source=model.source,
             layout=Groups(own.settings).layout,
             context_tokens=facts.context_tokens,
@@ -149,7 +149,7 @@ class Bridge:
         cache = RankCache(service, own, self._backend, self._note_break, self._pace.stretch)
         stack.push_async_callback(cache.stop)
         called_rank = place if is_one_of_many else None
-        caller = Caller(self._upstream, self._backend, called_rank, model.detokenizer, self._check_health)
+        caller = Caller(self._upstream, self._backend, called_rank, model.vocabulary.detokenizer, self._check_health)
         watch = RankWatch(
             lambda: self._backend.try_engine(service.member.served_names[0], called_rank), model.find_slowest_rate
         )

@@ -77,9 +77,10 @@ class Identity:
         if facts.is_asleep and (probing or is_renamed):
             raise ServerLostError("it is asleep")
         self._discoveries = 1 if probing else self._discoveries + 1
+        tokenizer = self.model.vocabulary.tokenizer
         is_due_again = not self.marks.are_telling and self._discoveries in _PROBED_DISCOVERIES
         if probing or is_renamed or is_due_again:
-            self._notes, marks = await self._backend.probe(facts, self.model.tokenizer, self.model.prompt)
+            self._notes, marks = await self._backend.probe(facts, tokenizer, self.model.vocabulary.scored_prompt)
             if not self._is_established and len(self._commons.listed_urls) > 1:
                 await self._commons.incumbents.give_way(self.model, marks)
             # A busy server may not answer in time, and then what it answered before stands.
@@ -87,12 +88,12 @@ class Identity:
             await self._commons.incumbents.record(self.model, marks)
         if self.marks.outputs:  # It generates nothing, so what it lacks for that is no news.
             return facts._replace(notes=[], ranks={rank: _without_cache(own) for rank, own in facts.ranks.items()})
-        is_misled = has_other_tokenizer(self.marks, self.model.tokenizer)
+        is_misled = has_other_tokenizer(self.marks, tokenizer)
         if is_misled and self._commons.models.discard_files(self.model, are_misleading=True):
             raise MovedError(f"{self._label} does not use the tokenizer of {self.model.source.model!r}")
         if probing or is_renamed or not self.rendering.digest:
             with suppress(ServerLostError):
-                self.rendering = await self._backend.mark_rendering(facts.names[0], self.model.tokenizer)
+                self.rendering = await self._backend.mark_rendering(facts.names[0], tokenizer)
         is_unknown = probing or is_renamed or not (self._resumes_replies or self._bar_to_resuming)
         if is_unknown and self._backend.traits.resumes_chats:
             with suppress(ServerLostError):

@@ -14,7 +14,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from weakref import WeakSet
@@ -23,6 +23,7 @@ from warmroute_host.background import in_background
 from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
 from warmroute_host.model_sources import open_source, scored_ids
 from warmroute_host.text_stream import Detokenizer
+from warmroute_host.tokenizer_sharing import SharedTokenizers
 from warmroute_index.members import ModelMarks, ModelSource, cluster_within
 from warmroute_proto.errors import StartError
 from warmroute_servers.backend import ServerFacts
@@ -37,20 +38,29 @@ _HUB_SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 
 
+class Vocabulary:
+    """What bridges make of a model's tokenizer file."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.tokenizer = checkpoint.load_tokenizer_or_blank()
+        self.digest = tokenizer_digest(self.tokenizer)
+        self.detokenizer = Detokenizer(self.tokenizer)
+        self.scored_prompt = scored_ids(self.tokenizer)
+
+
 class SharedModel:
     """One model, for all bridges of its servers. Reading its files may be slow, and raises StartError."""
 
-    def __init__(self, cluster: str, source: ModelSource, notes: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, cluster: str, source: ModelSource, load: Callable[[Checkpoint], Vocabulary] = Vocabulary
+    ) -> None:
         self.cluster = cluster
         self.source = source
-        self.notes = notes
+        self.notes: tuple[str, ...] = ()
         checkpoint = open_source(source)
         self.context_tokens = checkpoint.context_tokens
         self.config_digest = checkpoint.config_digest()
-        self.tokenizer = checkpoint.load_tokenizer_or_blank()
-        self.tokenizer_digest = tokenizer_digest(self.tokenizer)
-        self.detokenizer = Detokenizer(self.tokenizer)
-        self.prompt = scored_ids(self.tokenizer)
+        self.vocabulary = load(checkpoint)
         self.marks: dict[str, ModelMarks] = {}
         """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
         self.server_names: set[str] = set()
@@ -86,6 +96,7 @@ class Models:
         self._found: dict[str, _Found] = {}
         self._strangers: set[str] = set()  # The labels of servers that proved not to run the given model.
         self._misleading_roots: set[str] = set()
+        self._vocabularies = SharedTokenizers(Vocabulary)
 
     def hear_of(self, url: str, facts: ServerFacts) -> None:
         self.unheard_urls.discard(url)
@@ -182,14 +193,14 @@ class Models:
             del self._found[name]
 
     def _start_loading(self, name: str, root: str) -> _Found:
-        cluster = cluster_within(self._cluster, name)
+        open_model = partial(SharedModel, cluster_within(self._cluster, name), load=self._vocabularies.load)
         tokenizer = self.tokenizers.get(name)
         is_misleading = root in self._misleading_roots
 
         def load() -> SharedModel:
             if tokenizer:
-                return SharedModel(cluster, ModelSource((name,), root or tokenizer, tokenizer))
-            return _load_or_do_without(cluster, name, root, is_misleading=is_misleading)
+                return open_model(ModelSource((name,), root or tokenizer, tokenizer))
+            return _load_or_do_without(open_model, name, root, is_misleading=is_misleading)
 
         return _Found(root, tokenizer, asyncio.create_task(in_background(load)))
 
@@ -204,13 +215,16 @@ def _guess_sources(name: str, root: str) -> Iterator[ModelSource]:
         yield ModelSource((name,), name)
 
 
-def _load_or_do_without(cluster: str, name: str, root: str, *, is_misleading: bool) -> SharedModel:
+def _load_or_do_without(
+    open_model: Callable[[ModelSource], SharedModel], name: str, root: str, *, is_misleading: bool
+) -> SharedModel:
     problems = [f"its tokenizer is not the one that was found for {root!r}"] if is_misleading else []
     for source in () if is_misleading else _guess_sources(name, root):
         try:
-            return SharedModel(cluster, source)
+            return open_model(source)
         except StartError as error:
             problems.append(str(error))
     problem = problems[0] if problems else "it does not say where its model is from"
-    note = f"{problem}; give its `tokenizer` in the --config file"
-    return SharedModel(cluster, ModelSource((name,)), (note,))
+    model = open_model(ModelSource((name,)))
+    model.notes = (f"{problem}; give its `tokenizer` in the --config file",)
+    return model
