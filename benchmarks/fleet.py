@@ -5,6 +5,7 @@ fleet takes while idle has its own target, and is taken off what its requests co
 """
 
 import asyncio
+import random
 import shutil
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import msgspec
@@ -40,6 +42,12 @@ _LEAST_CACHED_SHARE = 0.7
 
 Script = Callable[[], list[bytes]]
 """Gives one conversation's next bodies. The first only opens it, and is not measured."""
+
+
+class Pace(NamedTuple):
+    at_once: int
+    pause_seconds: float
+    """Before each turn, on average."""
 
 
 async def start_fleet(stack: AsyncExitStack, folders: list[str], each: int) -> tuple[Contender, float]:
@@ -78,10 +86,13 @@ def chat_script(texts: Texts) -> Script:
     return write
 
 
-async def run_round(contender: Contender, idle: Cost, talks: list[tuple[Caller, str, Script]], at_once: int) -> Cost:
-    turns = asyncio.Semaphore(at_once)
+async def run_round(contender: Contender, idle: Cost, talks: list[tuple[Caller, str, Script]], pace: Pace) -> Cost:
+    turns = asyncio.Semaphore(pace.at_once)
+    rng = random.Random(0)
 
     async def ask(caller: Caller, body: bytes) -> Stream:
+        if pace.pause_seconds:
+            await asyncio.sleep(rng.uniform(0, 2 * pace.pause_seconds))
         async with turns:
             return await caller.stream(Stream(_CHAT), body)
 
@@ -121,7 +132,7 @@ async def measure_idle(contender: Contender, seconds: float) -> Cost:
     return cost
 
 
-async def measure(folders: list[str], each: int, rounds: int, idle_seconds: float, at_once: int) -> list[bool]:
+async def measure(folders: list[str], each: int, rounds: int, idle_seconds: float, pace: Pace) -> list[bool]:
     texts = Texts(Tokenizer.from_file(f"{folders[0]}/tokenizer.json"))
     names = [Path(folder).name for folder in folders]
     async with AsyncExitStack() as stack:
@@ -138,7 +149,7 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
                 talks = [(Caller(contender.url), model, make_script(texts)) for model in models]
                 for caller, _, _ in talks:
                     stack.push_async_callback(caller.close)
-                loads[contender.name] = partial(run_round, contender, idle, talks, at_once)
+                loads[contender.name] = partial(run_round, contender, idle, talks, pace)
             costs = await take_turns(rounds, loads, label)
             verdicts.append(verdict(f"CPU per warm {label}, against {small.name}", ratios(*costs), _CPU_RATIO))
         return verdicts
@@ -150,10 +161,14 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
 @click.option("--rounds", default=11, type=click.IntRange(min=1))
 @click.option("--idle-seconds", default=50.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 50.")
 @click.option("--at-once", type=click.IntRange(min=1), help="Requests in flight.  [default: one for each model]")
-def main(models: int, servers_each: int, rounds: int, idle_seconds: float, at_once: int | None) -> None:
+@click.option("--pause-seconds", default=0.0, type=click.FloatRange(min=0), help="Before each turn, on average.")
+def main(
+    models: int, servers_each: int, rounds: int, idle_seconds: float, at_once: int | None, pause_seconds: float
+) -> None:
+    pace = Pace(at_once or models, pause_seconds)
     with model_folder("qwen3_coder") as model, tempfile.TemporaryDirectory() as parent:
         folders = [shutil.copytree(model, f"{parent}/model-{number}") for number in range(models)]
-        if not all(uvloop.run(measure(folders, servers_each, rounds, idle_seconds, at_once or models))):
+        if not all(uvloop.run(measure(folders, servers_each, rounds, idle_seconds, pace))):
             sys.exit("A target was missed.")
 
 
