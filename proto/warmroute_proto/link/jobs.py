@@ -179,8 +179,11 @@ class Relayed(Value, frozen=True):
     content_type: str = ""
 
 
-class Update(Value, frozen=True, tag=True):
-    """News of one job. The job is over after an error, or once each sample has a finish reason."""
+class Update(Value, frozen=True, tag=True, gc=True):
+    """News of one job. The job is over after an error, or once each sample has a finish reason.
+
+    The collector of garbage must see it, since a raised error's traceback can lead back to whoever keeps it.
+    """
 
     job_id: int
     count: Count | None = None
@@ -205,6 +208,8 @@ class Update(Value, frozen=True, tag=True):
 
     @classmethod
     def of_error(cls, job_id: int, error: ServingError) -> Self:
+        """This drops the error's traceback and causes, whose frames would keep the job's prompt and buffers."""
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         return cls(job_id, error=error, error_field=error.field)
 
 

@@ -1,6 +1,7 @@
 """Servers that refuse work while their health check passes."""
 
 import asyncio
+import gc
 import itertools
 import json
 from contextlib import suppress
@@ -14,6 +15,7 @@ from tests.support.observing import scrape
 from tests.support.vllm import ScriptedServer, add_bridge, completion_stream, open_event_stream
 from tests.support.waiting import until
 from warmroute_router.placement.health import Cause, Health
+from warmroute_servers.caller import CalledJob
 
 PATHS = ["/v1/completions", "/v1/chat/completions"]
 
@@ -234,6 +236,18 @@ async def test_an_event_that_never_ends_moves_its_request(fleet, monkeypatch, ca
     assert fleet.attempts("a") == 3
     assert "an event of more than 50000 bytes" in fleet.router.workers["a"].state_reason
     assert not [record for record in caplog.records if record.exc_info]
+
+
+@pytest.mark.parametrize(("status", "relays"), [(400, True), (500, True), (500, False)])
+async def test_a_failed_job_is_freed(fleet, status, relays):
+    def count_jobs():
+        gc.collect()
+        return sum(type(each) is CalledJob for each in gc.get_objects())
+
+    await fleet.start(a=status, relays=relays)
+    before = count_jobs()
+    assert 200 not in {(await fleet.ask(1, max_tokens=9)).status for _ in range(3)}
+    await until(lambda: count_jobs() <= before, seconds=5)
 
 
 def test_each_relapse_doubles_the_rest_and_a_recovery_is_gradual():
