@@ -70,7 +70,8 @@ class RunningStandIn:
 
     async def watch(self) -> None:
         """Waits for as long as all is well, and raises if an engine crashes."""
-        await asyncio.shield(asyncio.gather(*self.stepping))
+        ended, _ = await asyncio.wait(self.stepping, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
 
 
 @asynccontextmanager
