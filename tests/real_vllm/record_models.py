@@ -45,8 +45,8 @@ async def record(url):
     with closing(Recorder(backend.Server(url, api_key=KEY))) as upstream:
         vllm = VllmBackend(upstream)
         facts = await vllm.discover(0)
-        vocabulary = SharedModel("", ModelSource(model=SMOL)).vocabulary
-        _, marks = await vllm.probe(facts, vocabulary.tokenizer, vocabulary.scored_prompt)
+        model = SharedModel("", ModelSource(model=SMOL))
+        _, marks = await vllm.probe(facts, model.vocabulary.tokenizer, model.scored_prompt)
         assert marks.logprobs
     return calls
 

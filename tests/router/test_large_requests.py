@@ -159,7 +159,7 @@ async def test_many_prompts_are_all_answered_and_found_again(router):
 def test_ids_decode_in_slices_as_they_do_whole(make, tmp_path, monkeypatch):
     monkeypatch.setattr(tokenizer_module, "SLICE_TOKENS", 100)
     library, rng = make(), random.Random(0)
-    ours = TextTokenizer(Checkpoint.describe(write_description(tmp_path, tokenizer=library), None, None))
+    ours = TextTokenizer.load(Checkpoint.describe(write_description(tmp_path, tokenizer=library), None, None))
     texts = ["".join(rng.choices(characters, k=2000)) for characters in ("aw é한🙂\n", "한", "é한🙂", " ")]
     samples = [library.encode(text).ids for text in texts]
     if make is toy_tokenizer:  # Bytes that make no characters.

@@ -16,6 +16,7 @@ from tests.index.blocks import member
 from tests.real_vllm.scripted import END, marked_tokenizer
 from tests.support.placements import placement_of
 from tests.support.sdk_streams import PATHS, assemble, events_of, without_drawn_ids
+from warmroute_host.vocabulary import Vocabulary
 from warmroute_index.layout import Layout
 from warmroute_proto.errors import UnavailableError
 from warmroute_proto.link.jobs import Delta, Forward, Relayed, Sampling, Update
@@ -115,7 +116,7 @@ CASES = {
 
 @cache
 def tokenizer():
-    return TextTokenizer(SimpleNamespace(has_tokenizer=True, load_tokenizer_or_blank=marked_tokenizer))
+    return TextTokenizer(Vocabulary(SimpleNamespace(has_tokenizer=True, load_tokenizer_or_blank=marked_tokenizer)))
 
 
 class Tape:

@@ -49,7 +49,7 @@ class Surroundings(NamedTuple):
     """Gets each server that a mirror offers, and that mirror's address."""
     founder: Member | None = None
     """The worker that told the router which files to read, if it was not given them."""
-    load_tokenizer: Callable[[Checkpoint], TextTokenizer] = TextTokenizer
+    load_tokenizer: Callable[[Checkpoint], TextTokenizer] = TextTokenizer.load
 
 
 class Fleet:
@@ -77,10 +77,10 @@ class Fleet:
         self._cluster = config.cluster
         self._secret = config.cluster_secret
         self._authorities = config.cluster_authorities
-        self._tokenizer_digest = tokenizer.digest
+        self._tokenizer_digest = tokenizer.vocabulary.digest
         if around.founder and tokenizer.is_missing:  # Servers then tokenize, so workers need only agree with another.
             self._tokenizer_digest = around.founder.tokenizer_digest
-        self._servers = DirectServers(self, tokenizer.detokenizer)
+        self._servers = DirectServers(self, tokenizer.vocabulary.detokenizer)
         self._on_opening = on_opening
         self._change = asyncio.Event()
         self._listed: list[Member] = []

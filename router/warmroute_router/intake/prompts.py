@@ -64,7 +64,7 @@ class Intake:
         checkpoint: Checkpoint,
         served_names: tuple[str, ...],
         workers: Callable[[], Sequence[Member]] = tuple,
-        load_tokenizer: Callable[[Checkpoint], TextTokenizer] = TextTokenizer,
+        load_tokenizer: Callable[[Checkpoint], TextTokenizer] = TextTokenizer.load,
     ) -> None:
         """`workers` gives the members, for the methods that are not given them."""
         self._workers = workers

@@ -23,7 +23,7 @@ from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.chores import keep_running
 from warmroute_host.model_sources import open_source
 from warmroute_host.settings import Settings
-from warmroute_host.tokenizer_sharing import SharedTokenizers
+from warmroute_host.vocabulary import ByTokenizerFile
 from warmroute_index.errors import IndexStoreError
 from warmroute_index.members import Member, ModelSource, cluster_within
 from warmroute_index.store import IndexStore
@@ -61,7 +61,7 @@ class Catalog:
         """Whether those that had workers at the start have been loaded, or have had their time."""
         self._metrics = metrics
         self._store = IndexStore(config.redis_url, config.cluster)
-        self._tokenizers = SharedTokenizers(TextTokenizer)
+        self._tokenizers = ByTokenizerFile(TextTokenizer.load)
         self._given: ServedModel | None = None
         self._is_directory_reachable = True
         self._keepers: dict[str, asyncio.Task[None]] = {}

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
-from warmroute_host.text_stream import Detokenizer
+from warmroute_host.checkpoint import Checkpoint
+from warmroute_host.vocabulary import Vocabulary, load_vocabulary
 from warmroute_proto.token_ids import pack_ids
 from warmroute_router.errands import leave_the_loop, stop_if_abandoned
 from warmroute_router.text.piece_cache import PieceCache
@@ -35,22 +36,26 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
 
 
 class TextTokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = checkpoint.load_tokenizer_or_blank()
-        self.is_missing = not checkpoint.has_tokenizer
-        self.digest = tokenizer_digest(self._tokenizer)
-        self.detokenizer = Detokenizer(self._tokenizer)
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._tokenizer = vocabulary.tokenizer
+        self.is_missing = vocabulary.is_missing
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_tokens: frozenset[str] = frozenset(token.content for token in added.values() if token.special)
-        vocabulary = self._tokenizer.get_vocab()
-        self.id_count = 1 + max([*vocabulary.values(), *self._tokenizer.encode("a").ids], default=0)
+        entries = self._tokenizer.get_vocab()
+        self.id_count = 1 + max([*entries.values(), *self._tokenizer.encode("a").ids], default=0)
         """It may be more than the model has."""
-        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, vocabulary), default=1)
+        self._max_token_characters = _NORMALIZER_SHRINKAGE * max(map(len, entries), default=1)
         self._lead_ids = self.encode("a", add_special_tokens=False)
         self._token_bytes: dict[int, bytes] = {}
         self._pieces = PieceCache(self._tokenizer)
         self._wrapping = self._find_wrapping()
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> Self:
+        """Raises StartError."""
+        return cls(load_vocabulary(checkpoint))
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Whether a text has more tokens than this, found without the time and memory to tokenize a huge one whole."""

@@ -67,7 +67,7 @@ async def test_models_with_the_same_tokenizer_file_share_it_and_keep_their_own_t
     first, second = fleet.router.catalog.models.values()
     assert first.tokenizer is second.tokenizer
     one, other = (bridge.workers[0].jobs.caller.detokenizer for bridge in fleet.supervisor.bridges.values())
-    assert one is other
+    assert one is other is first.tokenizer.vocabulary.detokenizer
     uses = [(await fleet.chat(name, NOTES))[1]["usage"]["prompts"][0] for name in ("base", "tuned") * 2]
     assert [use["cached_tokens"] > 100 for use in uses] == [False, False, True, True]
     assert all(use["cached_tokens"] == use["predicted_cached_tokens"] for use in uses)

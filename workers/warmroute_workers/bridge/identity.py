@@ -80,7 +80,7 @@ class Identity:
         tokenizer = self.model.vocabulary.tokenizer
         is_due_again = not self.marks.are_telling and self._discoveries in _PROBED_DISCOVERIES
         if probing or is_renamed or is_due_again:
-            self._notes, marks = await self._backend.probe(facts, tokenizer, self.model.vocabulary.scored_prompt)
+            self._notes, marks = await self._backend.probe(facts, tokenizer, self.model.scored_prompt)
             if not self._is_established and len(self._commons.listed_urls) > 1:
                 await self._commons.incumbents.give_way(self.model, marks)
             # A busy server may not answer in time, and then what it answered before stands.

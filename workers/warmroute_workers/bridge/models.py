@@ -20,10 +20,9 @@ from functools import partial
 from weakref import WeakSet
 
 from warmroute_host.background import in_background
-from warmroute_host.checkpoint import Checkpoint, tokenizer_digest
+from warmroute_host.checkpoint import Checkpoint
 from warmroute_host.model_sources import open_source, scored_ids
-from warmroute_host.text_stream import Detokenizer
-from warmroute_host.tokenizer_sharing import SharedTokenizers
+from warmroute_host.vocabulary import load_vocabulary
 from warmroute_index.members import ModelMarks, ModelSource, cluster_within
 from warmroute_proto.errors import StartError
 from warmroute_servers.backend import ServerFacts
@@ -38,29 +37,18 @@ _HUB_SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 
 
-class Vocabulary:
-    """What bridges make of a model's tokenizer file."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.tokenizer = checkpoint.load_tokenizer_or_blank()
-        self.digest = tokenizer_digest(self.tokenizer)
-        self.detokenizer = Detokenizer(self.tokenizer)
-        self.scored_prompt = scored_ids(self.tokenizer)
-
-
 class SharedModel:
     """One model, for all bridges of its servers. Reading its files may be slow, and raises StartError."""
 
-    def __init__(
-        self, cluster: str, source: ModelSource, load: Callable[[Checkpoint], Vocabulary] = Vocabulary
-    ) -> None:
+    def __init__(self, cluster: str, source: ModelSource) -> None:
         self.cluster = cluster
         self.source = source
         self.notes: tuple[str, ...] = ()
         checkpoint = open_source(source)
         self.context_tokens = checkpoint.context_tokens
         self.config_digest = checkpoint.config_digest()
-        self.vocabulary = load(checkpoint)
+        self.vocabulary = load_vocabulary(checkpoint)
+        self.scored_prompt = scored_ids(self.vocabulary.tokenizer)
         self.marks: dict[str, ModelMarks] = {}
         """By each pooled server. One that is down stays here, so that an outage lets no other model in."""
         self.server_names: set[str] = set()
@@ -96,7 +84,6 @@ class Models:
         self._found: dict[str, _Found] = {}
         self._strangers: set[str] = set()  # The labels of servers that proved not to run the given model.
         self._misleading_roots: set[str] = set()
-        self._vocabularies = SharedTokenizers(Vocabulary)
 
     def hear_of(self, url: str, facts: ServerFacts) -> None:
         self.unheard_urls.discard(url)
@@ -193,7 +180,7 @@ class Models:
             del self._found[name]
 
     def _start_loading(self, name: str, root: str) -> _Found:
-        open_model = partial(SharedModel, cluster_within(self._cluster, name), load=self._vocabularies.load)
+        open_model = partial(SharedModel, cluster_within(self._cluster, name))
         tokenizer = self.tokenizers.get(name)
         is_misleading = root in self._misleading_roots
 
