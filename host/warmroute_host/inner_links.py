@@ -34,8 +34,7 @@ def connect_within(address: str, channel: Channel[wire.ToRouter]) -> bool:
     is_closed = asyncio.Event()
     for own, other in (ends, ends[::-1]):
         end = _End(own, other, is_closed)
-        own.connection_made(end)
-        own.outbox = end
+        own.begin(end, outbox=end)
     return True
 
 

@@ -96,8 +96,12 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         self._end(None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self.outbox = FrameOutbox(self._transport)
+        transport = cast(asyncio.Transport, transport)
+        self.begin(transport, FrameOutbox(transport))
+
+    def begin(self, transport: asyncio.Transport, outbox: Outbox) -> None:
+        self._transport = transport
+        self.outbox = outbox
         self._ticker = self._loop.call_later(1, self._tick)
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -19,6 +19,7 @@ from warmroute_index.store import IndexStore
 from warmroute_proto.errors import StartError
 from warmroute_proto.link import wire
 from warmroute_proto.link.channel import Channel
+from warmroute_proto.link.outbox import Outbox
 from warmroute_workers.progress import Engine
 from warmroute_workers.serving.service import HANDSHAKE_SECONDS, WorkerService
 
@@ -136,8 +137,8 @@ class _Connection(Channel[wire.ToWorker]):
         self._on_connected = on_connected
         self._received_bytes = 0
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
+    def begin(self, transport: asyncio.Transport, outbox: Outbox) -> None:
+        super().begin(transport, outbox)
         # asyncio does this only if a listening socket names its protocol. Otherwise tokens would go in 40 ms bursts.
         with suppress(OSError):
             if tcp := transport.get_extra_info("socket"):
