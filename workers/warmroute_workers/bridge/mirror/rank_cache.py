@@ -91,6 +91,7 @@ class RankCache:
         self._tier_hints: Mapping[Tier, str] = {}
         self._pull_hint = ""
         self._pull_stalled_at = -math.inf
+        self._described_grounds: tuple[object, ...] = ()
         self._follow(rank)
 
     def _follow(self, facts: RankFacts) -> None:
@@ -234,8 +235,7 @@ class RankCache:
                     self._events = _Events.ON_TIME if have_come else _Events.LATE
             elif self._events is not _Events.NONE:
                 self._events = _Events.EXPECTED if have_come else _Events.MISSING
-            if self._is_exact != self._service.member.follows_events or self._notes() != self._service.member.notes:
-                self._describe()
+            self._describe_if_changed()
         self._claim_sent(prompt, outline)
         return were_stored
 
@@ -251,7 +251,6 @@ class RankCache:
     def _on_news(self, news: list[Event] | Break) -> None:
         self.heard_batches += 1
         malformed, clearings = self._counts.malformed, self._counts.clearings
-        told = self._translator.has_evicted, self._translator.copies.chunk_tokens
         try:
             changes = self._translator.start_over() if isinstance(news, Break) else self._translator.translate(news)
         except Exception as error:  # No event may end the bridge, nor leave it with claims that it cannot vouch for.
@@ -270,17 +269,9 @@ class RankCache:
             self.forget_sent()
         self._events = _AFTER_NEWS.get(self._events, self._events)
         self._publish(changes)
-        if (self._translator.has_evicted, self._translator.copies.chunk_tokens) != told:
-            self._describe()
 
     def _publish(self, changes: list[CacheEvent]) -> None:
-        layout = self._translator.layout
-        member = self._service.member
-        if (layout is not member.layout and layout != member.layout) or len(self._translator.tiers) != len(
-            member.tiers
-        ):
-            self._sent = SentBlocks(layout, self.facts.cache_tokens)
-            self._describe()
+        self._describe_if_changed()
         self._service.publisher.record(changes)
         if changes:
             for prompt in list(self._awaited):
@@ -314,7 +305,29 @@ class RankCache:
         units = (bound - bound % group.block_tokens) // layout.hash_unit_tokens
         return prompt.digests(layout, self._known)[units - 1] if units else None
 
+    def _grounds(self) -> tuple[object, ...]:
+        """All that a description rests on and that changes between two calls of `adopt`."""
+        translator = self._translator
+        return (
+            translator.layout,
+            len(translator.tiers),
+            translator.has_evicted,
+            translator.copies.chunk_tokens,
+            len(translator.copies.heard),
+            len(translator.groups.unknown_kinds),
+            translator.is_blind,
+            self._events,
+            self._counts.ignored > 0,
+            self._feed and self._feed.replay_fails,
+            self._takes_pulls,
+        )
+
+    def _describe_if_changed(self) -> None:
+        if self._grounds() != self._described_grounds:
+            self._describe()
+
     def _describe(self, **changes: Any) -> None:
+        self._described_grounds = self._grounds()
         pulls = self.facts.pulls
         capabilities = self._service.member.capabilities - {Capability.PULL}
         member = replace(
@@ -334,6 +347,8 @@ class RankCache:
             offered_tiers=(Tier.HOST,) if pulls and pulls.address else (),
             **changes,
         )
+        if (member.layout, member.views) != (self._service.member.layout, self._service.member.views):
+            self._sent = SentBlocks(member.layout, member.cache_tokens)  # The publisher starts over.
         self._service.describe(member)
 
     def _spaces(self) -> tuple[TierSpace, ...]:
