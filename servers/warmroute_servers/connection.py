@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection to a server. A reply is handed over as it arrives, without waking a task."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import NamedTuple, Protocol, cast
@@ -8,6 +9,9 @@ from typing import NamedTuple, Protocol, cast
 import httptools
 
 from warmroute_proto.errors import one_line
+
+MAX_WHOLE_BYTES = 2**30
+"""Of a reply that is no stream, since it is kept until its end. That is 12,000 embeddings of 4,096 numbers."""
 
 _NO_PARSER = httptools.HttpResponseParser(None)
 
@@ -18,6 +22,10 @@ class Head(NamedTuple):
     content_length: int | None
     retry_after: int | None = None
     """In seconds."""
+
+
+def is_stream(status: int, content_type: str) -> bool:
+    return status == HTTPStatus.OK and content_type.startswith("text/event-stream")
 
 
 def is_stray_answer(status: int, content_type: str) -> bool:
@@ -59,6 +67,7 @@ class Connection(asyncio.Protocol):
         self._is_complete = False
         self._is_reusable = False
         self._ends_by_closing = False
+        self._room_bytes = math.inf
         self._parser = httptools.HttpResponseParser(self)
 
     def send(self, head: bytes, body: bytes, reader: Reader) -> None:
@@ -95,8 +104,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.close()
-            reader.on_lost(f"its answer is not HTTP ({one_line(error)})")
+            self._give_up(reader, f"its answer is not HTTP ({one_line(error)})")
             return
         # A reader may close the connection in any of these calls.
         if head := self._new_head:
@@ -105,7 +113,11 @@ class Connection(asyncio.Protocol):
         if self._pieces and self._reader:
             piece = b"".join(self._pieces)
             self._pieces.clear()
-            reader.on_body(piece)
+            self._room_bytes -= len(piece)
+            if self._room_bytes < 0:
+                self._give_up(reader, f"its answer has more than {MAX_WHOLE_BYTES} bytes")
+            else:
+                reader.on_body(piece)
         if self._is_complete and self._reader:
             self._end_reply()
             reader.on_end()
@@ -123,11 +135,16 @@ class Connection(asyncio.Protocol):
         seconds = headers.get(b"retry-after", b"")
         retry_after = int(seconds) if seconds.isdigit() and len(seconds) < 9 else None
         self._new_head = Head(status, content_type, int(length) if length else None, retry_after)
+        self._room_bytes = math.inf if is_stream(status, content_type) else MAX_WHOLE_BYTES
         self._ends_by_closing = not length and b"transfer-encoding" not in headers
         self._is_reusable = self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
         self._is_complete = self._parser.get_status_code() >= 200
+
+    def _give_up(self, reader: Reader, problem: str) -> None:
+        self.close()
+        reader.on_lost(problem)
 
     def _end_reply(self) -> None:
         self._reader = None

@@ -31,6 +31,7 @@ from warmroute_router.output.streams.stream import Stream
 from warmroute_router.placement.offers import Offer
 from warmroute_router.request import ForwardedPrompt, Relaying
 from warmroute_router.text.tokenizer import TextTokenizer
+from warmroute_servers.connection import is_stream
 from warmroute_servers.usage import ServerUsage
 
 MAX_UNREAD_BYTES = 64 * 2**20
@@ -208,10 +209,11 @@ class Relay:
         if self._answer is _Answer.WHOLE:
             self._whole += piece.body
             return
-        if piece.body:
+        events = self._splitter.push(piece.body)
+        if events:
             self._accounts.trace.note_output()
         try:
-            for event in self._splitter.push(piece.body):
+            for event in events:
                 self._unread += self.stream.take(event)
         finally:
             self._beat()
@@ -219,9 +221,8 @@ class Relay:
 
     def _take_head(self, head: Relayed) -> None:
         self._head = head
-        is_stream = head.status == HTTPStatus.OK and head.content_type.startswith("text/event-stream")
-        self._answer = _Answer.STREAM if is_stream else _Answer.WHOLE
-        self._has_streamed |= is_stream
+        self._answer = _Answer.STREAM if is_stream(head.status, head.content_type) else _Answer.WHOLE
+        self._has_streamed |= self._answer is _Answer.STREAM
         if head.status == HTTPStatus.OK:
             self._bill.start_on(self._offer)
         elif not self._has_streamed:

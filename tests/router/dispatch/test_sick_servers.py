@@ -17,6 +17,7 @@ from tests.support.waiting import until
 from warmroute_router.placement.health import Cause, Health
 from warmroute_servers.caller import CalledJob
 
+ENDLESS = {"endless event": "text/event-stream", "endless JSON": "application/json"}
 PATHS = ["/v1/completions", "/v1/chat/completions"]
 
 
@@ -61,8 +62,8 @@ class Fleet:
             stream = await open_event_stream(request, {"choices": [{"index": 0, "text": "", "token_ids": [7]}]})
             request.transport.close()
             return stream
-        if status == "endless":
-            stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        if status in ENDLESS:
+            stream = web.StreamResponse(headers={"content-type": ENDLESS[status]})
             await stream.prepare(request)
             with suppress(ConnectionError):
                 while True:
@@ -230,12 +231,22 @@ async def test_a_server_that_breaks_every_stream_after_a_token_is_taken_out(flee
 @pytest.mark.parametrize("kind", [0, 1], ids=["chat", "completion"])
 async def test_an_event_that_never_ends_moves_its_request(fleet, monkeypatch, caplog, kind):
     monkeypatch.setattr("warmroute_proto.link.sse.MAX_EVENT_BYTES", 50_000)
-    await fleet.start(a="endless", b=200)
+    await fleet.start(a="endless event", b=200)
     async with asyncio.timeout(30):
         assert {(await fleet.ask(kind, stream=True)).status for _ in range(8)} == {200}
     assert fleet.attempts("a") == 3
     assert "an event of more than 50000 bytes" in fleet.router.workers["a"].state_reason
     assert not [record for record in caplog.records if record.exc_info]
+
+
+@pytest.mark.parametrize("relays", [False, True])
+async def test_a_whole_reply_that_never_ends_moves_its_request(fleet, monkeypatch, relays):
+    monkeypatch.setattr("warmroute_servers.connection.MAX_WHOLE_BYTES", 50_000)
+    await fleet.start(a="endless JSON", b=200, relays=relays)
+    async with asyncio.timeout(30):
+        assert {(await fleet.ask(0)).status for _ in range(8)} == {200}
+    assert fleet.attempts("a") == 3
+    assert "more than 50000 bytes" in fleet.router.workers["a"].state_reason
 
 
 @pytest.mark.parametrize(("status", "relays"), [(400, True), (500, True), (500, False)])
