@@ -119,8 +119,7 @@ class Relay:
             return False
         if self._splitter.rest:  # The event may prove too long, and nothing may be raised from here.
             return False
-        self._accounts.trace.note_output()
-        if not shortcut(b"".join(map(stream.take, self._splitter.push(piece)))):
+        if not shortcut(b"".join(map(stream.take, self._split(piece)))):
             self._shortcut = None
             self._news.set()
         return True
@@ -209,15 +208,19 @@ class Relay:
         if self._answer is _Answer.WHOLE:
             self._whole += piece.body
             return
-        events = self._splitter.push(piece.body)
-        if events:
-            self._accounts.trace.note_output()
         try:
-            for event in events:
+            for event in self._split(piece.body):
                 self._unread += self.stream.take(event)
         finally:
             self._beat()
             self._flush()
+
+    def _split(self, piece: bytes) -> list[bytes]:
+        """Only a whole event counts as output. One that trickles in must not keep its request on a stalled server."""
+        events = self._splitter.push(piece)
+        if events:
+            self._accounts.trace.note_output()
+        return events
 
     def _take_head(self, head: Relayed) -> None:
         self._head = head

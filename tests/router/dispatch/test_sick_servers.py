@@ -236,6 +236,7 @@ async def test_an_event_that_never_ends_moves_its_request(fleet, monkeypatch, ca
         assert {(await fleet.ask(kind, stream=True)).status for _ in range(8)} == {200}
     assert fleet.attempts("a") == 3
     assert "an event of more than 50000 bytes" in fleet.router.workers["a"].state_reason
+    assert (await scrape(fleet.router))["time_between_tokens_seconds_count"] == 0
     assert not [record for record in caplog.records if record.exc_info]
 
 
