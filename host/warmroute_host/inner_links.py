@@ -1,6 +1,7 @@
 """Joins the two ends of a link that run on one event loop, as a router and its mirrors do in `serve`.
 
-Messages are frozen, so they pass as they are. In a frame, a long prompt would be copied four times.
+Messages are frozen, so they pass as they are. In a frame, a long prompt would be copied four times. Neither end can
+fall silent alone, so there are no pulses.
 """
 
 import asyncio
@@ -56,10 +57,6 @@ class _End(asyncio.Transport):
         unsent, self._unsent = self._unsent, []
         if unsent and not self.is_closing():
             self._loop.call_soon(self._other.messages_received, unsent)
-
-    def pulse(self) -> None:
-        self.flush()
-        self._other.note_pulse()
 
     def is_closing(self) -> bool:
         return self._is_closed.is_set()

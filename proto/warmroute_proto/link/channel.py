@@ -3,8 +3,8 @@
 Rules:
 
 - Sending never waits. The messages of one turn of the event loop go together.
-- Each end writes at least once a second, and gives up on a peer that has been silent for too long. Seconds are counted
-  by ticks and not by the clock, so that a pause of this process is not held against the peer.
+- Over TCP, each end writes at least once a second, and gives up on a peer that has been silent for too long. Seconds
+  are counted by ticks and not by the clock, so that a pause of this process is not held against the peer.
 - Messages are handed over as they arrive, without waking a task.
 """
 
@@ -41,7 +41,7 @@ class Channel(asyncio.Protocol, Generic[_Message]):
     ) -> None:
         self.max_frame_bytes = max_frame_bytes
         self.before_write: Callable[[], None] = lambda: None
-        """May send what is best worked out at the last moment. It is called at least once a second."""
+        """May send what is best worked out at the last moment. Over TCP, it is called at least once a second."""
         self.outbox: Outbox | None = None
         """None while it is not connected."""
         self._decoder, self._patience_seconds = decoder, patience_seconds
@@ -97,12 +97,13 @@ class Channel(asyncio.Protocol, Generic[_Message]):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         transport = cast(asyncio.Transport, transport)
-        self.begin(transport, FrameOutbox(transport))
+        outbox = FrameOutbox(transport)
+        self._ticker = self._loop.call_later(1, self._tick, outbox)
+        self.begin(transport, outbox)
 
     def begin(self, transport: asyncio.Transport, outbox: Outbox) -> None:
         self._transport = transport
         self.outbox = outbox
-        self._ticker = self._loop.call_later(1, self._tick)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._ticker:
@@ -113,7 +114,7 @@ class Channel(asyncio.Protocol, Generic[_Message]):
     def data_received(self, data: bytes) -> None:
         if self._is_closed:
             return
-        self.note_pulse()
+        self._silent_seconds = 0
         self._partial += data
         try:
             for frame in self._whole_frames():
@@ -130,9 +131,6 @@ class Channel(asyncio.Protocol, Generic[_Message]):
             self._take(messages)
         except Exception as error:
             self._end(error)
-
-    def note_pulse(self) -> None:
-        self._silent_seconds = 0
 
     def _whole_frames(self) -> Iterator[memoryview]:
         partial, start = self._partial, 0
@@ -168,21 +166,22 @@ class Channel(asyncio.Protocol, Generic[_Message]):
         if self.outbox:
             self.outbox.flush()
 
-    def _tick(self) -> None:
+    def _tick(self, outbox: FrameOutbox) -> None:
         self._silent_seconds += 1
         if self._silent_seconds > self._patience_seconds:
             self._end(LinkError(f"it has said nothing for {self._patience_seconds} s"))
         else:
-            self._ticker = self._loop.call_later(on_grid(1), self._tick)
+            self._ticker = self._loop.call_later(on_grid(1), self._tick, outbox)
             self.before_write()
             if self.outbox:
-                self.outbox.pulse()
+                outbox.pulse()
 
     def _end(self, fault: Exception | None) -> None:
         if not self._is_closed:
             self._is_closed, self._fault = True, fault
             self._news.set()
-        if self._transport and self._ticker and not self._transport.is_closing():
-            self._ticker.cancel()
+        if self._transport and not self._transport.is_closing():
+            if self._ticker:
+                self._ticker.cancel()
             self._ticker = self._loop.call_later(1, self._transport.abort)
             self._transport.close()

@@ -15,9 +15,6 @@ class Outbox(Protocol):
     def flush(self) -> None:
         """Send what has been added."""
 
-    def pulse(self) -> None:
-        """Like `flush`, but the peer hears of this end even if there is nothing to send."""
-
 
 class FrameOutbox:
     """Messages share a frame, since each write wakes the peer."""
@@ -40,6 +37,7 @@ class FrameOutbox:
             self._write()
 
     def pulse(self) -> None:
+        """Like `flush`, but the peer hears of this end even if there is nothing to send."""
         if self._has_written:  # A caller that has yet to say who it is gets none.
             self._write()
 
