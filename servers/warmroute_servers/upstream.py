@@ -16,7 +16,7 @@ from warmroute_proto.errors import OutOfFilesError, UpstreamError, one_line
 from warmroute_servers.backend import HttpCall, Server
 from warmroute_servers.connection import Connection, Head, Reader
 
-_IDLE_SECONDS = 3.0
+_IDLE_SECONDS = 4.5
 """vLLM closes a connection after 5 idle seconds."""
 _CONNECT_SECONDS = 5.0
 _ASK_SECONDS = 10.0

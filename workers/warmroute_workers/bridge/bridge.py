@@ -31,6 +31,8 @@ from warmroute_workers.serving.service import WorkerService
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+_CALM_POLL_SHARE = 0.8
+"""Stretched in full, polls are then 4 s apart. A second more, and each would need a new connection."""
 _DISCOVERY_POLLS = 10
 """Adapters may be loaded while the server runs."""
 _FAULTS = (ServerLostError, UpstreamError, ValueError, StartError)
@@ -176,7 +178,7 @@ class Bridge:
     async def _poll_forever(self) -> NoReturn:
         polls = random.randrange(_DISCOVERY_POLLS)  # Or a whole fleet would be discovered at the same moment.
         while True:
-            await self._pace.pause(_POLL_SECONDS, self._is_in_doubt)
+            await self._pace.pause(_POLL_SECONDS, self._is_in_doubt, idle_seconds=_CALM_POLL_SHARE * _POLL_SECONDS)
             polls += 1
             await self._poll(discovering=not polls % _DISCOVERY_POLLS)
 
@@ -236,7 +238,7 @@ class Bridge:
     async def _examine_forever(self) -> NoReturn:
         """Apart from the polls, which a hung server holds up."""
         while True:
-            await self._pace.pause(_POLL_SECONDS / 2, self._is_busy, idle_seconds=_POLL_SECONDS)
+            await self._pace.pause(_POLL_SECONDS / 2, self._is_busy, idle_seconds=2 * _POLL_SECONDS)
             for worker in self.workers.values():
                 worker.jobs.examine()
 
@@ -280,9 +282,9 @@ class Bridge:
         return any(worker.jobs.is_busy for worker in self.workers.values())
 
     def _note_break(self) -> None:
-        self._pace.wake()
         if self._state is _ServerState.UP:
             self._state = _ServerState.MAYBE_RESTARTED
+        self._pace.wake()
 
     def _describe_fault(self, error: Exception) -> str:
         if isinstance(error, StartError):

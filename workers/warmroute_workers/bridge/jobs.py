@@ -58,10 +58,10 @@ class RankJobs:
             key = owner, command.job_id
             job = self._jobs.get(key)
             if job is None and isinstance(command, Submit):
-                if not self._jobs and self._pace.stretch() > 1:
+                if not self._jobs and self._pace.resting:
                     self.watch.examine(())  # The time since it was last examined must not count as silence.
-                    self._pace.wake()
                 job = self._jobs[key] = _Job(self, owner, command)
+                self._pace.wake()
                 job.task.add_done_callback(partial(self._forget, key))
             elif job and isinstance(command, Note):
                 job.on_stage(command.stage)
@@ -107,10 +107,11 @@ class RankJobs:
 
     def _report_gauges(self) -> None:
         self.cache.server_gauges = self.watch.gauges
-        if self.cache.gauges != self._gauges:
-            self._gauges = self.cache.gauges
+        gauges = self.cache.gauges
+        if gauges != self._gauges:
+            self._gauges = gauges
             self.report()
-            self.service.report_to_all()
+        self.service.report_to_all()  # The index's figures may have changed too.
 
     def _forget(self, key: tuple[int, int], task: asyncio.Task[Update]) -> None:
         job = self._jobs.pop(key)

@@ -11,34 +11,76 @@ from warmroute_proto.link.channel import on_grid
 
 _SERVERS_AT_FULL_PACE = 40
 _MOST_STRETCH = 5.0
-"""A poll a second then becomes one in five. No real server restarts that fast, and a lease lasts twice as long."""
+"""A look a second then becomes one in five. No real server restarts that fast, and a lease lasts twice as long."""
 
 
 class Pace:
     def __init__(self, count_servers: Callable[[], int]) -> None:
+        self.resting: set[_Pause] = set()
+        """The pauses whose look was not needed when they last asked."""
         self._count_servers = count_servers
-        self._news = asyncio.Event()
 
     def stretch(self) -> float:
         """How many times as long as usual a pause may be."""
         return max(1.0, min(self._count_servers() / _SERVERS_AT_FULL_PACE, _MOST_STRETCH))
 
     def wake(self) -> None:
-        """Call this when a pause's `is_needed` may have turned true."""
-        self._news.set()
+        """Call this once a pause's `is_needed` may have turned true."""
+        for pause in [pause for pause in self.resting if pause.is_needed()]:
+            pause.shorten()
 
     async def pause(self, seconds: float, is_needed: Callable[[], bool], *, idle_seconds: float = 0.0) -> None:
         """For `seconds` if a look is needed by then. Otherwise for `idle_seconds`, or else `seconds`, stretched."""
         stretch = self.stretch()
-        due_at = time.monotonic() + stretch * (idle_seconds or seconds)
-        while True:
-            if stretch > 1 and not is_needed():
-                self._news.clear()
-                try:
-                    async with asyncio.timeout(on_grid(due_at - time.monotonic())):
-                        await self._news.wait()
-                except TimeoutError:
-                    return
+        if stretch == 1:
             await asyncio.sleep(on_grid(seconds))
-            if stretch == 1 or is_needed() or time.monotonic() >= due_at:
-                return
+            return
+        pause = _Pause(self.resting, seconds, stretch * (idle_seconds or seconds), is_needed)
+        try:
+            await pause.end
+        finally:
+            pause.stop()
+
+
+class _Pause:
+    """Most requests of a large fleet find their server at rest, so cutting a long wait short wakes no task."""
+
+    def __init__(
+        self, resting: set["_Pause"], short_seconds: float, long_seconds: float, is_needed: Callable[[], bool]
+    ) -> None:
+        self.is_needed = is_needed
+        self._loop = asyncio.get_running_loop()
+        self.end: asyncio.Future[None] = self._loop.create_future()
+        self._resting = resting
+        self._short_seconds = short_seconds
+        self._due_at = time.monotonic() + long_seconds
+        self._timer: asyncio.TimerHandle | None = None
+        if is_needed():
+            self.shorten()
+        else:
+            self._rest()
+
+    def shorten(self) -> None:
+        self.stop()
+        self._timer = self._loop.call_later(on_grid(self._short_seconds), self._end_or_rest)
+
+    def stop(self) -> None:
+        self._resting.discard(self)
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _rest(self) -> None:
+        self._resting.add(self)
+        self._timer = self._loop.call_later(on_grid(self._due_at - time.monotonic()), self._finish)
+
+    def _end_or_rest(self) -> None:
+        if self.is_needed() or time.monotonic() >= self._due_at:
+            self._finish()
+        else:
+            self._rest()
+
+    def _finish(self) -> None:
+        self.stop()
+        if not self.end.done():  # Its task may just have been cancelled.
+            self.end.set_result(None)
