@@ -16,6 +16,7 @@ from warmroute_workers.bridge.mirror.sequencing import Break, Sequencer, Step
 
 _IDLE_SECONDS = 1.0
 _REPLY_SECONDS = 2.0
+_KEEP_ALIVE_SECONDS = 10
 _END_OF_REPLAY = b"\xff" * 8
 
 
@@ -41,6 +42,7 @@ class EventFeed:
         self._sequencer = Sequencer(can_replay=source.replay is not None)
         self._replay_needed = asyncio.Event()
         self._heard_at = self._rested_at = 0.0
+        self._is_quiet = False  # Whether an idle check has found nothing, and nothing has happened since.
 
     async def run(self) -> None:
         """Until cancelled. Raises zmq.ZMQError for an endpoint that cannot be used."""
@@ -50,6 +52,7 @@ class EventFeed:
         tasks: list[asyncio.Task[NoReturn]] = []
         try:
             live = _open(context, zmq.SUB, self._source.events)
+            _keep_alive(live)
             monitor = live.get_monitor_socket(zmq.EVENT_DISCONNECTED)
             live.subscribe(b"")
             await self._attach(live)
@@ -68,7 +71,8 @@ class EventFeed:
             context.destroy()
 
     def hurry(self) -> None:
-        """If events are being left to gather, take them in now."""
+        """Events are expected. If they are being left to gather, take them in now."""
+        self._end_quiet()
         if self._reader:
             self._reader.hurry()
 
@@ -108,6 +112,7 @@ class EventFeed:
 
     async def _replay(self, socket: zmq.asyncio.Socket) -> bool:
         """Returns whether it ran to its end."""
+        self._is_quiet = not self._sequencer.wants_replay
         await socket.send_multipart([b"", self._sequencer.begin_replay().to_bytes(8)])
         has_answered = False
         while not self._sequencer.is_replay_abandoned and await socket.poll(round(_REPLY_SECONDS * 1000)):
@@ -121,6 +126,7 @@ class EventFeed:
             if batch := _numbered_batch(frames):
                 self._pass_on(self._sequencer.on_replayed(*batch))
             await self._rest()
+        self._is_quiet = False
         if not has_answered and not self._sequencer.is_replay_abandoned:
             self.replay_fails = True
             self._pass_on(self._sequencer.on_replay_failure())
@@ -130,10 +136,14 @@ class EventFeed:
         return False
 
     async def _until_replay_is_due(self) -> None:
-        """The loss of the newest batch shows only when another comes, so an idle publisher is asked."""
+        """The loss of the newest batch shows only when another comes, so an idle publisher is asked.
+
+        Each answer repeats that batch. So in a large fleet, a publisher that stays idle is asked more rarely still.
+        """
         self._heard_at = time.monotonic()
         while not self._sequencer.wants_replay:
-            left = self._heard_at + _IDLE_SECONDS * self._stretch() - time.monotonic()
+            stretch = self._stretch()
+            left = self._heard_at + _IDLE_SECONDS * stretch * (stretch if self._is_quiet else 1) - time.monotonic()
             if left <= 0:
                 return
             self._replay_needed.clear()
@@ -141,8 +151,15 @@ class EventFeed:
                 async with asyncio.timeout(left):
                     await self._replay_needed.wait()
 
+    def _end_quiet(self) -> None:
+        if self._is_quiet:
+            self._is_quiet = False
+            self._heard_at = time.monotonic()
+            self._replay_needed.set()
+
     def _pass_on(self, steps: list[Step]) -> None:
         for step in steps:
+            self._end_quiet()
             self._on_news(step if isinstance(step, Break) else self._decode(step))
         if self._sequencer.wants_replay:
             self._replay_needed.set()
@@ -158,6 +175,13 @@ def _open(context: zmq.asyncio.Context, kind: int, endpoint: str) -> zmq.asyncio
     socket = context.socket(kind)
     socket.ipv6 = "[" in endpoint
     return socket
+
+
+def _keep_alive(subscription: zmq.asyncio.Socket) -> None:
+    """A subscriber never writes, so it would not notice that its server's machine has restarted."""
+    subscription.tcp_keepalive = 1
+    subscription.tcp_keepalive_idle = _KEEP_ALIVE_SECONDS
+    subscription.tcp_keepalive_intvl = _KEEP_ALIVE_SECONDS
 
 
 def _numbered_batch(frames: list[bytes]) -> tuple[int, bytes] | None:
