@@ -13,6 +13,7 @@ from warmroute_workers.bridge.mirror.digests import Digests
 
 _FINISHED_PROMPTS = 32
 """Events can come after the reply, as when they have to be replayed."""
+_ENDING_BYTES = 16 * ID_BYTES
 
 
 @dataclass(eq=False)
@@ -29,6 +30,15 @@ class SentPrompt:
     @property
     def encoding(self) -> Encoding:
         return packed_encoding(adapter=self.adapter, cache_key=self.cache_key)
+
+    def goes_on_from(self, other: "SentPrompt") -> bool:
+        """Prompts often start alike, so the other's end is compared first."""
+        ending = other.token_ids[-_ENDING_BYTES:]
+        return (
+            self.token_ids.startswith(ending, len(other.token_ids) - len(ending))
+            and (self.adapter, self.cache_key) == (other.adapter, other.cache_key)
+            and self.token_ids.startswith(other.token_ids)
+        )
 
     def digests(self, layout: Layout, known: KnownChains | None = None) -> Digests:
         """`known` spares the work on the start that it shares with an earlier prompt."""
@@ -51,7 +61,15 @@ class RecentPrompts:
             yield
         finally:
             self._running.remove(prompt)
-            self._finished.append(prompt)
+            self._keep(prompt)
+
+    def _keep(self, prompt: SentPrompt) -> None:
+        """A turn takes the place of the one before, so that a conversation does not crowd out all others."""
+        for earlier in reversed(self._finished):
+            if prompt.goes_on_from(earlier):
+                self._finished.remove(earlier)
+                break
+        self._finished.append(prompt)
 
     def is_running(self, prompt: SentPrompt) -> bool:
         return prompt in self._running
