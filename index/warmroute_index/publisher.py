@@ -151,7 +151,7 @@ class Publisher:
         self._behind_since = began_at if self._queued else None
         self._round_ended.set()
         self._round_ended = asyncio.Event()
-        due_at = self._renewed_at + self._heartbeat_seconds * self.stretch()
+        due_at = self._find_heartbeat_time()
         if self._alarm is None:  # An earlier round's will do: if it rings too soon, the next round sets another.
             self._alarm = asyncio.get_running_loop().call_later(due_at - time.monotonic(), self._ring)
         await self._changed.wait()
@@ -160,6 +160,11 @@ class Publisher:
             if self._trouble:
                 logger.warning("the index is up to date again")
                 self._trouble = None
+
+    def _find_heartbeat_time(self) -> float:
+        """One that other publishers of this process share, so that their heartbeats go in one write."""
+        step_seconds = self._heartbeat_seconds / 2
+        return round(self._renewed_at / step_seconds + 2 * self.stretch()) * step_seconds
 
     def _ring(self) -> None:
         self._alarm = None
@@ -170,6 +175,8 @@ class Publisher:
             self._ledger = Ledgers(self._member.layout, self._member.views)
             self._needs_new_ledger = False
             self._needs_new_id = True
+        if not self._queued:
+            return
         self._ledger.record(self._queued)
         self.removed_blocks += [event.tier for event in self._queued if type(event) is BlockRemoved].count(Tier.DEVICE)
         self._queued.clear()

@@ -145,7 +145,7 @@ class IndexStore:
 
     async def sweep(self) -> None:
         """Take retired ids off the entries in bounded steps, unless another process is doing so."""
-        retired = (await self.roster()).retired
+        _, retired = await self._run("roster", _DIRECTORY)
         sweeper, cursor = secrets.token_hex(8), b"0"
         while retired:
             cursor = await self._run("sweep", sweeper, _SWEEP_CLAIM_MS, cursor, _SWEEP_STEP_ENTRIES, *retired)

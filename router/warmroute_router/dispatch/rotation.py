@@ -23,6 +23,7 @@ from warmroute_router.placement.worker_state import WorkerState
 logger = logging.getLogger(__name__)
 
 _REVIEW_SECONDS = 0.25
+_MOST_STRETCH = 4
 _SLOW_RATIO = 10
 """Below this, a slow worker is merely priced higher."""
 
@@ -44,11 +45,14 @@ class Rotation:
             worker.health.rest(reason, time.monotonic())
 
     async def review_forever(self) -> NoReturn:
+        """A router with many models looks more rarely at one whose workers are all well."""
+        unwell: list[WorkerState] = []
         while True:
-            await asyncio.sleep(_REVIEW_SECONDS)
+            await asyncio.sleep(_REVIEW_SECONDS * (1 if unwell else min(self._placer.speeds_stretch, _MOST_STRETCH)))
             self._review()
-            for worker, link in list(self._links.items()):
-                if worker.health.is_stalled:
+            unwell = [worker for worker in self._links if worker.health.cause]
+            for worker in unwell:
+                if worker.health.is_stalled and (link := self._links.get(worker)):
                     link.tell_of_stall()
 
     def _review(self) -> None:

@@ -219,6 +219,13 @@ async def test_the_server_gets_token_ids_a_derived_salt_and_no_more_tokens_than_
         await cluster.routers[0].client.generate([prompt(0, 1024)])
 
 
+async def test_what_an_event_shows_is_told_without_waiting_for_a_poll(cluster, scripted, monkeypatch):
+    monkeypatch.setattr("warmroute_workers.bridge.bridge._DISCOVERY_POLLS", 10**9)
+    await scripted.publish([stored([1], prompt(0, 16), group_idx=0, kv_cache_spec_kind="full_attention")])
+    await scripted.publish([stored([1], prompt(0, 16), group_idx=1, kv_cache_spec_kind="novel")])
+    await until(lambda: "leave out its novel layers" in str(cluster.routers[0].workers["w"].vllm.notes))
+
+
 @pytest.mark.parametrize("fault", ["payload", "event", "our own"])
 async def test_after_a_malformed_event_nothing_doubtful_is_claimed_and_the_bridge_goes_on(
     cluster, scripted, monkeypatch, fault

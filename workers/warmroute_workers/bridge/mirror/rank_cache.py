@@ -119,6 +119,8 @@ class RankCache:
         )
 
     def _tier_gauges(self) -> tuple[TierGauges, ...]:
+        if not self._translator.tiers:
+            return self.server_gauges.tiers
         by_source = {gauges.source: gauges for gauges in self.server_gauges.tiers}
         for tier in self._tiers:
             loads = by_source.get(tier) or TierGauges(tier.value)
