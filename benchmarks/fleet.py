@@ -39,6 +39,8 @@ _IDLE_CORES = 0.1
 _SETTLING_SECONDS = 15
 _TRAILING_SECONDS = 0.3
 _LEAST_CACHED_SHARE = 0.7
+_CHAT_ROUNDS = 5
+"""For each of --rounds. A round of short chats is brief, and its ratio varies by more than the target allows."""
 
 Script = Callable[[], list[bytes]]
 """Gives one conversation's next bodies. The first only opens it, and is not measured."""
@@ -143,14 +145,15 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
             verdict(f"Start of {large.name}", [start_seconds], _START_SECONDS, " s", digits=0),
             verdict(f"Idle CPU of {large.name}", [large_idle.seconds], _IDLE_CORES, " cores", digits=3),
         ]
-        for label, make_script in (("short chat", chat_script), ("agent turn", agent_script)):
+        kinds = ("short chat", chat_script, _CHAT_ROUNDS * rounds), ("agent turn", agent_script, rounds)
+        for label, make_script, count in kinds:
             loads = {}
             for contender, idle, models in ((large, large_idle, names), (small, small_idle, names[:1] * len(names))):
                 talks = [(Caller(contender.url), model, make_script(texts)) for model in models]
                 for caller, _, _ in talks:
                     stack.push_async_callback(caller.close)
                 loads[contender.name] = partial(run_round, contender, idle, talks, pace)
-            costs = await take_turns(rounds, loads, label)
+            costs = await take_turns(count, loads, label)
             verdicts.append(verdict(f"CPU per warm {label}, against {small.name}", ratios(*costs), _CPU_RATIO))
         return verdicts
 
@@ -159,7 +162,7 @@ async def measure(folders: list[str], each: int, rounds: int, idle_seconds: floa
 @click.option("--models", default=20, type=click.IntRange(min=1))
 @click.option("--servers-each", default=10, type=click.IntRange(min=1))
 @click.option("--rounds", default=11, type=click.IntRange(min=1))
-@click.option("--idle-seconds", default=50.0, type=click.FloatRange(min=1), help="The rarest chore comes once in 50.")
+@click.option("--idle-seconds", default=50.0, type=click.FloatRange(min=1), help="Some chores come once in 25.")
 @click.option("--at-once", type=click.IntRange(min=1), help="Requests in flight.  [default: one for each model]")
 @click.option("--pause-seconds", default=0.0, type=click.FloatRange(min=0), help="Before each turn, on average.")
 def main(
