@@ -13,7 +13,7 @@ from warmroute_index.members import Member
 from warmroute_index.tiers import View, view_id
 from warmroute_router.placement.loads import Source
 from warmroute_router.placement.sent_chains import common_units
-from warmroute_router.placement.tickets import Ticket
+from warmroute_router.placement.tickets import Match, Ticket
 from warmroute_router.placement.worker_state import WorkerState
 
 _NOTHING_LOADED: Mapping[Source, int] = {}
@@ -87,6 +87,14 @@ class Holding:
         host_tokens = min(max(self._host_units * unit, device_tokens), self.predicted_tokens)
         parts = {Source.HOST: host_tokens - device_tokens, Source.DISK: self.predicted_tokens - host_tokens}
         return {source: tokens for source, tokens in parts.items() if tokens > 0}
+
+
+def may_hold(worker: WorkerState, match: Match) -> bool:
+    """False only if the worker's `Holding` would be empty. This takes a fraction of the time."""
+    if worker.member.tiers or worker.own_load.sequences or worker.history.is_needed or not match.is_answered:
+        return True
+    worker_id = worker.report.worker_id
+    return worker_id in match.units or worker_id in match.resume_units
 
 
 def offered_tokens(peer: WorkerState, ticket: Ticket) -> int:

@@ -20,9 +20,10 @@ from warmroute_index.members import Member
 from warmroute_proto.link.fit import Fit
 from warmroute_proto.link.jobs import Pull
 from warmroute_proto.replies import Price
-from warmroute_router.placement.holdings import Holding, offered_tokens
+from warmroute_router.placement.holdings import Holding, may_hold, offered_tokens
 from warmroute_router.placement.loads import Source
 from warmroute_router.placement.pricing import Demand, Supply, price
+from warmroute_router.placement.sent_chains import common_units
 from warmroute_router.placement.speeds import FleetSpeeds
 from warmroute_router.placement.tickets import Standard, Ticket
 from warmroute_router.placement.worker_state import WorkerState
@@ -61,7 +62,7 @@ Copy = tuple[int, WorkerState]
 
 
 class Candidate:
-    """A ticket, with what each worker that was priced for it holds. `members` are the kinds of worker in use."""
+    """A ticket, with what the workers that were priced for it hold. `members` are the kinds of worker in use."""
 
     def __init__(self, ticket: Ticket, members: list[Member]) -> None:
         self.ticket = ticket
@@ -88,10 +89,21 @@ class Candidate:
             self._is_able = {}
 
     def holding_on(self, worker: WorkerState) -> Holding:
-        holding = self.holdings.get(worker)
-        if holding is None:
-            holding = self.holdings[worker] = Holding(worker, self.ticket)
+        holding = self.holdings.get(worker) or self._add_holding(worker)
         holding.refresh(worker)
+        return holding
+
+    def note_computed(self, chain: bytes, worker: WorkerState) -> None:
+        """Another prompt has ended on the worker, and left its blocks there."""
+        if common_units(chain, self.ticket.chain_on(worker.member)):
+            (self.holdings.get(worker) or self._add_holding(worker)).keep(chain)
+
+    def find_holders(self, workers: list[WorkerState]) -> dict[WorkerState, Holding]:
+        """Without those that plainly hold nothing."""
+        return {w: self.holding_on(w) for w in workers if w in self.holdings or may_hold(w, self.ticket.match)}
+
+    def _add_holding(self, worker: WorkerState) -> Holding:
+        holding = self.holdings[worker] = Holding(worker, self.ticket)
         return holding
 
 
@@ -145,28 +157,31 @@ class PricingRound:
     def offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
         holdings = {worker: candidate.holding_on(worker) for worker in workers}
         demand = self._demand(candidate.ticket.prompt, holdings)
-        copies = self._find_copies(candidate.ticket, holdings)
+        copies = self._find_copies(candidate.ticket, workers, holdings)
         return [self._offer(candidate, demand, worker, held, copies) for worker, held in holdings.items()]
 
     def close_offers(self, candidate: Candidate, workers: list[WorkerState]) -> list[Offer]:
         """Without those workers where the prefill alone costs more than the best hit's whole price."""
-        holdings = {worker: candidate.holding_on(worker) for worker in workers}
+        holdings = candidate.find_holders(workers)
         demand = self._demand(candidate.ticket.prompt, holdings)
-        copies = self._find_copies(candidate.ticket, holdings)
+        copies = self._find_copies(candidate.ticket, workers, holdings)
         copied_tokens = copies[0][0] if copies else 0
+        hits = {worker: held.predicted_tokens for worker, held in holdings.items()}
         best = None
         bound_seconds = math.inf
-        for worker, held in holdings.items():
-            if held.predicted_tokens == demand.best_hit_tokens:
+        for worker in workers:
+            if hits.get(worker, 0) == demand.best_hit_tokens:
+                held = holdings.get(worker) or candidate.holding_on(worker)
                 best = self._offer(candidate, demand, worker, held, copies)
                 bound_seconds = best.price.total_seconds if best.price else math.inf
                 break
         offers = []
-        for worker, held in holdings.items():
-            hit_tokens = max(held.predicted_tokens, copied_tokens)
+        for worker in workers:
+            hit_tokens = max(hits.get(worker, 0), copied_tokens)
             if best and worker is best.worker:
                 offers.append(best)
             elif self.speeds[worker].prefill_seconds(hit_tokens, demand.prompt_tokens) <= bound_seconds:
+                held = holdings.get(worker) or candidate.holding_on(worker)
                 offers.append(self._offer(candidate, demand, worker, held, copies))
         return offers
 
@@ -185,9 +200,11 @@ class PricingRound:
             read_share = readers * longest_tokens / sum(worker.own_load.context_tokens for worker in self.workers)
         return Demand(prompt.tokens, prompt.sampling.max_tokens, best_hit_tokens, readers, read_share, longest_tokens)
 
-    def _find_copies(self, ticket: Ticket, holdings: dict[WorkerState, Holding]) -> list[Copy]:
+    def _find_copies(
+        self, ticket: Ticket, workers: list[WorkerState], holdings: dict[WorkerState, Holding]
+    ) -> list[Copy]:
         """The longest first, and among equals the one whose link has the least to do."""
-        if self.regret is None or not ticket.may_pull or any(worker.loader.is_trying_link for worker in holdings):
+        if self.regret is None or not ticket.may_pull or any(worker.loader.is_trying_link for worker in workers):
             return []
         copies = [
             (offered_tokens(peer, ticket), peer)

@@ -204,8 +204,8 @@ class WaitingRoom:
     def note_computed(self, chain: bytes, worker: WorkerState, now: float) -> None:
         """A prompt has ended and left its blocks. The index was asked about the waiters before that."""
         for waiter in self.front(now):
-            if isinstance(waiter.work, Candidate) and worker in waiter.work.holdings:
-                waiter.work.holdings[worker].keep(chain)
+            if isinstance(waiter.work, Candidate):
+                waiter.work.note_computed(chain, worker)
 
     def _take_turns(self, now: float, closed_accounts: Container[str]) -> Iterator[Waiter]:
         goes_by_priority = self.goes_by_priority(now)
