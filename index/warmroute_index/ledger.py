@@ -54,8 +54,10 @@ class Ledger:
         """The chain then counts their copies, and needs no table of entries beside it."""
         self._entries: list[dict[bytes, BlockStored]] = [{} for _ in layout.groups]
         self._spare_copies: list[dict[bytes, int]] = [{} for _ in layout.groups]
-        self._differences = {kind: Difference() for kind in EntryKind}
-        self._units, markers, points = self._differences.values()
+        self._units, markers, points = Difference(), Difference(), Difference()
+        self._differences = {EntryKind.CHAIN: self._units}
+        if not layout.is_plain:
+            self._differences |= {EntryKind.MARKER: markers, EntryKind.POINT: points}
         self._chains = {number: Chain() for number, group in enumerate(layout.groups) if group.kind is GroupKind.FULL}
         self._points = (
             None if layout.is_plain else ResumePoints(layout, self._entries, self._chains, points.note, markers.note)

@@ -151,15 +151,17 @@ class Publisher:
         self._behind_since = began_at if self._queued else None
         self._round_ended.set()
         self._round_ended = asyncio.Event()
-        due_at = self._find_heartbeat_time()
         if self._alarm is None:  # An earlier round's will do: if it rings too soon, the next round sets another.
-            self._alarm = asyncio.get_running_loop().call_later(due_at - time.monotonic(), self._ring)
+            await self._keep_lease()
         await self._changed.wait()
-        if time.monotonic() >= due_at - _EARLY_SECONDS:
+
+    async def _keep_lease(self) -> None:
+        if time.monotonic() >= self._find_heartbeat_time() - _EARLY_SECONDS:
             await self._heartbeat()
             if self._trouble:
                 logger.warning("the index is up to date again")
                 self._trouble = None
+        self._alarm = asyncio.get_running_loop().call_later(self._find_heartbeat_time() - time.monotonic(), self._ring)
 
     def _find_heartbeat_time(self) -> float:
         """One that other publishers of this process share, so that their heartbeats go in one write."""
