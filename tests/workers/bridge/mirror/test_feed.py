@@ -32,12 +32,13 @@ async def follow():
     def start(source):
         heard = asyncio.Queue()
         backend = SimpleNamespace(decode_events=lambda payload: msgspec.msgpack.decode(payload)[1])
-        running = feed.EventFeed(source, backend, heard.put_nowait, lambda: True, lambda: 1e5)
+        running = feed.EventFeed(source, backend, heard.put_nowait, lambda: True, lambda: 1.0)
         tasks.append(asyncio.create_task(running.run()))
         return running, heard
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(feed, "_IDLE_SECONDS", 1e-7)
+        patch.setattr(feed, "_IDLE_SECONDS", 0.01)
+        patch.setattr(feed, "_QUIET_STRETCH", 1e5)
         yield start
     for task in tasks:
         task.cancel()

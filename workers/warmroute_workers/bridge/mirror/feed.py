@@ -15,6 +15,7 @@ from warmroute_workers.bridge.mirror.live_reader import BUSY_SECONDS, LiveReader
 from warmroute_workers.bridge.mirror.sequencing import Break, Sequencer, Step
 
 _IDLE_SECONDS = 1.0
+_QUIET_STRETCH = 5
 _REPLY_SECONDS = 2.0
 _KEEP_ALIVE_SECONDS = 10
 _END_OF_REPLAY = b"\xff" * 8
@@ -138,12 +139,12 @@ class EventFeed:
     async def _until_replay_is_due(self) -> None:
         """The loss of the newest batch shows only when another comes, so an idle publisher is asked.
 
-        Each answer repeats that batch. So in a large fleet, a publisher that stays idle is asked more rarely still.
+        Each answer repeats that batch. So a publisher that stays idle is asked more rarely.
         """
         self._heard_at = time.monotonic()
         while not self._sequencer.wants_replay:
-            stretch = self._stretch()
-            left = self._heard_at + _IDLE_SECONDS * stretch * (stretch if self._is_quiet else 1) - time.monotonic()
+            pause_seconds = _IDLE_SECONDS * self._stretch() * (_QUIET_STRETCH if self._is_quiet else 1)
+            left = self._heard_at + pause_seconds - time.monotonic()
             if left <= 0:
                 return
             self._replay_needed.clear()
