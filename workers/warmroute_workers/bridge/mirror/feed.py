@@ -30,7 +30,7 @@ class EventFeed:
         is_awaited: Callable[[], bool],
         stretch: Callable[[], float],
     ) -> None:
-        """Call `hurry` when `is_awaited` turns true."""
+        """Call `expect` when `is_awaited` turns true."""
         self._is_awaited = is_awaited
         self._stretch = stretch
         self._reader: LiveReader | None = None
@@ -71,8 +71,14 @@ class EventFeed:
                 self._reader.stop()
             context.destroy()
 
+    def expect(self) -> None:
+        """Take events in as they come."""
+        self._end_quiet()
+        if self._reader:
+            self._reader.resume()
+
     def hurry(self) -> None:
-        """Events are expected. If they are being left to gather, take them in now."""
+        """If events are being left to gather, take in all that have come by now."""
         self._end_quiet()
         if self._reader:
             self._reader.hurry()

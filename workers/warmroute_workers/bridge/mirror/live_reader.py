@@ -29,7 +29,8 @@ class LiveReader:
         self._is_awaited = is_awaited
         self._loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[NoReturn] = self._loop.create_future()
-        self._pause: asyncio.TimerHandle | None = None
+        self._paused_until = 0.0
+        self._alarm: asyncio.TimerHandle | None = None  # Set once a message has come during a pause.
         self._is_running = False
 
     async def run(self) -> NoReturn:
@@ -51,14 +52,22 @@ class LiveReader:
 
     def hurry(self) -> None:
         """If messages are being left to gather, take them in now."""
-        if self._pause:
+        if self._paused_until:
             self._read(math.inf)
 
-    def _on_signal(self) -> None:
-        if self._pause:
-            self._has_message()
+    def resume(self) -> None:
+        """Like `hurry`, but a message that has only just come is left to its signal."""
+        if self._alarm:
+            self._read(math.inf)
         else:
+            self._paused_until = 0.0
+
+    def _on_signal(self) -> None:
+        left_seconds = self._paused_until - time.monotonic()
+        if left_seconds <= 0:
             self._read()
+        elif self._has_message() and not self._alarm:
+            self._alarm = self._loop.call_later(left_seconds, self._read)
 
     def _read(self, seconds: float = BUSY_SECONDS) -> None:
         self._end_pause()
@@ -77,12 +86,13 @@ class LiveReader:
                 self._crash.set_exception(error)
             return
         if has_read and not self._is_awaited():
-            self._pause = self._loop.call_later(_PAUSE_SECONDS, self._read)
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
     def _has_message(self) -> bool:
         return bool(int(self._socket.get(zmq.EVENTS)) & _HAS_MESSAGE)
 
     def _end_pause(self) -> None:
-        if self._pause:
-            self._pause.cancel()
-            self._pause = None
+        self._paused_until = 0.0
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None

@@ -204,7 +204,7 @@ class RankCache:
         try:
             with self._recent.running(prompt):
                 if self._feed and prompt in self._awaited:
-                    self._feed.hurry()
+                    self._feed.expect()
                 yield stored
         finally:
             self._awaited.pop(prompt, None)
