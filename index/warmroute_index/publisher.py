@@ -77,6 +77,11 @@ class Publisher:
         """The age of the oldest change that the index may lack."""
         return 0.0 if self._behind_since is None else time.monotonic() - self._behind_since
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether `settled` would return at once."""
+        return self._lagging or self._published_events >= self._recorded_events
+
     async def start(self) -> None:
         """Join the cluster. Raises IndexStoreError if that fails; later faults are ridden out."""
         self._take_in_queued()
@@ -119,9 +124,9 @@ class Publisher:
 
     async def settled(self) -> None:
         """Wait until the index has all that was recorded, unless Redis is slow, full or down."""
-        awaited_events = self._recorded_events
-        if self._lagging or self._published_events >= awaited_events:
+        if self.is_settled:
             return
+        awaited_events = self._recorded_events
         try:
             async with asyncio.timeout(_SETTLE_SECONDS):
                 while self._published_events < awaited_events:

@@ -161,6 +161,9 @@ class WorkerService:
         if progress.loads is not self._latest.loads:
             self._report_changed_loads(progress.loads)
         self._latest = progress
+        if self.publisher.is_settled:
+            self._send(progress.outgoing)
+            return
         self._send([item for item in progress.outgoing if not item.ends_job])
         if endings := [item for item in progress.outgoing if item.ends_job]:
             task = asyncio.create_task(self._send_once_published(endings))
