@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from functools import partial
 
 from tests.support.cluster import GREEDY, prompt
@@ -15,22 +16,28 @@ async def test_only_a_large_fleet_is_looked_at_more_rarely():
     assert [Pace(lambda count=count: count).stretch() for count in (4, 40, 120, 10_000)] == [1, 1, 3, 5]
 
 
+async def test_a_stretched_pause_is_never_shorter_than_a_usual_one():
+    began_at = time.monotonic()
+    await Pace(lambda: 41).pause(0.2, lambda: False, idle_seconds=0.01)
+    assert time.monotonic() - began_at > 0.19
+
+
 async def test_a_pause_is_cut_short_only_once_its_own_look_is_needed():
     paced = Pace(lambda: 200)
     needs = {"load": False, "health": False}
     pauses = {name: asyncio.create_task(paced.pause(0.01, partial(needs.get, name), idle_seconds=99)) for name in needs}
-    await until(lambda: len(paced.resting) == 2)
+    await until(lambda: len(paced._resting) == 2)
     needs["load"] = True
     paced.wake()
-    assert len(paced.resting) == 1
+    assert len(paced._resting) == 1
     needs["load"] = False
-    await until(lambda: len(paced.resting) == 2)
+    await until(lambda: len(paced._resting) == 2)
     needs["load"] = True
     paced.wake()
     await until(pauses["load"].done)
     assert not pauses["health"].done()
     pauses["health"].cancel()
-    await until(lambda: not paced.resting)
+    await until(lambda: not paced._resting)
 
 
 async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
@@ -38,7 +45,7 @@ async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
     worker = await add_vllm(cluster, "a")
     monkeypatch.setattr(pace, "_SERVERS_AT_FULL_PACE", 1e-5)
     monkeypatch.setattr(pace, "_MOST_STRETCH", math.inf)
-    await until(lambda: len(worker.bridge._pace.resting) == 3)
+    await until(lambda: len(worker.bridge._pace._resting) == 3)
     worker.gate.close_after(2)
     request = asyncio.create_task(router.client.generate([prompt(0, 64)], max_tokens=9, **GREEDY))
     await until(lambda: router.workers["a"].kv_pinned_tokens)

@@ -58,7 +58,7 @@ class RankJobs:
             key = owner, command.job_id
             job = self._jobs.get(key)
             if job is None and isinstance(command, Submit):
-                if not self._jobs and self._pace.resting:
+                if not self._jobs and self._pace.stretch() > 1:
                     self.watch.examine(())  # The time since it was last examined must not count as silence.
                 job = self._jobs[key] = _Job(self, owner, command)
                 self._pace.wake()

@@ -16,7 +16,7 @@ _MOST_STRETCH = 5.0
 
 class Pace:
     def __init__(self, count_servers: Callable[[], int]) -> None:
-        self.resting: set[_Pause] = set()
+        self._resting: set[_Pause] = set()
         """The pauses whose look was not needed when they last asked."""
         self._count_servers = count_servers
 
@@ -26,7 +26,7 @@ class Pace:
 
     def wake(self) -> None:
         """Call this once a pause's `is_needed` may have turned true."""
-        for pause in [pause for pause in self.resting if pause.is_needed()]:
+        for pause in [pause for pause in self._resting if pause.is_needed()]:
             pause.shorten()
 
     async def pause(self, seconds: float, is_needed: Callable[[], bool], *, idle_seconds: float = 0.0) -> None:
@@ -35,7 +35,7 @@ class Pace:
         if stretch == 1:
             await asyncio.sleep(on_grid(seconds))
             return
-        pause = _Pause(self.resting, seconds, stretch * (idle_seconds or seconds), is_needed)
+        pause = _Pause(self._resting, seconds, max(seconds, stretch * (idle_seconds or seconds)), is_needed)
         try:
             await pause.end
         finally:
