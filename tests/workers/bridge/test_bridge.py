@@ -219,6 +219,14 @@ async def test_the_server_gets_token_ids_a_derived_salt_and_no_more_tokens_than_
         await cluster.routers[0].client.generate([prompt(0, 1024)])
 
 
+async def test_a_mirror_keeps_only_the_latest_of_the_turns_whose_blocks_it_has_seen(cluster):
+    router = await cluster.add_router()
+    worker = await add_vllm(cluster, "a")
+    for tokens in (40, 80, 120):
+        await counts(router.client, [prompt(0, 120)[:tokens]])
+    assert [kept.tokens for kept in worker.bridge.workers[0].cache._recent._finished] == [120]
+
+
 async def test_what_an_event_shows_is_told_without_waiting_for_a_poll(cluster, scripted, monkeypatch):
     monkeypatch.setattr("warmroute_workers.bridge.bridge._DISCOVERY_POLLS", 10**9)
     await scripted.publish([stored([1], prompt(0, 16), group_idx=0, kv_cache_spec_kind="full_attention")])

@@ -21,14 +21,19 @@ def holders(recent, token_ids):
 
 def test_a_long_conversation_is_kept_once_and_crowds_out_no_other():
     other = SentPrompt(pack_ids(OTHER))
-    turns = [SentPrompt(pack_ids(TALK[:end])) for end in range(40, 2000, 40)]
+    turns = [SentPrompt(pack_ids(TALK[:end]), is_announced=True) for end in range(40, 2000, 40)]
     recent = remember(other, *turns)
     assert holders(recent, TALK) == turns[-1:]
     assert holders(recent, OTHER) == [other]
 
 
+def test_a_turn_stays_while_its_events_are_awaited():
+    turns = [SentPrompt(pack_ids(TALK[:end])) for end in (100, 200)]
+    assert holders(remember(*turns), TALK) == turns
+
+
 def test_a_prompt_stays_unless_a_later_one_has_all_of_it_under_the_same_salt():
-    first = SentPrompt(pack_ids(TALK[:100]))
+    first = SentPrompt(pack_ids(TALK[:100]), is_announced=True)
     for later in (
         SentPrompt(pack_ids(TALK[:99])),
         SentPrompt(pack_ids([TALK[0] + 1, *TALK[1:200]])),

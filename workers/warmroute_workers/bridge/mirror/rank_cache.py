@@ -293,6 +293,7 @@ class RankCache:
         if (digest := self._last_block(prompt)) and self._translator.claims(digest):
             awaited = self._awaited.pop(prompt)
             awaited.stored.set()
+            prompt.is_announced = True
             if awaited.outline:
                 self._claim(awaited.outline)
 

@@ -21,6 +21,8 @@ class SentPrompt:
     token_ids: bytes
     adapter: str = ""
     cache_key: str = ""
+    is_announced: bool = False
+    """Whether the server's events have shown its blocks."""
     _chains: dict[tuple[int, int], Digests] = field(default_factory=dict)
 
     @property
@@ -64,9 +66,12 @@ class RecentPrompts:
             self._keep(prompt)
 
     def _keep(self, prompt: SentPrompt) -> None:
-        """A turn takes the place of the one before, so that a conversation does not crowd out all others."""
+        """A turn takes the place of the one before, so that a conversation does not crowd out all others.
+
+        One whose events are still to come stays, since its end tells where a partial entry belongs.
+        """
         for earlier in reversed(self._finished):
-            if prompt.goes_on_from(earlier):
+            if earlier.is_announced and prompt.goes_on_from(earlier):
                 self._finished.remove(earlier)
                 break
         self._finished.append(prompt)
