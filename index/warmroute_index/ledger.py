@@ -54,14 +54,14 @@ class Ledger:
         """The chain then counts their copies, and needs no table of entries beside it."""
         self._entries: list[dict[bytes, BlockStored]] = [{} for _ in layout.groups]
         self._spare_copies: list[dict[bytes, int]] = [{} for _ in layout.groups]
-        self._units, markers, points = Difference(), Difference(), Difference()
+        self._units = Difference()
         self._differences = {EntryKind.CHAIN: self._units}
-        if not layout.is_plain:
-            self._differences |= {EntryKind.MARKER: markers, EntryKind.POINT: points}
         self._chains = {number: Chain() for number, group in enumerate(layout.groups) if group.kind is GroupKind.FULL}
-        self._points = (
-            None if layout.is_plain else ResumePoints(layout, self._entries, self._chains, points.note, markers.note)
-        )
+        self._points: ResumePoints | None = None
+        if not layout.is_plain:
+            markers = self._differences[EntryKind.MARKER] = Difference()
+            points = self._differences[EntryKind.POINT] = Difference()
+            self._points = ResumePoints(layout, self._entries, self._chains, points.note, markers.note)
 
     def record(self, *events: CacheEvent) -> None:
         """Many at once take less time than one by one."""
