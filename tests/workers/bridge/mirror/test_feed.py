@@ -25,7 +25,7 @@ async def sockets():
 
 
 @pytest.fixture
-async def follow():
+async def follow(monkeypatch):
     """Starts a feed that is asked every 10 ms, or every 1,000 s once it is quiet."""
     tasks = []
 
@@ -36,10 +36,9 @@ async def follow():
         tasks.append(asyncio.create_task(running.run()))
         return running, heard
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(feed, "_IDLE_SECONDS", 0.01)
-        patch.setattr(feed, "_QUIET_STRETCH", 1e5)
-        yield start
+    monkeypatch.setattr(feed, "_IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(feed, "_QUIET_STRETCH", 1e5)
+    yield start
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
