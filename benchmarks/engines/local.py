@@ -64,7 +64,7 @@ class Transformers:
 
     def __init__(self, model: str, device: str, dtype: str, clock: Clock) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=getattr(torch, dtype), device_map=device
+            model, dtype=getattr(torch, dtype), device_map=device, use_kernels=False
         )
         self.model.generation_config.eos_token_id = None
         self.clock = clock

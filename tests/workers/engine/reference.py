@@ -16,7 +16,9 @@ from warmroute_workers.model_files.cache_layout import plan_cache
 
 class Reference:
     def __init__(self, model, device, dtype="float32", adapter=None):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=getattr(torch, dtype), use_kernels=False
+        ).to(device)
         self.model.generation_config.eos_token_id = None
         if adapter:
             import peft

@@ -228,6 +228,14 @@ def test_a_model_that_we_cannot_run_is_refused_by_name(config, named, device, tm
         load_engine(EngineConfig(folder, device=device))
 
 
+def test_loading_asks_the_hub_for_no_kernels(device, tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path)
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: asked.append(model))
+    load_engine(EngineConfig(folder, device=device, cache_tokens=64))
+    assert not asked
+
+
 def test_missing_weights_are_not_made_up(device, tmp_path):
     path = Path(write_checkpoint(tmp_path)) / "model.safetensors"
     weights = {

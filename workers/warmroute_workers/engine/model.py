@@ -53,6 +53,7 @@ def load_model(
             device_map=None if device.type == "cpu" else device,  # Or experts would be joined in host memory first.
             attn_implementation=_ATTENTION_NAME,
             use_safetensors=True,
+            use_kernels=False,  # On a GPU, transformers would download code from the hub and run it.
             output_loading_info=True,
             **unpacking,
         )
