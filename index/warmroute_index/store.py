@@ -4,7 +4,6 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, Self
@@ -47,13 +46,6 @@ _DIRECTORY = f"warmroute:{FORMAT_VERSION}:clusters"
 _INCUMBENTS = f"warmroute:{FORMAT_VERSION}:incumbents"
 _SWEEP_STEP_ENTRIES = 500
 _SWEEP_CLAIM_MS = 5_000
-
-
-@dataclass(frozen=True)
-class Roster:
-    members: dict[WorkerId, Member]
-    retired: tuple[WorkerId, ...]
-    """Ids that entries may still name."""
 
 
 class Query(Struct, frozen=True):
@@ -132,16 +124,16 @@ class IndexStore:
         except ValueError:
             return None
 
-    async def roster(self) -> Roster:
+    async def roster(self) -> dict[WorkerId, Member]:
         """Retire the members whose lease has run out, and list the rest."""
-        live, retired = await self._run("roster", _DIRECTORY)
+        live, _ = await self._run("roster", _DIRECTORY)
         members, parsed, self._records = {}, self._records, {}
         for worker_id, record in live:
             try:
                 members[worker_id] = self._records[record] = parsed.get(record) or Member.from_json(record)
             except ValueError as error:
                 logger.debug("skipping the unreadable record of worker %s: %s", worker_id.hex(), error)
-        return Roster(members, tuple(retired))
+        return members
 
     async def sweep(self) -> None:
         """Take retired ids off the entries in bounded steps, unless another process is doing so."""

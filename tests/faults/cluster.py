@@ -108,7 +108,7 @@ class ProcessCluster:
             views = [(await client.status()).workers for client in self.clients]
             if any(w.in_flight or w.queued_prefill_tokens or w.kv_pinned_tokens for view in views for w in view):
                 return False
-            members = (await store.roster()).members
+            members = await store.roster()
             names = {
                 view_id(key, view): (member.name, view) for key, member in members.items() for view in member.views
             }

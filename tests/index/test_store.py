@@ -68,7 +68,7 @@ async def test_holders_are_sorted_whatever_their_bytes(store, redis_server):
         await store.join(worker_id, member(f"w{number}"))
         await store.write(worker_id, 1, stores("a"))
     assert redis_server.client.hget(store.keys[0], keys("a")) == b"".join(sorted(ids))
-    assert set((await store.roster()).members) == set(ids)
+    assert set(await store.roster()) == set(ids)
 
 
 async def test_a_gap_is_refused_and_a_repeat_is_ignored(store):
@@ -94,8 +94,8 @@ async def test_a_store_after_its_worker_left_is_ignored(store):
 async def test_a_restart_under_the_same_name_and_address_retires_the_old_id(store):
     old = await join(store, "w", "ab")
     new = await join(store, "w", "c")
-    roster = await store.roster()
-    assert (list(roster.members), roster.retired) == ([new], (old,))
+    assert list(await store.roster()) == [new]
+    assert await matches(store, [keys("ab")]) == [{old: 2}]
     await store.sweep()
     assert await matches(store, [keys("ab"), keys("c")]) == [{}, {new: 1}]
 
@@ -114,7 +114,7 @@ async def test_clusters_that_share_a_redis_see_only_their_own_workers(open_store
     clusters = [open_store(name) for name in ("a", "a}:members", "a%7D%3Amembers", "모델 *\n")]
     workers = [await join(store, "w", "x") for store in clusters]
     for store, worker in zip(clusters, workers, strict=True):
-        assert list((await store.roster()).members) == [worker]
+        assert list(await store.roster()) == [worker]
         assert await depths(store, "x") == {worker: 1}
 
 
@@ -123,7 +123,7 @@ async def test_another_model_or_tokenizer_is_refused_with_both_values(store, fie
     await join(store, "first")
     with pytest.raises(JoinRefusedError, match=f"{field} is other.*'first'.* has {live_value}"):
         await store.join(new_worker_id(), replace(member("second"), **{f"{field}_digest": "other"}))
-    assert len((await store.roster()).members) == 1
+    assert len(await store.roster()) == 1
 
 
 @pytest.mark.parametrize("lost_key", [0, 1], ids=["entries", "members"])
@@ -133,7 +133,7 @@ async def test_losing_one_key_resets_both(store, redis_server, lost_key):
     with pytest.raises(HistoryLostError):
         await store.heartbeat(old, 1)
     new = await join(store, "new")
-    assert list((await store.roster()).members) == [new]
+    assert list(await store.roster()) == [new]
     assert await depths(store, "a") == {}
 
 

@@ -106,7 +106,7 @@ class Fleet:
 
     async def start(self) -> None:
         """Raises IndexStoreError. Returns once the listed workers are linked, or have had a moment to answer."""
-        self._listed = list((await self._store.roster()).members.values())
+        self._listed = list((await self._store.roster()).values())
         self._follow_listed()
         self._chores = [
             asyncio.create_task(keep_running("the search for workers", self._discover_forever)),
@@ -143,7 +143,7 @@ class Fleet:
             self._placer.speeds_stretch = pause_seconds / DISCOVERY_SECONDS
             await asyncio.sleep(pause_seconds)
             try:
-                self._listed = list((await self._store.roster()).members.values())
+                self._listed = list((await self._store.roster()).values())
             except IndexStoreError as error:
                 if self.index_reachable:
                     logger.warning("routing without the index: %s", error)

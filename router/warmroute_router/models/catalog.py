@@ -181,7 +181,7 @@ class Catalog:
                     return
                 if not model or model.fleet.needs_other_files:
                     with suppress(IndexStoreError):
-                        listed = (await store.roster()).members.values()
+                        listed = (await store.roster()).values()
                         if not listed and not model:
                             return
                         if member := await self._meet(cluster, listed):

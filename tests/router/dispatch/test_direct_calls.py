@@ -95,7 +95,7 @@ async def test_killing_the_mirrors_under_load_fails_no_request(cluster, start_se
     store = cluster.routers[0].running.router.model.fleet._store
 
     async def leases_are_over():
-        return not (await store.roster()).members
+        return not await store.roster()
 
     await until(leases_are_over)
     assert {turn.predicted_cached_tokens for turns in await take_turns(2) for turn in turns} == {0}
@@ -199,7 +199,7 @@ async def test_a_servers_url_and_key_are_not_in_redis(cluster):
     worker = await add_vllm(cluster, "w", server={"api_key": "hush-hush"}, bridge={"api_key": "hush-hush"})
     router = await cluster.add_router()
     await router.client.generate([prompt(0, 40)], max_tokens=1)
-    (listed,) = (await router.running.router.model.fleet._store.roster()).members.values()
+    (listed,) = (await router.running.router.model.fleet._store.roster()).values()
     assert b"hush-hush" not in listed.to_json()
     assert worker.server.url.encode() not in listed.to_json()
     assert router.workers["w"].device == worker.server.url

@@ -107,7 +107,7 @@ async def test_a_wrong_setting_is_fatal_in_the_first_list_and_stops_the_bridges_
     locked = await rig.start_server(api_key="secret")
     with pytest.raises(StartError, match="wants a --vllm-api-key"):
         await rig.supervise(Server(up.url), Server(locked.url))
-    assert not (await rig.router.running.router.model.fleet._store.roster()).members
+    assert not await rig.router.running.router.model.fleet._store.roster()
 
 
 async def test_a_wrong_setting_in_a_later_list_is_logged_once_and_can_be_put_right(rig, caplog):
