@@ -110,10 +110,14 @@ class Publisher:
             self._changed.set()
 
     def describe(self, member: Member) -> None:
-        """Use this record from the next join on. Under another layout or other tiers, all that was recorded is void."""
-        if member.layout != self._member.layout or member.views != self._member.views:
+        """Use this record from the next join on."""
+        if self.is_voided_by(member):
             self.start_over()
         self._member = member
+
+    def is_voided_by(self, member: Member) -> bool:
+        """Under another layout or other tiers, nothing that was recorded holds."""
+        return member.layout != self._member.layout or member.views != self._member.views
 
     def start_over(self) -> None:
         """Hold nothing, under a new id."""

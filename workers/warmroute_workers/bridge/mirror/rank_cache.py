@@ -350,8 +350,8 @@ class RankCache:
             offered_tiers=(Tier.HOST,) if pulls and pulls.address else (),
             **changes,
         )
-        if (member.layout, member.views) != (self._service.member.layout, self._service.member.views):
-            self._sent = SentBlocks(member.layout, member.cache_tokens)  # The publisher starts over.
+        if self._service.publisher.is_voided_by(member):
+            self._sent = SentBlocks(member.layout, member.cache_tokens)
         self._service.describe(member)
 
     def _spaces(self) -> tuple[TierSpace, ...]:
