@@ -227,6 +227,16 @@ async def test_a_mirror_keeps_only_the_latest_of_the_turns_whose_blocks_it_has_s
     assert [kept.tokens for kept in worker.bridge.workers[0].cache._recent._finished] == [120]
 
 
+async def test_an_idle_servers_index_figures_reach_the_router(cluster):
+    router = await cluster.add_router()
+    worker = await add_vllm(cluster, "a", bridge={"is_beside_router": True})
+    (state,) = await until(lambda: list(router.running.router.model.fleet.links))
+    publisher = worker.bridge.workers[0].service.publisher
+    for republishes in (1, 2, 3):  # The first may travel with other news.
+        publisher.republishes = republishes
+        await until(lambda: state.report.republishes == publisher.republishes)
+
+
 async def test_what_an_event_shows_is_told_without_waiting_for_a_poll(cluster, scripted, monkeypatch):
     monkeypatch.setattr("warmroute_workers.bridge.bridge._DISCOVERY_POLLS", 10**9)
     await scripted.publish([stored([1], prompt(0, 16), group_idx=0, kv_cache_spec_kind="full_attention")])
