@@ -57,7 +57,7 @@ async def test_once_the_servers_slots_are_known_a_flood_leaves_one_free(url):
         print(status["workers"][0]["in_flight"], "in flight,", status["waiting_prompts"], "waiting")
         return (status["workers"][0]["in_flight"], status["waiting_prompts"]) == (in_flight, waiting_prompts)
 
-    await asyncio.gather(*flood(12))
+    await asyncio.gather(*flood(100))  # The server's queue must outlast two polls of its metrics.
     calls = flood(900)
     await until(lambda: is_at(SLOTS - 1, 41 - SLOTS), seconds=60)
     started = time.monotonic()
