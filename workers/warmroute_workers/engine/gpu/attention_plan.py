@@ -42,15 +42,15 @@ class Tiling(NamedTuple):
 
 @cache
 def choose_tilings(view: View, dtype: torch.dtype, chip: Chip) -> tuple[Tiling, Tiling]:
-    """For short spans and for long ones. The sizes fit each chip's shared memory, and have not been tuned."""
+    """For short spans and for long ones. The sizes fit each chip's shared memory, and were tuned on an H100."""
     keys = _side(min(64, _TILE_BYTES // (_side(view.kv_shape[2]) * dtype.itemsize)))
     few_rows = _side(view.heads_per_kv_head)
-    short = Tiling(few_rows, keys, warps=4, stages=3, programs=4 * chip.processors, skips_masks=False)
+    short = Tiling(few_rows, keys, warps=4, stages=3, programs=2 * chip.processors, skips_masks=False)
     long = Tiling(max(few_rows, keys), keys, warps=4, stages=2, programs=2 * chip.processors, skips_masks=False)
     if dtype is torch.float32:  # Without tensor cores, more code and larger tiles only take longer to compile.
         return short._replace(stages=2), long
     if chip.takes_large_tiles:
-        long = long._replace(rows=max(few_rows, 2 * keys), warps=8 if keys == 64 else 4, stages=3)
+        long = long._replace(rows=max(few_rows, 2 * keys), stages=3, programs=chip.processors)
     return short, long._replace(skips_masks=view.window is None)
 
 
