@@ -119,11 +119,11 @@ def least_bytes(model: str) -> tuple[int, int] | None:
 
 def check_fast_paths(bench: Bench) -> Iterator[bool]:
     if bench.device.type == "cuda":
-        uses_kernels = getattr(bench.ours.core.runner.forward, "has_only_kernels", False)
-        print(f"Triton's kernels: {'in use' if uses_kernels else 'NOT in use; the log above says why'}")
+        graphs = len(getattr(bench.ours.core.runner.forward, "graphs", ()))
+        print(f"CUDA graphs: {graphs or 'NONE, so the log above says what failed'}")
         unused_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         print(f"memory that torch holds beside the weights and the cache: {unused_bytes / 2**30:.1f} GiB")
-        yield uses_kernels
+        yield graphs > 0
 
 
 def measure_decode(bench: Bench) -> Iterator[bool]:

@@ -1,4 +1,4 @@
-"""How much a step asks of a GPU, counted on fake tensors at the sizes of published models."""
+"""How much a step asks of a GPU, counted on fake tensors at the sizes of published models, without graphs."""
 
 import json
 

@@ -155,4 +155,5 @@ class TorchRunner:
             return activations + logits + records + masks + gathered + states
         tables = self.limits.sequences * sum(table_columns(geometry, self.context_tokens)) * torch.int32.itemsize
         has_portable_head = any(shape != geometry.kv_shape for shape in self._sizes.draft_shapes)
-        return activations + logits + records + tables + (masks + gathered if has_portable_head else 0)
+        # The graphs keep working memory of their own.
+        return 2 * activations + logits + records + tables + (masks + gathered if has_portable_head else 0)
