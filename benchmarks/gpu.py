@@ -38,9 +38,6 @@ PREFILLS = (2048, 32_768)
 TURN_TOKENS = 100
 CHAT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
-TIERED_TOKENS, TIERED_DECODE, HOST_GIB = 32_768, (64, 200), 12
-LOADED_TARGET, TIERED_DECODE_TARGET = 0.15, 0.95
-
 CHECKED_TOKENS, LOGPROB_TOLERANCE = 24, 0.25
 """Rounding to bfloat16 moves a logprob by less. A token from a wrong context is off by several."""
 
@@ -86,9 +83,9 @@ class Bench:
     def repeat(self, turn: Callable[[], float]) -> list[float]:
         return [turn() for _ in range(self.rounds)]
 
-    def judge(self, label: str, figures: list[float], target: float, unit: str, *, at_least: bool = True) -> bool:
+    def judge(self, label: str, figures: list[float], target: float, unit: str) -> bool:
         if self.has_targets:
-            return verdict(label, figures, target, unit, at_least=at_least)
+            return verdict(label, figures, target, unit, at_least=True)
         print(f"{label}: {statistics.median(figures):.2f}{unit}")
         return True
 
@@ -122,11 +119,11 @@ def least_bytes(model: str) -> tuple[int, int] | None:
 
 def check_fast_paths(bench: Bench) -> Iterator[bool]:
     if bench.device.type == "cuda":
-        graphs = len(getattr(bench.ours.core.runner.forward, "graphs", ()))
-        print(f"CUDA graphs: {graphs or 'NONE, so the log above says what failed'}")
+        uses_kernels = getattr(bench.ours.core.runner.forward, "has_only_kernels", False)
+        print(f"Triton's kernels: {'in use' if uses_kernels else 'NOT in use; the log above says why'}")
         unused_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         print(f"memory that torch holds beside the weights and the cache: {unused_bytes / 2**30:.1f} GiB")
-        yield graphs > 0
+        yield uses_kernels
 
 
 def measure_decode(bench: Bench) -> Iterator[bool]:
@@ -168,37 +165,6 @@ def measure_prefill(bench: Bench) -> Iterator[bool]:
             f"and {next_turn * 1e3:.1f} ms with {TURN_TOKENS} more once those are cached"
         )
     yield True
-
-
-def measure_host_tier(bench: Bench) -> Iterator[bool]:
-    """On a second engine whose cache holds one long prompt, so that each new block evicts one to host memory."""
-    tokens = bench.scaled(TIERED_TOKENS)
-    sizes = {"cache_tokens": tokens + 32, "host_cache_gib": HOST_GIB * tokens / TIERED_TOKENS}
-    core = load_engine(EngineConfig(bench.model, device=bench.device.type, dtype="bfloat16", **sizes)).core
-    yield from compare_host_tier(bench, Ours(core, time.perf_counter))
-    del core
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def compare_host_tier(bench: Bench, tiered: Ours) -> Iterator[bool]:
-    earlier = bench.prompts(1, TIERED_TOKENS)
-    tiered.prefill(earlier)
-    rounds = []
-    for _ in range(bench.rounds):
-        prompts = bench.prompts(1, TIERED_TOKENS)
-        rounds.append((bench.ours.prefill(prompts), tiered.prefill(prompts), tiered.prefill(earlier)))
-    cold, evicting, loaded = (1e3 * statistics.median(seconds) for seconds in zip(*rounds, strict=True))
-    print(f"first token after {TIERED_TOKENS}: {cold:.0f} ms cold, and {evicting:.0f} ms while evicting to host memory")
-    label = f"  from host memory: {loaded:.0f} ms; of the cold time"
-    yield bench.judge(label, [loaded / cold for cold, _, loaded in rounds], LOADED_TARGET, "x", at_least=False)
-
-    prompts = bench.prompts(*TIERED_DECODE)
-    for engine in (bench.ours, tiered):
-        engine.prefill(prompts, **CHAT_SAMPLING)
-        engine.decode(4)
-    ratios = bench.repeat(lambda: bench.ours.decode(DECODE_STEPS) / tiered.decode(DECODE_STEPS))
-    yield bench.judge("decode speed while evicting to host memory", ratios, TIERED_DECODE_TARGET, "x")
 
 
 def check_answers(bench: Bench) -> Iterator[bool]:
@@ -250,7 +216,7 @@ def main(model: str, device_name: str, rounds: int) -> None:
             check_fast_paths,
             measure_decode,
             measure_prefill,
-            *([measure_host_tier, check_answers, measure_generate] if is_default else []),
+            *([check_answers, measure_generate] if is_default else []),
         ]
         met = [is_met for measure in parts for is_met in measure(bench)]
     sys.exit(0 if all(met) else 1)

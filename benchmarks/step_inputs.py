@@ -52,13 +52,13 @@ def prepare_as_now(pages: Pages) -> Prepare:
     from types import SimpleNamespace
 
     from warmroute_workers.engine.gpu import support
-    from warmroute_workers.engine.gpu.batch import Padding
     from warmroute_workers.engine.gpu.forward import KernelForward
     from warmroute_workers.engine.lora import Lora
 
     support._INTERPRETER = support.Chip(processors=132, takes_large_tiles=True)
-    forward = KernelForward(SimpleNamespace(lora=Lora({})), pages, SEQUENCES, 2 * LONG_TOKENS)
-    forward.views, forward.graphs = [VIEW], {Padding(SEQUENCES, is_decode=True): lambda: None}
+    model = SimpleNamespace(lora=Lora({}), decoder=lambda *_: None)
+    forward = KernelForward(model, pages, SEQUENCES, 2 * LONG_TOKENS)
+    forward.views, forward.has_only_kernels = [VIEW], True
 
     def prepare(chunks: list[Chunk], token_ids: list[int]) -> object:
         planned = forward.plan(chunks, token_ids)

@@ -18,7 +18,7 @@ from triton.runtime.jit import KernelInterface
 from tests.support.shapes import describe_shape
 from warmroute_workers.config import EngineConfig
 from warmroute_workers.engine import device as devices
-from warmroute_workers.engine.gpu import attention_check, rehearsal, support
+from warmroute_workers.engine.gpu import attention_check, support
 from warmroute_workers.loading import load_engine
 
 GPU = torch.device("cuda", 0)
@@ -86,7 +86,6 @@ class FakeGpu(TorchDispatchMode):
             (devices, "free_bytes", lambda _: 80 * 2**30),
             (support, "_KERNEL_DEVICES", ("cuda",)),
             (attention_check, "_largest_difference", lambda *_: 0),
-            (rehearsal._Rehearsal, "capture_graphs", lambda *_: None),
             (KernelInterface, "__getitem__", lambda kernel, _: lambda *a, **k: self._launch(kernel, a, k)),
         ):
             monkeypatch.setattr(owner, name, value)

@@ -65,5 +65,5 @@ def test_a_kernel_that_differs_is_dropped_at_start(error, device, tmp_path, monk
     monkeypatch.setattr(KernelPlan, "attend", lambda *arguments: attend(*arguments) + error)
     core = load_engine(EngineConfig(model, device=device, dtype="float32", cache_tokens=64)).core
     assert f"differs from the portable path by {error}" in caplog.text
-    assert not core.runner.forward.graphs
+    assert not core.runner.forward.has_only_kernels
     Reference(model, device).assert_greedy(PROMPT, Driver(core).run(PROMPT, 3, logprobs=2), 3)

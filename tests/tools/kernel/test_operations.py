@@ -1,4 +1,4 @@
-"""How much a step asks of a GPU, counted on fake tensors at the sizes of published models, without graphs."""
+"""How much a step asks of a GPU, counted on fake tensors at the sizes of published models."""
 
 import json
 

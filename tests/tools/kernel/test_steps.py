@@ -1,48 +1,45 @@
-"""Whole models through the kernels, from graphs, and a step ahead.
+"""Whole models through the kernels, as if replayed from graphs, and a step ahead.
 
-A CPU has no graphs. There, a replay runs the step that was planned for the capture, with the addresses that it had.
+Each padded step runs with the tensors that were planned for the first step of its size, as a graph would.
 """
 
 import random
 from dataclasses import replace
 
 import pytest
-import torch
 
 from tests.support.engines import Driver
 from tests.support.models import write_adapter
 from tests.workers.engine.reference import Reference, Rig
 from tests.workers.engine.test_architectures import write_variant
 from warmroute_workers.config import NGRAM, EngineConfig
-from warmroute_workers.engine.gpu import attention_check, rehearsal
-from warmroute_workers.engine.gpu.forward import KernelForward
+from warmroute_workers.engine.decoders import FusedDecoder, StockDecoder
+from warmroute_workers.engine.gpu import attention_check, forward
 from warmroute_workers.engine.run_ahead import RunAhead
 from warmroute_workers.loading import load_engine
 
 TEXT = random.Random(0).choices(range(2, 2000), k=200)
 
 
-class Rerunner:
-    def record(self, run):
-        return run
-
-
 @pytest.fixture(autouse=True)
-def _graphs(device, monkeypatch):
+def replays(device, monkeypatch):
+    """For each step, its padding or None."""
+    monkeypatch.setattr(forward, "_DECODE_SIZES", (4,))
+    monkeypatch.setattr(forward, "_MIXED_SIZES", (12,))
     if device == "cpu":
-        monkeypatch.setattr(rehearsal, "_GRAPH_DEVICES", ("cpu",))
-        monkeypatch.setattr(rehearsal, "Recorder", Rerunner)
-        monkeypatch.setattr(rehearsal, "_DECODE_SIZES", (4,))
-        monkeypatch.setattr(rehearsal, "_MIXED_SIZES", (12,))
-        monkeypatch.setattr(rehearsal._Rehearsal, "prefill", lambda self, _: self._run([5], 0, None, None))
         monkeypatch.setattr(attention_check, "_largest_difference", lambda *_: 0)  # It has its own tests, and is slow.
+    sizes, first_inputs = [], {}
 
+    def replaying(run):
+        def replay(decoder, token_ids, positions, step, states):
+            sizes.append(next((plan._batch.padding for plan in step._plans.values()), None))
+            inputs = (token_ids, positions, step, states)
+            return run(decoder, *(first_inputs.setdefault(sizes[-1], inputs) if sizes[-1] else inputs))
 
-@pytest.fixture
-def replays(monkeypatch):
-    """For each planned step, the size of its graph or None."""
-    sizes, plan = [], KernelForward.plan_padded
-    monkeypatch.setattr(KernelForward, "plan_padded", lambda *given: sizes.append(given[3]) or plan(*given))
+        return replay
+
+    for decoder in (FusedDecoder, StockDecoder):
+        monkeypatch.setattr(decoder, "__call__", replaying(decoder.__call__))
     return sizes
 
 
@@ -107,7 +104,7 @@ def test_running_ahead_changes_no_token(device, tmp_path, monkeypatch):
     assert sum(starts) >= 9
 
 
-def test_an_adapter_runs_beside_the_base_model_without_a_graph(device, tmp_path, replays):
+def test_an_adapter_runs_beside_the_base_model_and_unpadded(device, tmp_path, replays):
     config = config_for("llama", device, tmp_path / "base")
     adapter = write_adapter(tmp_path / "a", config.model, strength=0.3, target_modules=["q_proj", "lm_head"])
     driver = Driver(load_engine(replace(config, adapters=(("a", adapter),))).core)
@@ -118,16 +115,3 @@ def test_an_adapter_runs_beside_the_base_model_without_a_graph(device, tmp_path,
     assert [size is None for size in replays] == [True] * 3 + [False] * 3
     for name, result in results.items():
         Reference(config.model, device, adapter=name and adapter).assert_greedy(TEXT[:5], result, lengths[name])
-
-
-def test_a_graph_that_differs_is_dropped_at_start(device, tmp_path, monkeypatch, caplog):
-    def record_stale(_, run):
-        hidden = run()
-        return lambda: hidden._replace(last=torch.ones_like(hidden.last))
-
-    monkeypatch.setattr(rehearsal.Recorder, "record", record_stale)
-    config = config_for("llama", device, tmp_path)
-    core = load_engine(config).core
-    assert "differs from the plain step" in caplog.text
-    assert not core.runner.forward.graphs
-    Reference(config.model, device).assert_greedy(TEXT[:9], Driver(core).run(TEXT[:9], 3, logprobs=2), 3)

@@ -25,7 +25,6 @@ class IntegerRunner:
     """Each slot and each state holds the checksum of the prefix that made it, on every page of its block.
 
     With an `rng` it also drafts, mostly right. In a draft mode it keeps a head's KV, which covers one more token.
-    Parked blocks and writes are done as late as a GPU may do them.
     """
 
     vocab_size, context_tokens = 2000, 8192
@@ -37,15 +36,12 @@ class IntegerRunner:
         self.steps = []
         self._rng = rng
         self._pages = {}
-        self._parked = {}
-        self._unwritten = {}
 
     @property
     def computed_tokens(self):
         return sum(map(sum, self.steps))
 
     def run(self, chunks):
-        assert not self._unwritten, "a step began before the writes were finished"
         self.steps.append([chunk.tokens for chunk in chunks])
         for chunk in chunks:
             for source, target in chunk.copies:
@@ -64,27 +60,10 @@ class IntegerRunner:
         return new_tokens
 
     def read_block(self, block):
-        self.finish_writes()
         return memoryview(pickle.dumps([self._pages.get(page, {}) for page in block]))
 
-    def park_block(self, block):
-        content = self.read_block(block)
-        payload = memoryview(bytearray(len(content)))
-        self._parked[id(payload)] = (payload, content)
-        return payload
-
-    def finish_parking(self):
-        while self._parked:
-            _, (payload, content) = self._parked.popitem()
-            payload[:] = content
-
     def write_block(self, block, payload):
-        _, content = self._parked.get(id(payload), (None, payload))
-        self._unwritten.update(zip(block, pickle.loads(content), strict=True))
-
-    def finish_writes(self):
-        self._pages.update(self._unwritten)
-        self._unwritten.clear()
+        self._pages.update(zip(block, pickle.loads(payload), strict=True))
 
     def _verify(self, chunk):
         if not chunk.draws_token:

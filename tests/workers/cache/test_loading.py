@@ -52,9 +52,6 @@ class SlowStore(HostStore):
         super().__init__(*sizes)
         self._line = line
 
-    def _write(self, entry, payload):
-        super()._write(entry, memoryview(bytes(payload)))
-
     def read(self, names, transfer):
         self._line.add(transfer, [self.payloads[name] for name in names])
 
@@ -197,19 +194,6 @@ def test_a_store_that_overflows_keeps_the_start_of_a_prefix():
         engine.ask(prompt(0, 16 * 20 + 1))
         engine.evict_all()
         assert engine.ask(prompt(0, 16 * 20 + 1)) == (192, 192)
-
-
-def test_a_disk_that_had_passed_entries_over_gets_their_bytes_when_they_return_from_host_memory():
-    engine = Engine(host=64, disk=64)
-    tiers = engine.core.loader.tiers
-    tiers.disk.capacity_bytes = 0
-    engine.ask(prompt(0, 161))
-    engine.evict_all()
-    tiers.disk.capacity_bytes = tiers.host.capacity_bytes
-    assert engine.ask(prompt(0, 161)) == (160, 160)
-    assert len(tiers.disk.payloads) == 10
-    assert tiers.disk.payloads == tiers.host.payloads
-    assert all(map(any, tiers.disk.payloads.values()))
 
 
 def test_others_pass_a_sequence_that_loads_and_those_with_its_prefix_wait_for_the_one_load():

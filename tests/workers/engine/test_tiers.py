@@ -8,18 +8,11 @@ from tests.support.engines import Driver
 from tests.workers.engine.reference import Reference
 from tests.workers.engine.test_architectures import write_variant
 from warmroute_workers.config import EngineConfig
-from warmroute_workers.engine import runner
-from warmroute_workers.engine.gpu import staged_copies
 from warmroute_workers.loading import load_engine
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3_text", "qwen3_next"])
-@pytest.mark.parametrize("staging_bytes", [None, 1, 2**20], ids=["plain", "staged-singly", "staged"])
-def test_evicted_prompts_answer_from_host_memory_as_in_transformers(
-    variant, staging_bytes, device, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(runner, "_STAGING_DEVICES", (device,) if staging_bytes else ())
-    monkeypatch.setattr(staged_copies, "_STAGING_BYTES", staging_bytes)
+def test_evicted_prompts_answer_from_host_memory_as_in_transformers(variant, device, tmp_path):
     sizes = {"block_tokens": 8, "cache_tokens": 192, "host_cache_gib": 0.05}
     config = EngineConfig(write_variant(tmp_path, variant), device=device, dtype="float32", **sizes)
     driver = Driver(load_engine(config).core)

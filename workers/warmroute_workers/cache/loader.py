@@ -303,8 +303,9 @@ class Loader:
             # A source's time is that until its bytes are here, and that of the copy. The wait for a step is not.
             began_at = self._clock()
             part.tally.seconds += max(0.0, part.heard_at - part.timed_until)
-            if not self._fill(load, part):
-                return False
+            while part.empty and transfer.arrived and self._spare_bytes > 0:
+                if not self._fill_next(load, part):
+                    return False
             copy_seconds = self._clock() - began_at
             part.tally.seconds += copy_seconds
             part.timed_until = part.heard_at + copy_seconds
@@ -312,15 +313,6 @@ class Loader:
         if has_failed and (waited_seconds := part.heard_at - part.timed_until) > _STALL_SECONDS:
             part.tally.seconds += waited_seconds
         return not has_failed
-
-    def _fill(self, load: _Load, part: _Part) -> bool:
-        try:
-            while part.empty and part.transfer.arrived and self._spare_bytes > 0:
-                if not self._fill_next(load, part):
-                    return False
-            return True
-        finally:
-            self.tiers.memory.finish_writes()
 
     def _fill_next(self, load: _Load, part: _Part) -> bool:
         catalog = self._cache.catalog

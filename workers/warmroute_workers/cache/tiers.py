@@ -34,16 +34,8 @@ class KvMemory(Protocol):
     def read_block(self, block: Block, /) -> memoryview:
         """A copy in host memory."""
 
-    def park_block(self, block: Block, /) -> memoryview:
-        """A copy that may lack its bytes until `finish_parking`. `write_block` can take it at once."""
-
-    def finish_parking(self) -> None: ...
-
     def write_block(self, block: Block, payload: memoryview, /) -> None:
         """Raises ValueError if the payload is not the size of such a block."""
-
-    def finish_writes(self) -> None:
-        """Call this after some writes, before their blocks are used or let go."""
 
 
 def count_block_bytes(cache: CacheManager, memory: KvMemory) -> tuple[int, ...]:
@@ -119,7 +111,7 @@ class Tiers:
         if self.host:
             self.host.demote(name_of(entry))
         if self.disk:
-            self.disk.keep(entry, partial(self._with_bytes, payload))
+            self.disk.keep(entry, lambda: payload)
 
     def note_named(self, entry: BlockStored, block: Block) -> None:
         self._entries[name_of(entry)] = entry
@@ -128,20 +120,14 @@ class Tiers:
 
     def note_evicted(self, name: BlockName, block: Block) -> None:
         entry = self._entries.pop(name)
-        if self.host:
-            self.host.keep(entry, partial(self.memory.park_block, block))
-        if self.disk:
-            self.disk.keep(entry, partial(self.memory.read_block, block))
-
-    def _with_bytes(self, payload: memoryview) -> memoryview:
-        self.memory.finish_parking()
-        return payload
+        for store in self.stores:
+            store.keep(entry, partial(self.memory.read_block, block))
 
     def _find_in_memory(self, wanted: WantedEntry) -> memoryview | None:
         for digest in wanted.digests:
             name = wanted.group, digest
             if self.host and name in self.host:
-                return self._with_bytes(self.host.payloads[name])
+                return self.host.payloads[name]
             if block := self._pool.find(name):
                 return self.memory.read_block(block)
         return None

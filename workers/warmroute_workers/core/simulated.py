@@ -42,15 +42,7 @@ class SimulatedMemory:
     def read_block(self, _block: Block, /) -> memoryview:
         return self._payload
 
-    park_block = read_block
-
-    def finish_parking(self) -> None:
-        pass
-
     def write_block(self, _block: Block, _payload: memoryview, /) -> None:
-        pass
-
-    def finish_writes(self) -> None:
         pass
 
 

@@ -1,4 +1,8 @@
-"""Copies whole blocks between the device and host memory. Each copy is done when its call returns."""
+"""Copies whole blocks between the device and host memory.
+
+The copies are plain ones: a block at a time, from and to pageable memory, on the stream that steps run on. They have
+not run on a GPU.
+"""
 
 import torch
 
@@ -22,31 +26,17 @@ class BlockCopies:
         self._buffers.reserve(block_bytes, count)
 
     def read_block(self, block: Block) -> memoryview:
-        payload = self._take_buffer(block)
-        for page, planes in zip(block, self._as_pages(block, payload), strict=True):
+        payload = self._buffers.take(len(block) * self.page_bytes).data
+        for page, planes in zip(block, self._as_pages(payload), strict=True):
             planes.copy_(self._bits[:, page])
         return payload
 
-    def park_block(self, block: Block) -> memoryview:
-        return self.read_block(block)
-
-    def start_parking(self) -> None:
-        """Call this before a step."""
-
-    def finish_parking(self) -> None:
-        pass
-
     def write_block(self, block: Block, payload: memoryview) -> None:
-        for page, planes in zip(block, self._as_pages(block, payload).to(self._bits.device), strict=True):
-            self._bits[:, page] = planes
-
-    def finish_writes(self) -> None:
-        pass
-
-    def _take_buffer(self, block: Block) -> memoryview:
-        return self._buffers.take(len(block) * self.page_bytes).data
-
-    def _as_pages(self, block: Block, payload: memoryview) -> torch.Tensor:
         if len(payload) != len(block) * self.page_bytes:
             raise ValueError(f"{len(payload)} bytes are not a block of {len(block)} pages")
-        return torch.frombuffer(payload, dtype=self._bits.dtype).view(len(block), len(self._bits), -1)
+        for page, planes in zip(block, self._as_pages(payload).to(self._bits.device), strict=True):
+            self._bits[:, page] = planes
+
+    def _as_pages(self, payload: memoryview) -> torch.Tensor:
+        bits = torch.frombuffer(payload, dtype=self._bits.dtype)
+        return bits.view(len(payload) // self.page_bytes, len(self._bits), -1)

@@ -5,7 +5,6 @@ The first touch of fresh memory can cost fifteen times as much as the copy, and 
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +15,10 @@ _PASSING_BYTES = 2**26
 Buffer = NDArray[np.uint8]
 
 
-def _allocate_touched(size_bytes: int) -> Buffer:
-    return np.ones(size_bytes, np.uint8)
-
-
 class Buffers:
     """One thread takes them, and any may let go of them."""
 
-    def __init__(self, allocate: Callable[[int], Buffer] = _allocate_touched) -> None:
-        self._allocate = allocate
+    def __init__(self) -> None:
         self.held_bytes = 0
         """In use or spare. Beyond what was reserved, spare ones are freed."""
         self._kept_bytes = _PASSING_BYTES
@@ -33,14 +27,14 @@ class Buffers:
     def reserve(self, size_bytes: int, count: int) -> None:
         self._kept_bytes += count * size_bytes
         self.held_bytes += count * size_bytes
-        self._spare[size_bytes].extend(self._allocate(size_bytes) for _ in range(count))
+        self._spare[size_bytes].extend(np.ones(size_bytes, np.uint8) for _ in range(count))
 
     def take(self, size_bytes: int) -> Buffer:
         spare = self._spare[size_bytes]
         if spare:
             whole = spare.pop()
         else:
-            whole = self._allocate(size_bytes)
+            whole = np.empty(size_bytes, np.uint8)
             self.held_bytes += size_bytes
         self._free_excess()
         view = whole[:]

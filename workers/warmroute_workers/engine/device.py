@@ -48,7 +48,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def selected(device: torch.device) -> AbstractContextManager[object]:
-    """Triton and CUDA graphs use the thread's current GPU, wherever their tensors are."""
+    """Triton launches on the thread's current GPU, wherever its tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 

@@ -21,7 +21,6 @@ from warmroute_workers.engine.eagle.drafter import Drafter
 from warmroute_workers.engine.eagle.files import open_head
 from warmroute_workers.engine.eagle.head import load_head
 from warmroute_workers.engine.forward import Forward
-from warmroute_workers.engine.gpu.staged_copies import StagedCopies, count_staging_pages
 from warmroute_workers.engine.gpu.support import has_gpu_kernels
 from warmroute_workers.engine.gpu.tables import table_columns
 from warmroute_workers.engine.model import load_model
@@ -37,8 +36,6 @@ _LIMITS = {"cpu": StepLimits(tokens=512, sequences=64), "cuda": StepLimits(token
 
 # A CPU should attend to gathered KV while it is still in the processor's cache. A GPU wants few, large calls.
 _GATHER_BYTES = {"cpu": 4 * 2**20, "cuda": 512 * 2**20}
-
-_STAGING_DEVICES: tuple[str, ...] = ("cuda",)
 
 
 class TorchRunner:
@@ -62,7 +59,6 @@ class TorchRunner:
 
     def run(self, chunks: list[Chunk]) -> list[list[int]]:
         with devices.selected(self.device), torch.inference_mode():
-            self.memory.start_parking()
             return (self.limits.runs_ahead and self._ahead.run(chunks)) or self._run_to_end(chunks)
 
     def _run_to_end(self, chunks: list[Chunk]) -> list[list[int]]:
@@ -104,8 +100,7 @@ class TorchRunner:
         if config.cache_tokens:  # A size that was asked for is taken now, not page by page under load.
             self._pages.memory.zero_()
 
-        copies = StagedCopies if self._stages_copies(config) else BlockCopies
-        self.memory = copies(self._pages, head_files.digest if head_files else "")
+        self.memory = BlockCopies(self._pages, head_files.digest if head_files else "")
         self.forward = Forward(model, self._pages)
         if has_gpu_kernels(self.device):
             self._use_kernels(config, plan.layout)
@@ -128,14 +123,10 @@ class TorchRunner:
         # Drafts depend on the token before, and a state's saves are planned one step at a time.
         self.limits = replace(self.limits, runs_ahead=not config.draft and not self._pages.geometry.state_layers)
 
-    def _stages_copies(self, config: EngineConfig) -> bool:
-        return bool(config.host_cache_gib) and self.device.type in _STAGING_DEVICES
-
     def _budget(self, config: EngineConfig, layout: Layout, geometry: Geometry) -> Budget:
         if config.cache_tokens is None:
             spare = devices.default_cache_bytes(self.device, config.memory_share, self._step_bytes(config, geometry))
-            staging_pages = count_staging_pages(geometry) if self._stages_copies(config) else 0
-            budget = Budget(spare // geometry.page_bytes - staging_pages, geometry.block_pages)
+            budget = Budget(spare // geometry.page_bytes, geometry.block_pages)
             if budget.tokens(layout) < 1:
                 raise StartError(f"{self.device} has no memory left for a KV cache once the model is loaded")
             return budget
@@ -164,5 +155,4 @@ class TorchRunner:
             return activations + logits + records + masks + gathered + states
         tables = self.limits.sequences * sum(table_columns(geometry, self.context_tokens)) * torch.int32.itemsize
         has_portable_head = any(shape != geometry.kv_shape for shape in self._sizes.draft_shapes)
-        # The graphs keep working memory of their own.
-        return 2 * activations + logits + records + tables + (masks + gathered if has_portable_head else 0)
+        return activations + logits + records + tables + (masks + gathered if has_portable_head else 0)

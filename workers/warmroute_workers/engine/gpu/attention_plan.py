@@ -36,9 +36,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: int
-    """How many fill the GPU. Contexts are cut until there are about that many."""
-    rounds_up: bool
-    """Whether a few more programs than that do no harm. Those that wait for arithmetic would make a second wave."""
+    """About how many fill the GPU. Contexts are cut until there are that many."""
     skips_masks: bool
 
 
@@ -47,12 +45,12 @@ def choose_tilings(view: View, dtype: torch.dtype, chip: Chip) -> tuple[Tiling, 
     """For short spans and for long ones. The sizes fit each chip's shared memory, and were tuned on an H100."""
     keys = _side(min(64, _TILE_BYTES // (_side(view.kv_shape[2]) * dtype.itemsize)))
     few_rows = _side(view.heads_per_kv_head)
-    short = Tiling(few_rows, keys, warps=4, stages=3, programs=2 * chip.processors, rounds_up=True, skips_masks=False)
-    long = short._replace(rows=max(few_rows, keys), stages=2, rounds_up=False)
+    short = Tiling(few_rows, keys, warps=4, stages=3, programs=2 * chip.processors, skips_masks=False)
+    long = Tiling(max(few_rows, keys), keys, warps=4, stages=2, programs=2 * chip.processors, skips_masks=False)
     if dtype is torch.float32:  # Without tensor cores, more code and larger tiles only take longer to compile.
         return short._replace(stages=2), long
     if chip.takes_large_tiles:
-        long = long._replace(rows=max(few_rows, 2 * keys), stages=3)
+        long = long._replace(rows=max(few_rows, 2 * keys), stages=3, programs=chip.processors)
     return short, long._replace(skips_masks=view.window is None)
 
 
@@ -133,9 +131,8 @@ class KernelPlan:
         keys = starts + lengths - first_keys
 
         # This makes at most `wanted` more items than tiles, and at most twice as many that are parts.
-        wanted = max(1, tiling.programs // view.kv_shape[1])
-        share_keys = max(_LEAST_PART_KEYS, cdiv(int(keys.sum()), wanted))
-        parts = -(-keys // share_keys) if tiling.rounds_up else np.maximum(keys // share_keys, 1)
+        wanted = cdiv(tiling.programs, view.kv_shape[1])
+        parts = -(-keys // max(_LEAST_PART_KEYS, cdiv(int(keys.sum()), wanted)))
         part_keys = -(-keys // (parts * tiling.keys)) * tiling.keys
         parts = -(-keys // part_keys)
         partials = np.where(parts > 1, parts * lengths, 0)
