@@ -8,6 +8,8 @@ from functools import partial
 from tests.support.cluster import GREEDY, prompt
 from tests.support.vllm import add_vllm
 from tests.support.waiting import until
+from warmroute_proto.link.jobs import Sampling, Submit
+from warmroute_proto.token_ids import pack_ids
 from warmroute_workers.bridge import pace
 from warmroute_workers.bridge.pace import Pace
 
@@ -51,3 +53,18 @@ async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
     await until(lambda: router.workers["a"].kv_pinned_tokens)
     worker.gate.open()
     assert (await request).usage.completion_tokens == 9
+
+
+async def test_a_rank_s_rest_is_not_taken_for_silence_once_work_comes(cluster, monkeypatch):
+    worker = await add_vllm(cluster, "a", server={"ranks": 2})
+    monkeypatch.setattr(pace, "_SERVERS_AT_FULL_PACE", 1e-5)
+    monkeypatch.setattr(pace, "_MOST_STRETCH", math.inf)
+    await until(lambda: len(worker.bridge._pace._resting) == 3)
+    ranks = [each.jobs for each in worker.bridge.workers.values()]
+    for rank in ranks:
+        rank.examine()
+        rank.watch._quiet_since -= 60
+    for rank in ranks:  # The first one's job ends the server's rest.
+        rank.send(0, [Submit(0, pack_ids(prompt(0, 64)), Sampling(9), is_called=True)])
+        rank.examine()
+    assert [rank.watch._trial for rank in ranks] == [None, None]
