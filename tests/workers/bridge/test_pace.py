@@ -14,6 +14,13 @@ from warmroute_workers.bridge import pace
 from warmroute_workers.bridge.pace import Pace
 
 
+async def put_to_rest(worker, monkeypatch):
+    """As in a fleet so large that only work leads to another look at the server."""
+    monkeypatch.setattr(pace, "_SERVERS_AT_FULL_PACE", 1e-5)
+    monkeypatch.setattr(pace, "_MOST_STRETCH", math.inf)
+    await until(lambda: len(worker.bridge._pace._resting) == 3)
+
+
 async def test_only_a_large_fleet_is_looked_at_more_rarely():
     assert [Pace(lambda count=count: count).stretch() for count in (4, 40, 120, 10_000)] == [1, 1, 3, 5]
 
@@ -45,9 +52,7 @@ async def test_a_pause_is_cut_short_only_once_its_own_look_is_needed():
 async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
     router = await cluster.add_router()
     worker = await add_vllm(cluster, "a")
-    monkeypatch.setattr(pace, "_SERVERS_AT_FULL_PACE", 1e-5)
-    monkeypatch.setattr(pace, "_MOST_STRETCH", math.inf)
-    await until(lambda: len(worker.bridge._pace._resting) == 3)
+    await put_to_rest(worker, monkeypatch)
     worker.gate.close_after(2)
     request = asyncio.create_task(router.client.generate([prompt(0, 64)], max_tokens=9, **GREEDY))
     await until(lambda: router.workers["a"].kv_pinned_tokens)
@@ -57,9 +62,7 @@ async def test_work_wakes_the_watch_of_a_resting_server(cluster, monkeypatch):
 
 async def test_a_rank_s_rest_is_not_taken_for_silence_once_work_comes(cluster, monkeypatch):
     worker = await add_vllm(cluster, "a", server={"ranks": 2})
-    monkeypatch.setattr(pace, "_SERVERS_AT_FULL_PACE", 1e-5)
-    monkeypatch.setattr(pace, "_MOST_STRETCH", math.inf)
-    await until(lambda: len(worker.bridge._pace._resting) == 3)
+    await put_to_rest(worker, monkeypatch)
     ranks = [each.jobs for each in worker.bridge.workers.values()]
     for rank in ranks:
         rank.examine()
